@@ -1,0 +1,1 @@
+from fp8bridge.errors import Error

@@ -1,0 +1,78 @@
+"""Calls the C kernels. Importing this fails where the package was installed without a compiler."""
+
+import torch
+from torch import Tensor
+
+from fp8bridge.kernels import _cpu
+from fp8bridge.kernels.formats import E4M3, E5M2, Cast, Scaled, allocate, least_quotient
+
+_TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, E4M3: 3, E5M2: 4}
+
+
+def name() -> str:
+    return f"cpu ({_cpu.selected()}{'' if _cpu.threaded else ', one thread'})"
+
+
+def quantize(x: Tensor, cast: Cast, plain: bool, transposed: bool, align: int) -> list[Scaled]:
+    if x.stride(1) != 1 and x.stride(0) == 1 and plain != transposed:
+        return quantize(x.t(), cast, transposed, plain, align)
+    x = _with_contiguous_rows(x)
+    results = [_quantize(x, cast, align)] if plain else []
+    if transposed:
+        turned = (cast.block[1], cast.block[0])
+        source = results[0] if plain and turned == cast.block else _quantize(x, cast._replace(block=turned), 1)
+        out = allocate(x, x.shape[1], x.shape[0], cast, align)
+        _cpu.transpose(_codes(source._replace(codes=source.codes[:, : x.shape[1]])), _codes(out), torch.get_num_threads())
+        out.scale.copy_(source.scale.t())
+        results.append(out)
+    return results
+
+
+def dequantize(matrix: Scaled, dtype: torch.dtype) -> Tensor:
+    matrix = _row_major(matrix)
+    out = matrix.codes.new_empty(matrix.codes.shape, dtype=dtype)
+    _cpu.dequantize(_codes(matrix), _floats(out), torch.get_num_threads())
+    return out
+
+
+def matmul(a: Tensor | Scaled, b: Scaled, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    # The names keep any copy alive while the kernel reads it by address.
+    a = _row_major(a) if isinstance(a, Scaled) else _with_contiguous_rows(a)
+    b = _row_major(b)
+    bias = None if bias is None else bias.contiguous()
+    left, right = _codes(a) if isinstance(a, Scaled) else _floats(a), _codes(b)
+    out = b.scale.new_empty((left[2], right[2]), dtype=dtype)
+    addend = None if bias is None else (bias.data_ptr(), _TYPES[bias.dtype], 1, right[2], 0)
+    _cpu.matmul(left, right, addend, _floats(out), torch.get_num_threads())
+    return out
+
+
+def _quantize(x: Tensor, cast: Cast, align: int) -> Scaled:
+    out = allocate(x, x.shape[0], x.shape[1], cast, align)
+    _cpu.quantize(_floats(x), _codes(out), cast.rule, cast.least_amax, least_quotient(x.dtype), torch.get_num_threads())
+    return out
+
+
+def _with_contiguous_rows(x: Tensor) -> Tensor:
+    return x if x.stride(1) == 1 else x.clone(memory_format=torch.contiguous_format)
+
+
+def _row_major(matrix: Scaled) -> Scaled:
+    down, across = matrix.codes.stride()
+    if across == 1:
+        return matrix
+    out = matrix._replace(codes=matrix.codes.new_empty(matrix.codes.shape))
+    if down == 1:
+        _cpu.transpose(_codes(matrix.t()), _codes(out), torch.get_num_threads())
+    else:
+        out.codes.copy_(matrix.codes)
+    return out
+
+
+def _floats(x: Tensor) -> tuple[int, ...]:
+    return (x.data_ptr(), _TYPES[x.dtype], *x.shape, x.stride(0))
+
+
+def _codes(matrix: Scaled) -> tuple[int, ...]:
+    codes, scale, block = matrix
+    return (codes.data_ptr(), _TYPES[codes.dtype], *codes.shape, codes.stride(0), scale.data_ptr(), *scale.stride(), *block)

@@ -1,0 +1,43 @@
+/* What the Python module and the per-processor kernels share. */
+#ifndef FP8BRIDGE_KERNELS_H
+#define FP8BRIDGE_KERNELS_H
+
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { F32, BF16, F16, E4M3, E5M2 };         /* as in cpu.py */
+enum { RECIPROCAL, POWER_OF_TWO, QUOTIENT }; /* as in formats.py */
+enum { WHOLE };
+
+/* Each row is contiguous. `scale` is NULL in a float matrix. Strides count elements. */
+typedef struct {
+    char *data;
+    int type;
+    int64_t rows, columns, stride;
+    float *scale;
+    int64_t scale_row_stride, scale_column_stride, block_rows, block_columns;
+} Matrix;
+
+typedef struct {
+    int rule;
+    float least_amax, least_quotient;
+} Scaling;
+
+/* Those that return bool return false when memory ran out. */
+typedef struct {
+    bool (*quantize)(const Matrix *x, const Matrix *out, Scaling scaling, int threads);
+    void (*dequantize)(const Matrix *x, const Matrix *out, int threads);
+    void (*transpose)(const Matrix *x, const Matrix *out, int threads);
+    bool (*matmul)(const Matrix *a, const Matrix *b, const Matrix *bias, const Matrix *out, int threads);
+} Kernels;
+
+extern const Kernels portable_kernels, avx2_kernels, avx512_kernels;
+
+/* Calls task(context, i, worker) for each i below count, with worker below threads. */
+typedef void (*Task)(const void *context, int64_t index, int worker);
+void run_tasks(Task task, const void *context, int64_t count, int threads);
+bool find_thread_pool(void);
+
+#endif

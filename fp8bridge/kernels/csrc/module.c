@@ -1,0 +1,137 @@
+/* The Python module. It takes addresses and sizes, so it needs neither torch's headers nor its libraries. */
+#include <Python.h>
+
+#include "kernels.h"
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
+static const Kernels *kernels = &portable_kernels;
+static struct {
+    const char *name;
+    const Kernels *kernels;
+} supported[3];
+static int supported_count;
+
+static void support(const char *name, const Kernels *set) {
+    supported[supported_count].name = name;
+    supported[supported_count++].kernels = kernels = set;
+}
+
+static void detect_processor(void) {
+    supported_count = 0;
+    support("portable", &portable_kernels);
+#if defined(__x86_64__)
+    unsigned eax, ebx, ecx, edx;
+    bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+    if (!f16c || !__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return;
+    support("avx2", &avx2_kernels);
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl"))
+        support("avx512", &avx512_kernels);
+#endif
+}
+
+static int parse_matrix(PyObject *fields, void *address) {
+    Matrix *m = address;
+    long long data, rows, columns, stride, scale = 0, down = 0, across = 0, height = 0, width = 0;
+    *m = (Matrix){0};
+    if (fields == Py_None) return 1;
+    if (!PyArg_ParseTuple(fields, "LiLLL|LLLLL", &data, &m->type, &rows, &columns, &stride, &scale, &down, &across,
+                          &height, &width))
+        return 0;
+    if (!data || (m->type >= E4M3 && !scale)) {
+        PyErr_SetString(PyExc_RuntimeError, "fp8bridge was given a tensor whose memory has been freed");
+        return 0;
+    }
+    *m = (Matrix){(char *)(intptr_t)data,   m->type, rows,   columns, stride,
+                  (float *)(intptr_t)scale, down,    across, height,  width};
+    return 1;
+}
+
+static PyObject *finish(bool done) { return done ? Py_NewRef(Py_None) : PyErr_NoMemory(); }
+
+static PyObject *quantize(PyObject *self, PyObject *args) {
+    Matrix x, out;
+    Scaling scaling;
+    int threads;
+    bool done;
+    if (!PyArg_ParseTuple(args, "O&O&iffi", parse_matrix, &x, parse_matrix, &out, &scaling.rule, &scaling.least_amax,
+                          &scaling.least_quotient, &threads))
+        return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    done = kernels->quantize(&x, &out, scaling, threads);
+    Py_END_ALLOW_THREADS
+    return finish(done);
+}
+
+static PyObject *convert(void (*kernel)(const Matrix *, const Matrix *, int), PyObject *args) {
+    Matrix x, out;
+    int threads;
+    if (!PyArg_ParseTuple(args, "O&O&i", parse_matrix, &x, parse_matrix, &out, &threads)) return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    kernel(&x, &out, threads);
+    Py_END_ALLOW_THREADS
+    return finish(true);
+}
+
+static PyObject *dequantize(PyObject *self, PyObject *args) { return convert(kernels->dequantize, args); }
+
+static PyObject *transpose(PyObject *self, PyObject *args) { return convert(kernels->transpose, args); }
+
+static PyObject *matmul(PyObject *self, PyObject *args) {
+    Matrix a, b, bias, out;
+    int threads;
+    bool done;
+    if (!PyArg_ParseTuple(args, "O&O&O&O&i", parse_matrix, &a, parse_matrix, &b, parse_matrix, &bias, parse_matrix,
+                          &out, &threads))
+        return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    done = kernels->matmul(&a, &b, bias.data ? &bias : NULL, &out, threads);
+    Py_END_ALLOW_THREADS
+    return finish(done);
+}
+
+static PyObject *instruction_sets(PyObject *self, PyObject *unused) {
+    PyObject *names = PyList_New(supported_count);
+    for (int i = 0; names && i < supported_count; i++)
+        PyList_SetItem(names, i, PyUnicode_FromString(supported[i].name));
+    return names;
+}
+
+static PyObject *selected(PyObject *self, PyObject *unused) {
+    int i = 0;
+    while (supported[i].kernels != kernels) i++;
+    return PyUnicode_FromString(supported[i].name);
+}
+
+static PyObject *select_set(PyObject *self, PyObject *args) {
+    const char *name;
+    if (!PyArg_ParseTuple(args, "s", &name)) return NULL;
+    for (int i = 0; i < supported_count; i++)
+        if (!strcmp(name, supported[i].name)) {
+            kernels = supported[i].kernels;
+            return finish(true);
+        }
+    return PyErr_Format(PyExc_ValueError, "this processor has no %s kernels", name);
+}
+
+static PyMethodDef methods[] = {
+    {"quantize", quantize, METH_VARARGS, NULL},
+    {"dequantize", dequantize, METH_VARARGS, NULL},
+    {"transpose", transpose, METH_VARARGS, NULL},
+    {"matmul", matmul, METH_VARARGS, NULL},
+    {"instruction_sets", instruction_sets, METH_NOARGS, NULL},
+    {"selected", selected, METH_NOARGS, NULL},
+    {"select", select_set, METH_VARARGS, NULL},
+    {0},
+};
+
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_cpu", NULL, -1, methods};
+
+PyMODINIT_FUNC PyInit__cpu(void) {
+    detect_processor();
+    PyObject *module = PyModule_Create(&definition);
+    if (module && PyModule_AddIntConstant(module, "threaded", find_thread_pool()) < 0) Py_CLEAR(module);
+    return module;
+}

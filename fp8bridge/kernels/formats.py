@@ -1,0 +1,95 @@
+"""How a matrix is held in FP8, and how a float matrix gets there."""
+
+from typing import Final, NamedTuple
+
+import torch
+from torch import Tensor
+
+E4M3: Final = torch.float8_e4m3fn
+E5M2: Final = torch.float8_e5m2
+FLOAT_DTYPES: Final = (torch.float32, torch.bfloat16, torch.float16)
+
+Block = tuple[int, int]
+"""The rows and columns that share one scale. The last block along a dimension may be short."""
+
+WHOLE: Final = 0  # a block extent: the entire dimension, whatever its size
+BLOCK_WIDTH: Final = 128
+PER_TENSOR: Final[Block] = (WHOLE, WHOLE)
+PER_ROW: Final[Block] = (1, WHOLE)
+PER_STRIP: Final[Block] = (1, BLOCK_WIDTH)
+PER_TILE: Final[Block] = (BLOCK_WIDTH, BLOCK_WIDTH)
+
+ALIGNMENT: Final = 16  # FP8 tensor cores take widths in multiples of this
+
+# The rules that turn a block's largest magnitude (amax) into its scale and codes. They differ by a rounding at most,
+# but that flips codes, and a backend's recipe must give that backend's codes.
+RECIPROCAL: Final = 0  # code = x * (largest / amax)
+POWER_OF_TWO: Final = 1  # the same, with the factor rounded down to a power of two
+QUOTIENT: Final = 2  # code = x / (amax / largest), with the divisor rounded to x's dtype
+
+
+class Cast(NamedTuple):
+    """A way to quantize a matrix."""
+
+    block: Block
+    dtype: torch.dtype = E4M3
+    rule: int = RECIPROCAL
+    least_amax: float = 1e-24  # keeps the scale of an all-zero block finite
+
+
+class Scaled(NamedTuple):
+    """A matrix whose values are `codes` times the `scale` of their block.
+
+    A block with a NaN or infinite code has a non-finite scale. The fast matmuls rely on that: they decode by shifting
+    bits, which reads e4m3's NaN as a number.
+    """
+
+    codes: Tensor
+    scale: Tensor
+    block: Block
+
+    def t(self) -> "Scaled":
+        return Scaled(self.codes.t(), self.scale.t(), (self.block[1], self.block[0]))
+
+
+def block_count(size: int, extent: int) -> int:
+    return 1 if extent == WHOLE else (size + extent - 1) // extent
+
+
+def round_up(size: int, multiple: int) -> int:
+    return (size + multiple - 1) // multiple * multiple
+
+
+def least_quotient(dtype: torch.dtype) -> float:
+    """The smallest scale that QUOTIENT gives: it stands in where the division underflows to zero."""
+    return 2.0**-24 if dtype == torch.float16 else 2.0**-126
+
+
+def allocate(like: Tensor, rows: int, columns: int, cast: Cast, align: int = 1) -> Scaled:
+    """Uninitialised codes and scales on `like`'s device, with the width rounded up to `align`."""
+    codes = like.new_empty((rows, round_up(columns, align)), dtype=cast.dtype)
+    down, across = block_count(rows, cast.block[0]), block_count(columns, cast.block[1])
+    if cast.block == PER_STRIP and align > 1:
+        # A matmul reads one column of these scales per step.
+        return Scaled(codes, like.new_empty((across, down), dtype=torch.float32).t(), cast.block)
+    return Scaled(codes, like.new_empty((down, across), dtype=torch.float32), cast.block)
+
+
+def spread(scale: Tensor, dim: int, extent: int, size: int) -> Tensor:
+    """One scale per index along `dim`, or a single one that broadcasts."""
+    if extent in (WHOLE, 1):
+        return scale
+    return scale.repeat_interleave(extent, dim).narrow(dim, 0, size)
+
+
+def element_scales(scale: Tensor, block: Block, shape: tuple[int, ...]) -> Tensor:
+    """The scales in a form that broadcasts against a matrix of `shape`."""
+    return spread(spread(scale, 1, block[1], shape[1]), 0, block[0], shape[0])
+
+
+def pad_codes(codes: Tensor, rows: int, columns: int) -> Tensor:
+    """Appends zero codes, up to the given size."""
+    if codes.shape[0] == rows and codes.shape[1] == columns:
+        return codes
+    margins = (0, columns - codes.shape[1], 0, rows - codes.shape[0])
+    return torch.nn.functional.pad(codes.view(torch.uint8), margins).view(codes.dtype)

@@ -1,0 +1,27 @@
+"""Triton kernels for NVIDIA GPUs from sm80 on. Importing this fails where Triton is not installed."""
+
+import torch
+from torch import Tensor
+
+from fp8bridge.kernels import devices, reference
+from fp8bridge.kernels.formats import Cast, Scaled
+from fp8bridge.kernels.gpu import block_matmul, weight_only
+from fp8bridge.kernels.gpu import cast as casts
+from fp8bridge.kernels.gpu.cast import dequantize
+
+__all__ = ["dequantize", "matmul", "quantize"]
+
+
+def quantize(x: Tensor, cast: Cast, plain: bool, transposed: bool, align: int) -> list[Scaled]:
+    return casts.quantize(x, cast, plain, transposed, align, devices.has_fp8_cores(x.device))
+
+
+def matmul(a: Tensor | Scaled, b: Scaled, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    capability = devices.capability(b.scale.device)
+    bias = None if bias is None else bias.contiguous()
+    if isinstance(a, Scaled):
+        return block_matmul.matmul(a, b, bias, dtype, capability)
+    if a.shape[0] <= weight_only.MOST_TOKENS:
+        return weight_only.matmul(a, b, bias, dtype, capability)
+    # With many tokens arithmetic is the cost, and cuBLAS on a passing float copy beats decoding once per tile.
+    return reference.float_matmul(a, dequantize(b, a.dtype), bias, dtype)

@@ -1,0 +1,116 @@
+"""The C and Triton kernels as `torch.library` ops, for the compiler, fake tensors and dispatch modes.
+
+Plain eager calls go straight to the kernel: on a small layer, the dispatcher costs as much as the work.
+"""
+
+import functools
+import importlib
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from fp8bridge.kernels.formats import PER_TENSOR, Block, Cast, Scaled, allocate
+
+_SCHEMAS = {
+    "quantize": "(Tensor x, int[] block, ScalarType dtype, int rule, float least_amax, bool plain, bool transposed, "
+    "int align, str tier) -> Tensor[]",
+    "dequantize": "(Tensor codes, Tensor scale, int[] block, ScalarType dtype, str tier) -> Tensor",
+    "matmul": "(Tensor a, Tensor? a_scale, int[] a_block, Tensor b, Tensor b_scale, int[] b_block, Tensor? bias, "
+    "ScalarType dtype, str tier) -> Tensor",
+}
+
+
+def quantize(tier: str, x: Tensor, cast: Cast, plain: bool, transposed: bool, align: int) -> list[Scaled]:
+    if _is_plain_eager(x):
+        results: list[Scaled] = _kernels(tier).quantize(x, cast, plain, transposed, align)
+        return results
+    flat = torch.ops.fp8bridge.quantize(x.detach(), *cast, plain, transposed, align, tier)
+    return [Scaled(flat[i], flat[i + 1], cast.block) for i in range(0, len(flat), 2)]
+
+
+def dequantize(tier: str, matrix: Scaled, dtype: torch.dtype) -> Tensor:
+    out: Tensor
+    if _is_plain_eager(matrix.codes):
+        out = _kernels(tier).dequantize(matrix, dtype)
+    else:
+        out = torch.ops.fp8bridge.dequantize(*matrix, dtype, tier)
+    return out
+
+
+def matmul(tier: str, a: Tensor | Scaled, b: Scaled, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    out: Tensor
+    left = a if isinstance(a, Scaled) else (a, None, PER_TENSOR)
+    if _is_plain_eager(left[0]) and type(b.codes) is Tensor and (bias is None or type(bias) in _PLAIN):
+        out = _kernels(tier).matmul(a, b, bias, dtype)
+    else:
+        out = torch.ops.fp8bridge.matmul(*left, *b, bias, dtype, tier)
+    return out
+
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+def _is_plain_eager(x: Tensor) -> bool:
+    if torch.compiler.is_compiling():
+        return False
+    return type(x) in _PLAIN and not torch._C._len_torch_dispatch_stack() and not torch._C._is_tracing()
+
+
+@functools.cache
+def _kernels(tier: str) -> ModuleType:
+    return importlib.import_module(f"fp8bridge.kernels.{tier}")
+
+
+def _block(extents: list[int]) -> Block:
+    return extents[0], extents[1]
+
+
+def _quantize(
+    x: Tensor, block: list[int], dtype: torch.dtype, rule: int, least_amax: float, plain: bool, transposed: bool,
+    align: int, tier: str,
+) -> list[Tensor]:  # fmt: skip
+    results = _kernels(tier).quantize(x, Cast(_block(block), dtype, rule, least_amax), plain, transposed, align)
+    return [part for result in results for part in result[:2]]
+
+
+def _fake_quantize(
+    x: Tensor, block: list[int], dtype: torch.dtype, rule: int, least_amax: float, plain: bool, transposed: bool,
+    align: int, tier: str,
+) -> list[Tensor]:  # fmt: skip
+    shapes = [(x.shape[0], x.shape[1])] * plain + [(x.shape[1], x.shape[0])] * transposed
+    return [part for shape in shapes for part in allocate(x, *shape, Cast(_block(block), dtype), align)[:2]]
+
+
+def _dequantize(codes: Tensor, scale: Tensor, block: list[int], dtype: torch.dtype, tier: str) -> object:
+    return _kernels(tier).dequantize(Scaled(codes, scale, _block(block)), dtype)
+
+
+def _fake_dequantize(codes: Tensor, scale: Tensor, block: list[int], dtype: torch.dtype, tier: str) -> Tensor:
+    return codes.new_empty(codes.shape, dtype=dtype)
+
+
+def _matmul(
+    a: Tensor, a_scale: Tensor | None, a_block: list[int], b: Tensor, b_scale: Tensor, b_block: list[int],
+    bias: Tensor | None, dtype: torch.dtype, tier: str,
+) -> object:  # fmt: skip
+    left = a if a_scale is None else Scaled(a, a_scale, _block(a_block))
+    return _kernels(tier).matmul(left, Scaled(b, b_scale, _block(b_block)), bias, dtype)
+
+
+def _fake_matmul(
+    a: Tensor, a_scale: Tensor | None, a_block: list[int], b: Tensor, b_scale: Tensor, b_block: list[int],
+    bias: Tensor | None, dtype: torch.dtype, tier: str,
+) -> Tensor:  # fmt: skip
+    return a.new_empty((a.shape[0], b.shape[0]), dtype=dtype)
+
+
+_library = torch.library.Library("fp8bridge", "DEF")
+for _name, _real, _fake in (
+    ("quantize", _quantize, _fake_quantize),
+    ("dequantize", _dequantize, _fake_dequantize),
+    ("matmul", _matmul, _fake_matmul),
+):
+    _library.define(_name + _SCHEMAS[_name])
+    _library.impl(_name, _real, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"fp8bridge::{_name}", _fake, lib=_library)

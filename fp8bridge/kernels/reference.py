@@ -1,0 +1,85 @@
+"""Plain torch kernels. They run on any device and define the right answer for the others."""
+
+import contextlib
+
+import torch
+from torch import Tensor
+
+from fp8bridge.kernels.formats import (
+    POWER_OF_TWO,
+    QUOTIENT,
+    WHOLE,
+    Block,
+    Cast,
+    Scaled,
+    block_count,
+    element_scales,
+    least_quotient,
+    pad_codes,
+    round_up,
+    spread,
+)
+
+
+def quantize(x: Tensor, cast: Cast, align: int = 1) -> Scaled:
+    largest = torch.finfo(cast.dtype).max
+    amax = _block_amax(x, cast.block).clamp(min=cast.least_amax)
+    # Tensor by tensor: torch divides by a Python number through its reciprocal, which rounds twice.
+    limit = torch.full_like(amax, largest)
+    if cast.rule == QUOTIENT:
+        scale = (amax / limit).to(x.dtype).float().clamp(min=least_quotient(x.dtype))
+        scaled = x.float() / element_scales(scale, cast.block, x.shape)
+    else:
+        factor = limit / amax
+        if cast.rule == POWER_OF_TWO:
+            without_mantissa = (factor.view(torch.int32) & 0x7F800000).view(torch.float32)
+            factor = torch.where(factor.isnan(), factor, without_mantissa)
+        scale = factor.reciprocal()
+        scaled = x.float() * element_scales(factor, cast.block, x.shape)
+    # Unclamped, some torch versions cast past the largest code to NaN.
+    codes = scaled.clamp(-largest, largest).to(cast.dtype).contiguous()
+    return Scaled(pad_codes(codes, x.shape[0], round_up(x.shape[1], align)), scale.contiguous(), cast.block)
+
+
+def dequantize(matrix: Scaled, dtype: torch.dtype) -> Tensor:
+    return (matrix.codes.float() * element_scales(matrix.scale, matrix.block, matrix.codes.shape)).to(dtype)
+
+
+def matmul(a: Tensor | Scaled, b: Scaled, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """`a @ b.T + bias`: multiplies the codes, sums in fp32, then scales, one block of the inner dimension at a time."""
+    if not isinstance(a, Scaled):
+        a = Scaled(a, a.new_ones((1, 1), dtype=torch.float32), (WHOLE, WHOLE))
+    (rows, inner), columns = a.codes.shape, b.codes.shape[0]
+    step = max(a.block[1], b.block[1]) or max(inner, 1)
+    a_scale = spread(a.scale, 0, a.block[0], rows)
+    b_scale = spread(b.scale, 0, b.block[0], columns)
+    out = a.codes.new_zeros((rows, columns), dtype=torch.float32)
+    with without_autocast(out.device):
+        for index, start in enumerate(range(0, inner, step)):
+            sums = a.codes[:, start : start + step].float() @ b.codes[:, start : start + step].float().t()
+            out += sums * a_scale[:, index if a.block[1] else 0, None] * b_scale[:, index if b.block[1] else 0]
+    return (out if bias is None else out + bias).to(dtype)
+
+
+def float_matmul(a: Tensor, b: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """`a @ b.T + bias` in the operands' own dtype."""
+    with without_autocast(a.device):
+        return torch.nn.functional.linear(a, b, None if bias is None else bias.to(a.dtype)).to(dtype)
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    kind = device.type
+    return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else None
+
+
+def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    return torch.autocast(device.type, enabled=False) if autocast_dtype(device) else contextlib.nullcontext()
+
+
+def _block_amax(x: Tensor, block: Block) -> Tensor:
+    down, across = block_count(x.shape[0], block[0]), block_count(x.shape[1], block[1])
+    if x.numel() == 0:
+        return x.new_zeros((down, across), dtype=torch.float32)
+    height, width = block[0] or x.shape[0], block[1] or x.shape[1]
+    padded = torch.nn.functional.pad(x.abs(), (0, across * width - x.shape[1], 0, down * height - x.shape[0]))
+    return padded.reshape(down, height, across, width).amax((1, 3)).float()

@@ -1,0 +1,62 @@
+"""The one call to `torch._scaled_mm`."""
+
+import torch
+from torch import Tensor
+
+from fp8bridge.kernels.formats import ALIGNMENT, E5M2, PER_TENSOR, WHOLE, Scaled, pad_codes, round_up, spread
+
+
+def takes(a: Scaled, b: Scaled) -> bool:
+    return a.block[1] == WHOLE and b.block[1] == WHOLE and not (a.codes.dtype == E5M2 and b.codes.dtype == E5M2)
+
+
+def matmul(a: Scaled, b: Scaled, bias: Tensor | None, dtype: torch.dtype, fast_accumulation: bool) -> Tensor:
+    """`a @ b.T + bias` for any sizes and strides."""
+    rows, columns = a.codes.shape[0], b.codes.shape[0]
+    inner, padded_columns = round_up(a.codes.shape[1], ALIGNMENT), round_up(columns, ALIGNMENT)
+    left = _dense(pad_codes(a.codes, rows, inner))
+    right = _dense(pad_codes(b.codes, padded_columns, inner)).t()
+    a_scale, b_scale = a.scale, b.scale
+    per_row = a.block != PER_TENSOR or b.block != PER_TENSOR
+    if per_row:
+        a_scale = spread(a_scale, 0, a.block[0], rows).expand(rows, 1).contiguous()
+        b_scale = spread(b_scale, 0, b.block[0], columns).expand(columns, 1).contiguous().view(1, columns)
+
+    if per_row and (dtype != torch.bfloat16 or b.codes.dtype == E5M2):
+        # CUDA's row scaling is portable only with bf16 results, and a wider result must not be rounded through bf16.
+        one = a_scale.new_ones(())
+        out = _call(left, right, one, one, None, torch.float32, fast_accumulation)[:, :columns] * a_scale * b_scale
+    else:
+        if per_row and padded_columns != columns:
+            b_scale = torch.nn.functional.pad(b_scale, (0, padded_columns - columns))
+        if bias is not None and bias.dtype == dtype != torch.float32 and padded_columns == columns:
+            return _call(left, right, a_scale, b_scale, _dense(bias), dtype, fast_accumulation)
+        out = _call(left, right, a_scale, b_scale, None, dtype, fast_accumulation)
+        if padded_columns != columns:
+            out = out[:, :columns].contiguous()
+    return (out if bias is None else out + bias).to(dtype)
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    """Row-major by its strides, even along a dimension of one, and on a 16-byte boundary."""
+    by_strides = tensor.stride(-1) == 1 and (tensor.dim() == 1 or tensor.stride(0) == tensor.shape[1])
+    if by_strides and (torch.compiler.is_compiling() or tensor.storage_offset() % ALIGNMENT == 0):
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _call(
+    a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, bias: Tensor | None, dtype: torch.dtype, fast: bool
+) -> Tensor:
+    # CUDA's rules, asserted on every device: the CPU version accepts anything, and would hide a GPU error from tests.
+    assert a.shape[1] % ALIGNMENT == 0 and b.shape[1] % ALIGNMENT == 0, "widths must be multiples of 16"
+    assert a.stride(1) == 1 and b.stride(0) == 1, "a must be row-major and b column-major"
+    assert not (a.dtype == E5M2 and b.dtype == E5M2), "e5m2 cannot multiply e5m2"
+    assert a_scale.dtype == torch.float32 and b_scale.dtype == torch.float32, "scales must be fp32"
+    if b_scale.numel() > 1:
+        assert a_scale.shape == (a.shape[0], 1) and b_scale.shape == (1, b.shape[1]), "one scale per row and column"
+        assert dtype == torch.bfloat16, "row scales need a bf16 result"
+    else:
+        assert a_scale.numel() == 1, "both scales must be scalars, or neither"
+    assert bias is None or bias.dtype == dtype != torch.float32, "a bias needs a 16-bit result of its own dtype"
+    return torch._scaled_mm(a, b, a_scale, b_scale, bias=bias, out_dtype=dtype, use_fast_accum=fast)

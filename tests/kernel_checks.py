@@ -1,0 +1,127 @@
+"""Checks of a fast kernel against the reference, shared by the C, interpreted Triton and GPU tests."""
+
+import random
+
+import torch
+from support import ROUNDING, data, error
+
+from fp8bridge import kernels
+from fp8bridge.kernels import reference
+from fp8bridge.kernels.formats import (
+    E4M3,
+    E5M2,
+    FLOAT_DTYPES,
+    PER_ROW,
+    PER_STRIP,
+    PER_TENSOR,
+    PER_TILE,
+    POWER_OF_TWO,
+    QUOTIENT,
+    RECIPROCAL,
+    Cast,
+    Scaled,
+)
+
+BLOCKS = (PER_TENSOR, PER_ROW, PER_STRIP, PER_TILE)
+SIZES = (1, 2, 3, 5, 8, 11, 12, 15, 16, 17, 33, 64, 97, 128, 129, 200, 256, 300)
+SCALE_PAIRS = [(PER_TENSOR,) * 2, (PER_ROW,) * 2, (PER_STRIP, PER_TILE), (PER_STRIP,) * 2, (PER_TENSOR, (7, 0))]
+
+
+def to(matrix, device):
+    return Scaled(matrix.codes.to(device), matrix.scale.to(device), matrix.block)
+
+
+def restride(x, draw):
+    """The same values as they are, column-major, or in the middle of a wider matrix."""
+    layout = draw.choice(("dense", "transposed", "inset", "spaced"))
+    if layout in ("dense", "transposed"):
+        return x if layout == "dense" else x.t().contiguous().t()
+    wide = torch.empty(x.shape[0], 2 * x.shape[1] + 3, dtype=x.dtype, device=x.device)
+    wide.view(torch.uint8).fill_(0xFF)  # NaN in every dtype, so that reading past a row shows
+    return (wide[:, 3 : 3 + x.shape[1]] if layout == "inset" else wide[:, 3::2]).copy_(x)
+
+
+def uneven(rows, columns, seed, dtype=torch.float32):
+    """Rows and columns of different magnitudes, so that a scale applied to the wrong block shows."""
+    return (data(rows, columns, seed=seed) * data(rows, 1, seed=seed + 1).exp() * data(columns, seed=seed + 2).exp()).to(dtype)
+
+
+def assert_same(got, want):
+    assert torch.equal(got.codes.cpu().view(torch.uint8), want.codes.view(torch.uint8))
+    assert torch.equal(got.scale.cpu(), want.scale)
+
+
+def every_code_decodes(device, dtype):
+    codes = torch.arange(256, dtype=torch.uint8).view(dtype).view(4, 64)
+    got = kernels.dequantize(to(Scaled(codes, torch.ones(1, 1), PER_TENSOR), device), torch.float32).cpu()
+    torch.testing.assert_close(got, codes.float(), rtol=0, atol=0, equal_nan=True)
+    assert torch.equal(got.signbit()[~got.isnan()], codes.float().signbit()[~got.isnan()])
+
+
+def every_rounding_boundary_encodes(device, dtype):
+    """Each code, each midpoint between two, and the floats on either side of those, at a scale of one."""
+    largest = torch.finfo(dtype).max
+    values = torch.arange(128, dtype=torch.uint8).view(dtype).float()
+    values = values[values.isfinite()]
+    points = torch.cat([values, (values[1:] + values[:-1]) / 2])
+    points = torch.cat([points, points.nextafter(torch.tensor(0.0)), points.nextafter(torch.tensor(largest))])
+    x = torch.stack([points, -points])
+    got = kernels.quantize(x.to(device), Cast(PER_TENSOR, dtype))
+    assert got.scale.item() == 1
+    assert torch.equal(got.codes.cpu().view(torch.uint8), x.clamp(-largest, largest).to(dtype).view(torch.uint8))
+
+
+def every_finite_code_multiplies(device, dtype, x_dtype):
+    values = torch.arange(256, dtype=torch.uint8).view(dtype).float().nan_to_num(0, 0, 0).view(4, 64)
+    weight = to(Scaled(values.to(dtype), torch.ones(1, 1), PER_TENSOR), device)
+    identity = torch.eye(64, dtype=x_dtype, device=device)
+    for rows in (identity, identity[:1], identity[5:9]):
+        assert torch.equal(kernels.matmul(rows, weight, None, torch.float32).cpu(), rows.cpu().float() @ values.t())
+
+
+def casts_match(device, seed, dtypes=FLOAT_DTYPES, sizes=SIZES):
+    draw = random.Random(seed)
+    cast = Cast(BLOCKS[seed % 4], draw.choice((E4M3, E5M2)), draw.choice((RECIPROCAL, POWER_OF_TWO, QUOTIENT)))
+    x = uneven(draw.choice(sizes), draw.choice(sizes), seed, draw.choice(dtypes)) * 10.0 ** draw.randint(-5, 0)
+    x[draw.randrange(len(x))] = 0
+    placed = restride(x.to(device), draw)
+    stored = kernels.quantize(placed, cast)
+    assert_same(stored, reference.quantize(x, cast))
+    for plain, transposed in ((cast, cast), draw.choice(((cast, None), (None, cast)))):
+        for got, source in zip(kernels.operands(placed, plain, transposed), (x, x.t()), strict=True):
+            if got is not None:
+                assert_same(got, reference.quantize(source, cast, align=16))
+    for matrix in (stored, stored.t()):
+        assert torch.equal(kernels.dequantize(matrix, x.dtype).cpu(), reference.dequantize(to(matrix, "cpu"), x.dtype))
+
+
+def matmuls_match(device, seed, dtypes=FLOAT_DTYPES, sizes=SIZES, fp8_sums=0.0):
+    """`fp8_sums` is the error of FP8 tensor cores, which add with fewer bits than fp32."""
+    draw = random.Random(seed)
+    rows, columns, inner = (draw.choice(sizes) for _ in range(3))
+    dtype, (a_block, b_block) = draw.choice(dtypes), SCALE_PAIRS[seed % len(SCALE_PAIRS)]
+    x, bias = uneven(rows, inner, seed, dtype), draw.choice((None, data(columns, seed=seed, dtype=dtype)))
+    a = reference.quantize(x, Cast(a_block, draw.choice((E4M3, E5M2))))
+    b = reference.quantize(uneven(columns, inner, seed + 9) / 64, Cast(b_block, draw.choice((E4M3, E4M3, E5M2))))
+
+    def place(matrix):
+        if not isinstance(matrix, Scaled):
+            return restride(matrix.to(device), draw)
+        return Scaled(restride(matrix.codes.to(device), draw), restride(matrix.scale.to(device), draw), matrix.block)
+
+    for left, slack in ((x, 0.0), (a, fp8_sums)):
+        got = kernels.matmul(place(left), place(b), None if bias is None else bias.to(device), dtype)
+        assert got.dtype == dtype and got.is_contiguous()
+        assert error(got, reference.matmul(left, b, bias, torch.float32)) < ROUNDING[dtype] + slack
+
+
+def non_finite_survives(device, block, rule, value):
+    x = data(20, 200)
+    x[3, 150] = value
+    weight = kernels.quantize(data(24, 200, device=device), Cast(PER_TILE if block[1] else block))
+    plain, transposed = kernels.operands(x.to(device), *[Cast(block, rule=rule)] * 2)
+    assert not plain.scale.isfinite().all() and not transposed.scale.isfinite().all()
+    for left in (x.to(device), kernels.quantize(x.to(device), Cast(block, rule=rule))):
+        assert not kernels.matmul(left, weight, None, torch.float32)[3].isfinite().any()
+
+

@@ -1,0 +1,69 @@
+"""Data, models and comparisons that the tests share."""
+
+import torch
+from torch import nn
+
+TRAIN = [("native", r) for r in ("tensorwise", "rowwise", "blockwise")] + [
+    ("torchao", r) for r in ("tensorwise", "rowwise")
+]
+INFERENCE = [(b, r) for b in ("native", "torchao") for r in ("weight_only", "tensorwise", "rowwise", "blockwise")]
+EVERY = [{"backend": b, "mode": "train", "recipe": r} for b, r in TRAIN] + [
+    {"backend": b, "mode": "inference", "recipe": r} for b, r in INFERENCE
+]
+STORED = [options for options in EVERY if options["mode"] == "inference"]
+TRAINED = [options for options in EVERY if options["mode"] == "train"]
+
+# Relative L2 distance from float. Two e4m3 operands give about 0.04 per matmul, and an e5m2 gradient about 0.06.
+FP8_OUTPUT, FP8_GRADIENT = 0.08, 0.15
+# From the same arithmetic in another order, rounded once to the result's dtype.
+ROUNDING = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 6e-3}
+
+
+def label(options):
+    return "-".join(options.values())
+
+
+def data(*shape, seed=0, dtype=torch.float32, device="cpu"):
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed)).to(device, dtype)
+
+
+def error(got, want):
+    assert got.shape == want.shape
+    got, want = got.detach().cpu().double(), want.detach().cpu().double()
+    return float((got - want).norm() / want.norm().clamp_min(1e-300))
+
+
+def mlp(*widths, seed=0, dtype=torch.float32):
+    torch.manual_seed(seed)
+    layers = [part for pair in zip(widths, widths[1:], strict=False) for part in (nn.Linear(*pair), nn.Tanh())]
+    return nn.Sequential(*layers[:-1]).to(dtype)
+
+
+def llama(seed=0, **overrides):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    torch.manual_seed(seed)
+    sizes = {"hidden_size": 64, "intermediate_size": 160, "num_hidden_layers": 2, "num_attention_heads": 4}
+    sizes |= {"num_key_value_heads": 2, "vocab_size": 128, "tie_word_embeddings": True}
+    return LlamaForCausalLM(LlamaConfig(**sizes | overrides))
+
+
+def tokens(batch, length, seed=0):
+    return torch.randint(0, 128, (batch, length), generator=torch.Generator().manual_seed(seed))
+
+
+def held_bytes(tensor):
+    """The storage that a tensor keeps alive on this rank, through any wrappers."""
+    if hasattr(tensor, "__tensor_flatten__"):
+        parts = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+        return sum(held_bytes(part) for part in parts if isinstance(part, torch.Tensor))
+    return tensor.untyped_storage().nbytes()
+
+
+def forward_backward(model, x, seed=1):
+    """The output, the input's gradient, and each parameter's gradient, by name."""
+    x = x.detach().requires_grad_()
+    model.zero_grad()
+    out = model(x)
+    out.backward(data(*out.shape, seed=seed, dtype=out.dtype, device=out.device))
+    return {"output": out, "input": x.grad} | {n: p.grad for n, p in model.named_parameters() if p.grad is not None}

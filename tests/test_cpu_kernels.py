@@ -1,0 +1,95 @@
+"""The C kernels, on each instruction set that this processor has, against the reference and torch's own casts."""
+
+import kernel_checks as checks
+import pytest
+import torch
+from support import data, error
+
+from fp8bridge import Error, kernels
+from fp8bridge.kernels import _cpu, reference
+from fp8bridge.kernels.formats import E4M3, E5M2, FLOAT_DTYPES, PER_ROW, PER_TENSOR, Cast, Scaled
+
+
+@pytest.fixture(autouse=True, params=_cpu.instruction_sets())
+def instruction_set(request, monkeypatch):
+    _cpu.select(request.param)
+    assert kernels.describe(torch.device("cpu"), None) == f"cpu ({request.param})"
+    yield
+    _cpu.select(_cpu.instruction_sets()[-1])
+
+
+@pytest.mark.parametrize("dtype", [E4M3, E5M2])
+def test_all_256_codes(dtype):
+    checks.every_code_decodes("cpu", dtype)
+    checks.every_rounding_boundary_encodes("cpu", dtype)
+    for x_dtype in FLOAT_DTYPES:
+        checks.every_finite_code_multiplies("cpu", dtype, x_dtype)
+
+
+@pytest.mark.parametrize("dtype", [E4M3, E5M2])
+@pytest.mark.parametrize("source", [torch.float16, torch.bfloat16])
+def test_every_16_bit_value_casts_as_torch_does(source, dtype):
+    largest = torch.finfo(dtype).max
+    x = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(source)
+    x = x[x.isfinite()].clamp(-largest, largest)[None]
+    got = kernels.quantize(x, Cast(PER_TENSOR, dtype))
+    assert torch.equal(got.codes.view(torch.uint8), x.to(dtype).view(torch.uint8))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_results_round_to_16_bits_as_torch_does(dtype):
+    values = data(50_000, 1) * (data(50_000, 1, seed=1) * 8).exp()
+    values[:3, 0] = torch.tensor([float("nan"), float("inf"), 65520.0])
+    got = kernels.dequantize(Scaled(torch.ones(50_000, 1).to(E4M3), values, PER_ROW), dtype)
+    torch.testing.assert_close(got, values.to(dtype), rtol=0, atol=0, equal_nan=True)
+
+
+def test_casts_match_the_reference_bit_for_bit():
+    for seed in range(200):
+        checks.casts_match("cpu", seed)
+
+
+def test_matmuls_match_the_reference():
+    for seed in range(200):
+        checks.matmuls_match("cpu", seed)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 5])
+def test_sizes_that_span_tasks_on_any_number_of_threads(threads):
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        for seed in range(5):
+            checks.casts_match("cpu", seed, sizes=(300, 1100, 2049))
+            checks.matmuls_match("cpu", seed, sizes=(3, 531, 1100))
+    finally:
+        torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("value", [float("nan"), float("inf"), -float("inf")])
+def test_non_finite_values_are_not_laundered(value):
+    for block in checks.BLOCKS:
+        for rule in range(3):
+            checks.non_finite_survives("cpu", block, rule, value)
+
+
+def test_the_reference_matches_float64_on_the_dequantized_values():
+    for a_block, b_block in checks.SCALE_PAIRS:
+        a = reference.quantize(checks.uneven(37, 300, 0), Cast(a_block))
+        b = reference.quantize(checks.uneven(131, 300, 5), Cast(b_block))
+        want = reference.dequantize(a, torch.float64) @ reference.dequantize(b, torch.float64).t()
+        with torch.autocast("cpu"):
+            assert error(reference.matmul(a, b, None, torch.float32), want) < 1e-6
+
+
+def test_operands_that_would_be_read_out_of_bounds_are_refused():
+    weight = kernels.quantize(data(8, 32), Cast(PER_ROW))
+    with pytest.raises(Error, match="width 16"):
+        kernels.matmul(data(2, 16), weight, None, torch.float32)
+    with pytest.raises(Error, match="bias of shape"):
+        kernels.matmul(data(2, 32), weight, data(7), torch.float32)
+    with pytest.raises(Error, match="one device"):
+        kernels.matmul(data(2, 32, device="meta"), weight, None, torch.float32)
+    weight.codes.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="freed"):
+        kernels.matmul(data(2, 32), weight, None, torch.float32)
