@@ -1,1 +1,7 @@
+"""FP8 training and inference for PyTorch models."""
+
 from fp8bridge.errors import Error
+from fp8bridge.preparing import prepare
+from fp8bridge.reporting import report
+
+__all__ = ["Error", "prepare", "report"]

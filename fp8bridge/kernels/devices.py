@@ -1,11 +1,13 @@
 """What a device can run."""
 
 import functools
-import importlib.util
+from importlib.util import find_spec
 
 import torch
 
 _FIRST_WITH_TRITON, _FIRST_WITH_FP8_CORES = 80, 89
+_HAS_C_KERNELS = find_spec("fp8bridge.kernels._cpu") is not None
+_HAS_TRITON = find_spec("triton") is not None
 
 
 def capability(device: torch.device) -> int:
@@ -20,16 +22,16 @@ def has_fp8_cores(device: torch.device) -> bool:
 def tier(device: torch.device) -> str:
     """The module under `fp8bridge.kernels` that serves a device: "cpu", "gpu" or "reference"."""
     if device.type == "cpu":
-        return "cpu" if _installed("fp8bridge.kernels._cpu") else "reference"
-    if capability(device) >= _FIRST_WITH_TRITON and _installed("triton"):
-        return "gpu"
-    return "reference"
+        return "cpu" if _HAS_C_KERNELS else "reference"
+    return "gpu" if _HAS_TRITON and capability(device) >= _FIRST_WITH_TRITON else "reference"
 
 
-# The compiler traces through a cache, so each cached lookup sits behind a function that it takes as a constant.
-@torch.compiler.assume_constant_result
 def _capability(index: int | None) -> int:
     return _read_capability(index)
+
+
+# What torch.compiler.assume_constant_result does, without the second that it takes to import the compiler.
+vars(_capability)["_dynamo_marked_constant"] = True
 
 
 @functools.cache
@@ -38,13 +40,3 @@ def _read_capability(index: int | None) -> int:
         return 0
     major, minor = torch.cuda.get_device_capability(index)
     return 10 * major + minor
-
-
-@torch.compiler.assume_constant_result
-def _installed(module: str) -> bool:
-    return _find(module)
-
-
-@functools.cache
-def _find(module: str) -> bool:
-    return importlib.util.find_spec(module) is not None

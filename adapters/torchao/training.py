@@ -1,0 +1,96 @@
+"""Training with a `Float8LinearConfig`."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torchao.float8 import Float8LinearConfig, ScalingGranularity, ScalingType
+from torchao.float8.float8_linear import Float8Linear, matmul_with_hp_or_float8_args
+from torchao.float8.float8_utils import EPS
+
+from fp8bridge.adapters.protocol import Scheme, check_recipe
+from fp8bridge.errors import Error
+from fp8bridge.kernels import devices
+from fp8bridge.kernels.formats import ALIGNMENT, PER_ROW, PER_TENSOR, POWER_OF_TWO, RECIPROCAL, Cast
+from fp8bridge.scaled import layers
+from fp8bridge.scaled.activations import as_tokens, shaped_like
+from fp8bridge.scaled.recipes import Product, TrainingRecipe
+
+RECIPES = ("tensorwise", "rowwise")
+NO_FP8_CORES = "torchao's kernels need an NVIDIA GPU from sm89 on"
+
+
+def resolve(recipe: Any) -> Scheme:
+    if not isinstance(recipe, Float8LinearConfig):
+        name = check_recipe("torchao", "train", recipe, RECIPES, "Float8LinearConfig")
+        return Scheme("torchao", "train", name, Float8LinearConfig.from_recipe_name(name))
+    if recipe.enable_fsdp_float8_all_gather:
+        raise Error("No backend gathers training weights in FP8. Set enable_fsdp_float8_all_gather=False.")
+    return _scheme(recipe)
+
+
+def carried(module: Any) -> Scheme | None:
+    return _scheme(module.config) if isinstance(module, (Float8Linear, TorchaoLayer)) else None
+
+
+def obstacle(config: Any, device: torch.device) -> str | None:
+    return None if config.emulate or devices.has_fp8_cores(device) else NO_FP8_CORES
+
+
+def convert(module: nn.Module, config: Any) -> None:
+    layers.convert(module, TorchaoLayer, as_recipe(config))
+    # Whatever Float8Linear adds to a Linear, so that torchao's own tools find it.
+    plain, converted = nn.Linear(1, 1, device="meta"), Float8Linear(1, 1, device="meta", config=config)
+    vars(module).update({name: value for name, value in vars(converted).items() if name not in vars(plain)})
+
+
+def as_recipe(config: Any) -> TrainingRecipe:
+    def cast(operand: str) -> Cast | None:
+        settings = getattr(config, f"cast_config_{operand}")
+        if settings.scaling_type is ScalingType.DISABLED:
+            return None
+        block = PER_ROW if settings.scaling_granularity is ScalingGranularity.AXISWISE else PER_TENSOR
+        return Cast(block, settings.target_dtype, POWER_OF_TWO if config.round_scales_to_power_of_2 else RECIPROCAL, EPS)
+
+    def product(result: str, a: str, b: str) -> Product:
+        return Product(cast(a), cast(b), getattr(config, f"gemm_config_{result}").use_fast_accum)
+
+    return TrainingRecipe(
+        product("output", "input", "weight"),
+        product("grad_input", "grad_output", "weight_for_grad_input"),
+        product("grad_weight", "grad_output_for_grad_weight", "input_for_grad_weight"),
+    )
+
+
+class TorchaoLayer(layers.Fp8Layer):
+    linear_base = Float8Linear
+    config: Any
+    linear_mm_config: Any
+
+    def fp8_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if obstacle(self.config, x.device) or x.numel() == 0 or x.shape[-1] != weight.shape[1]:
+            out = super().fp8_linear(x, weight, None)
+        else:
+            out = self._on_torchao(as_tokens(x), weight)
+            out = shaped_like(out, x)
+        return out if bias is None else out + bias.to(out.dtype)  # after the rounding, as torchao adds it
+
+    def _on_torchao(self, tokens: Tensor, weight: Tensor) -> Tensor:
+        # Each of the three sizes is an inner dimension or an output width in some matmul. Zeros change no scale.
+        out: Tensor = matmul_with_hp_or_float8_args.apply(
+            _aligned(tokens), _aligned(weight).t(), self.linear_mm_config, self.config
+        )
+        shape = (tokens.shape[0], weight.shape[0])
+        return out if out.shape == shape else out[: shape[0], : shape[1]].contiguous()
+
+
+def _aligned(matrix: Tensor) -> Tensor:
+    rows, columns = -matrix.shape[0] % ALIGNMENT, -matrix.shape[1] % ALIGNMENT
+    return nn.functional.pad(matrix, (0, columns, 0, rows)) if rows or columns else matrix
+
+
+def _scheme(config: Any) -> Scheme:
+    bare = dataclasses.replace(config, emulate=False, pad_inner_dim=False, enable_fsdp_float8_all_gather=False)
+    names = (name for name in (*RECIPES, "rowwise_with_gw_hp") if Float8LinearConfig.from_recipe_name(name) == bare)
+    return Scheme("torchao", "train", next(names, "custom"), config)

@@ -1,0 +1,1 @@
+"""Meshes, FSDP2, and the one place that looks inside DTensors."""

@@ -1,0 +1,1 @@
+"""Everything that `prepare` decides or refuses, before it changes anything."""

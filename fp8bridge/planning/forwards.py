@@ -1,0 +1,50 @@
+"""Reads from a module's bytecode how it uses a weight, so that no layer runs in float unreported."""
+
+import dis
+import functools
+import inspect
+from collections.abc import Iterator
+from types import CodeType
+
+from fp8bridge.scaled.layers import own_forwards
+
+_METADATA = {"dtype", "device", "shape", "size", "ndim", "dim", "requires_grad", "is_cuda"}
+_PRODUCTS = {"linear", "matmul", "mm", "addmm", "forward"}
+
+
+def multiplies_catchably(cls: type) -> bool:
+    """Whether a linear subclass's forward can end in a call that the converted layer catches."""
+    return not own_forwards(cls) or any(
+        op.argval in _PRODUCTS or op.argrepr == "@" or op.opname == "BINARY_MATRIX_MULTIPLY"
+        for code in _forward_code(cls, own=True)
+        for op in dis.get_instructions(code)
+    )
+
+
+@functools.cache
+def bypassed_children(cls: type) -> frozenset[str]:
+    """The attributes whose `.weight` a module's forward computes with, and which it never calls."""
+    read, used = set(), set()
+    for code in _forward_code(cls, own=False):
+        ops = [op for op in dis.get_instructions(code) if op.opname != "EXTENDED_ARG"]
+        names = [op.argval if op.opname in ("LOAD_ATTR", "LOAD_METHOD") else None for op in ops] + [None, None]
+        for name, member, detail in zip(names, names[1:], names[2:], strict=False):
+            if member == "weight" and detail not in _METADATA:
+                read.add(name)
+            elif member in (None, "forward"):
+                used.add(name)
+    return frozenset(name for name in read - used if name)
+
+
+def _forward_code(cls: type, own: bool) -> Iterator[CodeType]:
+    """The code of `forward`, and of every method that it names."""
+    forwards = own_forwards(cls) if own else [vars(base).get("forward") for base in cls.__mro__]
+    pending, seen = [getattr(inspect.unwrap(forward), "__code__", None) for forward in forwards if forward], set()
+    while pending:
+        code = pending.pop()
+        if isinstance(code, CodeType) and code not in seen:
+            seen.add(code)
+            yield code
+            methods = [inspect.getattr_static(cls, name, None) for name in code.co_names if name != "forward"]
+            pending += [getattr(inspect.unwrap(m), "__code__", None) for m in methods if inspect.isfunction(m)]
+            pending += [constant for constant in code.co_consts if isinstance(constant, CodeType)]

@@ -1,0 +1,55 @@
+"""The arguments of `prepare`, and the checks that need no model."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from fp8bridge import adapters
+from fp8bridge.adapters.protocol import DEFAULT_RECIPES
+from fp8bridge.errors import Error
+
+Pattern = str | Callable[[str, nn.Module], bool]
+Patterns = Pattern | Iterable[Pattern] | None
+
+
+class Default(str):
+    """A default that can be told from the same value given by the caller."""
+
+
+@dataclass(frozen=True)
+class Request:
+    backend: str
+    mesh: Any
+    mode: str
+    recipe: object
+    tp_plan: object
+    fsdp: Mapping[str, Any] | bool | None
+    skip: Patterns
+    include: Patterns
+    calibration: object
+    sparsity: object
+    fallback: bool
+
+    def check(self) -> None:
+        backends = ", ".join(map(repr, ("auto", *adapters.NAMES)))
+        if self.backend in ("modelopt", "te"):
+            raise Error(f"backend={self.backend!r} is not in this release of fp8bridge. Choose from {backends}.")
+        if self.backend not in ("auto", *adapters.NAMES):
+            raise Error(f"Unknown backend {self.backend!r}. Choose from {backends}.")
+        if self.mode not in tuple(DEFAULT_RECIPES):
+            raise Error(f"Unknown mode {self.mode!r}. Choose from {', '.join(map(repr, DEFAULT_RECIPES))}.")
+        for name in ("calibration", "sparsity"):
+            if getattr(self, name) is not None:
+                raise Error(
+                    f"{name}= needs backend='modelopt', which is not in this release of fp8bridge. Leave {name} unset."
+                )
+        if self.tp_plan != "auto":
+            raise Error("tp_plan= needs tensor parallelism, which is not supported. Leave it as 'auto'.")
+        if not isinstance(self.fallback, bool):
+            raise Error(f"fallback must be True or False, not {self.fallback!r}.")
+        if not (self.fsdp is None or isinstance(self.fsdp, (bool, Mapping))):
+            raise Error(f"fsdp must be a dict of fully_shard's options, False or None, not {type(self.fsdp).__name__}.")
+        if self.fsdp and self.mesh is None:
+            raise Error("fsdp= has no effect without a mesh. Pass mesh=, or leave fsdp unset.")

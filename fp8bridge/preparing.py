@@ -1,0 +1,107 @@
+"""`prepare`: plan, then apply."""
+
+import collections
+import warnings
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from fp8bridge import adapters, patches
+from fp8bridge.errors import Error, Fp8Warning
+from fp8bridge.parallel import dtensors, fsdp
+from fp8bridge.planning import marks
+from fp8bridge.planning.plan import Plan, agreed
+from fp8bridge.planning.request import Default, Patterns, Request
+
+_Model = TypeVar("_Model", bound=nn.Module)
+_TRAIN = Default("train")
+
+
+def prepare(
+    model: _Model,
+    backend: str = "auto",
+    mesh: DeviceMesh | None = None,
+    *,
+    mode: str = _TRAIN,
+    recipe: object = None,
+    tp_plan: object = "auto",
+    fsdp: Mapping[str, Any] | bool | None = None,
+    skip: Patterns = None,
+    include: Patterns = None,
+    calibration: object = None,
+    sparsity: str | None = None,
+    fallback: bool = True,
+) -> _Model:
+    """Converts a model's linear layers to FP8 in place, shards it over `mesh`, and returns it.
+
+    Args:
+        backend: "native", "torchao", or "auto": whatever the model already carries, else "native".
+        mesh: shards the model with FSDP2. Build the optimizer afterwards.
+        mode: "train" keeps float weights and multiplies in FP8; "inference" stores frozen weights in FP8.
+        recipe: "tensorwise" (the default in training), "rowwise", "blockwise", "weight_only" (the default in
+            inference), or one of the backend's own config objects.
+        fsdp: options for `fully_shard`. False leaves FSDP to the caller.
+        skip: globs or `predicate(name, module)` for layers that stay float.
+        include: the same form, for layers that the defaults would skip.
+        fallback: False refuses a device or a layer that the backend's own kernels cannot take.
+        tp_plan, calibration, sparsity: reserved. Anything but the default is refused.
+
+    Raises:
+        Error: on every rank of the mesh, with the model unchanged.
+    """
+    if not isinstance(model, nn.Module):
+        raise Error(f"prepare takes an nn.Module, not {type(model).__name__}. Pass the model itself.")
+    request = Request(backend, mesh, mode, recipe, tp_plan, fsdp, skip, include, calibration, sparsity, fallback)
+    plan = agreed(model, request)
+    # Before any change, because warnings may have been turned into errors.
+    for message in plan.warnings:
+        warnings.warn(message, Fp8Warning, stacklevel=2)
+    # Tensors made under the caller's inference_mode could never take part in a backward.
+    with torch.inference_mode(False), torch.no_grad():
+        _apply(model, plan, mesh)
+    return model
+
+
+def _apply(model: nn.Module, plan: Plan, mesh: DeviceMesh | None) -> None:
+    adapter = adapters.load(plan.scheme.backend)
+    carried = [(owner, marks.scheme_of(owner.module) or plan.scheme) for owner in plan.convert + plan.adopt]
+    if plan.scheme.mode == "train":
+        for owner, scheme in carried:
+            adapter.convert(owner.module, scheme)
+    else:
+        patches.apply(plan.scheme.backend)
+        _store_weights(model, plan)
+        for owner in plan.adopt:
+            adapter.adopt(dtensors.local_part(owner.weight))
+    for owner, decision in (*carried, *plan.skipped):
+        marks.leave(owner.module, decision)
+    _close_fast_paths(model, {owner.module for owner, _ in carried})
+    if mesh is not None and plan.fsdp_options is not None:
+        fsdp.shard(model, mesh, plan.fsdp_options)
+
+
+def _store_weights(model: nn.Module, plan: Plan) -> None:
+    """One weight at a time, so that each float copy is freed before the next FP8 one is made."""
+    adapter, holders = adapters.load(plan.scheme.backend), collections.defaultdict(list)
+    for module in model.modules():
+        for name, key in [(name, id(parameter)) for name, parameter in module._parameters.items()]:
+            holders[key].append((module, name))
+    for owner, key in [(owner, id(owner.weight)) for owner in plan.convert]:
+        if key in holders:  # else it is tied to one that is done
+            weight = owner.weight.detach()
+            stored = adapter.quantize(weight.t() if owner.is_transposed else weight, plan.scheme)
+            parameter = nn.Parameter(stored.t() if owner.is_transposed else stored, requires_grad=False)
+            for module, name in holders.pop(key):
+                setattr(module, name, parameter)
+
+
+def _close_fast_paths(model: nn.Module, converted: set[nn.Module]) -> None:
+    """In eval, torch's encoder hands its layers' weights to a fused float kernel, and feeds them nested tensors."""
+    for module in model.modules():
+        if isinstance(module, nn.TransformerEncoder) and not converted.isdisjoint(module.modules()):
+            module.use_nested_tensor = False
+        if isinstance(module, nn.TransformerEncoderLayer) and not converted.isdisjoint(module.modules()):
+            module.activation_relu_or_gelu = 0  # read only to choose that kernel

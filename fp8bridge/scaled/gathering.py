@@ -1,0 +1,44 @@
+"""Gathering the shards of an FP8 weight: bytes and scales travel, never floats."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp8bridge.kernels.formats import FLOAT_DTYPES, WHOLE, Block, Scaled
+from fp8bridge.scaled import blocks
+from fp8bridge.scaled.wrappers import repack, unpack
+
+PADDED_ROWS = "_fp8bridge_padded_rows"
+"""An attribute of a shard: the height of FSDP's buffer that it was cut from.
+
+Every rank must send that many rows. The five-argument hook is told the size, but lets no scales ride along with a short
+shard, so we use the one-argument hook and have the op table carry the height.
+"""
+
+
+def to_send(shard: Tensor) -> Scaled:
+    matrix = unpack(shard)
+    codes, scale, block = blocks.pad_rows(matrix, getattr(shard, PADDED_ROWS, matrix.codes.shape[0]))
+    return Scaled(codes.view(torch.uint8).contiguous(), scale.contiguous(), block)  # gloo refuses FP8 dtypes
+
+
+def received(shard: Tensor, codes: Tensor, scale: Tensor, sent: tuple[int, Block], dtype: torch.dtype) -> Tensor:
+    rows, block = sent
+    if block[0] == WHOLE and codes.shape[0] > rows:
+        # Each shard keeps its own scale. They are equal unless new values were loaded into the shards.
+        block = (rows, block[1])
+    return repack(Scaled(codes.view(unpack(shard).codes.dtype), scale, block), shard, dtype)
+
+
+def fsdp_pre_all_gather(self: Tensor, mesh: object) -> tuple[tuple[Tensor, ...], tuple[int, Block]]:
+    codes, scale, block = to_send(self)
+    return (codes, scale), (codes.shape[0], block)
+
+
+def fsdp_post_all_gather(
+    self: Tensor, outputs: tuple[Tensor, Tensor], sent: Any, param_dtype: torch.dtype, *, out: Tensor | None = None
+) -> tuple[Tensor, tuple[Tensor, ...]] | None:
+    if out is not None:
+        return None  # it is a view of the buffers that FSDP has just refilled
+    return received(self, *outputs, sent, param_dtype if param_dtype in FLOAT_DTYPES else self.dtype), ()

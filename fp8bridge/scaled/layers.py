@@ -1,0 +1,137 @@
+"""The way into a layer for training: the module object stays, and its class is swapped."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from fp8bridge.errors import Error
+from fp8bridge.scaled import training
+from fp8bridge.scaled.recipes import TrainingRecipe
+
+
+class Fp8Layer(nn.Module):
+    """What a converted layer's class derives from. A backend's subclass may multiply in its own way."""
+
+    weight: Tensor
+    bias: Tensor | None
+    fp8_recipe: TrainingRecipe
+    fp8_origin: tuple[type[nn.Module], type["Fp8Layer"]]
+    linear_base: type[nn.Linear] = nn.Linear
+
+    def fp8_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        # FSDP frees the gathered weight after the forward. A kept FP8 copy would undo that saving.
+        keep_weight = not getattr(self, "_is_fsdp_managed_module", False)
+        return training.linear(x, weight, bias, self.fp8_recipe, keep_weight)
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        # The class is made at run time, so pickle cannot find it by name.
+        return _new_layer, self.fp8_origin, self.__getstate__()
+
+
+def is_conv1d(cls: type) -> bool:
+    """GPT-2's linear layer, whose weight is stored transposed."""
+    return any(base.__name__ == "Conv1D" and base.__module__.startswith("transformers.") for base in cls.__mro__)
+
+
+def own_forwards(cls: type) -> list[Callable[..., Any]]:
+    """The `forward` methods that subclasses put before the plain linear one."""
+    forwards = [(base, vars(base)["forward"]) for base in cls.__mro__ if "forward" in vars(base)]
+    libraries = ("torch.nn.modules.", "torchao.float8.float8_linear", "transformers.pytorch_utils")
+    return [forward for base, forward in forwards if not base.__module__.startswith(libraries)]
+
+
+def convert(module: nn.Module, layer: type[Fp8Layer], recipe: TrainingRecipe) -> None:
+    cls = type(module)
+    if cls.__bases__[0].__name__ == "FSDPModule":
+        # FSDP finds the class that it wrapped by its position among the bases.
+        inner = _converted_class(cls.__bases__[1], layer)
+        cls = type(f"FSDP{inner.__name__}", (cls.__bases__[0], inner), {"__deepcopy__": vars(cls)["__deepcopy__"]})
+    else:
+        cls = _converted_class(cls, layer)
+    module.__class__ = cls
+    vars(module)["fp8_recipe"] = recipe
+
+
+@functools.cache
+def _converted_class(cls: type[nn.Module], layer: type[Fp8Layer]) -> type[nn.Module]:
+    bases: list[type]
+    if is_conv1d(cls):
+        bases = [_Intercepting if own_forwards(cls) else _Transposed, layer, cls]
+    elif own_forwards(cls):
+        bases = [_Intercepting, layer, cls, _PlainLinear, layer.linear_base]
+    else:
+        bases = [_Direct, layer, *([] if issubclass(layer.linear_base, cls) else [cls]), layer.linear_base]
+    return type(f"Fp8{cls.__name__}", tuple(bases), {"fp8_origin": (cls, layer), "__module__": __name__})
+
+
+def _new_layer(cls: type[nn.Module], layer: type[Fp8Layer]) -> nn.Module:
+    return object.__new__(_converted_class(cls, layer))
+
+
+class _Direct(Fp8Layer):
+    def forward(self, input: Tensor) -> Tensor:
+        return self.fp8_linear(input, self.weight, self.bias)
+
+
+class _Transposed(Fp8Layer):
+    def forward(self, x: Tensor) -> Tensor:
+        return self.fp8_linear(x, self.weight.t(), self.bias)
+
+
+class _PlainLinear(nn.Linear):
+    """Ends a subclass's `super().forward` in `F.linear`, whichever linear the backend derives from."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return nn.functional.linear(input, self.weight, self.bias)
+
+
+class _Intercepting(Fp8Layer):
+    """Keeps a subclass's own forward, and catches the multiplication in it."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        catcher = _Catcher(self)
+        with catcher:
+            out = super().forward(*args, **kwargs)
+        if not catcher.caught:
+            raise Error(
+                f"{type(self).__name__}.forward ran no F.linear or matmul with its weight, so nothing ran in FP8. "
+                "Pass the layer in skip=."
+            )
+        return out
+
+
+_MATMULS = (torch.matmul, torch.mm, Tensor.matmul, Tensor.__matmul__, Tensor.mm)
+
+
+class _Catcher(TorchFunctionMode):
+    """Goes by shape, so that a masked, scaled or cast weight counts, and an adapter's matrices do not."""
+
+    def __init__(self, layer: Fp8Layer) -> None:
+        super().__init__()
+        self.layer, self.caught = layer, False
+        self.sizes = sorted(layer.weight.shape)
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is nn.functional.linear:
+            x, weight, bias = linear_arguments(*args, **kwargs)
+        elif func in _MATMULS and len(args) == 2 and not kwargs and args[1].dim() == 2:
+            x, weight, bias = args[0], args[1].t(), None
+        elif func is torch.addmm and len(args) == 3 and not kwargs and args[0].dim() == 1:
+            x, weight, bias = args[1], args[2].t(), args[0]
+        else:
+            return func(*args, **kwargs)
+        if sorted(weight.shape) != self.sizes:
+            return func(*args, **kwargs)
+        self.caught = True
+        return self.layer.fp8_linear(x, weight, bias)
+
+
+def linear_arguments(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor | None]:
+    return input, weight, bias

@@ -1,0 +1,236 @@
+"""The op table, written once against (codes, scale, block) for every FP8 tensor class.
+
+Ops that only move data are exact, ops that read compute on the dequantized values, and ops that write requantize.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map
+
+from fp8bridge import kernels
+from fp8bridge.errors import Error
+from fp8bridge.kernels.formats import FLOAT_DTYPES, Scaled
+from fp8bridge.scaled import blocks, gathering, stored, writes
+from fp8bridge.scaled.gathering import PADDED_ROWS
+from fp8bridge.scaled.wrappers import WRAPPERS, dequantized, is_fp8, repack, unpack
+
+aten = torch.ops.aten
+Handler = Callable[..., Any]
+
+_TABLE: dict[str, Handler] = {}
+
+
+class UnsupportedOpError(Error, NotImplementedError):
+    def __init__(self, what: object) -> None:
+        super().__init__(
+            f"{what} is not supported on a weight stored in FP8. Call .dequantize() on the weight first, "
+            "or pass its layer to prepare() in skip=."
+        )
+
+
+def handler(func: Any) -> Handler | None:
+    found = _TABLE.get(str(func)) or _TABLE.get(str(func.overloadpacket))
+    if found is None and torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), "CompositeImplicitAutograd"):
+        return _decompose  # under inference_mode, ops such as linear and reshape arrive whole
+    if found is None and torch.Tag.pointwise in func.tags:
+        return _on_values
+    return found
+
+
+def dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    found = handler(func)
+    if found is None:
+        raise UnsupportedOpError(func)
+    if found is _decompose or not func.is_view:
+        return found(func, *args, **kwargs)
+    # A view is an inference tensor exactly if its base is one.
+    with torch.inference_mode(args[0].is_inference()), torch._C._AutoDispatchBelowADInplaceOrView():
+        return found(func, *args, **kwargs)
+
+
+def _decompose(func: Any, *args: Any, **kwargs: Any) -> Any:
+    return func.decompose(*args, **kwargs)
+
+
+def _implements(names: str, namespace: str = "aten") -> Callable[[Handler], Handler]:
+    def register(found: Handler) -> Handler:
+        _TABLE.update({f"{namespace}.{name}": found for name in names.split()})
+        return found
+
+    return register
+
+
+def _matrix(func: Any, tensor: Tensor) -> Scaled:
+    matrix = unpack(tensor)
+    if matrix.codes.shape != tensor.shape:
+        raise UnsupportedOpError(f"{func} after a reshape")
+    return matrix
+
+
+def _reshaped(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    return tensor if tuple(shape) == tensor.shape else WRAPPERS[type(tensor)].reshape(tensor, shape)
+
+
+def _keep_padding(out: Tensor, source: Tensor) -> Tensor:
+    if hasattr(source, PADDED_ROWS):
+        setattr(out, PADDED_ROWS, getattr(source, PADDED_ROWS))
+    return out
+
+
+def _map_parts(tensor: Tensor, change: Callable[[Tensor], Tensor], dtype: torch.dtype | None = None) -> Tensor:
+    codes, scale, block = unpack(tensor)
+    return _keep_padding(_reshaped(repack(Scaled(change(codes), change(scale), block), tensor, dtype), tensor.shape), tensor)
+
+
+@_implements("detach alias")
+def _alias(func: Any, tensor: Tensor) -> Tensor:
+    return _map_parts(tensor, func)
+
+
+@_implements("clone _pin_memory")
+def _copy_parts(func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return _map_parts(tensor, lambda part: func(part, *args, **kwargs))
+
+
+@_implements("is_pinned")
+def _is_pinned(func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> bool:
+    return all(func(part, *args, **kwargs) for part in unpack(tensor)[:2])
+
+
+@_implements("_to_copy empty_like")
+def _convert(func: Any, tensor: Tensor, dtype: torch.dtype | None = None, **options: Any) -> Any:
+    """Another float dtype only changes what the tensor poses as."""
+    if dtype not in (None, torch.float64, *FLOAT_DTYPES):
+        return func(dequantized(tensor), dtype=dtype, **options)
+    return _map_parts(tensor, lambda part: func(part, **options), dtype)
+
+
+@_implements("new_zeros new_empty")
+def _new_zeros(func: Any, tensor: Tensor, size: Sequence[int], **options: Any) -> Any:
+    """FSDP's padded buffer for a shard. Anything else that is asked for is a plain tensor."""
+    matrix, dtype = unpack(tensor), options.get("dtype") or tensor.dtype
+    elsewhere = options.get("device") not in (None, tensor.device)
+    if len(size) != 2 or size[1] != matrix.codes.shape[1] or dtype != tensor.dtype or elsewhere:
+        return func(matrix.scale, size, **options | {"dtype": dtype})
+    out = repack(blocks.zeros(matrix, size[0], size[1]), tensor)
+    setattr(out, PADDED_ROWS, size[0])
+    return out
+
+
+@_implements("t transpose permute")
+def _transpose(func: Any, tensor: Tensor, *args: Any) -> Tensor:
+    matrix = _matrix(func, tensor)
+    swapped = func(torch.empty((1, 2), device="meta"), *args).shape[0] == 2
+    return repack(matrix.t() if swapped else matrix, tensor)
+
+
+@_implements("view.default _unsafe_view unsqueeze squeeze")
+def _view(func: Any, tensor: Tensor, *args: Any) -> Tensor:
+    return _reshaped(_alias(aten.alias.default, tensor), func(torch.empty(tensor.shape, device="meta"), *args).shape)
+
+
+@_implements("slice")
+def _slice(
+    func: Any, tensor: Tensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
+) -> Tensor:
+    matrix = _matrix(func, tensor)
+    start, end, _ = slice(start, end).indices(tensor.shape[dim])
+    writes.remember_origin(matrix)
+    out = repack(blocks.cut(matrix, dim % 2, start, max(start, end), step), tensor)
+    return _keep_padding(out, tensor) if dim % 2 == 0 and start == 0 else out
+
+
+@_implements("select")
+def _select(func: Any, tensor: Tensor, dim: int, index: int) -> Tensor:
+    start = range(tensor.shape[dim])[index]
+    line = _slice(func, tensor, dim, start, start + 1)
+    return _reshaped(line, (line.numel(),))
+
+
+@_implements("split.Tensor split_with_sizes")
+def _split(func: Any, tensor: Tensor, sizes: int | Sequence[int], dim: int = 0) -> list[Tensor]:
+    parts, start = [], 0
+    for part in func(torch.empty(tensor.shape, device="meta"), sizes, dim):
+        parts.append(_slice(func, tensor, dim, start, start + part.shape[dim]))
+        start += part.shape[dim]
+    return parts
+
+
+@_implements("as_strided")
+def _as_strided(func: Any, tensor: Tensor, size: Sequence[int], stride: Sequence[int], offset: int | None = None) -> Any:
+    """Only as FSDP uses it, to drop the padding."""
+    columns = tensor.shape[-1]
+    if offset or len(size) != 2 or size[0] > tensor.shape[0] or (size[1], *stride) != (columns, columns, 1):
+        raise UnsupportedOpError(func)
+    return _slice(func, tensor, 0, 0, size[0])
+
+
+@_implements("cat.default")
+def _cat(func: Any, tensors: Sequence[Tensor], dim: int = 0) -> Any:
+    kinds = {(type(part), unpack(part).codes.dtype, part.dtype) if is_fp8(part) else None for part in tensors}
+    if len(kinds) > 1 or any(unpack(part).codes.shape != part.shape for part in tensors):
+        return _on_values(func, tensors, dim)
+    filled = [unpack(part) for part in tensors if part.shape[dim]] or [unpack(tensors[0])]
+    return repack(blocks.join(filled, dim % 2), tensors[0])
+
+
+@_implements("constant_pad_nd")
+def _pad(func: Any, tensor: Tensor, margins: Sequence[int], value: float = 0) -> Any:
+    if value or len(margins) != 4 or any(margins[:3]) or margins[3] < 0:
+        return _on_values(func, tensor, margins, value)
+    return repack(blocks.pad_rows(_matrix(func, tensor), tensor.shape[0] + margins[3]), tensor)
+
+
+@_implements("embedding.default")
+def _embedding(func: Any, weight: Tensor, indices: Tensor, *gradient_options: Any) -> Tensor:
+    rows = kernels.dequantize(blocks.pick_rows(_matrix(func, weight), indices.reshape(-1)), weight.dtype)
+    return rows.reshape(*indices.shape, weight.shape[1])
+
+
+@_implements("copy_.default")
+def _copy(func: Any, target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+    if is_fp8(target):
+        writes.write(target, source)
+        return target
+    return target.copy_(dequantized(source), non_blocking)
+
+
+@_implements(
+    "sum mean amax amin max min aminmax argmax argmin any all std var norm linalg_vector_norm count_nonzero equal "
+    "allclose isclose index index_select gather stack repeat flip sort topk mv bmm _local_scalar_dense "
+    "zeros_like ones_like full_like rand_like randn_like new_ones new_full "
+    "zero_ fill_ masked_fill_ index_put_ addmm_ normal_ uniform_"
+)
+def _on_values(func: Any, *args: Any, **kwargs: Any) -> Any:
+    if any(is_fp8(value) for name, value in kwargs.items() if name == "out"):
+        raise UnsupportedOpError(f"{func} with out=")
+    float_args, float_kwargs = tree_map(lambda value: dequantized(value) if is_fp8(value) else value, (args, kwargs))
+    out = func(*float_args, **float_kwargs)
+    if is_fp8(args[0]) and func._schema.arguments[0].alias_info is not None:
+        writes.write(args[0], out)
+        return args[0]
+    return out
+
+
+@_implements("mm.default addmm.default")
+def _multiply(func: Any, *args: Any, **kwargs: Any) -> Any:
+    """Reached from inside torch's own functions, such as `nn.MultiheadAttention`'s, where torch records the gradient."""
+    if torch._C._current_graph_task_id() != -1 and not torch.is_grad_enabled():
+        return _on_values(func, *args, **kwargs)  # in the backward: a gradient does not get the activation's cast
+    with torch.no_grad():
+        return stored.PRODUCTS[torch.mm if func is aten.mm.default else torch.addmm](*args, **kwargs)
+
+
+@_implements("all_gather_into_tensor", "_c10d_functional")
+def _all_gather(func: Any, shard: Tensor, *group: Any) -> Tensor:
+    sent = gathering.to_send(repack(_matrix(func, shard), shard))
+    codes, scale = (torch.ops._c10d_functional.wait_tensor(func(part, *group)) for part in sent[:2])
+    return gathering.received(shard, codes, scale, (shard.shape[0], sent.block), shard.dtype)
+
+
+@_implements("wait_tensor _wrap_tensor_autograd", "_c10d_functional")
+def _already_gathered(func: Any, tensor: Tensor) -> Tensor:
+    return _alias(aten.alias.default, tensor)

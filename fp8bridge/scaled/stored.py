@@ -1,0 +1,71 @@
+"""The linear of inference, and the torch functions that lead to it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from fp8bridge import kernels
+from fp8bridge.errors import Error
+from fp8bridge.scaled.activations import as_tokens, shaped_like
+from fp8bridge.scaled.wrappers import WRAPPERS, dequantized, is_fp8, unpack
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, transposed: bool = False) -> Tensor:
+    if is_fp8(input) or not is_fp8(weight) or weight.shape != unpack(weight).codes.shape:
+        x, right = (dequantized(part) if is_fp8(part) else part for part in (input, weight))
+        out = x @ (right if transposed else right.t())
+        return out if bias is None else out + bias
+    if bias is not None and bias.shape != (weight.shape[transposed],):
+        out = linear(input, weight, None, transposed)
+        return out + bias.to(out.dtype)
+    tokens = as_tokens(input)
+    if torch.is_grad_enabled() and any(part is not None and part.requires_grad for part in (tokens, weight, bias)):
+        return shaped_like(_FrozenLinear.apply(tokens, weight, bias, transposed), input)
+    return shaped_like(WRAPPERS[type(weight)].multiply(tokens, weight, transposed, bias), input)
+
+
+class _FrozenLinear(torch.autograd.Function):
+    """Gradients pass straight through the activation's rounding, and are not themselves rounded."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
+        ctx.save_for_backward(weight)
+        ctx.transposed = transposed
+        return WRAPPERS[type(weight)].multiply(x, weight, transposed, bias)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        for_input, for_weight, for_bias, _ = ctx.needs_input_grad
+        if for_weight:
+            raise Error(
+                "A weight stored in FP8 cannot be trained. Keep its requires_grad False and train an adapter, "
+                "or prepare the float model with mode='train'."
+            )
+        grad_x = None
+        if for_input:
+            weight = kernels.dequantize(unpack(ctx.saved_tensors[0]), grad.dtype)
+            grad_x = grad @ (weight.t() if ctx.transposed else weight)
+        return grad_x, None, grad.sum(0) if for_bias else None, None
+
+
+def _matmul(input: Tensor, other: Tensor, out: Tensor | None = None) -> Tensor:
+    product = linear(input, other, None, True)
+    return product if out is None else out.resize_(product.shape).copy_(product)
+
+
+def _addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    if beta == alpha == 1:
+        return linear(mat1, mat2, input, True)
+    product = linear(mat1, mat2, None, True) * alpha
+    return product if beta == 0 else product + beta * input.to(product.dtype)
+
+
+PRODUCTS: dict[Any, Callable[..., Tensor]] = {
+    torch.nn.functional.linear: linear,
+    **dict.fromkeys((torch.matmul, torch.mm, Tensor.matmul, Tensor.__matmul__, Tensor.mm), _matmul),
+    **dict.fromkeys((torch.addmm, Tensor.addmm), _addmm),
+}

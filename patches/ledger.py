@@ -1,0 +1,43 @@
+"""Patch records, and the one ledger of what they replaced."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+
+class Edit(NamedTuple):
+    owner: Any
+    attribute: str
+    value: Any
+
+
+@dataclass(frozen=True)
+class Patch:
+    name: str
+    package: str
+    error: str  # what users see without the patch
+    report_url: str | None
+    has_defect: Callable[[], bool]  # judged by structure, with no process group, CUDA or RNG
+    edits: Callable[[], list[Edit]]
+
+
+_ABSENT = object()
+_originals: dict[str, list[Edit]] = {}
+
+
+def apply(patch: Patch) -> None:
+    """Does nothing if the patch is on, or not needed. All edits are built before the first is made."""
+    if patch.name in _originals or not patch.has_defect():
+        return
+    edits = patch.edits()
+    _originals[patch.name] = [edit._replace(value=vars(edit.owner).get(edit.attribute, _ABSENT)) for edit in edits]
+    for edit in edits:
+        setattr(*edit)
+
+
+def undo(patch: Patch) -> None:
+    for original in reversed(_originals.pop(patch.name, [])):
+        if original.value is _ABSENT:
+            delattr(original.owner, original.attribute)
+        else:
+            setattr(*original)

@@ -1,0 +1,1 @@
+"""Patches for torchao. They import it only when they are applied."""
