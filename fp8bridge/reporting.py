@@ -74,7 +74,9 @@ def report(model: nn.Module) -> Report:
             continue
         weight, kernel = owner.weight, adapters.load(scheme.backend).kernel(scheme, owner.site())
         converted.append(owner)
-        layers.append(Layer(owner.name, *scheme[:3], kernel, tuple(weight.shape), dtensors.placement(weight), _bytes(weight)))
+        layers.append(
+            Layer(owner.name, *scheme[:3], kernel, tuple(weight.shape), dtensors.placement(weight), _bytes(weight))
+        )
     return Report(layers, skipped, survey.element_count(converted) / max(survey.element_count(owners), 1))
 
 

@@ -43,7 +43,9 @@ def restride(x, draw):
 
 def uneven(rows, columns, seed, dtype=torch.float32):
     """Rows and columns of different magnitudes, so that a scale applied to the wrong block shows."""
-    return (data(rows, columns, seed=seed) * data(rows, 1, seed=seed + 1).exp() * data(columns, seed=seed + 2).exp()).to(dtype)
+    return (
+        data(rows, columns, seed=seed) * data(rows, 1, seed=seed + 1).exp() * data(columns, seed=seed + 2).exp()
+    ).to(dtype)
 
 
 def assert_same(got, want):
@@ -123,5 +125,3 @@ def non_finite_survives(device, block, rule, value):
     assert not plain.scale.isfinite().all() and not transposed.scale.isfinite().all()
     for left in (x.to(device), kernels.quantize(x.to(device), Cast(block, rule=rule))):
         assert not kernels.matmul(left, weight, None, torch.float32)[3].isfinite().any()
-
-

@@ -3,6 +3,8 @@
 import torch
 from torch import nn
 
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
 TRAIN = [("native", r) for r in ("tensorwise", "rowwise", "blockwise")] + [
     ("torchao", r) for r in ("tensorwise", "rowwise")
 ]

@@ -8,7 +8,20 @@ import pytest
 import torch
 import torch.distributed as dist
 from ranks import Ranks
-from support import EVERY, FP8_OUTPUT, STORED, TRAINED, data, error, forward_backward, held_bytes, label, llama, mlp, tokens
+from support import (
+    EVERY,
+    FP8_OUTPUT,
+    STORED,
+    TRAINED,
+    data,
+    error,
+    forward_backward,
+    held_bytes,
+    label,
+    llama,
+    mlp,
+    tokens,
+)
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
 

@@ -41,7 +41,9 @@ def test_matmuls_match_the_reference(seed):
 
 
 @pytest.mark.parametrize("tokens", [1, 2, 16, 17, 64])
-@pytest.mark.parametrize(("rows", "inner", "block"), [(1024, 4096, PER_TILE), (4096, 4096, PER_ROW), (14336, 576, PER_ROW)])
+@pytest.mark.parametrize(
+    ("rows", "inner", "block"), [(1024, 4096, PER_TILE), (4096, 4096, PER_ROW), (14336, 576, PER_ROW)]
+)
 def test_weight_only_at_model_sizes(tokens, rows, inner, block):
     x = checks.uneven(tokens, inner, 0, torch.bfloat16).cuda()
     weight = kernels.quantize(checks.uneven(rows, inner, 3).cuda(), Cast(block))

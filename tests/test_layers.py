@@ -5,7 +5,19 @@ import io
 
 import pytest
 import torch
-from support import EVERY, FP8_GRADIENT, FP8_OUTPUT, STORED, TRAINED, data, error, forward_backward, held_bytes, label, mlp
+from support import (
+    EVERY,
+    FP8_GRADIENT,
+    FP8_OUTPUT,
+    STORED,
+    TRAINED,
+    data,
+    error,
+    forward_backward,
+    held_bytes,
+    label,
+    mlp,
+)
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 

@@ -5,13 +5,24 @@ import json
 
 import pytest
 import torch
-import transformers
-from support import EVERY, FP8_GRADIENT, FP8_OUTPUT, data, error, forward_backward, held_bytes, label, llama, mlp, tokens
+from support import (
+    EVERY,
+    FP8_GRADIENT,
+    FP8_OUTPUT,
+    data,
+    error,
+    forward_backward,
+    held_bytes,
+    label,
+    llama,
+    mlp,
+    tokens,
+)
 from torch import nn
-from transformers.pytorch_utils import Conv1D
 
 import fp8bridge
 
+transformers = pytest.importorskip("transformers")
 every = pytest.mark.parametrize("options", EVERY, ids=label)
 backends = pytest.mark.parametrize("backend", ["native", "torchao"])
 modes = pytest.mark.parametrize("mode", ["train", "inference"])
@@ -92,7 +103,7 @@ def test_stored_weights_serve_those_who_read_them(backend):
 
 @every
 def test_conv1d_gives_what_the_same_linear_gives(options):
-    linear, conv, x = mlp(136, 200)[0], Conv1D(200, 136), data(2, 5, 136)
+    linear, conv, x = mlp(136, 200)[0], transformers.pytorch_utils.Conv1D(200, 136), data(2, 5, 136)
     conv.load_state_dict({"weight": linear.weight.t(), "bias": linear.bias})
     got, want = (forward_backward(fp8bridge.prepare(layer, **options), x) for layer in (conv, linear))
     assert conv.weight.shape == (136, 200) and not isinstance(conv, nn.Linear)

@@ -88,7 +88,10 @@ def test_a_second_prepare_refuses_other_changes():
 
 def test_new_layers_around_a_prepared_model_get_its_recipe():
     model = fp8bridge.prepare(nn.Sequential(fp8bridge.prepare(mlp(16, 16), recipe="rowwise"), nn.Linear(16, 16)))
-    assert [(layer.name, layer.recipe) for layer in fp8bridge.report(model).layers] == [("0.0", "rowwise"), ("1", "rowwise")]
+    assert [(layer.name, layer.recipe) for layer in fp8bridge.report(model).layers] == [
+        ("0.0", "rowwise"),
+        ("1", "rowwise"),
+    ]
 
 
 def test_native_imports_no_quantizer_and_a_missing_one_names_its_extra():

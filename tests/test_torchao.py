@@ -123,7 +123,9 @@ def test_auto_adopts_stored_weights_and_mends_their_zero_rows(unpatched):
     q.quantize_(model, q.Float8WeightOnlyConfig(set_inductor_config=False), lambda _, name: name == "0")
     assert model(x).isnan().all()
     report = fp8bridge.report(fp8bridge.prepare(model))
-    assert [(r.name, r.backend, r.mode, r.recipe) for r in report.layers] == [("0", "torchao", "inference", "weight_only")]
+    assert [(r.name, r.backend, r.mode, r.recipe) for r in report.layers] == [
+        ("0", "torchao", "inference", "weight_only")
+    ]
     assert report.skipped == {"2": "left in float by torchao"}
     assert error(model(x), reference(x)) < FP8_OUTPUT and model[0].weight.dequantize().isfinite().all()
 

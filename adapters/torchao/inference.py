@@ -61,7 +61,9 @@ def resolve(recipe: Any) -> Scheme:
     name = check_recipe("torchao", "inference", recipe, STORAGE, configs)
     if name == "weight_only":
         return resolve(Float8WeightOnlyConfig(set_inductor_config=False))
-    return resolve(Float8DynamicActivationFloat8WeightConfig(granularity=_GRANULARITIES[name], set_inductor_config=False))
+    return resolve(
+        Float8DynamicActivationFloat8WeightConfig(granularity=_GRANULARITIES[name], set_inductor_config=False)
+    )
 
 
 def carried(module: nn.Module) -> Scheme | None:
@@ -124,7 +126,9 @@ class _Float8TensorWrapper(Wrapper):
     def pack(self, matrix: Scaled, like: Any, dtype: torch.dtype) -> Tensor:
         codes, scale, block = matrix
         sizes = [extent or size for extent, size in zip(block, codes.shape, strict=True)]
-        out: Tensor = Float8Tensor(codes, scale, sizes, like.mm_config, like.act_quant_kwargs, like.kernel_preference, dtype)
+        out: Tensor = Float8Tensor(
+            codes, scale, sizes, like.mm_config, like.act_quant_kwargs, like.kernel_preference, dtype
+        )
         setattr(out, _EXACT_BLOCK, block)
         return out
 
@@ -145,7 +149,9 @@ class _Float8TensorWrapper(Wrapper):
         if tensor.act_quant_kwargs is None or not self._fits_torchao(x, tensor, transposed):
             return super().multiply(x, tensor, transposed, bias)
         operand = tensor if transposed else self.pack(self.unpack(tensor).t(), tensor, tensor.dtype)
-        out: Tensor = float8_tensor._float8_addmm_impl(x.contiguous(), operand, None if bias is None else bias.to(x.dtype))
+        out: Tensor = float8_tensor._float8_addmm_impl(
+            x.contiguous(), operand, None if bias is None else bias.to(x.dtype)
+        )
         return out
 
     def _fits_torchao(self, x: Tensor, tensor: Any, transposed: bool) -> bool:

@@ -51,7 +51,9 @@ def as_recipe(config: Any) -> TrainingRecipe:
         if settings.scaling_type is ScalingType.DISABLED:
             return None
         block = PER_ROW if settings.scaling_granularity is ScalingGranularity.AXISWISE else PER_TENSOR
-        return Cast(block, settings.target_dtype, POWER_OF_TWO if config.round_scales_to_power_of_2 else RECIPROCAL, EPS)
+        return Cast(
+            block, settings.target_dtype, POWER_OF_TWO if config.round_scales_to_power_of_2 else RECIPROCAL, EPS
+        )
 
     def product(result: str, a: str, b: str) -> Product:
         return Product(cast(a), cast(b), getattr(config, f"gemm_config_{result}").use_fast_accum)

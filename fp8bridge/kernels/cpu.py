@@ -22,7 +22,9 @@ def quantize(x: Tensor, cast: Cast, plain: bool, transposed: bool, align: int) -
         turned = (cast.block[1], cast.block[0])
         source = results[0] if plain and turned == cast.block else _quantize(x, cast._replace(block=turned), 1)
         out = allocate(x, x.shape[1], x.shape[0], cast, align)
-        _cpu.transpose(_codes(source._replace(codes=source.codes[:, : x.shape[1]])), _codes(out), torch.get_num_threads())
+        _cpu.transpose(
+            _codes(source._replace(codes=source.codes[:, : x.shape[1]])), _codes(out), torch.get_num_threads()
+        )
         out.scale.copy_(source.scale.t())
         results.append(out)
     return results
@@ -75,4 +77,12 @@ def _floats(x: Tensor) -> tuple[int, ...]:
 
 def _codes(matrix: Scaled) -> tuple[int, ...]:
     codes, scale, block = matrix
-    return (codes.data_ptr(), _TYPES[codes.dtype], *codes.shape, codes.stride(0), scale.data_ptr(), *scale.stride(), *block)
+    return (
+        codes.data_ptr(),
+        _TYPES[codes.dtype],
+        *codes.shape,
+        codes.stride(0),
+        scale.data_ptr(),
+        *scale.stride(),
+        *block,
+    )

@@ -24,7 +24,9 @@ def plan(model: nn.Module, mesh: DeviceMesh, options: dict[str, Any], stores_fp8
     if present is not None:
         ranks, wanted = (set(each.mesh.flatten().tolist()) for each in (present, mesh))
         if not ranks <= wanted or present.size(present.ndim - 1) != meshes.shard_count(mesh):
-            raise Error(f"The model is sharded over {present} already, and cannot move to {mesh}. Pass that mesh, or none.")
+            raise Error(
+                f"The model is sharded over {present} already, and cannot move to {mesh}. Pass that mesh, or none."
+            )
     # Without a backward, FSDP would leave the root's weights gathered for good.
     full = {"reshard_after_forward": True} | options if stores_fp8 else options
     if not is_managed(model):
@@ -42,7 +44,9 @@ def comparable(option: Any) -> Any:
 
 def _check(model: nn.Module, options: Mapping[str, Any], stores_fp8: bool) -> None:
     """Refuses up front what `fully_shard` would refuse with the model half sharded."""
-    valid = [name for name in inspect.signature(_fully_shard()).parameters if name not in ("module", "mesh", "dp_mesh_dims")]
+    valid = [
+        name for name in inspect.signature(_fully_shard()).parameters if name not in ("module", "mesh", "dp_mesh_dims")
+    ]
     if unknown := [name for name in options if name not in valid]:
         raise Error(f"fsdp= has no option {unknown[0]!r}. Choose from {', '.join(map(repr, valid))}.")
     for name, kind in (("mp_policy", "MixedPrecisionPolicy"), ("offload_policy", "OffloadPolicy")):

@@ -106,7 +106,9 @@ def _choose_scheme(request: Request, carried: list[tuple[Owner, Scheme]]) -> Sch
         own_config = recipe is not None and not isinstance(recipe, str) and marks.is_marked(owner.module)
         if present[:3] != scheme[:3] or (own_config and present.config != scheme.config):
             other = scheme if present[:3] != scheme[:3] else "another config"
-            raise Error(f"{owner.name or 'The model'} already has {present}, and cannot change to {other}. {_START_OVER}")
+            raise Error(
+                f"{owner.name or 'The model'} already has {present}, and cannot change to {other}. {_START_OVER}"
+            )
     return scheme
 
 
@@ -131,7 +133,9 @@ def _check_weight(owner: Owner, mode: str) -> None:
         if not fsdp.is_managed(owner.module) or dtensors.sharded_ways(owner.weight) > 1:
             raise Error(f"{name} is tensor parallel, which is not supported. Shard the model with FSDP2 alone.")
         if mode == "inference" and not is_fp8(local):
-            raise Error(f"{name} is sharded already. For mode='inference', call prepare before fully_shard, or pass mesh=.")
+            raise Error(
+                f"{name} is sharded already. For mode='inference', call prepare before fully_shard, or pass mesh=."
+            )
     if local.is_meta:
         if mode == "inference":
             raise Error(f"{name} is on the meta device, so it has no values to store in FP8. Load its weights first.")

@@ -98,7 +98,9 @@ def _heads(model: nn.Module, owners: list[Owner]) -> set[nn.Module]:
         leaf = owner.name.rpartition(".")[2]
         named = leaf in _HEAD_NAMES and owner.module is owners[-1].module
         if leaf == "lm_head" or any(
-            matrix is table or (named and matrix.shape == table.shape) for matrix in owner.matrices() for table in tables
+            matrix is table or (named and matrix.shape == table.shape)
+            for matrix in owner.matrices()
+            for table in tables
         ):
             heads.add(owner.module)
     return heads

@@ -82,7 +82,9 @@ def _keep_padding(out: Tensor, source: Tensor) -> Tensor:
 
 def _map_parts(tensor: Tensor, change: Callable[[Tensor], Tensor], dtype: torch.dtype | None = None) -> Tensor:
     codes, scale, block = unpack(tensor)
-    return _keep_padding(_reshaped(repack(Scaled(change(codes), change(scale), block), tensor, dtype), tensor.shape), tensor)
+    return _keep_padding(
+        _reshaped(repack(Scaled(change(codes), change(scale), block), tensor, dtype), tensor.shape), tensor
+    )
 
 
 @_implements("detach alias")
@@ -160,7 +162,9 @@ def _split(func: Any, tensor: Tensor, sizes: int | Sequence[int], dim: int = 0) 
 
 
 @_implements("as_strided")
-def _as_strided(func: Any, tensor: Tensor, size: Sequence[int], stride: Sequence[int], offset: int | None = None) -> Any:
+def _as_strided(
+    func: Any, tensor: Tensor, size: Sequence[int], stride: Sequence[int], offset: int | None = None
+) -> Any:
     """Only as FSDP uses it, to drop the padding."""
     columns = tensor.shape[-1]
     if offset or len(size) != 2 or size[0] > tensor.shape[0] or (size[1], *stride) != (columns, columns, 1):

@@ -25,7 +25,9 @@ _origins = WeakIdKeyDictionary()
 def remember_origin(matrix: Scaled) -> None:
     """Call before slicing a matrix."""
     if type(matrix.codes) is Tensor:
-        _origins.setdefault(matrix.codes.untyped_storage(), _Origin(_geometry(matrix.codes), matrix.scale, matrix.block))
+        _origins.setdefault(
+            matrix.codes.untyped_storage(), _Origin(_geometry(matrix.codes), matrix.scale, matrix.block)
+        )
 
 
 def write(target: Tensor, source: Tensor) -> None:
@@ -35,7 +37,11 @@ def write(target: Tensor, source: Tensor) -> None:
     whole = _sharing_scales(matrix)
     if whole is None and is_fp8(source):
         new = unpack(source)
-        same_form = (new.codes.shape, new.codes.dtype, source.shape) == (matrix.codes.shape, matrix.codes.dtype, target.shape)
+        same_form = (new.codes.shape, new.codes.dtype, source.shape) == (
+            matrix.codes.shape,
+            matrix.codes.dtype,
+            target.shape,
+        )
         if same_form and blocks.can_refine(new, matrix.block):
             return _overwrite(matrix, blocks.refine(new, matrix.block))
     values = dequantized(source, torch.float32) if is_fp8(source) else source.to(target.dtype)

@@ -57,7 +57,9 @@ def _builds_a_stack(func: Any, args: Any) -> bool:
     """torchao's views from a matrix to a stack of experts are right, as long as its blocks are whole."""
     if func is not aten.unsqueeze.default and not (func is aten.view.default and len(args[1]) == 3):
         return False
-    whole_blocks = not any(size % max(extent, 1) for size, extent in zip(args[0].shape, args[0].block_size, strict=True))
+    whole_blocks = not any(
+        size % max(extent, 1) for size, extent in zip(args[0].shape, args[0].block_size, strict=True)
+    )
     return whole_blocks and (func is aten.unsqueeze.default or args[1][-1] == args[0].shape[-1])
 
 

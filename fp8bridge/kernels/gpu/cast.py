@@ -199,7 +199,17 @@ def quantize(x: Tensor, cast: Cast, plain: bool, transposed: bool, align: int, h
         grid = (_tile_count(x, _AXES_TILE),)
         launch(_axes_amax, grid, x, amax, rows, columns, *strides, **_tile_constants(_AXES_TILE))
     tile = _CAST_TILES[cast.block]
-    arguments = (x, amax, partials, cast.least_amax, rows, columns, *strides, *_destination(first), *_destination(second))
+    arguments = (
+        x,
+        amax,
+        partials,
+        cast.least_amax,
+        rows,
+        columns,
+        *strides,
+        *_destination(first),
+        *_destination(second),
+    )
     constants |= {"BLOCK": BLOCKS.index(cast.block), **_tile_constants(tile)}
     launch(_cast_tiles, (_tile_count(x, tile),), *arguments, **constants)
     return [result for result in (first, second) if result]
@@ -210,7 +220,14 @@ def dequantize(matrix: Scaled, dtype: torch.dtype) -> Tensor:
     out = codes.new_empty(codes.shape, dtype=dtype)
     tile = (32, 128, 4)
     arguments = (as_bytes(codes), scale, out, *codes.shape, *codes.stride(), *scale.stride(), *block)
-    launch(_dequantize, (_tile_count(codes, tile),), *arguments, codes.dtype == formats.E5M2, PACKED, **_tile_constants(tile))
+    launch(
+        _dequantize,
+        (_tile_count(codes, tile),),
+        *arguments,
+        codes.dtype == formats.E5M2,
+        PACKED,
+        **_tile_constants(tile),
+    )
     return out
 
 

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fp8bridge.kernels.formats import BLOCK_WIDTH, E5M2, WHOLE, Scaled, block_count
+from fp8bridge.kernels.formats import E5M2, WHOLE, Scaled, block_count
 from fp8bridge.kernels.gpu.codes import decode
 from fp8bridge.kernels.gpu.launch import PACKED, as_bytes, launch, scale_arguments, with_contiguous_rows
 
@@ -53,7 +53,9 @@ def _weight_only(
     tl.store(out + t[None, :].to(tl.int64) * rows + r[:, None], sums, mask=(r[:, None] < rows) & (t[None, :] < tokens))
 
 
-def _tile(tokens: int, rows: int, dtype: torch.dtype, capability: int) -> tuple[int, int, int, int, int, int]:
+def choose_tile(
+    tokens: int, rows: int, dtype: torch.dtype, blocked: bool, capability: int
+) -> tuple[int, int, int, int, int, int]:
     """Tokens, rows, slices, depth, warps and pipeline stages."""
     return 16, 32, 4, 64, 4, 3
 
@@ -62,7 +64,9 @@ def matmul(x: Tensor, weight: Scaled, bias: Tensor | None, dtype: torch.dtype, c
     x, codes = with_contiguous_rows(x), with_contiguous_rows(as_bytes(weight.codes))
     (tokens, inner), rows = x.shape, codes.shape[0]
     out = x.new_empty((tokens, rows), dtype=dtype)
-    tile_tokens, tile_rows, slices, depth, warps, stages = _tile(tokens, rows, x.dtype, capability)
+    tile_tokens, tile_rows, slices, depth, warps, stages = choose_tile(
+        tokens, rows, x.dtype, weight.block[1] != WHOLE, capability
+    )
     launch(
         _weight_only,
         (block_count(rows, tile_rows), block_count(tokens, tile_tokens)),

@@ -1,0 +1,31 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+KERNEL_SOURCES := $(wildcard fp8bridge/kernels/csrc/*)
+
+.PHONY: demo test lint bench gpu
+
+demo: $(VENV)/installed
+	$(BIN)/python examples/quickstart.py
+
+test: $(VENV)/installed
+	$(BIN)/python -m pytest
+
+lint: $(VENV)/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/installed
+	$(BIN)/python benchmarks/run.py
+
+# Installs nothing: it runs on the torch, triton and pytest that a GPU machine already has.
+gpu:
+	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no CUDA GPU')"
+	$(PYTHON) -m pytest -m gpu $(PYTEST_ARGS)
+	PYTHONPATH=.:$$PYTHONPATH $(PYTHON) benchmarks/run.py
+
+$(VENV)/installed: pinned.txt pyproject.toml setup.py $(KERNEL_SOURCES)
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install -r pinned.txt -e ".[torchao,examples,dev]"
+	touch $@

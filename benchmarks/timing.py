@@ -1,0 +1,81 @@
+"""Paired timings and peak memory."""
+
+import statistics
+import time
+
+import torch
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+ON_GPU = DEVICE.type == "cuda"
+ROUNDS = 7
+LEAST_SECONDS = 0.02  # per sample
+
+
+def paired(steps):
+    """Runs the steps in turn, round after round, so that drift hits all alike. Returns each one's seconds per round."""
+    repeats = {}
+    for name, step in steps.items():
+        for _ in range(2):
+            seconds = _seconds(step, 1)
+        repeats[name] = max(1, round(LEAST_SECONDS / seconds))
+    samples = {name: [] for name in steps}
+    for turn in range(ROUNDS):
+        for name in reversed(steps) if turn % 2 else steps:
+            samples[name].append(_seconds(steps[name], repeats[name]))
+    return samples
+
+
+def speedup(samples, name, over):
+    """The median of the ratios within each round."""
+    if name not in samples or over not in samples:
+        return "-"
+    return f"{statistics.median(b / a for a, b in zip(samples[name], samples[over], strict=True)):.2f}x"
+
+
+def as_graph(step):
+    """Replays a step as a CUDA graph, which leaves out the host's time."""
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step()
+    with torch.cuda.graph(graph, stream=stream):
+        step()
+    return graph.replay
+
+
+def peak_megabytes(step, module):
+    """The module's weights, plus the most that a step allocates through torch."""
+    if ON_GPU:
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        step()
+        peak = torch.cuda.max_memory_allocated() - before
+    else:
+        with torch.autograd.profiler.profile(profile_memory=True) as profile:
+            step()
+        live = peak = 0
+        for event in sorted(profile.kineto_results.events(), key=lambda event: event.start_ns()):
+            live += event.nbytes() if event.name() == "[memory]" else 0
+            peak = max(peak, live)
+    return f"{(peak + sum(_held(parameter) for parameter in module.parameters())) / 1e6:.0f}"
+
+
+def read_bandwidth():
+    """Bytes per second, for a sum over far more memory than any cache holds."""
+    block = torch.randn(2**28, device=DEVICE)
+    return block.nbytes / min(paired({"read": block.sum})["read"])
+
+
+def _held(tensor):
+    parts = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else None
+    return tensor.nbytes if parts is None else sum(getattr(tensor, name).nbytes for name in parts)
+
+
+def _seconds(step, repeats):
+    synchronize = torch.cuda.synchronize if ON_GPU else lambda: None
+    synchronize()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        step()
+    synchronize()
+    return (time.perf_counter() - start) / repeats

@@ -1,0 +1,97 @@
+"""What users run: the installs, the examples, the benchmark and the README's code."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from support import SMOLLM, llama
+
+ROOT = Path(__file__).parents[1]
+QUICKSTART = ROOT / "examples" / "quickstart.py"
+
+
+def python(*args, cwd=ROOT, fails=False, **env):
+    command, env = [sys.executable, *map(str, args)], os.environ | {"COLUMNS": "120"} | env
+    result = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, timeout=600)
+    assert bool(result.returncode) == fails, result.stdout + result.stderr
+    return result.stderr if fails else result.stdout
+
+
+def figures(output, row):
+    return [float(cell.replace(",", "")) for cell in re.findall(r"│ ([\d.,]+) ", re.search(f"{row}.*", output)[0])]
+
+
+@pytest.fixture(scope="module")
+def tiny_model(tmp_path_factory):
+    from transformers import AutoTokenizer
+
+    folder, tokenizer = tmp_path_factory.mktemp("model"), AutoTokenizer.from_pretrained(SMOLLM)
+    tokenizer.save_pretrained(folder)
+    llama(vocab_size=len(tokenizer)).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def source(tmp_path):
+    """The project's files, without what was built in place, as a git repository."""
+    ignored = [line.strip("/") for line in (ROOT / ".gitignore").read_text().split()]
+    shutil.copytree(ROOT, tmp_path / "source", symlinks=True, ignore=shutil.ignore_patterns(".*", *ignored))
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for command in (["init"], ["add", "."], [*identity, "commit", "-m", "Test"]):
+        subprocess.run(["git", *command], cwd=tmp_path / "source", check=True, capture_output=True)
+    return tmp_path / "source"
+
+
+@pytest.mark.parametrize("route", ["wheel", "sdist", "git", "no compiler"])
+def test_the_quickstart_runs_from_each_kind_of_install(route, source, tiny_model, tmp_path):
+    package, site = f"git+{source.as_uri()}", tmp_path / "site"
+    if route in ("wheel", "sdist"):
+        python("-m", "build", "--no-isolation", f"--{route}", cwd=source)
+        (package,) = (source / "dist").iterdir()
+    compiler = {"CC": "false"} if route == "no compiler" else {}
+    python(
+        "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--no-cache-dir", "-t", site, package, **compiler
+    )
+    assert [path.name for path in site.iterdir() if path.suffix != ".dist-info"] == ["fp8bridge"]
+    assert all((site / "fp8bridge" / name).exists() for name in ("py.typed", "adapters/torchao", "patches/torchao"))
+
+    # -S leaves out the checkout's editable install, which would stand in for any file that is missing.
+    path = os.pathsep.join([str(site), str(Path(torch.__file__).parents[1])])
+    arguments = (tiny_model, "--tokens", 2, "--backend", "torchao" if route == "sdist" else "native")
+    output = python("-S", QUICKSTART, *arguments, cwd=tmp_path, PYTHONPATH=path, CUDA_VISIBLE_DEVICES="")
+    assert ("kernel: reference" if route == "no compiler" else "kernel: cpu (") in output
+    assert figures(output, "perplexity")[-1] == pytest.approx(1, abs=0.01)
+    assert figures(output, "weight bytes")[:2] == [4 * 86016, 86016 + 4 * 1152]
+
+
+def test_the_quickstart_names_what_is_wrong(tiny_model, tmp_path):
+    (tmp_path / "utf16.txt").write_text("some words", encoding="utf-16")
+    assert "as UTF-8 text" in python(QUICKSTART, tiny_model, "--text", tmp_path / "utf16.txt", fails=True)
+    assert "Choose from 'weight_only'" in python(QUICKSTART, tiny_model, "--recipe", "int8", fails=True)
+
+
+def test_fine_tuning_on_two_ranks_lowers_the_loss_and_saves(tiny_model, tmp_path):
+    from transformers import AutoModelForCausalLM
+
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2]
+    arguments = [tiny_model, "--steps", 8, "--lr", 0.01, "--length", 32, "--output", tmp_path / "tuned"]
+    output = python(*launcher, ROOT / "examples" / "finetune_fsdp.py", *arguments, CUDA_VISIBLE_DEVICES="")
+    losses = [float(loss) for loss in re.findall(r"loss ([\d.]+)", output)]
+    assert len(losses) == 8 and losses[-1] < losses[0] - 1 and "Shard(dim=0) over 2" in output
+    before, after = (AutoModelForCausalLM.from_pretrained(folder) for folder in (tiny_model, tmp_path / "tuned"))
+    assert not any(torch.equal(*pair) for pair in zip(before.parameters(), after.parameters(), strict=True))
+
+
+def test_the_benchmark_prints_its_tables():
+    output = python(ROOT / "benchmarks" / "run.py", "--quick")
+    assert output.count("|---") >= 5 and len(re.findall(r"\| \d+\.\d\dx", output)) > 20
+
+
+def test_the_readme_example():
+    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.DOTALL)[1]
+    assert "210 layers in FP8" in python("-c", example)

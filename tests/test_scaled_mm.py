@@ -1,0 +1,67 @@
+"""Every call to `torch._scaled_mm`, ours and torchao's, obeys CUDA's rules. No GPU is needed."""
+
+import kernel_checks as checks
+import pytest
+import torch
+from support import EVERY, FP8_GRADIENT, ROUNDING, data, error, forward_backward, label, mlp
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._pytree import tree_map_only
+
+import fp8bridge
+from fp8bridge.kernels import devices, reference, scaled_mm
+from fp8bridge.kernels.formats import E4M3, E5M2, FLOAT_DTYPES, PER_ROW, PER_TENSOR, Cast
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """Lets the CPU pass for an H100. Each `_scaled_mm` is checked under fake CUDA tensors, then computed in float."""
+    seen = []
+
+    def on_cuda(tensor):
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cuda")
+
+    def checked(a, b, scale_a, scale_b, bias=None, scale_result=None, out_dtype=None, use_fast_accum=False):
+        with FakeTensorMode():
+            operands = tree_map_only(torch.Tensor, on_cuda, (a, b, scale_a, scale_b, bias))
+            torch.ops.aten._scaled_mm(*operands, out_dtype=out_dtype)
+        # The rules that fake tensors leave out.
+        assert (a.dtype, b.dtype) != (E5M2, E5M2) and (scale_b.numel() == 1 or out_dtype == torch.bfloat16)
+        assert bias is None or bias.dtype == out_dtype != torch.float32
+        seen.append(a.shape)
+        out = a.float() @ b.float() * scale_a.reshape(-1, 1) * scale_b.reshape(1, -1)
+        return (out if bias is None else out + bias).to(out_dtype)
+
+    monkeypatch.setattr(devices, "capability", lambda device: 90)
+    monkeypatch.setattr(torch, "_scaled_mm", checked)
+    return seen
+
+
+def test_the_check_has_teeth(calls):
+    a, one = torch.ones(21, 32).to(E4M3), torch.ones(())
+    with pytest.raises(RuntimeError, match="divisible by 16"):
+        torch._scaled_mm(a, a.t(), one, one, out_dtype=torch.float32)
+
+
+@pytest.mark.parametrize("dtype", FLOAT_DTYPES, ids=str)
+@pytest.mark.parametrize("blocks", [(PER_TENSOR, PER_TENSOR), (PER_ROW, PER_ROW), (PER_TENSOR, (7, 0))], ids=str)
+def test_the_wrapper_pads_and_matches_the_reference(calls, dtype, blocks):
+    for rows, columns, inner in ((1, 1, 1), (21, 33, 19), (1, 32, 48), (16, 16, 1)):
+        a = reference.quantize(checks.uneven(rows, inner, 0), Cast(blocks[0]))
+        b = reference.quantize(checks.uneven(inner, columns, 4), Cast(blocks[1][::-1])).t()
+        bias = data(columns, dtype=dtype)
+        got = scaled_mm.matmul(a, b, bias, dtype, False)
+        assert got.is_contiguous() and error(got, reference.matmul(a, b, bias, torch.float32)) < ROUNDING[dtype]
+    assert len(calls) == 4
+
+
+@pytest.mark.parametrize("options", [o for o in EVERY if o["recipe"] in ("tensorwise", "rowwise")], ids=label)
+@pytest.mark.parametrize("dtype", FLOAT_DTYPES, ids=str)
+@pytest.mark.parametrize(("count", "widths"), [(21, (33, 50)), (1, (32, 48)), (21, (32, 48)), (32, (32, 48))])
+def test_layers_with_odd_widths_and_token_counts(calls, options, dtype, count, widths):
+    model, x = mlp(*widths, dtype=dtype), data(count, widths[0], dtype=dtype)
+    want = forward_backward(model, x)
+    got = forward_backward(fp8bridge.prepare(model, **options), x)
+    assert len(calls) == (3 if options["mode"] == "train" else 1)
+    assert all(error(got[name], want[name]) < FP8_GRADIENT for name in got)
+    if options["backend"] == "torchao" and options["mode"] == "train":
+        assert fp8bridge.report(model).layers[0].kernel == "torchao"
