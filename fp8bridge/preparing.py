@@ -76,8 +76,10 @@ def _apply(model: nn.Module, plan: Plan, mesh: DeviceMesh | None) -> None:
         _store_weights(model, plan)
         for owner in plan.adopt:
             adapter.adopt(dtensors.local_part(owner.weight))
-    for owner, decision in (*carried, *plan.skipped):
-        marks.leave(owner.module, decision)
+    for owner, scheme in carried:
+        marks.leave(owner.module, scheme)
+    for owner, reason in plan.skipped:
+        marks.leave(owner.module, reason)
     _close_fast_paths(model, {owner.module for owner, _ in carried})
     if mesh is not None and plan.fsdp_options is not None:
         fsdp.shard(model, mesh, plan.fsdp_options)

@@ -1,5 +1,7 @@
 """Data, models and comparisons that the tests share."""
 
+import itertools
+
 import torch
 from torch import nn
 
@@ -37,7 +39,7 @@ def error(got, want):
 
 def mlp(*widths, seed=0, dtype=torch.float32):
     torch.manual_seed(seed)
-    layers = [part for pair in zip(widths, widths[1:], strict=False) for part in (nn.Linear(*pair), nn.Tanh())]
+    layers = [part for pair in itertools.pairwise(widths) for part in (nn.Linear(*pair), nn.Tanh())]
     return nn.Sequential(*layers[:-1]).to(dtype)
 
 

@@ -30,19 +30,17 @@ def quantize(tier: str, x: Tensor, cast: Cast, plain: bool, transposed: bool, al
 
 
 def dequantize(tier: str, matrix: Scaled, dtype: torch.dtype) -> Tensor:
-    out: Tensor
     if _is_plain_eager(matrix.codes):
-        out = _kernels(tier).dequantize(matrix, dtype)
+        out: Tensor = _kernels(tier).dequantize(matrix, dtype)
     else:
         out = torch.ops.fp8bridge.dequantize(*matrix, dtype, tier)
     return out
 
 
 def matmul(tier: str, a: Tensor | Scaled, b: Scaled, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    out: Tensor
     left = a if isinstance(a, Scaled) else (a, None, PER_TENSOR)
     if _is_plain_eager(left[0]) and type(b.codes) is Tensor and (bias is None or type(bias) in _PLAIN):
-        out = _kernels(tier).matmul(a, b, bias, dtype)
+        out: Tensor = _kernels(tier).matmul(a, b, bias, dtype)
     else:
         out = torch.ops.fp8bridge.matmul(*left, *b, bias, dtype, tier)
     return out

@@ -103,6 +103,7 @@ def _has_forward(module: nn.Module) -> bool:
 
 
 def _fully_shard() -> Callable[..., Any]:
-    from torch.distributed._composable.fsdp import fully_shard  # the one path that torch 2.5 and later all have
+    # The one path that torch 2.5 and later all have.
+    from torch.distributed._composable.fsdp import fully_shard  # type: ignore[attr-defined]
 
     return fully_shard

@@ -21,9 +21,14 @@ def multiplies_catchably(cls: type) -> bool:
     )
 
 
+def bypasses(parent: object, child: str) -> bool:
+    """Whether a module's forward computes with a child's `.weight`, and never calls the child."""
+    cls: type = type(parent)
+    return child in _bypassed_children(cls)
+
+
 @functools.cache
-def bypassed_children(cls: type) -> frozenset[str]:
-    """The attributes whose `.weight` a module's forward computes with, and which it never calls."""
+def _bypassed_children(cls: type) -> frozenset[str]:
     read, used = set(), set()
     for code in _forward_code(cls, own=False):
         ops = [op for op in dis.get_instructions(code) if op.opname != "EXTENDED_ARG"]

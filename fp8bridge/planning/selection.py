@@ -71,7 +71,7 @@ def _training_obstacle(owner: Owner) -> str | None:
     if not forwards.multiplies_catchably(type(owner.module)):
         return f"{type(owner.module).__name__}.forward multiplies without F.linear or matmul"
     for name, parent in zip(owner.names, owner.parents, strict=True):
-        if parent is not None and name.rpartition(".")[2] in forwards.bypassed_children(type(parent)):
+        if parent is not None and forwards.bypasses(parent, name.rpartition(".")[2]):
             return f"its parent, a {type(parent).__name__}, reads the weight directly"
     return None
 
@@ -91,7 +91,7 @@ def _default_skip(owner: Owner, heads: set[nn.Module]) -> str | None:
 
 def _heads(model: nn.Module, owners: list[Owner]) -> set[nn.Module]:
     """What the model declares as its head, what is tied to an embedding, and what is named and sized like a head."""
-    declared = [module.get_output_embeddings for module in model.modules() if hasattr(module, "get_output_embeddings")]
+    declared = [getattr(module, "get_output_embeddings", None) for module in model.modules()]
     heads = {get() for get in declared if callable(get)}
     tables = [table for owner in owners if isinstance(owner.module, nn.Embedding) for table in owner.matrices()]
     for owner in owners:

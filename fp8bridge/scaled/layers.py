@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from fp8bridge.errors import Error
 from fp8bridge.scaled import training
 from fp8bridge.scaled.recipes import TrainingRecipe
+from fp8bridge.scaled.stored import MATMULS
 
 
 class Fp8Layer(nn.Module):
@@ -29,7 +30,7 @@ class Fp8Layer(nn.Module):
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         # The class is made at run time, so pickle cannot find it by name.
-        return _new_layer, self.fp8_origin, self.__getstate__()
+        return _new_layer, self.fp8_origin, self.__getstate__()  # type: ignore[no-untyped-call]
 
 
 def is_conv1d(cls: type) -> bool:
@@ -44,8 +45,8 @@ def own_forwards(cls: type) -> list[Callable[..., Any]]:
     return [forward for base, forward in forwards if not base.__module__.startswith(libraries)]
 
 
-def convert(module: nn.Module, layer: type[Fp8Layer], recipe: TrainingRecipe) -> None:
-    cls = type(module)
+def convert(module: nn.Module, layer: type, recipe: TrainingRecipe) -> None:
+    cls: Any = type(module)
     if cls.__bases__[0].__name__ == "FSDPModule":
         # FSDP finds the class that it wrapped by its position among the bases.
         inner = _converted_class(cls.__bases__[1], layer)
@@ -57,7 +58,7 @@ def convert(module: nn.Module, layer: type[Fp8Layer], recipe: TrainingRecipe) ->
 
 
 @functools.cache
-def _converted_class(cls: type[nn.Module], layer: type[Fp8Layer]) -> type[nn.Module]:
+def _converted_class(cls: type, layer: Any) -> type[nn.Module]:
     bases: list[type]
     if is_conv1d(cls):
         bases = [_Intercepting if own_forwards(cls) else _Transposed, layer, cls]
@@ -68,7 +69,7 @@ def _converted_class(cls: type[nn.Module], layer: type[Fp8Layer]) -> type[nn.Mod
     return type(f"Fp8{cls.__name__}", tuple(bases), {"fp8_origin": (cls, layer), "__module__": __name__})
 
 
-def _new_layer(cls: type[nn.Module], layer: type[Fp8Layer]) -> nn.Module:
+def _new_layer(cls: type, layer: type) -> nn.Module:
     return object.__new__(_converted_class(cls, layer))
 
 
@@ -104,9 +105,6 @@ class _Intercepting(Fp8Layer):
         return out
 
 
-_MATMULS = (torch.matmul, torch.mm, Tensor.matmul, Tensor.__matmul__, Tensor.mm)
-
-
 class _Catcher(TorchFunctionMode):
     """Goes by shape, so that a masked, scaled or cast weight counts, and an adapter's matrices do not."""
 
@@ -120,8 +118,8 @@ class _Catcher(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         if func is nn.functional.linear:
-            x, weight, bias = linear_arguments(*args, **kwargs)
-        elif func in _MATMULS and len(args) == 2 and not kwargs and args[1].dim() == 2:
+            x, weight, bias = _linear_arguments(*args, **kwargs)
+        elif func in MATMULS and len(args) == 2 and not kwargs and args[1].dim() == 2:
             x, weight, bias = args[0], args[1].t(), None
         elif func is torch.addmm and len(args) == 3 and not kwargs and args[0].dim() == 1:
             x, weight, bias = args[1], args[2].t(), args[0]
@@ -133,5 +131,7 @@ class _Catcher(TorchFunctionMode):
         return self.layer.fp8_linear(x, weight, bias)
 
 
-def linear_arguments(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor | None]:
+def _linear_arguments(
+    input: Tensor, weight: Tensor, bias: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor | None]:
     return input, weight, bias

@@ -221,7 +221,7 @@ def _on_values(func: Any, *args: Any, **kwargs: Any) -> Any:
 
 @_implements("mm.default addmm.default")
 def _multiply(func: Any, *args: Any, **kwargs: Any) -> Any:
-    """Reached from inside torch's own functions, such as `nn.MultiheadAttention`'s, where torch records the gradient."""
+    """Reached from inside torch's own functions, as in `nn.MultiheadAttention`. torch records the gradient."""
     if torch._C._current_graph_task_id() != -1 and not torch.is_grad_enabled():
         return _on_values(func, *args, **kwargs)  # in the backward: a gradient does not get the activation's cast
     with torch.no_grad():
@@ -237,4 +237,4 @@ def _all_gather(func: Any, shard: Tensor, *group: Any) -> Tensor:
 
 @_implements("wait_tensor _wrap_tensor_autograd", "_c10d_functional")
 def _already_gathered(func: Any, tensor: Tensor) -> Tensor:
-    return _alias(aten.alias.default, tensor)
+    return _map_parts(tensor, aten.alias.default)

@@ -23,7 +23,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, transposed
         return out + bias.to(out.dtype)
     tokens = as_tokens(input)
     if torch.is_grad_enabled() and any(part is not None and part.requires_grad for part in (tokens, weight, bias)):
-        return shaped_like(_FrozenLinear.apply(tokens, weight, bias, transposed), input)
+        return shaped_like(_FrozenLinear.apply(tokens, weight, bias, transposed), input)  # type: ignore[no-untyped-call]
     return shaped_like(WRAPPERS[type(weight)].multiply(tokens, weight, transposed, bias), input)
 
 
@@ -64,8 +64,6 @@ def _addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: float = 1, alpha:
     return product if beta == 0 else product + beta * input.to(product.dtype)
 
 
-PRODUCTS: dict[Any, Callable[..., Tensor]] = {
-    torch.nn.functional.linear: linear,
-    **dict.fromkeys((torch.matmul, torch.mm, Tensor.matmul, Tensor.__matmul__, Tensor.mm), _matmul),
-    **dict.fromkeys((torch.addmm, Tensor.addmm), _addmm),
-}
+MATMULS = (torch.matmul, torch.mm, Tensor.matmul, Tensor.__matmul__, Tensor.mm)
+PRODUCTS: dict[Any, Callable[..., Tensor]] = dict.fromkeys(MATMULS, _matmul)
+PRODUCTS |= {torch.nn.functional.linear: linear, torch.addmm: _addmm, Tensor.addmm: _addmm}

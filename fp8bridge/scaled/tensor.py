@@ -33,7 +33,7 @@ class Fp8Tensor(Tensor):
     def dequantize(self) -> Tensor:
         return dequantized(self)
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"Fp8Tensor({self.recipe}, shape={tuple(self.shape)}, dtype={self.dtype}, device={self.device})"
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Block, str, torch.dtype]]:

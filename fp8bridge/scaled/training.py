@@ -21,7 +21,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, recipe: TrainingRecip
     tokens = as_tokens(x)
     for_input = torch.is_grad_enabled() and tokens.requires_grad
     for_weight = torch.is_grad_enabled() and weight.requires_grad
-    return shaped_like(_Linear.apply(tokens, weight, bias, recipe, for_input and keep_weight, for_weight), x)
+    keep = for_input and keep_weight
+    return shaped_like(_Linear.apply(tokens, weight, bias, recipe, keep, for_weight), x)  # type: ignore[no-untyped-call]
 
 
 class _Linear(torch.autograd.Function):

@@ -21,7 +21,7 @@ def _edits() -> list[Edit]:
 PATCH = Patch(
     name="torchao-fsdp-hooks",
     package="torchao",
-    error="Float8Tensor dispatch: attempting to run unimplemented operator/function: func=<OpOverload(op='aten.new_zeros'",
+    error="attempting to run unimplemented operator/function: func=<OpOverload(op='aten.new_zeros'",
     report_url="https://github.com/pytorch/ao/issues/1929",
     has_defect=_has_defect,
     edits=_edits,
