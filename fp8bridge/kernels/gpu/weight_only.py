@@ -57,7 +57,10 @@ def choose_tile(
     tokens: int, rows: int, dtype: torch.dtype, blocked: bool, capability: int
 ) -> tuple[int, int, int, int, int, int]:
     """Tokens, rows, slices, depth, warps and pipeline stages."""
-    return 16, 32, 4, 64, 4, 3
+    tile_tokens = 16 if tokens <= 16 else 32 if tokens <= 32 or dtype == torch.float32 else 64
+    tile_rows = 16 if rows <= 2048 else 32
+    depth = next(d for d in (128, 64, 32) if 4 * d * (tile_rows + tile_tokens * dtype.itemsize) <= 32 * 1024)
+    return tile_tokens, tile_rows, 4, depth, 4, 4
 
 
 def matmul(x: Tensor, weight: Scaled, bias: Tensor | None, dtype: torch.dtype, capability: int) -> Tensor:
