@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 KERNEL_SOURCES := $(wildcard fp8bridge/kernels/csrc/*)
 
-.PHONY: demo test lint bench gpu
+.PHONY: demo test lint matrix bench gpu
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/quickstart.py
@@ -16,6 +16,9 @@ lint: $(VENV)/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+matrix: $(VENV)/installed
+	$(BIN)/nox $(NOX_ARGS)
+
 bench: $(VENV)/installed
 	$(BIN)/python benchmarks/run.py
 
@@ -25,7 +28,7 @@ gpu:
 	$(PYTHON) -m pytest -m gpu $(PYTEST_ARGS)
 	PYTHONPATH=.:$$PYTHONPATH $(PYTHON) benchmarks/run.py
 
-$(VENV)/installed: pinned.txt pyproject.toml setup.py $(KERNEL_SOURCES)
+$(VENV)/installed: stacks.py pyproject.toml setup.py $(KERNEL_SOURCES)
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install -r pinned.txt -e ".[torchao,examples,dev]"
+	$(BIN)/python -m pip install $$($(BIN)/python stacks.py pinned) -e ".[torchao,examples,dev]"
 	touch $@

@@ -1,7 +1,6 @@
 """`prepare`: plan, then apply."""
 
 import collections
-import warnings
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -10,7 +9,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from fp8bridge import adapters, patches
-from fp8bridge.errors import Error, Fp8Warning
+from fp8bridge.errors import Error
 from fp8bridge.parallel import dtensors, fsdp
 from fp8bridge.planning import marks
 from fp8bridge.planning.plan import Plan, agreed
@@ -54,11 +53,10 @@ def prepare(
     """
     if not isinstance(model, nn.Module):
         raise Error(f"prepare takes an nn.Module, not {type(model).__name__}. Pass the model itself.")
+    if isinstance(model, torch.jit.ScriptModule):
+        raise Error("A scripted model cannot be changed. Pass the model before torch.jit.script.")
     request = Request(backend, mesh, mode, recipe, tp_plan, fsdp, skip, include, calibration, sparsity, fallback)
     plan = agreed(model, request)
-    # Before any change, because warnings may have been turned into errors.
-    for message in plan.warnings:
-        warnings.warn(message, Fp8Warning, stacklevel=2)
     # Tensors made under the caller's inference_mode could never take part in a backward.
     with torch.inference_mode(False), torch.no_grad():
         _apply(model, plan, mesh)
@@ -91,13 +89,18 @@ def _store_weights(model: nn.Module, plan: Plan) -> None:
     for module in model.modules():
         for name, key in [(name, id(parameter)) for name, parameter in module._parameters.items()]:
             holders[key].append((module, name))
+    ignored = (plan.fsdp_options or {}).get("ignored_params") or set()
     for owner, key in [(owner, id(owner.weight)) for owner in plan.convert]:
         if key in holders:  # else it is tied to one that is done
-            weight = owner.weight.detach()
+            original = owner.weight
+            weight = original.detach()
             stored = adapter.quantize(weight.t() if owner.is_transposed else weight, plan.scheme)
             parameter = nn.Parameter(stored.t() if owner.is_transposed else stored, requires_grad=False)
             for module, name in holders.pop(key):
                 setattr(module, name, parameter)
+            if original in ignored:
+                ignored.remove(original)
+                ignored.add(parameter)
 
 
 def _close_fast_paths(model: nn.Module, converted: set[nn.Module]) -> None:

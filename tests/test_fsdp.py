@@ -24,6 +24,7 @@ from support import (
 )
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, Shard
 
 import fp8bridge
 from fp8bridge.scaled.wrappers import is_fp8
@@ -151,6 +152,14 @@ def variations(options):
     sharded, whole = both(mlp(40, 33), options)
     assert_same_step(sharded.bfloat16(), whole.bfloat16(), x)
 
+    partly = mlp(32, 32, 32)
+    fp8bridge.prepare(partly, mesh=mesh(), fsdp={"ignored_params": [partly[0].weight]}, **options)
+    assert not isinstance(partly[0].weight, DTensor) and isinstance(partly[2].weight, DTensor)
+
+    if options["mode"] == "inference":
+        with pytest.raises(fp8bridge.Error, match="dtype after its first forward"):
+            sharded.float()(x.float())
+
     tied = mlp(32, 32, 32)
     tied[2].weight = tied[0].weight
     assert_same_step(*both(tied, options), data(7, 32))
@@ -221,6 +230,8 @@ def refusals():
     refused("no option 'mixed'.*'mp_policy'", fsdp={"mixed": True})
     refused("must be a MixedPrecisionPolicy", fsdp={"mp_policy": torch.bfloat16})
     refused("True or False", mode="inference", fsdp={"reshard_after_forward": 2})
+    refused("divisor of 2", fsdp={"reshard_after_forward": 3})
+    refused("cannot split dimension 1", mlp(15, 16), fsdp={"shard_placement_fn": lambda p: Shard(p.dim() - 1)})
     refused("needs a model with a forward", torch.nn.ModuleList([torch.nn.Linear(8, 8)]))
 
     refused("ranks disagree.*rank 1 has .*rowwise", recipe=("tensorwise", "rowwise")[rank])

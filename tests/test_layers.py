@@ -19,6 +19,7 @@ from support import (
     mlp,
 )
 from torch import nn
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import fp8bridge
@@ -213,3 +214,27 @@ def test_a_wrong_input_is_refused(options):
         model(data(4, 31))
     with pytest.raises(fp8bridge.Error, match="float64"):
         model(data(4, 30).double())
+
+
+@stored
+def test_a_model_moves_while_an_earlier_output_is_alive(options):
+    model, _ = pair(options, 32, 48, 16)
+    earlier = model(data(5, 32).requires_grad_())
+    assert error(model.bfloat16()(data(5, 32).bfloat16()), earlier) < FP8_OUTPUT
+
+
+@every
+def test_second_derivatives_are_right_or_refused(options):
+    def penalty_gradient(model):
+        x = data(9, 32).requires_grad_()
+        (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), x)[0]
+
+    model, reference = pair(options, 32, 48, 1)
+    if options["mode"] == "train":
+        with pytest.raises(fp8bridge.Error, match="no second derivative"):
+            penalty_gradient(model)
+    else:
+        assert error(penalty_gradient(model), penalty_gradient(reference)) < FP8_GRADIENT
+    with torch.no_grad(), forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+        model(forward_ad.make_dual(data(9, 32), data(9, 32)))

@@ -249,3 +249,26 @@ def test_the_report():
     assert "14 layers in FP8, 91.3%" in text and "kernel: cpu (" in text
     assert text.count("q_proj") == 1 and "output head" in text
     assert fp8bridge.report(mlp(8, 8)).skipped == {"0": "not prepared"}
+
+
+def test_a_parent_that_only_sometimes_calls_its_layer():
+    class Sometimes(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.step, self.out = nn.Linear(16, 16), nn.Linear(16, 16)
+
+        def forward(self, x):
+            x = self.step(x) if self.training else x @ self.step.weight.t()
+            return self.out(x) if isinstance(self.out.weight, torch.Tensor) else x
+
+    report = fp8bridge.report(fp8bridge.prepare(Sometimes()))
+    assert report.converted == ["out"] and "on some paths" in report.skipped["step"]
+    assert fp8bridge.report(fp8bridge.prepare(Sometimes(), include="step")).converted == ["step", "out"]
+
+
+@backends
+def test_a_layer_can_be_reparametrized_afterwards_and_included_twice(backend):
+    model = fp8bridge.prepare(fp8bridge.prepare(mlp(16, 16), backend, include="0"), backend, include="0")
+    want = model(data(3, 16))
+    nn.utils.parametrize.register_parametrization(model[0], "weight", nn.Identity())
+    assert fp8bridge.report(model).converted == ["0"] and torch.equal(model(data(3, 16)), want)

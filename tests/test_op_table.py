@@ -81,7 +81,8 @@ def test_reads(options, context):
         lambda w: torch.cat([w, want]),
         lambda w: w @ want.t(),
         lambda w: torch.zeros_like(w),
-        lambda w: w.new_zeros(3),
+        lambda w: w.new_zeros(3, 200).add_(want[:3] + 0.1),
+        lambda w: w.t().expand(2, 200, 300),
     ]
     with context():
         for position, read in enumerate(reads):
@@ -98,6 +99,10 @@ def test_writes_reach_the_weight_and_spare_the_rest(options):
     def add_to_data(w):
         w.data += new
 
+    def scale_each_chunk(w):
+        for chunk in w.data.chunk(3):
+            chunk.mul_(4)
+
     writes = [
         assign,
         add_to_data,
@@ -109,6 +114,7 @@ def test_writes_reach_the_weight_and_spare_the_rest(options):
         lambda w: w[:, 3:50].copy_(new[:, 3:50]),
         lambda w: w.t()[10:20][:, 100:].add_(40),
         lambda w: w[7].fill_(90),
+        scale_each_chunk,
         lambda w: w.view(-1).copy_(new.view(-1)),
         lambda w: w.masked_fill_(new > 0, 0),
     ]
@@ -135,6 +141,14 @@ def test_an_op_outside_the_table_names_itself_and_the_way_out(options):
         weight(options).view(-1)[:5]
     with pytest.raises(fp8bridge.Error, match="another shape"):
         weight(options).data = torch.zeros(3)
+
+
+def test_scales_that_do_not_fit_the_codes_are_refused(options):
+    for spoil in (lambda scale: scale.bfloat16(), lambda scale: scale[:0]):
+        damaged = weight(options)
+        damaged.scale = spoil(damaged.scale)
+        with pytest.raises(fp8bridge.Error, match="cannot have"):
+            nn.functional.linear(data(2, 200), damaged)
 
 
 def test_shared_memory(options):

@@ -151,7 +151,7 @@ def test_each_patch_cures_a_failure_and_can_be_undone(unpatched):
     for _ in range(2):
         patches.apply("torchao")
     assert not stored().dequantize()[3].any() and stored().to(torch.bfloat16).dtype == torch.bfloat16
-    assert not stored().new_zeros(2, 8).dequantize().any() and hasattr(stored(), "fsdp_pre_all_gather")
+    assert not stored().new_zeros(2, 8).any() and hasattr(stored(), "fsdp_pre_all_gather")
 
     for patch in patches.REGISTRY:
         ledger.undo(patch)

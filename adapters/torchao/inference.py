@@ -56,6 +56,8 @@ def resolve(recipe: Any) -> Scheme:
             raise Error("activation_value_ub would turn an infinite activation into a number. Leave it unset.")
         if recipe.packing_format.name != "PLAIN":
             raise Error(f"packing_format={recipe.packing_format.name} is not supported. Use PLAIN.")
+        if _block(recipe.granularity[0]) not in _RECIPES:
+            raise Error(f"Activations cannot be scaled by {recipe.granularity[0]}. Use PerTensor() or PerRow().")
         return Scheme("torchao", "inference", _RECIPES[_block(recipe.granularity[0])], recipe)
     configs = "Float8WeightOnlyConfig or Float8DynamicActivationFloat8WeightConfig"
     name = check_recipe("torchao", "inference", recipe, STORAGE, configs)

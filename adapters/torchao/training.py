@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torchao.float8 import Float8LinearConfig, ScalingGranularity, ScalingType
+from torchao.float8 import Float8LinearConfig, ScalingGranularity, ScalingType, convert_to_float8_training
 from torchao.float8.float8_linear import Float8Linear, matmul_with_hp_or_float8_args
 from torchao.float8.float8_utils import EPS
 
@@ -40,8 +40,9 @@ def obstacle(config: Any, device: torch.device) -> str | None:
 
 def convert(module: nn.Module, config: Any) -> None:
     layers.convert(module, TorchaoLayer, as_recipe(config))
-    # Whatever Float8Linear adds to a Linear, so that torchao's own tools find it.
-    plain, converted = nn.Linear(1, 1, device="meta"), Float8Linear(1, 1, device="meta", config=config)
+    # Whatever torchao's own conversion adds to a Linear. It also steers the compiler around a Triton bug that gives NaN.
+    plain = nn.Linear(1, 1, device="meta")
+    converted = convert_to_float8_training(plain, config=config)
     vars(module).update({name: value for name, value in vars(converted).items() if name not in vars(plain)})
 
 

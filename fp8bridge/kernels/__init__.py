@@ -20,6 +20,7 @@ from fp8bridge.kernels.formats import (
     WHOLE,
     Cast,
     Scaled,
+    block_count,
 )
 
 _FAST_BLOCKS = (PER_TENSOR, PER_ROW, PER_STRIP, PER_TILE)
@@ -43,6 +44,7 @@ def operands(x: Tensor, plain: Cast | None, transposed: Cast | None) -> tuple[Sc
 
 
 def dequantize(matrix: Scaled, dtype: torch.dtype) -> Tensor:
+    _check_scales(matrix)
     codes = matrix.codes
     tier = devices.tier(codes.device)
     if tier == "reference" or codes.numel() == 0 or codes.dtype not in _FAST_CODES or dtype not in FLOAT_DTYPES:
@@ -57,6 +59,7 @@ def matmul(
     left, right = a.codes if isinstance(a, Scaled) else a, b.codes
     (rows, inner), (columns, width), device = left.shape, right.shape, right.device
     # The C and Triton kernels read by address, so nothing may reach them unchecked.
+    _check_scales(b)
     if inner != width or (bias is not None and bias.shape != (columns,)):
         raise Error(
             f"Cannot multiply an input of width {inner} by a weight with {width} inputs and {columns} outputs"
@@ -64,8 +67,9 @@ def matmul(
         )
     if left.device != device or (bias is not None and bias.device != device):
         raise Error(f"The FP8 weight is on {device}, and its input or bias is not. Move them to one device.")
-    if dtype not in FLOAT_DTYPES or (bias is not None and bias.dtype not in FLOAT_DTYPES):
-        raise _wrong_dtype(dtype if bias is None or dtype not in FLOAT_DTYPES else bias.dtype)
+    check_float(dtype)
+    if bias is not None:
+        check_float(bias.dtype)
 
     if b.block[1] not in _FAST_WIDTHS or (isinstance(a, Scaled) and a.block[1] not in _FAST_WIDTHS):
         # Scales that change within 128 of the inner dimension: a transposed weight, or blocks cut by a shard.
@@ -91,8 +95,7 @@ def describe(device: torch.device, activation: Cast | None) -> str:
 
 
 def _quantize(x: Tensor, cast: Cast, plain: bool, transposed: bool, align: int) -> list[Scaled]:
-    if x.dtype not in FLOAT_DTYPES:
-        raise _wrong_dtype(x.dtype)
+    check_float(x.dtype)
     tier = devices.tier(x.device)
     if tier == "reference" or x.numel() == 0 or cast.block not in _FAST_BLOCKS or cast.dtype not in _FAST_CODES:
         x = x.detach()
@@ -100,5 +103,22 @@ def _quantize(x: Tensor, cast: Cast, plain: bool, transposed: bool, align: int) 
     return ops.quantize(tier, x, cast, plain, transposed, align)
 
 
-def _wrong_dtype(dtype: torch.dtype) -> Error:
-    return Error(f"FP8 layers take float32, bfloat16 or float16, not {dtype}. Convert the model and its input.")
+def _check_scales(matrix: Scaled) -> None:
+    """A stored matrix may come from a file."""
+    (rows, columns), (height, width), scale = matrix.codes.shape, matrix.block, matrix.scale
+    if scale.dtype != torch.float32 or scale.shape != (block_count(rows, height), block_count(columns, width)):
+        raise Error(
+            f"An FP8 matrix of {rows} x {columns} in blocks of {matrix.block} cannot have {scale.dtype} scales "
+            f"of shape {tuple(scale.shape)}. Quantize it again from the float weight."
+        )
+
+
+def check_float(dtype: torch.dtype) -> None:
+    if dtype in FLOAT_DTYPES:
+        return
+    if dtype.is_floating_point and dtype.itemsize == 1:
+        raise Error(
+            f"An FP8 layer got an input or bias in raw {dtype}, with no scale. If FSDP's MixedPrecisionPolicy has that "
+            "param_dtype, give it cast_forward_inputs=False, and list the float parameters in ignored_params."
+        )
+    raise Error(f"FP8 layers take float32, bfloat16 or float16, not {dtype}. Convert the model and its input.")

@@ -52,7 +52,7 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 def _is_plain_eager(x: Tensor) -> bool:
     if torch.compiler.is_compiling():
         return False
-    return type(x) in _PLAIN and not torch._C._len_torch_dispatch_stack() and not torch._C._is_tracing()
+    return type(x) in _PLAIN and not (x.is_neg() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing())
 
 
 @functools.cache

@@ -28,21 +28,26 @@ def plan(model: nn.Module, mesh: DeviceMesh, options: dict[str, Any], stores_fp8
                 f"The model is sharded over {present} already, and cannot move to {mesh}. Pass that mesh, or none."
             )
     # Without a backward, FSDP would leave the root's weights gathered for good.
-    full = {"reshard_after_forward": True} | options if stores_fp8 else options
+    full = {"reshard_after_forward": True} | options if stores_fp8 else dict(options)
+    if options.get("ignored_params") is not None:
+        full["ignored_params"] = set(options["ignored_params"])  # a copy, in which weights can be replaced
     if not is_managed(model):
-        _check(model, options, stores_fp8)
+        _check(model, full, meshes.shard_count(mesh), stores_fp8)
         return full
-    if options and full != vars(model).get(_OPTIONS):
+    if options and comparable(full) != comparable(vars(model).get(_OPTIONS, {})):
         raise Error("The model is sharded already, so its fsdp= options cannot change. Leave fsdp unset.")
     return None
 
 
-def comparable(option: Any) -> Any:
-    """An option in a form whose repr is the same on all ranks."""
-    return len(option) if isinstance(option, Collection) else "a function" if callable(option) else option
+def comparable(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options in a form whose repr is the same on all ranks."""
+    return {
+        name: len(value) if isinstance(value, Collection) else "a function" if callable(value) else value
+        for name, value in sorted(options.items())
+    }
 
 
-def _check(model: nn.Module, options: Mapping[str, Any], stores_fp8: bool) -> None:
+def _check(model: nn.Module, options: Mapping[str, Any], shards: int, stores_fp8: bool) -> None:
     """Refuses up front what `fully_shard` would refuse with the model half sharded."""
     valid = [
         name for name in inspect.signature(_fully_shard()).parameters if name not in ("module", "mesh", "dp_mesh_dims")
@@ -53,15 +58,21 @@ def _check(model: nn.Module, options: Mapping[str, Any], stores_fp8: bool) -> No
         if name in options and kind not in [base.__name__ for base in type(options[name]).__mro__]:
             raise Error(f"fsdp[{name!r}] must be a {kind}, not {type(options[name]).__name__}.")
     reshard = options.get("reshard_after_forward")
-    if not (reshard is None or isinstance(reshard, bool)) and (stores_fp8 or not isinstance(reshard, int)):
-        raise Error("fsdp['reshard_after_forward'] must be True or False. A number of ranks needs mode='train'.")
+    divisors = [] if stores_fp8 else [ranks for ranks in range(1, shards + 1) if shards % ranks == 0]
+    if not (reshard is None or isinstance(reshard, bool) or reshard in divisors):
+        raise Error(f"fsdp['reshard_after_forward'] must be True or False, or in mode='train' a divisor of {shards}.")
     if stores_fp8 and options.get("shard_placement_fn"):
         raise Error("Weights stored in FP8 are sharded by rows only. Leave fsdp['shard_placement_fn'] unset.")
     if not _has_forward(model):
         raise Error(f"FSDP needs a model with a forward, and a {type(model).__name__} has none. Wrap it in a module.")
-    ignored = options.get("ignored_params") or ()
+    ignored = options.get("ignored_params") or set()
     for name, parameter in model.named_parameters():
-        if (parameter.dim() == 0 or not parameter.is_contiguous()) and not any(parameter is p for p in ignored):
+        if parameter in ignored:
+            continue
+        placement = options["shard_placement_fn"](parameter) if options.get("shard_placement_fn") else None
+        if (dim := getattr(placement, "dim", 0)) % max(parameter.dim(), 1) and parameter.shape[dim] % shards:
+            raise Error(f"FSDP cannot split dimension {dim} of {name} evenly over {shards} ranks. Shard it by rows.")
+        if parameter.dim() == 0 or not parameter.is_contiguous():
             raise Error(
                 f"FSDP cannot shard {name}, which is a scalar or not contiguous. "
                 "Give it a dimension, make it contiguous, or list it in fsdp['ignored_params']."

@@ -6,9 +6,12 @@ import inspect
 from collections.abc import Iterator
 from types import CodeType
 
+from torch import nn
+
 from fp8bridge.scaled.layers import own_forwards
 
 _METADATA = {"dtype", "device", "shape", "size", "ndim", "dim", "requires_grad", "is_cuda"}
+_TYPE_TESTS = ("isinstance", "hasattr", "type")
 _PRODUCTS = {"linear", "matmul", "mm", "addmm", "forward"}
 
 
@@ -21,24 +24,34 @@ def multiplies_catchably(cls: type) -> bool:
     )
 
 
-def bypasses(parent: object, child: str) -> bool:
-    """Whether a module's forward computes with a child's `.weight`, and never calls the child."""
+def reads_weight(parent: object, child: str) -> bool:
+    """Whether some path through a module's forward computes with a child's `.weight`."""
     cls: type = type(parent)
-    return child in _bypassed_children(cls)
+    if isinstance(parent, nn.TransformerEncoderLayer):
+        return False  # only on its fast path, which prepare closes
+    # transformers' older decoders read it only to imitate the tensor parallelism of their pretraining.
+    slices = getattr(parent, "pretraining_tp", getattr(getattr(parent, "config", None), "pretraining_tp", None))
+    return child in _children(cls)[0] and slices != 1
+
+
+def calls(parent: object, child: str) -> bool:
+    cls: type = type(parent)
+    return child in _children(cls)[1]
 
 
 @functools.cache
-def _bypassed_children(cls: type) -> frozenset[str]:
+def _children(cls: type) -> tuple[set[str | None], set[str | None]]:
+    """The attributes whose weight the forward reads, and those that it uses whole."""
     read, used = set(), set()
     for code in _forward_code(cls, own=False):
         ops = [op for op in dis.get_instructions(code) if op.opname != "EXTENDED_ARG"]
         names = [op.argval if op.opname in ("LOAD_ATTR", "LOAD_METHOD") else None for op in ops] + [None, None]
-        for name, member, detail in zip(names, names[1:], names[2:], strict=False):
-            if member == "weight" and detail not in _METADATA:
+        for index, (name, member, detail) in enumerate(zip(names, names[1:], names[2:], strict=False)):
+            if member == "weight" and detail not in _METADATA and ops[index - 2].argval not in _TYPE_TESTS:
                 read.add(name)
             elif member in (None, "forward"):
                 used.add(name)
-    return frozenset(name for name in read - used if name)
+    return read, used
 
 
 def _forward_code(cls: type, own: bool) -> Iterator[CodeType]:

@@ -2,6 +2,7 @@
 
 import collections
 import hashlib
+import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import nn
 
 from fp8bridge import adapters
 from fp8bridge.adapters.protocol import DEFAULT_RECIPES, Scheme
-from fp8bridge.errors import Error
+from fp8bridge.errors import Error, Fp8Warning
 from fp8bridge.parallel import dtensors, fsdp, meshes
 from fp8bridge.planning import marks, selection, survey
 from fp8bridge.planning.request import Default, Request
@@ -86,6 +87,9 @@ def _make(model: nn.Module, request: Request) -> Plan:
             options = {} if request.fsdp in (None, True) else request.fsdp
             plan.fsdp_options = fsdp.plan(model, request.mesh, dict(options), plan.scheme.mode == "inference")
     _check_kernels(plan, request)
+    # As part of the plan, because warnings may have been turned into errors, and on some ranks only.
+    for message in plan.warnings:
+        warnings.warn(message, Fp8Warning, stacklevel=4)
     return plan
 
 
@@ -162,6 +166,6 @@ def _check_kernels(plan: Plan, request: Request) -> None:
 
 def _summary(plan: Plan) -> str:
     layers = [(owner.name, *owner.site()[1:3]) for owner in plan.in_fp8]
-    sharding = plan.fsdp_options and {key: fsdp.comparable(value) for key, value in sorted(plan.fsdp_options.items())}
+    sharding = plan.fsdp_options and fsdp.comparable(plan.fsdp_options)
     digest = hashlib.sha256(repr((layers, plan.scheme.config, sharding)).encode()).hexdigest()[:8]
     return f"{plan.scheme}, {len(layers)} layers in FP8 (layers and options hash to {digest})"

@@ -1,6 +1,7 @@
 """Which layers are converted, and why the others are not."""
 
 import collections
+import contextlib
 import difflib
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
@@ -35,7 +36,7 @@ def select(model: nn.Module, owners: list[Owner], mode: str, skip: Patterns, inc
     wanted, heads = set().union(*included.values()), _heads(model, owners)
     reasons: Reasons = {}
     for owner in owners:
-        default = None if owner.module in wanted else _default_skip(owner, heads)
+        default = None if owner.module in wanted else _default_skip(owner, heads, mode)
         reasons[owner.module] = BY_USER if owner.module in skipped else obstacles[owner.module] or default
     if mode == "inference":
         _keep_ties(owners, reasons)
@@ -66,17 +67,22 @@ def _obstacle(owner: Owner, mode: str) -> str | None:
 
 
 def _training_obstacle(owner: Owner) -> str | None:
-    if "forward" in vars(owner.module):
+    if getattr(owner.module.forward, "__func__", None) is not type(owner.module).forward:
         return "its forward has been replaced on the instance"
     if not forwards.multiplies_catchably(type(owner.module)):
         return f"{type(owner.module).__name__}.forward multiplies without F.linear or matmul"
+    return _read_by_parent(owner, also_called=False)
+
+
+def _read_by_parent(owner: Owner, also_called: bool) -> str | None:
     for name, parent in zip(owner.names, owner.parents, strict=True):
-        if parent is not None and forwards.bypasses(parent, name.rpartition(".")[2]):
-            return f"its parent, a {type(parent).__name__}, reads the weight directly"
+        child = name.rpartition(".")[2]
+        if parent is not None and forwards.reads_weight(parent, child) and forwards.calls(parent, child) == also_called:
+            return f"its parent, a {type(parent).__name__}, reads the weight directly{' on some paths' * also_called}"
     return None
 
 
-def _default_skip(owner: Owner, heads: set[nn.Module]) -> str | None:
+def _default_skip(owner: Owner, heads: set[nn.Module], mode: str) -> str | None:
     if owner.module in heads:
         return "output head"
     for name, parent in zip(owner.names, owner.parents, strict=True):
@@ -86,13 +92,15 @@ def _default_skip(owner: Owner, heads: set[nn.Module]) -> str | None:
         beside_experts = parent is not None and any("expert" in sibling for sibling in parent._modules)
         if "router" in path or (path[-1] in _ROUTER_NAMES and beside_experts):
             return "mixture-of-experts router"
-    return None
+    return _read_by_parent(owner, also_called=True) if mode == "train" else None
 
 
 def _heads(model: nn.Module, owners: list[Owner]) -> set[nn.Module]:
     """What the model declares as its head, what is tied to an embedding, and what is named and sized like a head."""
-    declared = [getattr(module, "get_output_embeddings", None) for module in model.modules()]
-    heads = {get() for get in declared if callable(get)}
+    heads = set()
+    for declare in (getattr(module, "get_output_embeddings", None) for module in model.modules()):
+        with contextlib.suppress(NotImplementedError):
+            heads |= {declare()} if declare else set()
     tables = [table for owner in owners if isinstance(owner.module, nn.Embedding) for table in owner.matrices()]
     for owner in owners:
         leaf = owner.name.rpartition(".")[2]

@@ -31,9 +31,9 @@ class Owner:
         return is_conv1d(type(self.module))
 
     @property
-    def weight(self) -> nn.Parameter:
-        weight = self.module._parameters["weight"]
-        assert weight is not None
+    def weight(self) -> torch.Tensor:
+        weight = self.module.weight
+        assert isinstance(weight, torch.Tensor)
         return weight
 
     def matrices(self) -> list[nn.Parameter]:

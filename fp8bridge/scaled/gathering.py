@@ -1,10 +1,13 @@
 """Gathering the shards of an FP8 weight: bytes and scales travel, never floats."""
 
+import inspect
+import traceback
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fp8bridge.errors import Error
 from fp8bridge.kernels.formats import FLOAT_DTYPES, WHOLE, Block, Scaled
 from fp8bridge.scaled import blocks
 from fp8bridge.scaled.wrappers import repack, unpack
@@ -15,6 +18,14 @@ PADDED_ROWS = "_fp8bridge_padded_rows"
 Every rank must send that many rows. The five-argument hook is told the size, but lets no scales ride along with a short
 shard, so we use the one-argument hook and have the op table carry the height.
 """
+_GATHERED_DTYPE = "_fp8bridge_gathered_dtype"
+SHARD_NOTES = (PADDED_ROWS, _GATHERED_DTYPE)
+
+
+def called_by_fsdp() -> bool:
+    """Whether FSDP is padding a shard. Its call of `new_zeros` looks like anyone else's."""
+    frames = traceback.walk_stack(inspect.currentframe())
+    return any(frame.f_globals.get("__name__", "").endswith("._fsdp_param") for frame, _ in frames)
 
 
 def to_send(shard: Tensor) -> Scaled:
@@ -32,6 +43,9 @@ def received(shard: Tensor, codes: Tensor, scale: Tensor, sent: tuple[int, Block
 
 
 def fsdp_pre_all_gather(self: Tensor, mesh: object) -> tuple[tuple[Tensor, ...], tuple[int, Block]]:
+    if vars(self).setdefault(_GATHERED_DTYPE, self.dtype) != self.dtype:
+        # Beside FP8 bytes FSDP checks no dtype, and would copy the float parameters into buffers of the old one.
+        raise Error("FSDP cannot change a model's dtype after its first forward. Convert the model before that.")
     codes, scale, block = to_send(self)
     return (codes, scale), (codes.shape[0], block)
 

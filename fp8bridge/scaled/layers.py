@@ -41,7 +41,7 @@ def is_conv1d(cls: type) -> bool:
 def own_forwards(cls: type) -> list[Callable[..., Any]]:
     """The `forward` methods that subclasses put before the plain linear one."""
     forwards = [(base, vars(base)["forward"]) for base in cls.__mro__ if "forward" in vars(base)]
-    libraries = ("torch.nn.modules.", "torchao.float8.float8_linear", "transformers.pytorch_utils")
+    libraries = ("torch.nn.modules.", "torchao.float8.float8_linear", "transformers.pytorch_utils", __name__)
     return [forward for base, forward in forwards if not base.__module__.startswith(libraries)]
 
 
@@ -54,6 +54,7 @@ def convert(module: nn.Module, layer: type, recipe: TrainingRecipe) -> None:
     else:
         cls = _converted_class(cls, layer)
     module.__class__ = cls
+    vars(module).pop("forward", None)  # Accelerate leaves the old bound method behind when it removes a hook
     vars(module)["fp8_recipe"] = recipe
 
 

@@ -74,15 +74,14 @@ def _reshaped(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     return tensor if tuple(shape) == tensor.shape else WRAPPERS[type(tensor)].reshape(tensor, shape)
 
 
-def _keep_padding(out: Tensor, source: Tensor) -> Tensor:
-    if hasattr(source, PADDED_ROWS):
-        setattr(out, PADDED_ROWS, getattr(source, PADDED_ROWS))
+def _keep_notes(out: Tensor, source: Tensor) -> Tensor:
+    vars(out).update({name: vars(source)[name] for name in gathering.SHARD_NOTES if name in vars(source)})
     return out
 
 
 def _map_parts(tensor: Tensor, change: Callable[[Tensor], Tensor], dtype: torch.dtype | None = None) -> Tensor:
     codes, scale, block = unpack(tensor)
-    return _keep_padding(
+    return _keep_notes(
         _reshaped(repack(Scaled(change(codes), change(scale), block), tensor, dtype), tensor.shape), tensor
     )
 
@@ -112,12 +111,11 @@ def _convert(func: Any, tensor: Tensor, dtype: torch.dtype | None = None, **opti
 
 @_implements("new_zeros new_empty")
 def _new_zeros(func: Any, tensor: Tensor, size: Sequence[int], **options: Any) -> Any:
-    """FSDP's padded buffer for a shard. Anything else that is asked for is a plain tensor."""
+    """FSDP's padded buffer for a shard. Anyone else wants a float tensor, for a state or a sum, and gets one."""
     matrix, dtype = unpack(tensor), options.get("dtype") or tensor.dtype
-    elsewhere = options.get("device") not in (None, tensor.device)
-    if len(size) != 2 or size[1] != matrix.codes.shape[1] or dtype != tensor.dtype or elsewhere:
+    if len(size) != 2 or not gathering.called_by_fsdp():
         return func(matrix.scale, size, **options | {"dtype": dtype})
-    out = repack(blocks.zeros(matrix, size[0], size[1]), tensor)
+    out = _keep_notes(repack(blocks.zeros(matrix, size[0], size[1]), tensor), tensor)
     setattr(out, PADDED_ROWS, size[0])
     return out
 
@@ -134,15 +132,27 @@ def _view(func: Any, tensor: Tensor, *args: Any) -> Tensor:
     return _reshaped(_alias(aten.alias.default, tensor), func(torch.empty(tensor.shape, device="meta"), *args).shape)
 
 
+@_implements("expand")
+def _expand(func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """A real broadcast cannot be written to, so a float copy will do."""
+    shape = func(torch.empty(tensor.shape, device="meta"), *args, **kwargs).shape
+    return (
+        _view(aten.view.default, tensor, shape)
+        if shape.numel() == tensor.numel()
+        else dequantized(tensor).expand(shape)
+    )
+
+
 @_implements("slice")
 def _slice(
     func: Any, tensor: Tensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
 ) -> Tensor:
     matrix = _matrix(func, tensor)
     start, end, _ = slice(start, end).indices(tensor.shape[dim])
-    writes.remember_origin(matrix)
-    out = repack(blocks.cut(matrix, dim % 2, start, max(start, end), step), tensor)
-    return _keep_padding(out, tensor) if dim % 2 == 0 and start == 0 else out
+    part = blocks.cut(matrix, dim % 2, start, max(start, end), step)
+    writes.remember_slice(matrix, part)
+    out = repack(part, tensor)
+    return _keep_notes(out, tensor) if dim % 2 == 0 and start == 0 else out
 
 
 @_implements("select")

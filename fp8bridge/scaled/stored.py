@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
+from torch.autograd import forward_ad
 
 from fp8bridge import kernels
 from fp8bridge.errors import Error
+from fp8bridge.kernels.formats import Scaled
 from fp8bridge.scaled.activations import as_tokens, shaped_like
 from fp8bridge.scaled.wrappers import WRAPPERS, dequantized, is_fp8, unpack
 
@@ -22,9 +23,14 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, transposed
         out = linear(input, weight, None, transposed)
         return out + bias.to(out.dtype)
     tokens = as_tokens(input)
-    if torch.is_grad_enabled() and any(part is not None and part.requires_grad for part in (tokens, weight, bias)):
-        return shaped_like(_FrozenLinear.apply(tokens, weight, bias, transposed), input)  # type: ignore[no-untyped-call]
-    return shaped_like(WRAPPERS[type(weight)].multiply(tokens, weight, transposed, bias), input)
+    differentiated = torch.is_grad_enabled() and (
+        tokens.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
+    )
+    if differentiated or forward_ad._current_level >= 0:
+        out = _FrozenLinear.apply(tokens, weight, bias, transposed)  # type: ignore[no-untyped-call]
+    else:
+        out = WRAPPERS[type(weight)].multiply(tokens, weight, transposed, bias)
+    return shaped_like(out, input)
 
 
 class _FrozenLinear(torch.autograd.Function):
@@ -32,12 +38,13 @@ class _FrozenLinear(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
-        ctx.save_for_backward(weight)
+        # Its parts, because Module.to cannot swap a parameter that a graph still holds.
+        codes, scale, ctx.block = unpack(weight)
+        ctx.save_for_backward(codes, scale)
         ctx.transposed = transposed
         return WRAPPERS[type(weight)].multiply(x, weight, transposed, bias)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         for_input, for_weight, for_bias, _ = ctx.needs_input_grad
         if for_weight:
@@ -47,7 +54,8 @@ class _FrozenLinear(torch.autograd.Function):
             )
         grad_x = None
         if for_input:
-            weight = kernels.dequantize(unpack(ctx.saved_tensors[0]), grad.dtype)
+            codes, scale = ctx.saved_tensors
+            weight = kernels.dequantize(Scaled(codes, scale, ctx.block), grad.dtype)
             grad_x = grad @ (weight.t() if ctx.transposed else weight)
         return grad_x, None, grad.sum(0) if for_bias else None, None
 

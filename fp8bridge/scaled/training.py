@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from fp8bridge import kernels
 from fp8bridge.errors import Error
@@ -38,8 +37,9 @@ class _Linear(torch.autograd.Function):
         return _multiply(recipe.output, x8, weight8, x, weight, bias, x.dtype)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            raise Error("A layer that trains in FP8 has no second derivative (create_graph=True). Pass it in skip=.")
         weight, x, x_codes, x_scale, weight_codes, weight_scale = ctx.saved_tensors
         _, to_input, to_weight = ctx.recipe
         for_input, for_weight, for_bias = ctx.needs_input_grad[:3]

@@ -1,79 +1,101 @@
 """Writing into an FP8 tensor, which may be a slice that shares its scales with the rest of a larger one."""
 
+import weakref
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fp8bridge import kernels
 from fp8bridge.kernels.formats import Block, Scaled, element_scales
 from fp8bridge.scaled import blocks
-from fp8bridge.scaled.wrappers import WRAPPERS, Wrapper, dequantized, is_fp8, unpack
+from fp8bridge.scaled.wrappers import WRAPPERS, dequantized, is_fp8, unpack
+
+_Geometry = tuple[torch.Size, tuple[int, ...], int]
+
+
+class _RefinedSlice(NamedTuple):
+    """A slice that holds copies of its scales, which every write must bring up to date."""
+
+    codes: _Geometry
+    scale: _Geometry
+    scale_storage: "weakref.ref[UntypedStorage]"
+    block: Block
 
 
 class _Origin(NamedTuple):
-    geometry: tuple[torch.Size, tuple[int, ...], int]
+    codes: _Geometry
     scale: Tensor
     block: Block
+    refined: list[_RefinedSlice]
 
 
 # Keyed by the codes' storage, which every view shares and no clone or pickle takes along.
 _origins = WeakIdKeyDictionary()
 
 
-def remember_origin(matrix: Scaled) -> None:
-    """Call before slicing a matrix."""
-    if type(matrix.codes) is Tensor:
-        _origins.setdefault(
-            matrix.codes.untyped_storage(), _Origin(_geometry(matrix.codes), matrix.scale, matrix.block)
+def remember_slice(matrix: Scaled, part: Scaled) -> None:
+    if type(matrix.codes) is not Tensor:
+        return
+    origin = _origins.setdefault(matrix.codes.untyped_storage(), _Origin(_geometry(matrix.codes), *matrix[1:], []))
+    storage = part.scale.untyped_storage()
+    if storage is not matrix.scale.untyped_storage() and part.codes.numel():
+        origin.refined[:] = [alive for alive in origin.refined if alive.scale_storage() is not None]
+        origin.refined.append(
+            _RefinedSlice(_geometry(part.codes), _geometry(part.scale), weakref.ref(storage), part.block)
         )
 
 
 def write(target: Tensor, source: Tensor) -> None:
-    wrapper, matrix = WRAPPERS[type(target)], unpack(target)
+    matrix = unpack(target)
     if matrix.codes.numel() == 0 or matrix.codes.is_meta:
         return
-    whole = _sharing_scales(matrix)
-    if whole is None and is_fp8(source):
-        new = unpack(source)
-        same_form = (new.codes.shape, new.codes.dtype, source.shape) == (
-            matrix.codes.shape,
-            matrix.codes.dtype,
-            target.shape,
-        )
-        if same_form and blocks.can_refine(new, matrix.block):
-            return _overwrite(matrix, blocks.refine(new, matrix.block))
-    values = dequantized(source, torch.float32) if is_fp8(source) else source.to(target.dtype)
-    values = values.to(matrix.codes.device).expand(target.shape).reshape(matrix.codes.shape)
-    if whole is None:
-        _overwrite(matrix, kernels.quantize(values, wrapper.weight_cast(matrix)))
+    origin = _origins.get(matrix.codes.untyped_storage()) if type(matrix.codes) is Tensor else None
+    whole = matrix if origin is None else Scaled(matrix.codes.as_strided(*origin.codes), origin.scale, origin.block)
+    owns_scales = origin is None or _owns_scales(matrix, whole)
+    new = unpack(source) if is_fp8(source) and source.shape == target.shape else None
+    if owns_scales and new is not None and _fits(new, matrix):
+        _overwrite(matrix, blocks.refine(new, matrix.block))
     else:
-        _write_part(wrapper, whole, matrix, values)
+        values = dequantized(source, torch.float32) if is_fp8(source) else source.to(target.dtype)
+        values = values.to(matrix.codes.device).expand(target.shape).reshape(matrix.codes.shape)
+        if not owns_scales:
+            floats = _laid_out_like(whole, kernels.dequantize(whole, torch.float32))
+            floats.as_strided(*_geometry(matrix.codes)).copy_(values)
+            matrix, values = whole, floats
+        _overwrite(matrix, kernels.quantize(values, WRAPPERS[type(target)].weight_cast(matrix)))
+    if origin is not None:
+        _update_copies(whole, origin.refined)
 
 
-def _sharing_scales(part: Scaled) -> Scaled | None:
-    """The matrix that `part` was cut from, if it would notice a change to the scales of `part` alone."""
-    origin = _origins.get(part.codes.untyped_storage()) if type(part.codes) is Tensor else None
-    if origin is None:
-        return None
-    whole = Scaled(part.codes.as_strided(*origin.geometry), origin.scale, origin.block)
-    same_scales = part.scale.untyped_storage() is whole.scale.untyped_storage()
+def _owns_scales(part: Scaled, whole: Scaled) -> bool:
+    """Whether the rest of the matrix is safe from a change to the scales of `part`."""
+    if part.scale.untyped_storage() is not whole.scale.untyped_storage():
+        return False
     # Zero codes do not mind their scale, which is how FSDP's padding takes a shard exactly.
-    if same_scales and (whole.codes.numel() == part.codes.numel() or _nonzero(whole) == _nonzero(part)):
-        return None
-    return whole
+    return whole.codes.numel() == part.codes.numel() or _nonzero(whole) == _nonzero(part)
 
 
-def _write_part(wrapper: Wrapper, whole: Scaled, part: Scaled, values: Tensor) -> None:
-    floats = values.new_empty(whole.codes.untyped_storage().nbytes(), dtype=torch.float32)
-    all_floats, part_floats = floats.as_strided(*_geometry(whole.codes)), floats.as_strided(*_geometry(part.codes))
-    all_floats.copy_(kernels.dequantize(whole, torch.float32))
-    part_floats.copy_(values)
-    _overwrite(whole, kernels.quantize(all_floats, wrapper.weight_cast(whole)))
-    # A refined slice holds copies of its scales.
-    all_floats.copy_(element_scales(whole.scale, whole.block, whole.codes.shape))
-    part.scale.copy_(part_floats[:: part.block[0] or part.codes.shape[0], :: part.block[1] or part.codes.shape[1]])
+def _fits(new: Scaled, matrix: Scaled) -> bool:
+    same_form = (new.codes.shape, new.codes.dtype) == (matrix.codes.shape, matrix.codes.dtype)
+    return same_form and blocks.can_refine(new, matrix.block)
+
+
+def _update_copies(whole: Scaled, slices: list[_RefinedSlice]) -> None:
+    alive = [(part, storage) for part in slices if (storage := part.scale_storage()) is not None]
+    if alive:
+        scales = _laid_out_like(whole, element_scales(whole.scale, whole.block, whole.codes.shape))
+        for part, storage in alive:
+            (rows, columns), (size, stride, offset) = part.codes[0], part.scale
+            corners = scales.as_strided(*part.codes)[:: part.block[0] or rows, :: part.block[1] or columns]
+            whole.scale.new_empty(0).set_(storage, offset, size, stride).copy_(corners)
+
+
+def _laid_out_like(matrix: Scaled, values: Tensor) -> Tensor:
+    """Floats at the same offsets as the codes, so that the geometry of any slice of the codes applies to them."""
+    buffer = values.new_empty(matrix.codes.untyped_storage().nbytes())
+    return buffer.as_strided(*_geometry(matrix.codes)).copy_(values)
 
 
 def _overwrite(matrix: Scaled, new: Scaled) -> None:
@@ -85,5 +107,5 @@ def _nonzero(matrix: Scaled) -> int:
     return int(matrix.codes.view(torch.uint8).count_nonzero())
 
 
-def _geometry(codes: Tensor) -> tuple[torch.Size, tuple[int, ...], int]:
+def _geometry(codes: Tensor) -> _Geometry:
     return codes.shape, codes.stride(), int(codes.storage_offset())

@@ -1,0 +1,31 @@
+"""The regression matrix: `nox` runs every stack, `nox -s 2025-05` one, and `nox -t ci` those that CI runs."""
+
+import sys
+from pathlib import Path
+
+import nox
+
+sys.path.insert(0, str(Path(__file__).parent))
+from stacks import ON_CONDA_FORGE, STACKS, requirements
+
+nox.options.reuse_venv = "yes"
+
+
+def define(name):
+    old = name in ON_CONDA_FORGE
+
+    @nox.session(
+        name=name,
+        python="3.12" if old else None,
+        venv_backend="micromamba|mamba|conda|venv" if old else "venv",
+        tags=["ci"] if old else [],
+    )
+    def stack(session):
+        if session.venv_backend != "venv":
+            session.conda_install(f"pytorch={STACKS[name][0]}=cpu*", channel="conda-forge")
+        session.install(*requirements(name), "numpy", "pytest", "-e", ".")
+        session.run("python", "-m", "pytest", "--stack", name, *(session.posargs or ["tests/upstream"]))
+
+
+for name in STACKS:
+    define(name)
