@@ -8,12 +8,13 @@ from fp8bridge.adapters.protocol import Adapter, Scheme
 from fp8bridge.errors import Error
 from fp8bridge.parallel.dtensors import local_part
 
-NAMES = ("native", "torchao")
+_MODULES = {"native": "native", "torchao": "torchao.backend"}
+NAMES = tuple(_MODULES)
 
 
 def load(name: str) -> Adapter:
     try:
-        adapter: Adapter = importlib.import_module(f"{__name__}.{name}").ADAPTER
+        adapter: Adapter = importlib.import_module(f"{__name__}.{_MODULES[name]}").ADAPTER
     except ImportError as error:
         raise Error(
             f"backend='{name}' needs a package that is missing or too old ({error}). "

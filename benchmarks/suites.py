@@ -5,12 +5,15 @@ import dataclasses
 import importlib.util
 import itertools
 import statistics
+from unittest import mock
 
 import torch
 from timing import DEVICE, ON_GPU, as_graph, paired, peak_megabytes, read_bandwidth, speedup
 from torch import nn
 
 import fp8bridge
+from fp8bridge import patches
+from fp8bridge.kernels import devices
 
 DTYPE = torch.bfloat16 if ON_GPU else torch.float32
 DENSE = "bf16" if ON_GPU else "fp32"
@@ -24,7 +27,6 @@ def ours(model, **options):
 
 
 def torchao_stored(model, recipe="weight_only"):
-    """torchao set up by hand, and run without the patches that `prepare` leaves on."""
     import torchao.quantization as q
 
     config = q.Float8WeightOnlyConfig(set_inductor_config=False)
@@ -44,15 +46,12 @@ def torchao_trained(model, recipe):
 
 
 def patched(step, on):
-    """torchao's patches are global, so each step sets them as it needs them."""
-    from fp8bridge import patches
-    from fp8bridge.patches import ledger
+    """torchao's patches are global, so they are set before each timing."""
 
     def run():
-        for patch in patches.REGISTRY:
-            ledger.apply(patch) if on else ledger.undo(patch)
         step()
 
+    run.set_up = lambda: (patches.enable if on else patches.disable)(patches.for_stored_weights("torchao"))
     return run
 
 
@@ -183,10 +182,6 @@ class FeedForward(nn.Module):
 
 def compiled(quick):
     """Our ops are opaque to the compiler, which could fuse plain torch code with its neighbours."""
-    from unittest import mock
-
-    from fp8bridge.kernels import devices
-
     yield (
         "A Llama feed-forward block under torch.compile",
         ["work", "rows", "ms", f"vs {DENSE} compiled", "vs our recipe in plain torch", "vs torchao compiled"],

@@ -34,6 +34,7 @@ def speedup(samples, name, over):
 
 def as_graph(step):
     """Replays a step as a CUDA graph, which leaves out the host's time."""
+    _set_up(step)
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
@@ -66,6 +67,11 @@ def read_bandwidth():
     return block.nbytes / min(paired({"read": block.sum})["read"])
 
 
+def _set_up(step):
+    if hasattr(step, "set_up"):
+        step.set_up()
+
+
 def _held(tensor):
     parts = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else None
     return tensor.nbytes if parts is None else sum(getattr(tensor, name).nbytes for name in parts)
@@ -73,6 +79,7 @@ def _held(tensor):
 
 def _seconds(step, repeats):
     synchronize = torch.cuda.synchronize if ON_GPU else lambda: None
+    _set_up(step)
     synchronize()
     start = time.perf_counter()
     for _ in range(repeats):

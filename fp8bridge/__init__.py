@@ -1,7 +1,8 @@
 """FP8 training and inference for PyTorch models."""
 
 from fp8bridge.errors import Error
+from fp8bridge.patches import patch, unpatch
 from fp8bridge.preparing import prepare
 from fp8bridge.reporting import report
 
-__all__ = ["Error", "prepare", "report"]
+__all__ = ["Error", "patch", "prepare", "report", "unpatch"]

@@ -65,17 +65,17 @@ def prepare(
 
 def _apply(model: nn.Module, plan: Plan, mesh: DeviceMesh | None) -> None:
     adapter = adapters.load(plan.scheme.backend)
+    need = patches.Need(plan.patches) if plan.patches else None
     carried = [(owner, marks.scheme_of(owner.module) or plan.scheme) for owner in plan.convert + plan.adopt]
     if plan.scheme.mode == "train":
         for owner, scheme in carried:
             adapter.convert(owner.module, scheme)
     else:
-        patches.apply(plan.scheme.backend)
         _store_weights(model, plan)
         for owner in plan.adopt:
             adapter.adopt(dtensors.local_part(owner.weight))
     for owner, scheme in carried:
-        marks.leave(owner.module, scheme)
+        marks.leave(owner.module, scheme, need)
     for owner, reason in plan.skipped:
         marks.leave(owner.module, reason)
     _close_fast_paths(model, {owner.module for owner, _ in carried})

@@ -1,19 +1,117 @@
-"""Repairs to upstream packages: one file per defect, grouped by package."""
+"""Repairs to upstream packages: one file per defect, grouped by package.
 
+A patch edits only class attributes, and helpers that upstream looks up at each call. It never replaces a public
+function, so a name that a script has already taken with `from x import y` gets the repair too.
+"""
+
+import gc
+import os
 import warnings
+import weakref
+from collections.abc import Iterable
+from typing import Any
 
-from fp8bridge.errors import Fp8Warning
-from fp8bridge.patches import ledger
-from fp8bridge.patches.torchao import fsdp_hooks, tensor_ops, zero_amax
+import wrapt
 
-REGISTRY = (tensor_ops.PATCH, fsdp_hooks.PATCH, zero_amax.PATCH)
+from fp8bridge.errors import Error, Fp8Warning
+from fp8bridge.patches import ddp_broadcast, ledger, peft_lora
+from fp8bridge.patches.ledger import Patch
+from fp8bridge.patches.torchao import (
+    all_gather,
+    device_check,
+    double_cast,
+    fsdp_hooks,
+    offloading,
+    safe_globals,
+    stale_scale,
+    tensor_ops,
+    ties,
+    token_count,
+    training_ops,
+    zero_amax,
+)
+
+_ESSENTIAL = (tensor_ops.PATCH, fsdp_hooks.PATCH, zero_amax.PATCH)
+_FOR_STORED_WEIGHTS = (*_ESSENTIAL, offloading.PATCH, peft_lora.PATCH, ddp_broadcast.PATCH)
+REGISTRY = {
+    each.name: each
+    for each in (
+        *_FOR_STORED_WEIGHTS,
+        *(
+            m.PATCH
+            for m in (device_check, safe_globals, all_gather, stale_scale, ties, double_cast, token_count, training_ops)
+        ),
+    )
+}
+
+_wanted: set[str] = set()
+_needs: "weakref.WeakSet[Need]" = weakref.WeakSet()
 
 
-def apply(package: str) -> None:
-    for patch in REGISTRY:
-        if patch.package == package:
-            try:
-                ledger.apply(patch)
-            except (AttributeError, ImportError) as error:
-                message = f"Patch {patch.name} does not fit the installed {package}, and stays off: {error}"
-                warnings.warn(message, Fp8Warning, stacklevel=2)
+def patch() -> None:
+    """Repairs the FP8 support of torchao and of what it works with: now if they are imported, else when they are.
+
+    `FP8BRIDGE_DISABLE=name,name` leaves patches out.
+    """
+    if unknown := sorted(_disabled() - REGISTRY.keys()):
+        message = f"FP8BRIDGE_DISABLE names no patch {unknown[0]!r}. Choose from {', '.join(REGISTRY)}."
+        warnings.warn(message, Fp8Warning, stacklevel=2)
+    enable(REGISTRY)
+
+
+def unpatch() -> None:
+    """Gives upstream its own objects back."""
+    if _needs:
+        gc.collect()  # a model that was dropped may still sit in a reference cycle
+    if _needs:
+        names = ", ".join(sorted({name for need in _needs for name in need.names}))
+        raise Error(f"A model that prepare() converted is still alive, and needs {names}. Delete it first.")
+    disable(REGISTRY)
+
+
+def enable(names: Iterable[str]) -> None:
+    for name in names:
+        if name not in _wanted and name not in _disabled():
+            _wanted.add(name)
+            wrapt.register_post_import_hook(lambda _, name=name: _apply(REGISTRY[name]), REGISTRY[name].module)
+
+
+def disable(names: Iterable[str]) -> None:
+    for name in reversed(list(names)):
+        _wanted.discard(name)
+        ledger.undo(REGISTRY[name])
+
+
+def for_stored_weights(backend: str) -> tuple[str, ...]:
+    """The patches that a backend's FP8 weights need."""
+    if backend != "torchao":
+        return ()
+    if missing := [each.name for each in _ESSENTIAL if each.name in _disabled()]:
+        raise Error(f"backend='torchao' needs the patch {missing[0]}. Take it out of FP8BRIDGE_DISABLE.")
+    return tuple(each.name for each in _FOR_STORED_WEIGHTS)
+
+
+class Need:
+    """Switches patches on, and keeps `unpatch` from them while it, a copy or an unpickled one lives."""
+
+    def __init__(self, names: tuple[str, ...]) -> None:
+        self.names = names
+        _needs.add(self)
+        enable(name for name in names if name in REGISTRY)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Need, (self.names,)
+
+
+def _disabled() -> set[str]:
+    return set(os.environ.get("FP8BRIDGE_DISABLE", "").replace(",", " ").split())
+
+
+def _apply(chosen: Patch) -> None:
+    if chosen.name not in _wanted:
+        return
+    try:
+        ledger.apply(chosen)
+    except Exception as error:  # this runs inside the user's import, which an unknown version must not break
+        message = f"Patch {chosen.name} does not fit the installed {chosen.package}, and stays off: {error!r}"
+        warnings.warn(message, Fp8Warning, stacklevel=2)

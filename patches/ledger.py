@@ -14,11 +14,15 @@ class Edit(NamedTuple):
 @dataclass(frozen=True)
 class Patch:
     name: str
-    package: str
+    module: str  # the patch applies once this has been imported
     error: str  # what users see without the patch
     report_url: str | None
     has_defect: Callable[[], bool]  # judged by structure, with no process group, CUDA or RNG
     edits: Callable[[], list[Edit]]
+
+    @property
+    def package(self) -> str:
+        return self.module.partition(".")[0]
 
 
 _ABSENT = object()
@@ -33,6 +37,10 @@ def apply(patch: Patch) -> None:
     _originals[patch.name] = [edit._replace(value=vars(edit.owner).get(edit.attribute, _ABSENT)) for edit in edits]
     for edit in edits:
         setattr(*edit)
+
+
+def is_on(patch: Patch) -> bool:
+    return patch.name in _originals
 
 
 def undo(patch: Patch) -> None:

@@ -11,7 +11,6 @@ from support import SMOLLM, TRAINED, held_bytes, label, llama
 
 import fp8bridge
 from fp8bridge import patches
-from fp8bridge.patches import ledger
 
 transformers = pytest.importorskip("transformers")
 TEXT = (Path(__file__).parents[1] / "examples" / "sample.txt").read_text(encoding="utf-8")
@@ -27,8 +26,7 @@ def test_smollm_is_as_good_as_with_torchao_alone():
     def perplexity(model):
         return math.exp(model(ids, labels=ids).loss)
 
-    for patch in patches.REGISTRY:
-        ledger.undo(patch)
+    patches.disable(patches.REGISTRY)
     quantize_((upstream := copy.deepcopy(reference)).model, Float8WeightOnlyConfig(set_inductor_config=False))
     want = perplexity(upstream)
     assert 1.001 < want / perplexity(reference) < 1.05

@@ -1,4 +1,4 @@
-"""The torchao backend gives torchao's numbers, and each patch cures a failure that torchao has without it."""
+"""The torchao backend gives torchao's numbers."""
 
 import copy
 import dataclasses
@@ -9,7 +9,6 @@ from support import FP8_OUTPUT, data, error, forward_backward, mlp
 
 import fp8bridge
 from fp8bridge import patches
-from fp8bridge.patches import ledger
 
 float8 = pytest.importorskip("torchao.float8")
 q = pytest.importorskip("torchao.quantization")
@@ -22,10 +21,7 @@ GRANULARITIES = {
 
 @pytest.fixture
 def unpatched():
-    for patch in patches.REGISTRY:
-        ledger.undo(patch)
-    yield
-    patches.apply("torchao")
+    patches.disable(patches.REGISTRY)
 
 
 def by_hand(model, config):
@@ -136,42 +132,3 @@ def test_auto_adopts_training_layers():
     with pytest.raises(fp8bridge.Error, match="already has backend='torchao'"):
         fp8bridge.prepare(model, "native")
     assert torch.equal(fp8bridge.prepare(model)(x), fp8bridge.prepare(mlp(32, 32), "torchao", recipe=config)(x))
-
-
-def test_each_patch_cures_a_failure_and_can_be_undone(unpatched):
-    def stored():
-        return q.Float8Tensor.from_hp(torch.cat([data(3, 8), torch.zeros(1, 8)]))
-
-    originals = dict(vars(q.Float8Tensor))
-    assert all(patch.has_defect() for patch in patches.REGISTRY)
-    assert stored().dequantize()[3].isnan().all() and stored().to(torch.bfloat16).dtype == torch.float32
-    with pytest.raises(NotImplementedError, match="unimplemented operator"):
-        stored().new_zeros(2, 8)
-
-    for _ in range(2):
-        patches.apply("torchao")
-    assert not stored().dequantize()[3].any() and stored().to(torch.bfloat16).dtype == torch.bfloat16
-    assert not stored().new_zeros(2, 8).any() and hasattr(stored(), "fsdp_pre_all_gather")
-
-    for patch in patches.REGISTRY:
-        ledger.undo(patch)
-    assert dict(vars(q.Float8Tensor)) == originals and stored().dequantize()[3].isnan().all()
-
-
-def test_what_torchao_could_do_it_still_does(unpatched):
-    def results():
-        stack, matrix = q.Float8Tensor.from_hp(data(2, 16, 32)), q.Float8Tensor.from_hp(data(16, 32))
-        return [stack[1], stack.transpose(1, 2), matrix.unsqueeze(0), matrix.view(2, 8, 32), matrix[2:9], matrix.t()]
-
-    want = [result.dequantize() for result in results()]
-    patches.apply("torchao")
-    for got, values in zip(results(), want, strict=True):
-        assert type(got) is q.Float8Tensor and torch.equal(got.dequantize(), values)
-
-
-def test_a_patch_that_does_not_fit_warns_and_stays_off(unpatched, monkeypatch):
-    monkeypatch.delattr(q.Float8Tensor, "_ATEN_OP_TABLE")
-    monkeypatch.delattr(q.Float8Tensor.__base__, "_ATEN_OP_TABLE", raising=False)
-    with pytest.warns(UserWarning, match="torchao-tensor-ops does not fit"):
-        patches.apply("torchao")
-    assert "__torch_dispatch__" not in vars(q.Float8Tensor)

@@ -10,6 +10,7 @@ from torchao.float8.float8_linear import Float8Linear, matmul_with_hp_or_float8_
 from torchao.float8.float8_utils import EPS
 
 from fp8bridge.adapters.protocol import Scheme, check_recipe
+from fp8bridge.adapters.torchao.weights import NO_FP8_CORES
 from fp8bridge.errors import Error
 from fp8bridge.kernels import devices
 from fp8bridge.kernels.formats import ALIGNMENT, PER_ROW, PER_TENSOR, POWER_OF_TWO, RECIPROCAL, Cast
@@ -18,7 +19,6 @@ from fp8bridge.scaled.activations import as_tokens, shaped_like
 from fp8bridge.scaled.recipes import Product, TrainingRecipe
 
 RECIPES = ("tensorwise", "rowwise")
-NO_FP8_CORES = "torchao's kernels need an NVIDIA GPU from sm89 on"
 
 
 def resolve(recipe: Any) -> Scheme:
@@ -40,7 +40,7 @@ def obstacle(config: Any, device: torch.device) -> str | None:
 
 def convert(module: nn.Module, config: Any) -> None:
     layers.convert(module, TorchaoLayer, as_recipe(config))
-    # Whatever torchao's own conversion adds to a Linear. It also steers the compiler around a Triton bug that gives NaN.
+    # Takes whatever torchao's conversion adds to a Linear. It also steers the compiler around a Triton bug.
     plain = nn.Linear(1, 1, device="meta")
     converted = convert_to_float8_training(plain, config=config)
     vars(module).update({name: value for name, value in vars(converted).items() if name not in vars(plain)})

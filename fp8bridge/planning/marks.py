@@ -8,9 +8,11 @@ from fp8bridge.adapters.protocol import Scheme
 _MARK = "_fp8bridge"
 
 
-def leave(module: nn.Module, decision: Scheme | str) -> None:
-    """A scheme for a converted layer, the reason for a skipped one."""
+def leave(module: nn.Module, decision: Scheme | str, need: object = None) -> None:
+    """A scheme for a converted layer, the reason for a skipped one. `need` keeps its patches on while it lives."""
     vars(module)[_MARK] = decision
+    if need is not None:
+        vars(module)[f"{_MARK}_need"] = need
 
 
 def is_marked(module: nn.Module) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fp8bridge import adapters
+from fp8bridge import adapters, patches
 from fp8bridge.adapters.protocol import DEFAULT_RECIPES, Scheme
 from fp8bridge.errors import Error, Fp8Warning
 from fp8bridge.parallel import dtensors, fsdp, meshes
@@ -27,6 +27,7 @@ class Plan:
     kept: list[Owner] = field(default_factory=list)  # already in FP8, by an earlier prepare
     skipped: list[tuple[Owner, str]] = field(default_factory=list)
     fsdp_options: dict[str, Any] | None = None  # None: nothing to shard
+    patches: tuple[str, ...] = ()
     warnings: list[str] = field(default_factory=list)
 
     @property
@@ -87,6 +88,8 @@ def _make(model: nn.Module, request: Request) -> Plan:
             options = {} if request.fsdp in (None, True) else request.fsdp
             plan.fsdp_options = fsdp.plan(model, request.mesh, dict(options), plan.scheme.mode == "inference")
     _check_kernels(plan, request)
+    if plan.scheme.mode == "inference":
+        plan.patches = patches.for_stored_weights(plan.scheme.backend)
     # As part of the plan, because warnings may have been turned into errors, and on some ranks only.
     for message in plan.warnings:
         warnings.warn(message, Fp8Warning, stacklevel=4)

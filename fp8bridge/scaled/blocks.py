@@ -57,6 +57,11 @@ def shard_block(block: Block, rows: int) -> Block:
     return WHOLE if block[0] == WHOLE else math.gcd(block[0], rows), block[1]
 
 
+def for_chunks(matrix: Scaled, dim: int, size: int) -> Scaled:
+    """Refined so that no chunk of `size` along `dim` cuts a block."""
+    return refine(matrix, shard_block(matrix.block[::-1], size)[::-1] if dim else shard_block(matrix.block, size))
+
+
 def zeros(like: Scaled, rows: int, columns: int) -> Scaled:
     block = shard_block(like.block, rows)
     codes = like.codes.new_zeros((rows, columns), dtype=torch.uint8).view(like.codes.dtype)

@@ -1,7 +1,8 @@
-"""Gathering the shards of an FP8 weight: bytes and scales travel, never floats."""
+"""Sending an FP8 weight between ranks: bytes and scales travel, never floats."""
 
 import inspect
 import traceback
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -40,6 +41,23 @@ def received(shard: Tensor, codes: Tensor, scale: Tensor, sent: tuple[int, Block
         # Each shard keeps its own scale. They are equal unless new values were loaded into the shards.
         block = (rows, block[1])
     return repack(Scaled(codes.view(unpack(shard).codes.dtype), scale, block), shard, dtype)
+
+
+def raw_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """Views of the codes and scales, in dtypes that every process group takes."""
+    codes, scale, _ = unpack(tensor)
+    return codes.view(torch.uint8), scale
+
+
+def receive(target: Tensor, sources: Sequence[Tensor], exchange: Callable[[Tensor, list[Tensor]], Any]) -> Any:
+    """Runs a collective that fills `target`, once for the codes and once for the scales. Returns the finished work."""
+    for index, part in enumerate(raw_parts(target)):
+        buffer = part.contiguous()
+        work = exchange(buffer, [raw_parts(source)[index].contiguous() for source in sources])
+        if work is not None:
+            work.wait()
+        part.copy_(buffer)
+    return work
 
 
 def fsdp_pre_all_gather(self: Tensor, mesh: object) -> tuple[tuple[Tensor, ...], tuple[int, Block]]:

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from fp8bridge import kernels
 from fp8bridge.errors import Error
 from fp8bridge.kernels.formats import FLOAT_DTYPES, Scaled
 from fp8bridge.scaled import blocks, gathering, stored, writes
@@ -26,7 +25,7 @@ _TABLE: dict[str, Handler] = {}
 class UnsupportedOpError(Error, NotImplementedError):
     def __init__(self, what: object) -> None:
         super().__init__(
-            f"{what} is not supported on a weight stored in FP8. Call .dequantize() on the weight first, "
+            f"{what} is not supported on an FP8 tensor. Call .dequantize() on it first, "
             "or pass its layer to prepare() in skip=."
         )
 
@@ -165,6 +164,12 @@ def _select(func: Any, tensor: Tensor, dim: int, index: int) -> Tensor:
 @_implements("split.Tensor split_with_sizes")
 def _split(func: Any, tensor: Tensor, sizes: int | Sequence[int], dim: int = 0) -> list[Tensor]:
     parts, start = [], 0
+    if isinstance(sizes, int) and sizes < tensor.shape[dim]:
+        # Equal chunks get equal blocks, so that ranks can exchange them.
+        matrix = _matrix(func, tensor)
+        refined = blocks.for_chunks(matrix, dim % 2, sizes)
+        writes.remember_slice(matrix, refined)
+        tensor = repack(refined, tensor)
     for part in func(torch.empty(tensor.shape, device="meta"), sizes, dim):
         parts.append(_slice(func, tensor, dim, start, start + part.shape[dim]))
         start += part.shape[dim]
@@ -193,15 +198,30 @@ def _cat(func: Any, tensors: Sequence[Tensor], dim: int = 0) -> Any:
 
 @_implements("constant_pad_nd")
 def _pad(func: Any, tensor: Tensor, margins: Sequence[int], value: float = 0) -> Any:
-    if value or len(margins) != 4 or any(margins[:3]) or margins[3] < 0:
+    left, right, top, bottom = (*margins, 0, 0)[:4]
+    if (
+        value
+        or left
+        or top
+        or min(right, bottom) < 0
+        or (right and bottom)
+        or unpack(tensor).codes.shape != tensor.shape
+    ):
         return _on_values(func, tensor, margins, value)
-    return repack(blocks.pad_rows(_matrix(func, tensor), tensor.shape[0] + margins[3]), tensor)
+    if right:
+        return repack(blocks.pad_rows(unpack(tensor).t(), tensor.shape[1] + right).t(), tensor)
+    return repack(blocks.pad_rows(unpack(tensor), tensor.shape[0] + bottom), tensor)
 
 
 @_implements("embedding.default")
 def _embedding(func: Any, weight: Tensor, indices: Tensor, *gradient_options: Any) -> Tensor:
-    rows = kernels.dequantize(blocks.pick_rows(_matrix(func, weight), indices.reshape(-1)), weight.dtype)
+    rows = WRAPPERS[type(weight)].dequantize(blocks.pick_rows(_matrix(func, weight), indices.reshape(-1)), weight.dtype)
     return rows.reshape(*indices.shape, weight.shape[1])
+
+
+@_implements("dequantize.self")
+def _dequantize(func: Any, tensor: Tensor) -> Tensor:
+    return dequantized(tensor)
 
 
 @_implements("copy_.default")
@@ -243,6 +263,19 @@ def _all_gather(func: Any, shard: Tensor, *group: Any) -> Tensor:
     sent = gathering.to_send(repack(_matrix(func, shard), shard))
     codes, scale = (torch.ops._c10d_functional.wait_tensor(func(part, *group)) for part in sent[:2])
     return gathering.received(shard, codes, scale, (shard.shape[0], sent.block), shard.dtype)
+
+
+@_implements("broadcast_", "c10d")
+def _broadcast(func: Any, tensors: Sequence[Tensor], *args: Any) -> tuple[Sequence[Tensor], Any]:
+    return tensors, gathering.receive(tensors[0], [], lambda into, _: func([into], *args)[1])
+
+
+@_implements("scatter_", "c10d")
+def _scatter(func: Any, tensors: Sequence[Tensor], sources: Any, *args: Any) -> tuple[Sequence[Tensor], Any]:
+    def exchange(into: Tensor, parts: list[Tensor]) -> Any:
+        return func([into], [parts] if parts else [], *args)[1]
+
+    return tensors, gathering.receive(tensors[0], sources[0] if sources else [], exchange)
 
 
 @_implements("wait_tensor _wrap_tensor_autograd", "_c10d_functional")

@@ -23,6 +23,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, transposed
         out = linear(input, weight, None, transposed)
         return out + bias.to(out.dtype)
     tokens = as_tokens(input)
+    kernels.check_float(tokens.dtype)
     differentiated = torch.is_grad_enabled() and (
         tokens.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
     )

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fp8bridge import kernels
 from fp8bridge.kernels.formats import Block, Cast, Scaled
 from fp8bridge.scaled import gathering, ops
 from fp8bridge.scaled.functions import FUNCTIONS
@@ -67,8 +68,9 @@ class _NativeWrapper(Wrapper):
     def reshape(self, tensor: Fp8Tensor, shape: Sequence[int]) -> Tensor:
         return Fp8Tensor(self.unpack(tensor), tensor.recipe, tensor.dtype, shape)
 
-    def activation(self, tensor: Fp8Tensor) -> Cast | None:
-        return STORAGE[tensor.recipe].activation
+    def round_input(self, x: Tensor, tensor: Fp8Tensor) -> Tensor | Scaled:
+        cast = STORAGE[tensor.recipe].activation
+        return x if cast is None else kernels.quantize(x, cast)
 
     def weight_cast(self, matrix: Scaled) -> Cast:
         return Cast(matrix.block, matrix.codes.dtype)

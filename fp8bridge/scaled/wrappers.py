@@ -14,6 +14,10 @@ from fp8bridge.kernels.formats import Cast, Scaled
 class Wrapper(ABC):
     """Takes one tensor class apart and puts it together again."""
 
+    def holds(self, tensor: Any) -> bool:
+        """Whether this instance is an FP8 matrix. A class may also serve other formats and ranks."""
+        return True
+
     @abstractmethod
     def unpack(self, tensor: Any) -> Scaled: ...
 
@@ -26,7 +30,8 @@ class Wrapper(ABC):
         """The same matrix, posing as another shape."""
 
     @abstractmethod
-    def activation(self, tensor: Any) -> Cast | None: ...
+    def round_input(self, x: Tensor, tensor: Any) -> Tensor | Scaled:
+        """The input as the weight's recipe multiplies it."""
 
     @abstractmethod
     def weight_cast(self, matrix: Scaled) -> Cast:
@@ -34,9 +39,11 @@ class Wrapper(ABC):
 
     def multiply(self, x: Tensor, tensor: Any, transposed: bool, bias: Tensor | None) -> Tensor:
         """`x @ tensor.T + bias`, or `x @ tensor + bias` if `transposed`."""
-        matrix, cast = self.unpack(tensor), self.activation(tensor)
-        left = x if cast is None else kernels.quantize(x, cast)
+        matrix, left = self.unpack(tensor), self.round_input(x, tensor)
         return kernels.matmul(left, matrix.t() if transposed else matrix, bias, x.dtype, self.sums_fast(tensor))
+
+    def dequantize(self, matrix: Scaled, dtype: torch.dtype) -> Tensor:
+        return kernels.dequantize(matrix, dtype)
 
     def sums_fast(self, tensor: Any) -> bool:
         return True
@@ -46,7 +53,7 @@ WRAPPERS: dict[type, Wrapper] = {}
 
 
 def is_fp8(value: object) -> bool:
-    return type(value) in WRAPPERS
+    return type(value) in WRAPPERS and WRAPPERS[type(value)].holds(value)
 
 
 def unpack(tensor: Tensor) -> Scaled:
@@ -58,4 +65,4 @@ def repack(matrix: Scaled, like: Tensor, dtype: torch.dtype | None = None) -> Te
 
 
 def dequantized(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    return kernels.dequantize(unpack(tensor), dtype or tensor.dtype).reshape(tensor.shape)
+    return WRAPPERS[type(tensor)].dequantize(unpack(tensor), dtype or tensor.dtype).reshape(tensor.shape)

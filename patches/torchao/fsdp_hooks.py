@@ -1,28 +1,35 @@
-"""`Float8Tensor` has no all-gather hooks, so FSDP2 takes it for a float tensor."""
+"""torchao's FP8 weights have no all-gather hooks, so FSDP2 takes them for float tensors."""
+
+from types import MethodType
+from typing import Any
 
 from fp8bridge.patches.ledger import Edit, Patch
 from fp8bridge.scaled import gathering
+from fp8bridge.scaled.wrappers import is_fp8
 
 _HOOKS = ("fsdp_pre_all_gather", "fsdp_post_all_gather")
 
 
-def _has_defect() -> bool:
-    from torchao.quantization import Float8Tensor
+def _lacking() -> list[Any]:
+    from fp8bridge.adapters.torchao import weights
 
-    return not hasattr(Float8Tensor, _HOOKS[0])
+    return [cls for cls in weights.classes() if not hasattr(cls, _HOOKS[0])]
 
 
-def _edits() -> list[Edit]:
-    from torchao.quantization import Float8Tensor
+def _on_fp8_only(name: str) -> property:
+    def hook(tensor: Any) -> MethodType:
+        if not is_fp8(tensor):
+            raise AttributeError(name)  # FSDP asks with hasattr
+        return MethodType(getattr(gathering, name), tensor)
 
-    return [Edit(Float8Tensor, name, getattr(gathering, name)) for name in _HOOKS]
+    return property(hook)
 
 
 PATCH = Patch(
     name="torchao-fsdp-hooks",
-    package="torchao",
-    error="attempting to run unimplemented operator/function: func=<OpOverload(op='aten.new_zeros'",
+    module="torchao",
+    error="fully_shard fails on quantized weights, or gathers them as floats",
     report_url="https://github.com/pytorch/ao/issues/1929",
-    has_defect=_has_defect,
-    edits=_edits,
+    has_defect=lambda: bool(_lacking()),
+    edits=lambda: [Edit(cls, name, _on_fp8_only(name)) for cls in _lacking() for name in _HOOKS],
 )

@@ -1,5 +1,6 @@
 """An all-zero row or token gets a scale of zero, and torchao divides by it."""
 
+import sys
 from typing import Any
 
 import torch
@@ -8,29 +9,32 @@ from torch import Tensor
 from fp8bridge.kernels.formats import least_quotient
 from fp8bridge.patches.ledger import Edit, Patch
 
+_CALLERS = ("torchao.quantization.quantize_.workflows.float8.float8_tensor", "torchao.dtypes.affine_quantized_tensor")
+
+
+def _callers() -> list[Any]:
+    return [module for name in _CALLERS if hasattr(module := sys.modules.get(name), "_choose_scale_float8")]
+
 
 def _has_defect() -> bool:
-    from torchao.quantization.quantize_.workflows.float8 import float8_tensor
+    zeros = torch.zeros(1, 2, device="cpu")
+    return any(bool(module._choose_scale_float8(zeros, block_size=[1, 2]) == 0) for module in _callers())
 
-    return bool(float8_tensor._choose_scale_float8(torch.zeros(1, 1, device="cpu"), block_size=[1, 1]) == 0)
 
-
-def _edits() -> list[Edit]:
-    from torchao.quantization.quantize_.workflows.float8 import float8_tensor
-
-    upstream = float8_tensor._choose_scale_float8
+def _edit(module: Any) -> Edit:
+    upstream = module._choose_scale_float8
 
     def choose_scale(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         return upstream(tensor, *args, **kwargs).clamp(min=least_quotient(tensor.dtype))
 
-    return [Edit(float8_tensor, "_choose_scale_float8", choose_scale)]
+    return Edit(module, "_choose_scale_float8", choose_scale)
 
 
 PATCH = Patch(
     name="torchao-zero-amax",
-    package="torchao",
+    module="torchao",
     error="No error: the output is NaN when a weight row or a token is all zeros",
     report_url=None,
     has_defect=_has_defect,
-    edits=_edits,
+    edits=lambda: [_edit(module) for module in _callers()],
 )

@@ -1,0 +1,104 @@
+"""`Float8Tensor`, torchao's FP8 weight from 0.13 on."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchao.quantization.quantize_.workflows.float8 import float8_tensor as upstream
+from torchao.utils import TorchAOBaseTensor
+
+from fp8bridge import kernels
+from fp8bridge.adapters.protocol import Site
+from fp8bridge.adapters.torchao.weights import NO_FP8_CORES, WeightWrapper, block_of, remember_block, sizes_of
+from fp8bridge.kernels import devices
+from fp8bridge.kernels.formats import (
+    ALIGNMENT,
+    BLOCK_WIDTH,
+    FLOAT_DTYPES,
+    PER_ROW,
+    PER_STRIP,
+    PER_TENSOR,
+    QUOTIENT,
+    WHOLE,
+    Block,
+    Cast,
+    Scaled,
+)
+from fp8bridge.scaled.recipes import STORAGE
+from fp8bridge.scaled.wrappers import WRAPPERS
+
+Float8Tensor = upstream.Float8Tensor
+RECIPES = {PER_TENSOR: "tensorwise", PER_ROW: "rowwise", PER_STRIP: "blockwise"}  # by the activation's block
+
+
+def obstacle(recipe: str, site: Site) -> str | None:
+    """Why torchao's own kernel cannot multiply by such a weight."""
+    multiple = BLOCK_WIDTH if recipe == "blockwise" else ALIGNMENT
+    if not devices.has_fp8_cores(site.device):
+        return NO_FP8_CORES
+    if site.shape[0] % multiple or site.shape[1] % multiple:
+        return f"torchao's {recipe} kernel needs widths that are multiples of {multiple}"
+    if site.dtype not in (FLOAT_DTYPES if recipe == "tensorwise" else (torch.bfloat16,)):
+        return f"torchao's {recipe} kernel needs bfloat16"
+    if site.shard_dim is not None and (recipe, site.shard_dim) != ("rowwise", 0):
+        return f"torchao's {recipe} kernel cannot take the scales of gathered shards"
+    return None
+
+
+def block_for(granularity: Any) -> Block:
+    if hasattr(granularity, "block_size"):
+        return granularity.block_size[-2], granularity.block_size[-1]
+    if hasattr(granularity, "group_size"):
+        return 1, granularity.group_size
+    if type(granularity).__name__ == "PerTensor":
+        return PER_TENSOR
+    return (WHOLE, 1) if getattr(granularity, "dim", -1) in (0, -2) else PER_ROW
+
+
+class _Float8TensorWrapper(WeightWrapper):
+    def holds(self, tensor: Any) -> bool:
+        return bool(tensor.qdata.dim() == 2)
+
+    def unpack(self, tensor: Any) -> Scaled:
+        scale = tensor.scale if tensor.scale.dim() == 2 else tensor.scale.view(-1, 1)
+        return Scaled(tensor.qdata, scale, block_of(tensor, tensor.qdata))
+
+    def pack(self, matrix: Scaled, like: Any, dtype: torch.dtype) -> Tensor:
+        settings = {name: getattr(like, name) for name in like.optional_tensor_attribute_names if name != "dtype"}
+        settings |= {"block_size": list(sizes_of(matrix)), "dtype": dtype}
+        return remember_block(Float8Tensor(matrix.codes, matrix.scale, **settings), matrix)
+
+    def round_input(self, x: Tensor, tensor: Any) -> Tensor | Scaled:
+        settings = tensor.act_quant_kwargs
+        if settings is None:
+            return x
+        if settings.hp_value_ub is not None and x.numel():
+            return self.unpack(upstream._choose_quant_func_and_quantize_tensor(x.contiguous(), settings))
+        cast = Cast(block_for(settings.granularity), settings.float8_dtype, QUOTIENT, settings.hp_value_lb or 0.0)
+        return kernels.quantize(x, cast)
+
+    def sums_fast(self, tensor: Any) -> bool:
+        return tensor.mm_config is not None and bool(tensor.mm_config.use_fast_accum)
+
+    def multiply(self, x: Tensor, tensor: Any, transposed: bool, bias: Tensor | None) -> Tensor:
+        if tensor.act_quant_kwargs is None or not self._fits_torchao(x, tensor, transposed):
+            return super().multiply(x, tensor, transposed, bias)
+        x, bias = x.contiguous(), None if bias is None else bias.to(x.dtype)
+        turns = hasattr(upstream, "_float8_addmm_impl")  # it takes the weight transposed; 0.13 has only linear
+        weight = tensor if transposed == turns else self.pack(self.unpack(tensor).t(), tensor, tensor.dtype)
+        if turns:
+            out: Tensor = upstream._float8_addmm_impl(x, weight, bias)
+        else:
+            unpatched = TorchAOBaseTensor.__torch_function__.__func__
+            out = unpatched(Float8Tensor, torch.nn.functional.linear, (), (x, weight, bias))
+        return out
+
+    def _fits_torchao(self, x: Tensor, tensor: Any, transposed: bool) -> bool:
+        codes, _, block = self.unpack(tensor).t() if transposed else self.unpack(tensor)
+        recipe = RECIPES.get(block_for(tensor.act_quant_kwargs.granularity))
+        if recipe is None or block != STORAGE[recipe].weight.block or codes.stride(1) != 1 or x.numel() == 0:
+            return False
+        return obstacle(recipe, Site(x.device, x.dtype, (codes.shape[0], codes.shape[1]), None)) is None
+
+
+WRAPPER = WRAPPERS[Float8Tensor] = _Float8TensorWrapper()

@@ -1,0 +1,52 @@
+"""What torchao's FP8 weight classes share, and which of them the installed version has."""
+
+import importlib
+from collections.abc import Sequence
+from importlib.util import find_spec
+from typing import Any
+
+from torch import Tensor
+
+from fp8bridge.kernels.formats import QUOTIENT, WHOLE, Block, Cast, Scaled
+from fp8bridge.scaled.tensor import Fp8Tensor
+from fp8bridge.scaled.wrappers import WRAPPERS, Wrapper
+
+NO_FP8_CORES = "torchao's kernels need an NVIDIA GPU from sm89 on"
+_EXACT_BLOCK = "_fp8bridge_block"  # block_size cannot tell a one-row shard with row scales from one with a single scale
+
+
+class WeightWrapper(Wrapper):
+    def reshape(self, tensor: Any, shape: Sequence[int]) -> Tensor:
+        # torchao's classes always have the shape of their codes.
+        return Fp8Tensor(self.unpack(tensor), "weight_only", tensor.dtype, shape)
+
+    def weight_cast(self, matrix: Scaled) -> Cast:
+        return Cast(matrix.block, matrix.codes.dtype, QUOTIENT, 0.0)
+
+
+def classes() -> list[Any]:
+    """Also enters them in the op table."""
+    if hasattr(importlib.import_module("torchao.quantization"), "Float8Tensor"):
+        importlib.import_module(f"{__package__}.float8_tensor")
+    if find_spec("torchao.dtypes.affine_quantized_tensor"):
+        importlib.import_module(f"{__package__}.affine_tensor")
+    return [cls for cls, wrapper in WRAPPERS.items() if isinstance(wrapper, WeightWrapper)]
+
+
+def block_of(tensor: Any, codes: Tensor) -> Block:
+    block: Block | None = getattr(tensor, _EXACT_BLOCK, None)
+    if block is None:
+        sizes = zip(tensor.block_size or codes.shape, codes.shape, strict=True)
+        height, width = (WHOLE if extent >= size or extent == -1 else extent for extent, size in sizes)
+        block = height, width
+    return block
+
+
+def sizes_of(matrix: Scaled) -> tuple[int, int]:
+    """torchao's `block_size`."""
+    return matrix.block[0] or matrix.codes.shape[0], matrix.block[1] or matrix.codes.shape[1]
+
+
+def remember_block(tensor: Tensor, matrix: Scaled) -> Tensor:
+    setattr(tensor, _EXACT_BLOCK, matrix.block)
+    return tensor

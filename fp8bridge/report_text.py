@@ -1,0 +1,58 @@
+"""A report as text, with repeated blocks folded."""
+
+import collections
+import io
+import re
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from fp8bridge.reporting import Layer, Report
+
+
+def render(report: Report) -> str:
+    console = Console(file=io.StringIO(), width=200, color_system=None, markup=False, highlight=False)
+    with console.capture() as captured:
+        console.print(f"{len(report.layers)} layers in FP8, {report.share:.1%} of the weights")
+        groups = collections.defaultdict(list)
+        for layer in report.layers:
+            groups[f"{layer.backend}, {layer.mode}, {layer.recipe}; kernel: {layer.kernel}"].append(layer)
+        for title, layers in groups.items():
+            console.print(f"\n{title}")
+            console.print(_converted_table(layers))
+        if report.skipped:
+            console.print()
+            console.print(_skipped_table(report.skipped))
+    return "\n".join(line.rstrip() for line in captured.get().splitlines())
+
+
+def _folded(names: list[str]) -> str:
+    return _without_indices(names[0]) if len(names) > 1 else names[0] or "(the model)"
+
+
+def _without_indices(name: str) -> str:
+    return re.sub(r"(?<![^.])\d+(?![^.])", "*", name)
+
+
+def _table(*headers: str) -> Table:
+    return Table(*headers, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, safe_box=True)
+
+
+def _converted_table(layers: list[Layer]) -> Table:
+    table, groups = _table("converted", "count", "shape", "placement", "MB on this rank"), collections.defaultdict(list)
+    for layer in layers:
+        groups[_without_indices(layer.name), layer.shape, layer.placement].append(layer)
+    for (_, shape, placement), group in groups.items():
+        name, size = _folded([layer.name for layer in group]), sum(layer.bytes for layer in group)
+        table.add_row(name, str(len(group)), " x ".join(map(str, shape)), placement, f"{size / 1e6:.2f}")
+    return table
+
+
+def _skipped_table(skipped: dict[str, str]) -> Table:
+    table, groups = _table("skipped", "count", "reason"), collections.defaultdict(list)
+    for name, reason in skipped.items():
+        groups[_without_indices(name), reason].append(name)
+    for (_, reason), names in groups.items():
+        table.add_row(_folded(names), str(len(names)), reason)
+    return table

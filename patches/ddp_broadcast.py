@@ -1,0 +1,37 @@
+"""DDP starts by broadcasting all parameters in one flat float buffer. FP8 weights go as codes and scales."""
+
+from typing import Any
+
+from torch import Tensor
+
+from fp8bridge.patches.ledger import Edit, Patch
+from fp8bridge.scaled.gathering import raw_parts
+from fp8bridge.scaled.wrappers import is_fp8
+
+
+def _has_defect() -> bool:
+    from torch.distributed import utils
+
+    return "__tensor_flatten__" not in utils._sync_module_states.__code__.co_names
+
+
+def _edits() -> list[Edit]:
+    from torch.distributed import utils
+
+    upstream = utils._sync_params_and_buffers
+
+    def broadcast(process_group: Any, module_states: list[Tensor], *args: Any, **kwargs: Any) -> None:
+        parts = [part for state in module_states for part in (raw_parts(state) if is_fp8(state) else [state])]
+        upstream(process_group, parts, *args, **kwargs)
+
+    return [Edit(utils, "_sync_params_and_buffers", broadcast)]
+
+
+PATCH = Patch(
+    name="torch-ddp-broadcast",
+    module="torch.distributed.utils",
+    error="DistributedDataParallel fails on FP8 weights, or rounds them again",
+    report_url=None,
+    has_defect=_has_defect,
+    edits=_edits,
+)

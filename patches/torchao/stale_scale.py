@@ -1,0 +1,65 @@
+"""A scale from `precompute_float8_dynamic_scale_for_fsdp` outlives the weights that it was computed for.
+
+Version counters miss fused optimizers and `.data`, so writes are seen where they are dispatched. A write to any weight
+retires the scales of all: a rank without a scale all-reduces for it, so ranks must not differ, even one whose shard of
+that weight is empty.
+"""
+
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from fp8bridge.patches.ledger import Edit, Patch
+from fp8bridge.scaled.gathering import called_by_fsdp
+
+aten = torch.ops.aten
+_SCALE, _COMPUTED_AT = "_precomputed_scale", "_fp8bridge_computed_at"
+
+
+def _has_defect() -> bool:
+    from torchao.float8.fsdp_utils import WeightWithDynamicFloat8CastTensor as Weight
+
+    return _SCALE not in Weight.__torch_dispatch__.__func__.__code__.co_names
+
+
+def _edits() -> list[Edit]:
+    from torchao.float8.fsdp_utils import WeightWithDynamicFloat8CastTensor as Weight
+
+    upstream, writes = Weight.__torch_dispatch__.__func__, [0]
+
+    def get_scale(self: Any) -> Any:
+        return vars(self).get(_SCALE) if vars(self).get(_COMPUTED_AT) == writes[0] else None
+
+    def set_scale(self: Any, scale: Any) -> None:
+        vars(self).update({_SCALE: scale, _COMPUTED_AT: writes[0]})
+
+    def dispatch(cls: type, func: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
+        out = upstream(cls, func, types, args, kwargs)
+        # Before its first forward FSDP pads each short shard anew, on those ranks alone. That changes no value.
+        if func in (aten.new_zeros.default, aten.slice.Tensor) and get_scale(args[0]) is not None and called_by_fsdp():
+            set_scale(out, get_scale(args[0]))
+        elif any(isinstance(value, Weight) for value in _written(func, args, kwargs or {})) and not called_by_fsdp():
+            writes[0] += 1
+        return out
+
+    return [
+        Edit(Weight, _SCALE, property(get_scale, set_scale)),
+        Edit(Weight, "__torch_dispatch__", classmethod(dispatch)),
+    ]
+
+
+def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    arguments = func._schema.arguments
+    values = dict(zip((argument.name for argument in arguments), args, strict=False)) | kwargs
+    return tree_leaves([values.get(each.name) for each in arguments if each.alias_info and each.alias_info.is_write])
+
+
+PATCH = Patch(
+    name="torchao-stale-scale",
+    module="torchao",
+    error="No error: weights that have grown since their scale was precomputed are clipped",
+    report_url=None,
+    has_defect=_has_defect,
+    edits=_edits,
+)

@@ -1,0 +1,44 @@
+"""torchao's training pads the inner dimension on request, and the output width never. A GPU needs both."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from fp8bridge.kernels.formats import ALIGNMENT, pad_codes, round_up
+from fp8bridge.patches.ledger import Edit, Patch
+
+
+def _has_defect() -> bool:
+    from torchao.float8 import float8_ops
+
+    return not any("pad" in name for name in float8_ops.addmm_float8_unwrapped.__code__.co_names)
+
+
+def _edits() -> list[Edit]:
+    from torchao.float8 import float8_ops
+
+    upstream = float8_ops.addmm_float8_unwrapped
+
+    def multiply(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, *args: Any, **kwargs: Any) -> Any:
+        columns = b.shape[1]
+        inner, padded = round_up(b.shape[0], ALIGNMENT), round_up(columns, ALIGNMENT)
+        if (inner, padded) == b.shape:
+            return upstream(a, a_scale, b, b_scale, *args, **kwargs)
+        a, b = pad_codes(a, a.shape[0], inner).contiguous(), pad_codes(b.t(), padded, inner).contiguous().t()
+        if b_scale.dim() == 2:
+            b_scale = nn.functional.pad(b_scale, (0, padded - columns), value=1.0)
+        if kwargs.get("bias") is not None:
+            kwargs["bias"] = nn.functional.pad(kwargs["bias"], (0, padded - columns))
+        return upstream(a, a_scale, b, b_scale, *args, **kwargs)[:, :columns].contiguous()
+
+    return [Edit(float8_ops, "addmm_float8_unwrapped", multiply)]
+
+
+PATCH = Patch(
+    name="torchao-token-count",
+    module="torchao",
+    error="Expected trailing dimension of mat1 to be divisible by 16",
+    report_url=None,
+    has_defect=_has_defect,
+    edits=_edits,
+)

@@ -1,0 +1,57 @@
+"""The training tensor has only the ops that torchao's own linear calls, and gathers in a dtype that gloo refuses."""
+
+from typing import Any
+
+import torch
+
+from fp8bridge.patches.ledger import Edit, Patch
+from fp8bridge.scaled import ops
+from fp8bridge.scaled.wrappers import dequantized
+
+aten = torch.ops.aten
+_ONE_SCALE_ONLY = (aten.slice.Tensor, aten.split.Tensor, aten.clone.default, aten.transpose.int, aten.sum.dim_IntList)
+
+
+def _has_defect() -> bool:
+    from torchao.float8.float8_ops import FLOAT8_OPS_TABLE
+
+    return aten.abs.default not in FLOAT8_OPS_TABLE
+
+
+def _edits() -> list[Edit]:
+    from torchao.float8.float8_ops import FLOAT8_OPS_TABLE
+
+    from fp8bridge.adapters.torchao.training_tensor import TrainingTensor, with_codes
+
+    upstream = TrainingTensor.__torch_dispatch__.__func__
+    collectives = torch.ops._c10d_functional
+
+    def dispatch(cls: type, func: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
+        first = args[0] if args and isinstance(args[0], TrainingTensor) else None
+        one_scale = first is not None and first._axiswise_dim is None
+        if func is collectives.all_gather_into_tensor.default and first is not None and one_scale and first.is_cpu:
+            gathered = collectives.wait_tensor(func(first._data.contiguous().view(torch.uint8), *args[1:]))
+            return with_codes(first, gathered.view(first._data.dtype))
+        if func in FLOAT8_OPS_TABLE and (one_scale or func not in _ONE_SCALE_ONLY):
+            return upstream(cls, func, types, args, kwargs)
+        if any(hasattr(kind, "device_mesh") for kind in types):
+            return NotImplemented  # a DTensor goes first
+        if func.is_view and first is not None and one_scale and func is not aten.view.dtype:
+            parts = func(first._data, *args[1:], **kwargs or {})
+            return [with_codes(first, part) for part in parts] if isinstance(parts, list) else with_codes(first, parts)
+        return ops.dispatch(func, args, kwargs or {})
+
+    return [
+        Edit(TrainingTensor, "__torch_dispatch__", classmethod(dispatch)),
+        Edit(TrainingTensor, "dequantize", dequantized),
+    ]
+
+
+PATCH = Patch(
+    name="torchao-training-ops",
+    module="torchao",
+    error="attempting to run aten.permute.default, this is not supported",
+    report_url=None,
+    has_defect=_has_defect,
+    edits=_edits,
+)
