@@ -8,6 +8,8 @@ import nox
 sys.path.insert(0, str(Path(__file__).parent))
 from stacks import ON_CONDA_FORGE, STACKS, requirements
 
+NATIVE_TESTS = ("tests/test_cpu_kernels.py", "tests/test_layers.py", "tests/test_op_table.py")
+
 nox.options.reuse_venv = "yes"
 
 
@@ -24,7 +26,10 @@ def define(name):
         if session.venv_backend != "venv":
             session.conda_install(f"pytorch={STACKS[name][0]}=cpu*", channel="conda-forge")
         session.install(*requirements(name), "numpy", "pytest", "-e", ".")
-        session.run("python", "-m", "pytest", "--stack", name, *(session.posargs or ["tests/upstream"]))
+        pytest = ("python", "-m", "pytest", "--stack", name, "-m", "not gpu")
+        session.run(*pytest, "tests/upstream", *session.posargs)
+        if not session.posargs:
+            session.run(*pytest, "-k", "native or cpu_kernels", *NATIVE_TESTS)
 
 
 for name in STACKS:

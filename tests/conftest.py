@@ -1,5 +1,31 @@
+from importlib.metadata import version
+
 import pytest
 import torch
+from packaging.version import Version
+from ranks import Ranks
+
+import stacks
+
+pytest.register_assert_rewrite("op_checks", "kernel_checks")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--stack", choices=stacks.STACKS, help="fail unless this stack is installed and a test passes")
+    parser.addoption("--update-docs", action="store_true", help="rewrite this stack's part of docs/patches.md")
+
+
+def pytest_sessionstart(session):
+    if name := session.config.getoption("--stack"):
+        for package, wanted in (requirement.split("==") for requirement in stacks.requirements(name)):
+            if Version(version(package)).base_version != wanted:
+                raise pytest.UsageError(f"Stack {name} needs {package} {wanted}, not {version(package)}.")
+
+
+def pytest_sessionfinish(session):
+    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+    if session.config.getoption("--stack") and not reporter.stats.get("passed"):
+        session.exitstatus = session.exitstatus or pytest.ExitCode.NO_TESTS_COLLECTED
 
 
 def pytest_collection_modifyitems(items):
@@ -19,3 +45,15 @@ def skip_absent_backend(request):
     """The GPU tests run with nothing but torch, triton and pytest installed."""
     if "gpu" in request.keywords and "torchao" in request.node.name:
         pytest.importorskip("torchao")
+
+
+@pytest.fixture(scope="module")
+def two(tmp_path_factory):
+    yield (ranks := Ranks(2, tmp_path_factory.mktemp("ranks")))
+    ranks.stop()
+
+
+@pytest.fixture(scope="module")
+def four(tmp_path_factory):
+    yield (ranks := Ranks(4, tmp_path_factory.mktemp("ranks")))
+    ranks.stop()

@@ -1,6 +1,7 @@
 """A group of real gloo ranks that many tests share, because starting one takes seconds."""
 
 import datetime
+import functools
 import multiprocessing
 import traceback
 import warnings
@@ -8,6 +9,20 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+
+from fp8bridge.scaled.wrappers import is_fp8
+
+
+@functools.cache
+def mesh(**sizes):
+    sizes = sizes or {"dp_shard": dist.get_world_size()}
+    return init_device_mesh("cpu", tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+
+
+def values(parameter):
+    whole = parameter.full_tensor() if hasattr(parameter, "full_tensor") else parameter
+    return whole.dequantize() if is_fp8(whole) else whole
 
 
 class Ranks:
@@ -20,7 +35,7 @@ class Ranks:
             self._start()
         for _, pipe in self.workers:
             pipe.send((function, args))
-        failures = [pipe.recv() if pipe.poll(180) else "it hung" for _, pipe in self.workers]
+        failures = [_outcome(pipe) for _, pipe in self.workers]
         if any(failures):
             self.stop()  # the ranks may be out of step
             pytest.fail("\n".join(f"rank {rank}: {text}" for rank, text in enumerate(failures) if text), pytrace=False)
@@ -39,6 +54,13 @@ class Ranks:
             process.start()
             theirs.close()
             self.workers.append((process, ours))
+
+
+def _outcome(pipe):
+    try:
+        return pipe.recv() if pipe.poll(180) else "it hung"
+    except (EOFError, ConnectionError):
+        return "it crashed"
 
 
 def _serve(rank, size, store, pipe):

@@ -1,13 +1,12 @@
 """`prepare(mesh=...)` on real ranks, against one process."""
 
 import copy
-import functools
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import Ranks
+from ranks import mesh, values
 from support import (
     EVERY,
     FP8_OUTPUT,
@@ -27,32 +26,8 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionP
 from torch.distributed.tensor import DTensor, Shard
 
 import fp8bridge
-from fp8bridge.scaled.wrappers import is_fp8
 
 ONE_LAYER, WHOLE_MODEL = 1e-5, 1e-4
-
-
-@pytest.fixture(scope="module")
-def two(tmp_path_factory):
-    yield (ranks := Ranks(2, tmp_path_factory.mktemp("ranks")))
-    ranks.stop()
-
-
-@pytest.fixture(scope="module")
-def four(tmp_path_factory):
-    yield (ranks := Ranks(4, tmp_path_factory.mktemp("ranks")))
-    ranks.stop()
-
-
-@functools.cache
-def mesh(**sizes):
-    sizes = sizes or {"dp_shard": dist.get_world_size()}
-    return init_device_mesh("cpu", tuple(sizes.values()), mesh_dim_names=tuple(sizes))
-
-
-def values(parameter):
-    whole = parameter.full_tensor() if hasattr(parameter, "full_tensor") else parameter
-    return whole.dequantize() if is_fp8(whole) else whole
 
 
 def both(model, options, over=None, **fsdp):

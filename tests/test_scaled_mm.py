@@ -3,37 +3,20 @@
 import kernel_checks as checks
 import pytest
 import torch
+from cuda_rules import strict_scaled_mm
 from support import EVERY, FP8_GRADIENT, ROUNDING, data, error, forward_backward, label, mlp
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._pytree import tree_map_only
 
 import fp8bridge
 from fp8bridge.kernels import devices, reference, scaled_mm
-from fp8bridge.kernels.formats import E4M3, E5M2, FLOAT_DTYPES, PER_ROW, PER_TENSOR, Cast
+from fp8bridge.kernels.formats import E4M3, FLOAT_DTYPES, PER_ROW, PER_TENSOR, Cast
 
 
 @pytest.fixture
 def calls(monkeypatch):
-    """Lets the CPU pass for an H100. Each `_scaled_mm` is checked under fake CUDA tensors, then computed in float."""
-    seen = []
-
-    def on_cuda(tensor):
-        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cuda")
-
-    def checked(a, b, scale_a, scale_b, bias=None, scale_result=None, out_dtype=None, use_fast_accum=False):
-        with FakeTensorMode():
-            operands = tree_map_only(torch.Tensor, on_cuda, (a, b, scale_a, scale_b, bias))
-            torch.ops.aten._scaled_mm(*operands, out_dtype=out_dtype)
-        # The rules that fake tensors leave out.
-        assert (a.dtype, b.dtype) != (E5M2, E5M2) and (scale_b.numel() == 1 or out_dtype == torch.bfloat16)
-        assert bias is None or bias.dtype == out_dtype != torch.float32
-        seen.append(a.shape)
-        out = a.float() @ b.float() * scale_a.reshape(-1, 1) * scale_b.reshape(1, -1)
-        return (out if bias is None else out + bias).to(out_dtype)
-
+    """Lets the CPU pass for an H100."""
     monkeypatch.setattr(devices, "capability", lambda device: 90)
-    monkeypatch.setattr(torch, "_scaled_mm", checked)
-    return seen
+    with strict_scaled_mm() as seen:
+        yield seen
 
 
 def test_the_check_has_teeth(calls):

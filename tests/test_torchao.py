@@ -132,3 +132,21 @@ def test_auto_adopts_training_layers():
     with pytest.raises(fp8bridge.Error, match="already has backend='torchao'"):
         fp8bridge.prepare(model, "native")
     assert torch.equal(fp8bridge.prepare(model)(x), fp8bridge.prepare(mlp(32, 32), "torchao", recipe=config)(x))
+
+
+def test_unpatch_waits_for_prepared_models_and_their_copies():
+    model = fp8bridge.prepare(mlp(16, 16), "torchao", mode="inference")
+    survivor = copy.deepcopy(model)
+    del model
+    with pytest.raises(fp8bridge.Error, match=r"still alive.*torchao-tensor-ops"):
+        fp8bridge.unpatch()
+    assert survivor[0].weight.abs().any()
+    del survivor
+    fp8bridge.unpatch()
+    assert not hasattr(q.Float8Tensor, "fsdp_pre_all_gather")
+
+
+def test_prepare_refuses_to_go_without_a_patch_that_it_needs(monkeypatch):
+    monkeypatch.setenv("FP8BRIDGE_DISABLE", "torchao-zero-amax")
+    with pytest.raises(fp8bridge.Error, match=r"torchao-zero-amax.*FP8BRIDGE_DISABLE"):
+        fp8bridge.prepare(mlp(16, 16), "torchao", mode="inference")

@@ -26,7 +26,9 @@ def _edits() -> list[Edit]:
 
     @functools.cache
     def warn_once() -> None:
-        warnings.warn("torchao has no FP8 kernels for this device. The same recipe runs on fp8bridge's.", Fp8Warning, stacklevel=3)
+        warnings.warn(
+            "torchao has no FP8 kernels for this device. The same recipe runs on fp8bridge's.", Fp8Warning, stacklevel=3
+        )
 
     def passing(upstream: Any) -> Any:
         def check(*args: Any) -> Any:

@@ -35,6 +35,14 @@ def _edits() -> list[Edit]:
         vars(self).update({_SCALE: scale, _COMPUTED_AT: writes[0]})
 
     def dispatch(cls: type, func: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
+        if func is aten._foreach_norm.Scalar:  # how the scales are precomputed; torch refuses an empty shard
+            args = (
+                [
+                    shard if shard.numel() else torch.zeros(1, dtype=shard.dtype, device=shard.device)
+                    for shard in args[0]
+                ],
+                *args[1:],
+            )
         out = upstream(cls, func, types, args, kwargs)
         # Before its first forward FSDP pads each short shard anew, on those ranks alone. That changes no value.
         if func in (aten.new_zeros.default, aten.slice.Tensor) and get_scale(args[0]) is not None and called_by_fsdp():

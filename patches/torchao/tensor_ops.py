@@ -53,7 +53,9 @@ def _edits_for(owner: Any) -> list[Edit]:
             return ops.dispatch(func, args, kwargs or {})
 
     def function(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        found = FUNCTIONS.get(func)
+        # Older torchao keeps functions and ops in one table, and would answer these before they are dispatched.
+        passes = isinstance(func, torch._ops.OpOverload) or func is torch.nn.functional.embedding
+        found = func if passes else FUNCTIONS.get(func)
         if found is not None and len(args) > 1 and func in PRODUCTS and isinstance(args[0], TorchAOBaseTensor):
             # An input that was quantized beforehand, as with static scales. torchao multiplies it where it can.
             if is_fp8(args[1]) and devices.has_fp8_cores(unpack(args[1]).codes.device):

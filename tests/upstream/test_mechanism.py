@@ -1,0 +1,89 @@
+"""Switching the patches on and off."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from scripts import quantize
+from support import mlp
+
+import fp8bridge
+from fp8bridge import patches
+from fp8bridge.patches import ledger
+
+SCRIPT = """
+import torch
+{before}
+from torchao.quantization import quantize_
+import torchao.quantization as q
+{after}
+model = torch.nn.Sequential(torch.nn.Linear(32, 32))
+quantize_(model, (getattr(q, "Float8WeightOnlyConfig", None) or q.float8_weight_only)())
+assert torch.equal(model[0].weight.abs(), model[0].weight.dequantize().abs())
+"""
+AUTO = "import fp8bridge.auto"
+
+
+def python(script, **env):
+    return subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, env=os.environ | env)
+
+
+@pytest.mark.parametrize("order", [{"before": AUTO, "after": ""}, {"before": "", "after": AUTO}], ids=["first", "last"])
+def test_one_line_before_or_after_the_imports(order):
+    result = python(SCRIPT.format(**order))
+    assert result.returncode == 0 and "stays off" not in result.stderr, result.stderr
+
+
+def test_it_imports_no_quantizer():
+    heavy = ("torchao", "accelerate", "peft", "triton", "rich", "torch._dynamo")
+    script = f"import sys, torch; old = set(sys.modules); {AUTO}; print(*(set(sys.modules) - old) & set({heavy}))"
+    assert python(script).stdout == "\n"
+
+
+def test_the_environment_disables_patches_and_a_typo_is_named():
+    result = python(SCRIPT.format(before=AUTO, after=""), FP8BRIDGE_DISABLE="torchao-tensor-ops, torchao-typo")
+    assert "unimplemented operator" in result.stderr and "no patch 'torchao-typo'" in result.stderr
+
+
+def test_unpatch_restores_every_object():
+    def objects():
+        modules = [module for name, module in sys.modules.items() if name.startswith(("torchao", "peft.tuners.lora"))]
+        modules += [torch.distributed.utils, torch._weights_only_unpickler]
+        classes = [value for module in modules for value in vars(module).values() if isinstance(value, type)]
+        return {
+            (id(o), name): value
+            for o in modules + classes
+            for name, value in vars(o).items()
+            if name != "__warningregistry__"
+        }
+
+    fp8bridge.patch()  # lets it import whatever it needs
+    fp8bridge.unpatch()
+    before = objects()
+    for _ in range(2):
+        fp8bridge.patch()
+    assert any(before.get(key) is not value for key, value in objects().items())
+    fp8bridge.unpatch()
+    after = objects()
+    assert after.keys() == before.keys() and all(after[key] is value for key, value in before.items())
+    with pytest.raises(NotImplementedError, match="unimplemented operator"):
+        quantize(mlp(32, 32))[0].weight.abs()
+
+
+def test_unpatch_also_calls_off_patches_that_wait_for_their_import():
+    result = python(SCRIPT.format(before=f"{AUTO}; fp8bridge.unpatch()", after=""))
+    assert "unimplemented operator" in result.stderr
+
+
+def test_a_patch_that_does_not_fit_warns_and_stays_off(monkeypatch):
+    from torchao.float8 import float8_ops
+
+    fp8bridge.unpatch()
+    monkeypatch.delattr(float8_ops, "addmm_float8_unwrapped")
+    with pytest.warns(UserWarning, match="torchao-token-count does not fit the installed torchao"):
+        fp8bridge.patch()
+    assert not ledger.is_on(patches.REGISTRY["torchao-token-count"])
+    assert ledger.is_on(patches.REGISTRY["torchao-tensor-ops"])
+    fp8bridge.unpatch()

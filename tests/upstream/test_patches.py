@@ -1,0 +1,291 @@
+"""Each patch against the failure that it cures.
+
+With all patches on, a scenario gives the right values. With its own patch off it fails, if the installed version has
+the defect; if not, the patch has stayed off and the scenario still passes.
+"""
+
+import copy
+import importlib
+import io
+
+import pytest
+import torch
+import torch.distributed as dist
+from cuda_rules import strict_scaled_mm
+from ranks import mesh, values
+from scripts import LOADABLE_KINDS, fp8_train, gradient_factor, needs_cpu_fsdp, quantize, shard
+from support import FP8_GRADIENT, FP8_OUTPUT, data, error, forward_backward, held_bytes, mlp
+from torch import nn
+
+import fp8bridge
+from fp8bridge import patches
+from fp8bridge.patches import ledger
+
+SCENARIOS = {}
+
+
+def cures(name, failure, ranks=None, needs=None):
+    def register(scenario):
+        SCENARIOS[name] = (scenario, failure, ranks, needs)
+        return scenario
+
+    return register
+
+
+@cures("torchao-tensor-ops", "unimplemented operator")
+def missing_ops():
+    weight = quantize(mlp(32, 48))[0].weight
+    assert torch.equal(weight.abs(), weight.dequantize().abs())
+
+
+@cures("torchao-fsdp-hooks", ".", ranks="two")
+def quantize_then_shard():
+    model, x = shard(quantize(mlp(256, 64))), data(5, 256)
+    with torch.no_grad():
+        assert torch.equal(model(x), quantize(mlp(256, 64))(x))
+    model.reshard()
+    assert held_bytes(model[0].weight) <= 1.1 * 256 * 64 / 2
+
+
+@cures("torchao-zero-amax", "NaN")
+def zero_row():
+    model = mlp(32, 48)
+    model[0].weight.data[5] = 0
+    assert not quantize(model)[0].weight.dequantize()[5].any(), "NaN"
+
+
+@cures("torchao-device-check", "8.9|DID NOT WARN")
+def dynamic_activations_on_a_cpu():
+    reference, x = mlp(32, 48, 32, dtype=torch.bfloat16), data(5, 32, dtype=torch.bfloat16)
+    with pytest.warns(UserWarning, match="fp8bridge") as warned:
+        models = [quantize(copy.deepcopy(reference), kind) for kind in ("tensor", "row")]
+    assert sum("fp8bridge" in str(warning.message) for warning in warned) == 1
+    want = forward_backward(reference, x)
+    for got in (forward_backward(model, x) for model in models):
+        assert error(got["output"], want["output"]) < FP8_OUTPUT and error(got["input"], want["input"]) < FP8_GRADIENT
+
+
+@cures("torchao-safe-globals", "Weights only load failed")
+def safe_load():
+    for kind in LOADABLE_KINDS[:2]:
+        source, target, file = quantize(mlp(32, 48), kind), quantize(mlp(32, 48, seed=1), kind), io.BytesIO()
+        torch.save(source.state_dict(), file)
+        target.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+        assert torch.equal(target(data(5, 32)), source(data(5, 32)))
+
+
+@cures("accelerate-offloading", "requires_grad|positional argument", needs="accelerate")
+def offloading():
+    from accelerate import cpu_offload
+
+    for kind in ("weight", "tensor"):
+        model, x = quantize(mlp(32, 48, 32), kind), data(5, 32)
+        want = model(x)
+        cpu_offload(model, execution_device="cpu")
+        assert model[0].weight.is_meta and all(torch.equal(model(x), want) for _ in range(2))
+
+
+@cures("peft-lora", "get_apply_tensor_subclass", needs="peft")
+def lora_merge():
+    import peft
+
+    config = peft.LoraConfig(r=4, target_modules=["0", "2"], init_lora_weights=False)
+    model, x = peft.get_peft_model(quantize(mlp(32, 64, 32)), config).eval(), data(16, 32)
+    want = model(x)
+    merged = model.merge_and_unload()
+    assert error(merged(x), want) < FP8_OUTPUT and held_bytes(merged[0].weight) < 2 * 32 * 64
+
+
+@cures("torch-ddp-broadcast", "rank 0's", ranks="two")
+def ddp():
+    def make(seed):
+        model = quantize(mlp(32, 64, 32, seed=seed), filter_fn=lambda _, name: name == "2")
+        # Scales that quantizing these values anew would not choose, as in a checkpoint from elsewhere.
+        model[2].weight = nn.Parameter(quantize(mlp(128, 32, seed=seed))[0].weight[:, :64].clone(), requires_grad=False)
+        return model
+
+    model, first = make(dist.get_rank()), make(0)
+    wrapped = nn.parallel.DistributedDataParallel(model)
+    assert torch.equal(model[2].weight, first[2].weight), "these are not rank 0's weights"
+    wrapped(data(16, 32, seed=dist.get_rank())).square().mean().backward()
+    (sum(first(data(16, 32, seed=rank)).square().mean() for rank in range(2)) / 2).backward()
+    assert error(model[0].weight.grad, first[0].weight.grad) < 1e-5
+
+
+def gathered_training(rows):
+    models = [mlp(32, rows) for _ in range(2)]
+    for model in models:
+        model[0].bias = None  # beside a float parameter, FSDP itself sends bytes
+    return shard(fp8_train(models[0], enable_fsdp_float8_all_gather=True)), fp8_train(models[1])
+
+
+@cures("torchao-all-gather", "Invalid scalar type", ranks="two")
+def fp8_all_gather():
+    factor = gradient_factor(mesh())
+    for rows in (32, 33, 1):
+        models = gathered_training(rows)
+        for _ in range(2):
+            got, want = (forward_backward(model, data(16, 32)) for model in models)
+            assert error(got["output"], want["output"]) < 1e-5
+            assert error(values(got["0.weight"]) / factor, want["0.weight"]) < 1e-5
+
+
+@cures("torchao-stale-scale", "stale", ranks="two")
+def precomputed_scales():
+    from torchao.float8 import precompute_float8_dynamic_scale_for_fsdp
+
+    def grow(model):
+        model[0].weight.data.mul_(8)
+
+    def step(model):
+        model[0].weight.grad = -torch.ones_like(model[0].weight)
+        torch.optim.AdamW([model[0].weight], lr=1.0, fused=True).step()
+
+    for change in (grow, step):
+        model, whole = gathered_training(32)
+        precompute_float8_dynamic_scale_for_fsdp(model)
+        for module in (model, whole):
+            change(module)
+        assert error(model(data(16, 32)), whole(data(16, 32))) < 1e-5, "stale"
+
+
+@cures("torchao-ties", "untied")
+def ties():
+    def tied(**options):
+        model = nn.Sequential(nn.Embedding(48, 32), nn.Linear(32, 32), nn.Linear(32, 48))
+        model[2].weight = model[0].weight
+        return fp8_train(model, **options)
+
+    model = tied(enable_fsdp_float8_all_gather=True)
+    assert model[2].weight is model[0].weight, "untied"
+    assert hasattr(model[1].weight, "fsdp_pre_all_gather")
+
+
+def with_tensor_parallel(wrap=None, **options):
+    from torch.distributed.tensor.parallel import parallelize_module
+    from torchao.float8 import precompute_float8_dynamic_scale_for_fsdp
+    from torchao.float8.float8_tensor_parallel import Float8ColwiseParallel, Float8RowwiseParallel
+
+    both = mesh(dp_shard=2, tp=2)
+    factor, whole = gradient_factor(both["dp_shard"]), fp8_train(mlp(32, 64, 32))
+    model = fp8_train(mlp(32, 64, 32), enable_fsdp_float8_all_gather=True)
+    parallelize_module(model, both["tp"], {"0": Float8ColwiseParallel(**options), "2": Float8RowwiseParallel()})
+    model = shard(model if wrap is None else nn.Sequential(wrap(model)), both["dp_shard"])
+    precompute_float8_dynamic_scale_for_fsdp(model)
+    x = data(16, 32)
+    exact = mlp(32, 64, 32)
+    outputs = [model(x.chunk(2)[both["tp"].get_local_rank()] if options else x), whole(x), exact(x)]
+    for output in outputs:
+        output.square().mean().backward()
+    assert error(*outputs[:2]) < 1e-5
+    # Under TP the gradients are rounded differently, so the measure is the distance from float.
+    for ours, theirs, true in zip(model.parameters(), whole.parameters(), exact.parameters(), strict=True):
+        assert error(values(ours.grad) / factor, true.grad) <= 1.5 * error(theirs.grad, true.grad)
+
+
+cures("torchao-double-cast", r"aten\.abs\.default", ranks="four")(with_tensor_parallel)
+
+
+@cures("torchao-token-count", "divisible by 16")
+def odd_sizes():
+    for count, widths in ((21, (32, 48)), (1, (33, 19))):
+        model, x = mlp(*widths), data(count, widths[0])
+        want = forward_backward(model, x)
+        with strict_scaled_mm() as calls:
+            got = forward_backward(fp8_train(model, emulate=False), x)
+        assert len(calls) == 3 and all(error(got[name], want[name]) < FP8_GRADIENT for name in want)
+
+
+@cures("torchao-training-ops", "not supported")
+def training_tensor_ops():
+    from torchao.float8.config import ScalingGranularity
+    from torchao.float8.float8_scaling_utils import hp_tensor_to_float8_dynamic
+
+    by_rows = {"scaling_granularity": ScalingGranularity.AXISWISE, "axiswise_dim": -1}
+    for options in ({}, by_rows):
+        got = hp_tensor_to_float8_dynamic(data(16, 32), torch.float8_e4m3fn, None, **options)
+        want = got.to_original_precision()
+        for op in (
+            torch.abs,
+            lambda t: t.permute(1, 0),
+            lambda t: t[3],
+            lambda t: t[3:9, 4:],
+            lambda t: t.split([5, 11])[1],
+            lambda t: t.unsqueeze(0),
+            lambda t: t.clone(),
+            lambda t: t.amax(1),
+            lambda t: nn.functional.pad(t, (0, 0, 0, 3)),
+        ):
+            assert torch.equal(values(op(got)), op(want))
+
+
+def check(name):
+    scenario, failure, _, _ = SCENARIOS[name]
+    patches.disable(patches.REGISTRY)
+    fp8bridge.patch()
+    importlib.import_module(patches.REGISTRY[name].module)
+    scenario()
+    was_on = ledger.is_on(patches.REGISTRY[name])
+    # The training tensor's new abs would hide the double cast.
+    patches.disable([name, "torchao-training-ops"] if name == "torchao-double-cast" else [name])
+    try:
+        if was_on:
+            with pytest.raises((Exception, pytest.fail.Exception), match=failure):
+                scenario()
+        else:
+            scenario()
+    finally:
+        fp8bridge.patch()
+
+
+@pytest.mark.parametrize("name", patches.REGISTRY)
+def test_a_patch_is_on_exactly_where_it_cures_a_failure(name, request):
+    _, _, ranks, needs = SCENARIOS[name]
+    if ranks and name != "torch-ddp-broadcast" and needs_cpu_fsdp.args[0]:
+        pytest.skip(needs_cpu_fsdp.kwargs["reason"])
+    if needs:
+        pytest.importorskip(needs, reason=f"this stack has no {needs}")
+    if ranks:
+        request.getfixturevalue(ranks).run(check, name)
+    else:
+        check(name)
+
+
+def compiled_with_checkpointing():
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    fp8bridge.patch()
+    with_tensor_parallel(lambda model: torch.compile(checkpoint_wrapper(model), backend="aot_eager"))
+
+
+def sequence_parallel():
+    from torch.distributed.tensor import Shard
+
+    fp8bridge.patch()
+    with_tensor_parallel(input_layouts=Shard(0))
+
+
+@needs_cpu_fsdp
+@pytest.mark.parametrize("variant", [compiled_with_checkpointing, sequence_parallel])
+def test_fp8_all_gather_with_tensor_parallel(four, variant):
+    four.run(variant)
+
+
+def precompute_saves_the_all_reduce():
+    from unittest import mock
+
+    from torchao.float8 import float8_utils, precompute_float8_dynamic_scale_for_fsdp
+
+    fp8bridge.patch()
+    for rows in (32, 33, 1):
+        model, whole = gathered_training(rows)
+        precompute_float8_dynamic_scale_for_fsdp(model)
+        with mock.patch.object(float8_utils, "tensor_to_amax", wraps=float8_utils.tensor_to_amax) as amax:
+            got = model(data(16, 32))
+        assert amax.call_count == 1, "only the input needs an amax"
+        assert error(got, whole(data(16, 32))) < 1e-5
+
+
+@needs_cpu_fsdp
+def test_a_fresh_precomputed_scale_is_used_on_every_rank(two):
+    two.run(precompute_saves_the_all_reduce)
