@@ -4,6 +4,7 @@ A patch edits only class attributes, and helpers that upstream looks up at each 
 function, so a name that a script has already taken with `from x import y` gets the repair too.
 """
 
+import functools
 import gc
 import os
 import warnings
@@ -73,7 +74,7 @@ def enable(names: Iterable[str]) -> None:
     for name in names:
         if name not in _wanted and name not in _disabled():
             _wanted.add(name)
-            wrapt.register_post_import_hook(lambda _, name=name: _apply(REGISTRY[name]), REGISTRY[name].module)
+            wrapt.register_post_import_hook(functools.partial(_apply, REGISTRY[name]), REGISTRY[name].module)
 
 
 def disable(names: Iterable[str]) -> None:
@@ -107,7 +108,7 @@ def _disabled() -> set[str]:
     return set(os.environ.get("FP8BRIDGE_DISABLE", "").replace(",", " ").split())
 
 
-def _apply(chosen: Patch) -> None:
+def _apply(chosen: Patch, imported: object) -> None:
     if chosen.name not in _wanted:
         return
     try:

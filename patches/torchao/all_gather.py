@@ -37,7 +37,7 @@ def _edits() -> list[Edit]:
     def receive(self: Any, outputs: tuple[Tensor], sent: Any, dtype: torch.dtype, *, out: Any = None) -> Any:
         return upstream_post(self, (outputs[0].view(sent[0]),), sent[1], dtype, out=out)
 
-    has_long_hook = torch.__version__ >= (2, 6)
+    has_long_hook = torch.__version__ >= "2.6"  # it compares as a version
     return [
         Edit(Weight, "fsdp_pre_all_gather", pad_and_send if has_long_hook else send),
         Edit(Weight, "fsdp_post_all_gather", receive),

@@ -37,7 +37,11 @@ def _edits_for(owner: Any) -> list[Edit]:
         if not is_rewrapping(args, kwargs):
             upstream_init(self, *args, **kwargs)
 
-    return [Edit(owner, "__new__", staticmethod(new)), Edit(owner, "__init__", init)]
+    edits = [Edit(owner, "__new__", staticmethod(new)), Edit(owner, "__init__", init)]
+    if "tensor_impl" in upstream_init.__code__.co_varnames:
+        # Accelerate 1.1 knows this attribute by the name that it had in torchao 0.6.
+        edits.append(Edit(owner, "layout_tensor", property(lambda tensor: tensor.tensor_impl)))
+    return edits
 
 
 PATCH = Patch(

@@ -29,7 +29,7 @@ def _missing() -> list[Any]:
 
 
 def _edits() -> list[Edit]:
-    unpickler = torch._weights_only_unpickler
+    unpickler: Any = torch._weights_only_unpickler
     upstream, missing = unpickler._get_user_allowed_globals, _missing()
     allowed = {f"{part.__module__}.{part.__name__}": part for part in missing}
     return [Edit(unpickler, "_get_user_allowed_globals", lambda: upstream() | allowed)]

@@ -1,5 +1,7 @@
 """What users' scripts do with torchao, spelled so that it runs on every version."""
 
+from importlib.util import find_spec
+
 import pytest
 import torch
 import torchao
@@ -11,6 +13,8 @@ from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 from torchao.quantization import quant_api
 
 KINDS = ["weight", "tensor", "row"]
+# 0.13 has both generations, and `version` chooses.
+GENERATIONS = [{}, {"version": 1}] if hasattr(q, "Float8Tensor") and find_spec("torchao.dtypes.floatx") else [{}]
 needs_cpu_fsdp = pytest.mark.skipif(torch.__version__ < (2, 7), reason="FSDP2 needs a GPU before torch 2.7")
 # torchao 0.6 keeps a functools.partial in a weight with dynamic activations, and no safe loader may build one.
 LOADABLE_KINDS = ["weight"] if torchao.__version__.startswith("0.6.") else KINDS

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from cuda_rules import strict_scaled_mm
 from ranks import mesh, values
-from scripts import LOADABLE_KINDS, fp8_train, gradient_factor, needs_cpu_fsdp, quantize, shard
+from scripts import GENERATIONS, LOADABLE_KINDS, fp8_train, gradient_factor, needs_cpu_fsdp, quantize, shard
 from support import FP8_GRADIENT, FP8_OUTPUT, data, error, forward_backward, held_bytes, mlp
 from torch import nn
 
@@ -74,7 +74,7 @@ def safe_load():
         assert torch.equal(target(data(5, 32)), source(data(5, 32)))
 
 
-@cures("accelerate-offloading", "requires_grad|positional argument", needs="accelerate")
+@cures("accelerate-offloading", "requires_grad|positional argument|layout_tensor", needs="accelerate")
 def offloading():
     from accelerate import cpu_offload
 
@@ -90,10 +90,11 @@ def lora_merge():
     import peft
 
     config = peft.LoraConfig(r=4, target_modules=["0", "2"], init_lora_weights=False)
-    model, x = peft.get_peft_model(quantize(mlp(32, 64, 32)), config).eval(), data(16, 32)
-    want = model(x)
-    merged = model.merge_and_unload()
-    assert error(merged(x), want) < FP8_OUTPUT and held_bytes(merged[0].weight) < 2 * 32 * 64
+    for options in GENERATIONS:
+        model, x = peft.get_peft_model(quantize(mlp(32, 64, 32), **options), config).eval(), data(16, 32)
+        want = model(x)
+        merged = model.merge_and_unload()
+        assert error(merged(x), want) < FP8_OUTPUT and held_bytes(merged[0].weight) < 2 * 32 * 64
 
 
 @cures("torch-ddp-broadcast", "rank 0's", ranks="two")

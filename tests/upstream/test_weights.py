@@ -2,7 +2,6 @@
 
 import copy
 import tempfile
-from importlib.util import find_spec
 
 import pytest
 import torch
@@ -11,7 +10,7 @@ import torch.distributed.checkpoint as dcp
 import torchao.quantization as q
 from op_checks import COLUMNS, ROWS, OpChecks, float_layer
 from ranks import mesh, values
-from scripts import KINDS, LOADABLE_KINDS, needs_cpu_fsdp, quantize, shard
+from scripts import GENERATIONS, KINDS, LOADABLE_KINDS, needs_cpu_fsdp, quantize, shard
 from support import FP8_GRADIENT, FP8_OUTPUT, data, error, forward_backward, held_bytes, mlp
 from torch import nn
 
@@ -20,8 +19,6 @@ from fp8bridge import patches
 from fp8bridge.scaled.wrappers import is_fp8
 
 BF16 = torch.bfloat16
-# 0.13 has both generations, and `version` chooses.
-GENERATIONS = [{}, {"version": 1}] if hasattr(q, "Float8Tensor") and find_spec("torchao.dtypes.floatx") else [{}]
 FORMS = [(kind, options) for kind in KINDS for options in GENERATIONS]
 forms = pytest.mark.parametrize("form", FORMS, ids=str)
 
