@@ -48,10 +48,13 @@ INLINE void dot(const Product *p, int64_t first, int weights, const float *x, in
         int64_t k = start, stop = smaller(start + step, b->columns);
         Floats sums[DOT_WEIGHTS][DOT_TOKENS];
         UNROLLED for (int w = 0; w < weights; w++) UNROLLED for (int t = 0; t < tokens; t++) sums[w][t] = (Floats){0};
-        for (; k + PAIR <= stop; k += PAIR) UNROLLED for (int w = 0; w < weights; w++) {
-            __builtin_prefetch(codes[w] + k + ahead);
-            dot_step(sums, w, decode_pair(codes[w] + k, type), x + k, p->stride, tokens);
+        for (; k + CACHE_LINE <= stop; k += CACHE_LINE) {
+            UNROLLED for (int w = 0; w < weights; w++) __builtin_prefetch(codes[w] + k + ahead);
+            UNROLLED for (int part = 0; part < CACHE_LINE; part += PAIR) UNROLLED for (int w = 0; w < weights; w++)
+                dot_step(sums, w, decode_pair(codes[w] + k + part, type), x + k + part, p->stride, tokens);
         }
+        for (; k + PAIR <= stop; k += PAIR) UNROLLED for (int w = 0; w < weights; w++)
+            dot_step(sums, w, decode_pair(codes[w] + k, type), x + k, p->stride, tokens);
         UNROLLED for (int w = 0; w < weights; w++) {
             if (k < stop) dot_step(sums, w, decode_tail(codes[w] + k, stop - k, type), x + k, p->stride, tokens);
             float scale = scale_at(b, rows[w], start);
