@@ -12,8 +12,6 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-import wrapt
-
 from fp8bridge.errors import Error, Fp8Warning
 from fp8bridge.patches import ddp_broadcast, ledger, peft_lora
 from fp8bridge.patches.ledger import Patch
@@ -71,6 +69,8 @@ def unpatch() -> None:
 
 
 def enable(names: Iterable[str]) -> None:
+    import wrapt  # the native backend runs on torch alone
+
     for name in names:
         if name not in _wanted and name not in _disabled():
             _wanted.add(name)

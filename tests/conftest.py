@@ -1,4 +1,5 @@
 from importlib.metadata import version
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -8,6 +9,8 @@ from ranks import Ranks
 import stacks
 
 pytest.register_assert_rewrite("op_checks", "kernel_checks")
+# `pytest -m gpu` also runs in a checkout that was never built, with nothing but torch, triton and pytest.
+collect_ignore = [] if find_spec("torchao") else ["upstream"]
 
 
 def pytest_addoption(parser):
@@ -42,7 +45,6 @@ def device(request):
 
 @pytest.fixture(autouse=True)
 def skip_absent_backend(request):
-    """The GPU tests run with nothing but torch, triton and pytest installed."""
     if "gpu" in request.keywords and "torchao" in request.node.name:
         pytest.importorskip("torchao")
 

@@ -6,12 +6,14 @@ import torch
 from support import data, error
 
 from fp8bridge import Error, kernels
-from fp8bridge.kernels import _cpu, reference
+from fp8bridge.kernels import reference
 from fp8bridge.kernels.formats import E4M3, E5M2, FLOAT_DTYPES, PER_ROW, PER_TENSOR, Cast, Scaled
+
+_cpu = pytest.importorskip("fp8bridge.kernels._cpu", reason="the C kernels are not built")
 
 
 @pytest.fixture(autouse=True, params=_cpu.instruction_sets())
-def instruction_set(request, monkeypatch):
+def instruction_set(request):
     _cpu.select(request.param)
     assert kernels.describe(torch.device("cpu"), None) == f"cpu ({request.param})"
     yield

@@ -21,8 +21,8 @@ from support import (
     mlp,
     tokens,
 )
+from torch.distributed._composable.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard
 
 import fp8bridge
@@ -230,7 +230,7 @@ def test_refusals_reach_every_rank_and_change_nothing(two):
 
 @pytest.fixture
 def one_nccl_rank(tmp_path):
-    dist.init_process_group("nccl", f"file://{tmp_path}/store", world_size=1, rank=0)
+    dist.init_process_group("cuda:nccl,cpu:gloo", f"file://{tmp_path}/store", world_size=1, rank=0)
     yield init_device_mesh("cuda", (1,))
     dist.destroy_process_group()
 
