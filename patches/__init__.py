@@ -21,7 +21,6 @@ from fp8bridge.patches.torchao import (
     double_cast,
     fsdp_hooks,
     offloading,
-    safe_globals,
     stale_scale,
     tensor_ops,
     ties,
@@ -32,16 +31,8 @@ from fp8bridge.patches.torchao import (
 
 _ESSENTIAL = (tensor_ops.PATCH, fsdp_hooks.PATCH, zero_amax.PATCH)
 _FOR_STORED_WEIGHTS = (*_ESSENTIAL, offloading.PATCH, peft_lora.PATCH, ddp_broadcast.PATCH)
-REGISTRY = {
-    each.name: each
-    for each in (
-        *_FOR_STORED_WEIGHTS,
-        *(
-            m.PATCH
-            for m in (device_check, safe_globals, all_gather, stale_scale, ties, double_cast, token_count, training_ops)
-        ),
-    )
-}
+_FOR_TRAINING = tuple(file.PATCH for file in (all_gather, stale_scale, ties, double_cast, token_count, training_ops))
+REGISTRY = {each.name: each for each in (*_FOR_STORED_WEIGHTS, device_check.PATCH, *_FOR_TRAINING)}
 
 _wanted: set[str] = set()
 _needs: "weakref.WeakSet[Need]" = weakref.WeakSet()

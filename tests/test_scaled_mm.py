@@ -48,3 +48,17 @@ def test_layers_with_odd_widths_and_token_counts(calls, options, dtype, count, w
     assert all(error(got[name], want[name]) < FP8_GRADIENT for name in got)
     if options["backend"] == "torchao" and options["mode"] == "train":
         assert fp8bridge.report(model).layers[0].kernel == "torchao"
+
+
+@pytest.mark.parametrize("options", [o for o in EVERY if o["recipe"] in ("tensorwise", "rowwise")], ids=label)
+def test_the_gpu_path_traces_whole(options, monkeypatch):
+    """On torch's CPU `_scaled_mm`, because the compiler cannot trace the strict one."""
+    monkeypatch.setattr(devices, "capability", lambda device: 90)
+    torch.compiler.reset()
+    torch._dynamo.trace_rules.clear_lru_cache()  # it may have listed the strict one as torch's own
+    model = fp8bridge.prepare(mlp(32, 48, dtype=torch.bfloat16), **options)
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    for count in (32, 21):
+        x = data(count, 32, dtype=torch.bfloat16)
+        got, want = forward_backward(compiled, x), forward_backward(model, x)
+        assert torch.equal(got["output"], want["output"]) and torch.equal(got["input"], want["input"])

@@ -78,3 +78,16 @@ def test_every_tile_of_the_weight_only_matmul_compiles(capability):
         for (*_, block), (tokens, rows, dtype) in cases.items():
             weight_only.matmul(floats(tokens, 2048, dtype), scaled(rows, 2048, block), None, dtype, capability)
     assert_fit(compiled, capability)
+
+
+@pytest.mark.parametrize(("rows", "columns", "inner"), [(1, 1, 1), (17, 33, 200)])
+def test_sizes_of_one_and_odd_sizes_compile(rows, columns, inner):
+    """Triton turns a size of one into a constant, and loads odd widths byte by byte."""
+    with compiling_for(90) as compiled:
+        for block in cast.BLOCKS:
+            cast.quantize(floats(rows, inner), Cast(block), True, block != PER_ROW or rows > 1, 16, True)
+        weight = scaled(columns, inner, PER_TILE)
+        cast.dequantize(weight.t(), BF16)
+        weight_only.matmul(floats(rows, inner), weight, floats(1, columns)[0], BF16, 90)
+        block_matmul.matmul(scaled(rows, inner, PER_STRIP), weight, None, BF16, 90)
+    assert_fit(compiled, 90)

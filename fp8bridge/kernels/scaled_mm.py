@@ -20,7 +20,7 @@ def matmul(a: Scaled, b: Scaled, bias: Tensor | None, dtype: torch.dtype, fast_a
     per_row = a.block != PER_TENSOR or b.block != PER_TENSOR
     if per_row:
         a_scale = spread(a_scale, 0, a.block[0], rows).expand(rows, 1).contiguous()
-        b_scale = spread(b_scale, 0, b.block[0], columns).expand(columns, 1).contiguous().view(1, columns)
+        b_scale = _dense(spread(b_scale, 0, b.block[0], columns).expand(columns, 1).t())
 
     if per_row and (dtype != torch.bfloat16 or b.codes.dtype == E5M2):
         # CUDA's row scaling is portable only with bf16 results, and a wider result must not be rounded through bf16.

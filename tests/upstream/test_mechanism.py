@@ -50,7 +50,7 @@ def test_the_environment_disables_patches_and_a_typo_is_named():
 def test_unpatch_restores_every_object():
     def objects():
         modules = [module for name, module in sys.modules.items() if name.startswith(("torchao", "peft.tuners.lora"))]
-        modules += [torch.distributed.utils, torch._weights_only_unpickler]
+        modules += [torch.distributed.utils]
         classes = [value for module in modules for value in vars(module).values() if isinstance(value, type)]
         return {
             (id(o), name): value

@@ -6,14 +6,13 @@ the defect; if not, the patch has stayed off and the scenario still passes.
 
 import copy
 import importlib
-import io
 
 import pytest
 import torch
 import torch.distributed as dist
 from cuda_rules import strict_scaled_mm
 from ranks import mesh, values
-from scripts import GENERATIONS, LOADABLE_KINDS, fp8_train, gradient_factor, needs_cpu_fsdp, quantize, shard
+from scripts import GENERATIONS, fp8_train, gradient_factor, needs_cpu_fsdp, quantize, shard
 from support import FP8_GRADIENT, FP8_OUTPUT, data, error, forward_backward, held_bytes, mlp
 from torch import nn
 
@@ -63,15 +62,6 @@ def dynamic_activations_on_a_cpu():
     want = forward_backward(reference, x)
     for got in (forward_backward(model, x) for model in models):
         assert error(got["output"], want["output"]) < FP8_OUTPUT and error(got["input"], want["input"]) < FP8_GRADIENT
-
-
-@cures("torchao-safe-globals", "Weights only load failed")
-def safe_load():
-    for kind in LOADABLE_KINDS[:2]:
-        source, target, file = quantize(mlp(32, 48), kind), quantize(mlp(32, 48, seed=1), kind), io.BytesIO()
-        torch.save(source.state_dict(), file)
-        target.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
-        assert torch.equal(target(data(5, 32)), source(data(5, 32)))
 
 
 @cures("accelerate-offloading", "requires_grad|positional argument|layout_tensor", needs="accelerate")

@@ -1,6 +1,7 @@
 """Weights from torchao's own `quantize_`, in each of its tensor classes."""
 
 import copy
+import io
 import tempfile
 
 import pytest
@@ -72,6 +73,14 @@ def test_distributed_checkpoints(form, tmp_path):
     dcp.save(source.state_dict(), checkpoint_id=tmp_path)
     dcp.load((target := make(form, 32, 64, seed=1)).state_dict(), checkpoint_id=tmp_path)
     assert torch.equal(target(x), source(x))
+
+
+def test_patched_weights_still_load_safely():
+    for kind in LOADABLE_KINDS[:2]:
+        source, target, file = quantize(mlp(32, 48), kind), quantize(mlp(32, 48, seed=1), kind), io.BytesIO()
+        torch.save(source.state_dict(), file)
+        target.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+        assert torch.equal(target(data(5, 32)), source(data(5, 32)))
 
 
 @forms
