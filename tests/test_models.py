@@ -272,3 +272,13 @@ def test_a_layer_can_be_reparametrized_afterwards_and_included_twice(backend):
     want = model(data(3, 16))
     nn.utils.parametrize.register_parametrization(model[0], "weight", nn.Identity())
     assert fp8bridge.report(model).converted == ["0"] and torch.equal(model(data(3, 16)), want)
+
+
+@backends
+def test_accelerate_offloads_stored_weights(backend):
+    from accelerate import cpu_offload
+
+    model, x = fp8bridge.prepare(mlp(32, 48, 16), backend, mode="inference", recipe="rowwise"), data(5, 32)
+    want = model(x)
+    cpu_offload(model, execution_device="cpu")
+    assert model[0].weight.is_meta and all(torch.equal(model(x), want) for _ in range(2))

@@ -1,7 +1,7 @@
 """The native backend's FP8 weight."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -25,7 +25,16 @@ class Fp8Tensor(Tensor):
     block: Block
     recipe: str
 
-    def __new__(cls, matrix: Scaled, recipe: str, dtype: torch.dtype, shape: Sequence[int]) -> "Fp8Tensor":
+    def __new__(
+        cls,
+        matrix: "Scaled | Fp8Tensor",
+        recipe: str = "weight_only",
+        dtype: torch.dtype = torch.float32,
+        shape: Sequence[int] = (),
+        requires_grad: bool = False,
+    ) -> "Fp8Tensor":
+        if isinstance(matrix, Tensor):  # how Accelerate's offloading makes a parameter of the old one's class
+            return cast(Fp8Tensor, torch.nn.Parameter(matrix, requires_grad))
         self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=matrix.codes.device)
         self.codes, self.scale, self.block = matrix
         self.recipe = recipe
@@ -69,8 +78,8 @@ class _NativeWrapper(Wrapper):
         return Fp8Tensor(self.unpack(tensor), tensor.recipe, tensor.dtype, shape)
 
     def round_input(self, x: Tensor, tensor: Fp8Tensor) -> Tensor | Scaled:
-        cast = STORAGE[tensor.recipe].activation
-        return x if cast is None else kernels.quantize(x, cast)
+        activation = STORAGE[tensor.recipe].activation
+        return x if activation is None else kernels.quantize(x, activation)
 
     def weight_cast(self, matrix: Scaled) -> Cast:
         return Cast(matrix.block, matrix.codes.dtype)

@@ -83,6 +83,18 @@ def test_patched_weights_still_load_safely():
         assert torch.equal(target(data(5, 32)), source(data(5, 32)))
 
 
+def test_static_activation_scales():
+    make_config = getattr(q, "Float8StaticActivationFloat8WeightConfig", None) or getattr(
+        q, "float8_static_activation_float8_weight", None
+    )
+    if make_config is None or ".prototype." in make_config.__module__:
+        pytest.skip("this torchao has static FP8 scales only as a prototype, in a tensor class of its own")
+    model, x = mlp(32, 48), data(2, 5, 32)
+    want = model(x)
+    q.quantize_(model, make_config(scale=x.abs().max() / 448))
+    assert 0.005 < error(model(x), want) < FP8_OUTPUT
+
+
 @forms
 def test_fusing_projections(form):
     parts, x = [make(form, 32, 32, seed=seed)[0].weight for seed in range(3)], data(5, 32, dtype=BF16)
