@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 from kernel_checks import uneven
+from ranks import values
 from support import FP8_OUTPUT, data, error, held_bytes
 from torch import nn
 
@@ -19,10 +20,6 @@ def float_layer(seed, rows=ROWS, columns=COLUMNS):
     layer = nn.Linear(columns, rows)
     layer.weight.data = uneven(rows, columns, seed)
     return layer
-
-
-def values(tensor):
-    return tensor.dequantize() if is_fp8(tensor) else tensor
 
 
 def draw_move(draw, shape):

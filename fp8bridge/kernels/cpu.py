@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fp8bridge.kernels import _cpu
-from fp8bridge.kernels.formats import E4M3, E5M2, Cast, Scaled, allocate, least_quotient
+from fp8bridge.kernels.formats import E4M3, E5M2, Cast, Scaled, allocate, least_quotient, with_contiguous_rows
 
 _TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, E4M3: 3, E5M2: 4}
 
@@ -16,7 +16,7 @@ def name() -> str:
 def quantize(x: Tensor, cast: Cast, plain: bool, transposed: bool, align: int) -> list[Scaled]:
     if x.stride(1) != 1 and x.stride(0) == 1 and plain != transposed:
         return quantize(x.t(), cast, transposed, plain, align)
-    x = _with_contiguous_rows(x)
+    x = with_contiguous_rows(x)
     results = [_quantize(x, cast, align)] if plain else []
     if transposed:
         turned = (cast.block[1], cast.block[0])
@@ -39,7 +39,7 @@ def dequantize(matrix: Scaled, dtype: torch.dtype) -> Tensor:
 
 def matmul(a: Tensor | Scaled, b: Scaled, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     # The names keep any copy alive while the kernel reads it by address.
-    a = _row_major(a) if isinstance(a, Scaled) else _with_contiguous_rows(a)
+    a = _row_major(a) if isinstance(a, Scaled) else with_contiguous_rows(a)
     b = _row_major(b)
     bias = None if bias is None else bias.contiguous()
     left, right = _codes(a) if isinstance(a, Scaled) else _floats(a), _codes(b)
@@ -53,10 +53,6 @@ def _quantize(x: Tensor, cast: Cast, align: int) -> Scaled:
     out = allocate(x, x.shape[0], x.shape[1], cast, align)
     _cpu.quantize(_floats(x), _codes(out), cast.rule, cast.least_amax, least_quotient(x.dtype), torch.get_num_threads())
     return out
-
-
-def _with_contiguous_rows(x: Tensor) -> Tensor:
-    return x if x.stride(1) == 1 else x.clone(memory_format=torch.contiguous_format)
 
 
 def _row_major(matrix: Scaled) -> Scaled:

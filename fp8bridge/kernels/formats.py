@@ -93,3 +93,7 @@ def pad_codes(codes: Tensor, rows: int, columns: int) -> Tensor:
         return codes
     margins = (0, columns - codes.shape[1], 0, rows - codes.shape[0])
     return torch.nn.functional.pad(codes.view(torch.uint8), margins).view(codes.dtype)
+
+
+def with_contiguous_rows(x: Tensor) -> Tensor:
+    return x if x.stride(1) == 1 else x.clone(memory_format=torch.contiguous_format)

@@ -30,7 +30,3 @@ def scale_arguments(matrix: Scaled) -> tuple[Tensor, int, int, int]:
     """The scales, their two strides, and the number of rows that share one."""
     down, across = matrix.scale.stride()
     return matrix.scale, down, across if matrix.block[1] else 0, matrix.block[0] or _UNBOUNDED
-
-
-def with_contiguous_rows(x: Tensor) -> Tensor:
-    return x if x.stride(1) == 1 else x.clone(memory_format=torch.contiguous_format)

@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fp8bridge.kernels.formats import E5M2, WHOLE, Scaled, block_count
+from fp8bridge.kernels.formats import E5M2, WHOLE, Scaled, block_count, with_contiguous_rows
 from fp8bridge.kernels.gpu.codes import decode
-from fp8bridge.kernels.gpu.launch import PACKED, as_bytes, launch, scale_arguments, with_contiguous_rows
+from fp8bridge.kernels.gpu.launch import PACKED, as_bytes, launch, scale_arguments
 
 MOST_TOKENS = 64
 
