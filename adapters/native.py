@@ -4,8 +4,8 @@ from torch import Tensor, nn
 
 from fp8bridge import kernels
 from fp8bridge.adapters.protocol import Scheme, Site, check_recipe
+from fp8bridge.layers import classes
 from fp8bridge.parallel.dtensors import local_weight
-from fp8bridge.scaled import layers
 from fp8bridge.scaled.recipes import STORAGE, TRAINING
 from fp8bridge.scaled.tensor import Fp8Tensor
 
@@ -15,7 +15,7 @@ class NativeAdapter:
         return Scheme("native", mode, check_recipe("native", mode, recipe, TRAINING if mode == "train" else STORAGE))
 
     def carried(self, module: nn.Module) -> Scheme | None:
-        if isinstance(module, layers.Fp8Layer) and module.fp8_origin[1] is layers.Fp8Layer:
+        if isinstance(module, classes.Fp8Layer) and module.fp8_origin[1] is classes.Fp8Layer:
             return Scheme("native", "train", next(name for name in TRAINING if TRAINING[name] == module.fp8_recipe))
         weight = local_weight(module)
         return Scheme("native", "inference", weight.recipe) if isinstance(weight, Fp8Tensor) else None
@@ -28,7 +28,7 @@ class NativeAdapter:
         return kernels.describe(site.device, cast)
 
     def convert(self, module: nn.Module, scheme: Scheme) -> None:
-        layers.convert(module, layers.Fp8Layer, TRAINING[scheme.recipe])
+        classes.convert(module, classes.Fp8Layer, TRAINING[scheme.recipe])
 
     def quantize(self, weight: Tensor, scheme: Scheme) -> Tensor:
         matrix = kernels.quantize(weight, STORAGE[scheme.recipe].weight)

@@ -29,7 +29,8 @@ class Site(NamedTuple):
     device: torch.device
     dtype: torch.dtype
     shape: tuple[int, int]  # outputs, inputs
-    shard_dim: int | None  # the one of those that is split over ranks
+    shard_dim: int | None  # the one of those that FSDP splits
+    tp_dim: int | None = None  # and the one that tensor parallelism splits
 
 
 class Adapter(Protocol):

@@ -1,22 +1,26 @@
 """`prepare`: plan, then apply."""
 
-import collections
+import functools
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from fp8bridge import adapters, patches
 from fp8bridge.errors import Error
-from fp8bridge.parallel import dtensors, fsdp
+from fp8bridge.layers import storing
+from fp8bridge.parallel import dtensors, wire
 from fp8bridge.planning import marks
 from fp8bridge.planning.plan import Plan, agreed
 from fp8bridge.planning.request import Default, Patterns, Request
+from fp8bridge.scaled.wrappers import is_fp8
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _TRAIN = Default("train")
+_LOADS_WHOLE = "_fp8bridge_loads_whole"
 
 
 def prepare(
@@ -38,15 +42,16 @@ def prepare(
 
     Args:
         backend: "native", "torchao", or "auto": whatever the model already carries, else "native".
-        mesh: shards the model with FSDP2. Build the optimizer afterwards.
+        mesh: shards the model, by tensor parallelism and FSDP2. Build the optimizer afterwards.
         mode: "train" keeps float weights and multiplies in FP8; "inference" stores frozen weights in FP8.
         recipe: "tensorwise" (the default in training), "rowwise", "blockwise", "weight_only" (the default in
             inference), or one of the backend's own config objects.
+        tp_plan: "auto" for a transformers model's own plan, or a dict from globs to styles.
         fsdp: options for `fully_shard`. False leaves FSDP to the caller.
         skip: globs or `predicate(name, module)` for layers that stay float.
         include: the same form, for layers that the defaults would skip.
         fallback: False refuses a device or a layer that the backend's own kernels cannot take.
-        tp_plan, calibration, sparsity: reserved. Anything but the default is refused.
+        calibration, sparsity: reserved. Anything but the default is refused.
 
     Raises:
         Error: on every rank of the mesh, with the model unchanged.
@@ -59,11 +64,11 @@ def prepare(
     plan = agreed(model, request)
     # Tensors made under the caller's inference_mode could never take part in a backward.
     with torch.inference_mode(False), torch.no_grad():
-        _apply(model, plan, mesh)
+        _apply(model, plan)
     return model
 
 
-def _apply(model: nn.Module, plan: Plan, mesh: DeviceMesh | None) -> None:
+def _apply(model: nn.Module, plan: Plan) -> None:
     adapter = adapters.load(plan.scheme.backend)
     need = patches.Need(plan.patches) if plan.patches else None
     carried = [(owner, marks.scheme_of(owner.module) or plan.scheme) for owner in plan.convert + plan.adopt]
@@ -79,28 +84,35 @@ def _apply(model: nn.Module, plan: Plan, mesh: DeviceMesh | None) -> None:
     for owner, reason in plan.skipped:
         marks.leave(owner.module, reason)
     _close_fast_paths(model, {owner.module for owner, _ in carried})
-    if mesh is not None and plan.fsdp_options is not None:
-        fsdp.shard(model, mesh, plan.fsdp_options)
+    plan.sharding.apply(model)
+    if plan.scheme.mode == "train" and dist.is_available() and dist.is_initialized():
+        wire.install(model)
+    elif plan.scheme.mode == "inference":
+        patches.enable(patches.FOR_DATA_PARALLEL)
+        for owner in plan.in_fp8 if plan.sharding.roles or dtensors.mesh_of(model) is not None else ():
+            if not vars(owner.module).get(_LOADS_WHOLE):
+                vars(owner.module)[_LOADS_WHOLE] = True
+                owner.module._register_load_state_dict_pre_hook(_quantize_on_load, with_module=True)
 
 
 def _store_weights(model: nn.Module, plan: Plan) -> None:
-    """One weight at a time, so that each float copy is freed before the next FP8 one is made."""
-    adapter, holders = adapters.load(plan.scheme.backend), collections.defaultdict(list)
-    for module in model.modules():
-        for name, key in [(name, id(parameter)) for name, parameter in module._parameters.items()]:
-            holders[key].append((module, name))
-    ignored = (plan.fsdp_options or {}).get("ignored_params") or set()
-    for owner, key in [(owner, id(owner.weight)) for owner in plan.convert]:
-        if key in holders:  # else it is tied to one that is done
-            original = owner.weight
-            weight = original.detach()
-            stored = adapter.quantize(weight.t() if owner.is_transposed else weight, plan.scheme)
-            parameter = nn.Parameter(stored.t() if owner.is_transposed else stored, requires_grad=False)
-            for module, name in holders.pop(key):
-                setattr(module, name, parameter)
+    quantize = functools.partial(adapters.load(plan.scheme.backend).quantize, scheme=plan.scheme)
+    weights, ignored = storing.Weights(model), plan.sharding.ignored
+    for owner in plan.convert:
+        if not is_fp8(dtensors.local_part(owner.weight)):  # else it is tied to one that is done
+            original: Any = owner.weight
+            parameter = weights.replace(owner.module, storing.quantized(owner.module, original, quantize))
             if original in ignored:
                 ignored.remove(original)
                 ignored.add(parameter)
+
+
+def _quantize_on_load(module: nn.Module, state: dict[str, Any], prefix: str, *unused: object) -> None:
+    """Floats that were copied into FP8 shards would be scaled shard by shard."""
+    value, scheme = state.get(f"{prefix}weight"), marks.scheme_of(module)
+    if scheme and value is not None and dtensors.is_sharded(value) and not is_fp8(dtensors.local_part(value)):
+        quantize = functools.partial(adapters.load(scheme.backend).quantize, scheme=scheme)
+        state[f"{prefix}weight"] = storing.quantized(module, value.detach().to(module.weight.dtype), quantize)
 
 
 def _close_fast_paths(model: nn.Module, converted: set[nn.Module]) -> None:

@@ -42,7 +42,8 @@ def _table(*headers: str) -> Table:
 def _converted_table(layers: list[Layer]) -> Table:
     table, groups = _table("converted", "count", "shape", "placement", "MB on this rank"), collections.defaultdict(list)
     for layer in layers:
-        groups[_without_indices(layer.name), layer.shape, layer.placement].append(layer)
+        placement = f"{layer.placement}; gathered as {layer.gathered}" if layer.gathered else layer.placement
+        groups[_without_indices(layer.name), layer.shape, placement].append(layer)
     for (_, shape, placement), group in groups.items():
         name, size = _folded([layer.name for layer in group]), sum(layer.bytes for layer in group)
         table.add_row(name, str(len(group)), " x ".join(map(str, shape)), placement, f"{size / 1e6:.2f}")

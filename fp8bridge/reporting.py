@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from fp8bridge import adapters
 from fp8bridge.errors import Error
-from fp8bridge.parallel import dtensors
+from fp8bridge.parallel import dtensors, fsdp_state, wire
 from fp8bridge.planning import marks, survey
 from fp8bridge.scaled.wrappers import is_fp8, unpack
 
@@ -24,6 +24,7 @@ class Layer:
     shape: tuple[int, ...]
     placement: str
     bytes: int  # of the weight and its scales, on this rank
+    gathered: str | None = None  # how FSDP2 sends the weight: "fp8" or "float"
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -51,16 +52,22 @@ def report(model: nn.Module) -> Report:
     if not isinstance(model, nn.Module):
         raise Error(f"report takes an nn.Module, not {type(model).__name__}. Pass the model itself.")
     owners, converted, layers, skipped = survey.owners(model), [], [], {}
+    records = fsdp_state.records(model)
     for owner in owners:
         scheme = marks.scheme_of(owner.module) if owner.is_linear else None
         if scheme is None:
             skipped[owner.name] = marks.skip_reason(owner.module) or "not prepared"
             continue
-        weight, kernel = owner.weight, adapters.load(scheme.backend).kernel(scheme, owner.site())
-        converted.append(owner)
-        layers.append(
-            Layer(owner.name, *scheme[:3], kernel, tuple(weight.shape), dtensors.placement(weight), _bytes(weight))
+        record, kernel = (
+            records.get((owner.module, "weight")),
+            adapters.load(scheme.backend).kernel(scheme, owner.site(records)),
         )
+        weight, gathered = owner.weight if record is None else record.sharded_param, None
+        if record is not None and fsdp_state.shard_count(record) > 1:
+            gathered = "fp8" if wire.sends_fp8(record) or is_fp8(dtensors.local_part(weight)) else "float"
+        placement = "flattened by FSDP1" if weight.dim() != 2 else dtensors.placement(weight)
+        converted.append(owner)
+        layers.append(Layer(owner.name, *scheme[:3], kernel, owner.shape, placement, _bytes(weight), gathered))
     return Report(layers, skipped, survey.element_count(converted) / max(survey.element_count(owners), 1))
 
 

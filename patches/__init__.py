@@ -12,8 +12,10 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
+import wrapt
+
 from fp8bridge.errors import Error, Fp8Warning
-from fp8bridge.patches import ddp_broadcast, ledger, peft_lora
+from fp8bridge.patches import ddp_broadcast, fsdp1_stored, ledger, peft_lora
 from fp8bridge.patches.ledger import Patch
 from fp8bridge.patches.torchao import (
     all_gather,
@@ -21,6 +23,7 @@ from fp8bridge.patches.torchao import (
     double_cast,
     fsdp_hooks,
     offloading,
+    sharded_weights,
     stale_scale,
     tensor_ops,
     ties,
@@ -30,9 +33,11 @@ from fp8bridge.patches.torchao import (
 )
 
 _ESSENTIAL = (tensor_ops.PATCH, fsdp_hooks.PATCH, zero_amax.PATCH)
-_FOR_STORED_WEIGHTS = (*_ESSENTIAL, offloading.PATCH, peft_lora.PATCH, ddp_broadcast.PATCH)
+_FOR_STORED_WEIGHTS = (*_ESSENTIAL, offloading.PATCH, peft_lora.PATCH, ddp_broadcast.PATCH, fsdp1_stored.PATCH)
+FOR_DATA_PARALLEL = (ddp_broadcast.PATCH.name, fsdp1_stored.PATCH.name)
+_FOR_SCRIPTS = (device_check.PATCH, sharded_weights.PATCH)
 _FOR_TRAINING = tuple(file.PATCH for file in (all_gather, stale_scale, ties, double_cast, token_count, training_ops))
-REGISTRY = {each.name: each for each in (*_FOR_STORED_WEIGHTS, device_check.PATCH, *_FOR_TRAINING)}
+REGISTRY = {each.name: each for each in (*_FOR_STORED_WEIGHTS, *_FOR_SCRIPTS, *_FOR_TRAINING)}
 
 _wanted: set[str] = set()
 _needs: "weakref.WeakSet[Need]" = weakref.WeakSet()
@@ -60,8 +65,6 @@ def unpatch() -> None:
 
 
 def enable(names: Iterable[str]) -> None:
-    import wrapt  # the native backend runs on torch alone
-
     for name in names:
         if name not in _wanted and name not in _disabled():
             _wanted.add(name)

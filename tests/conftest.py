@@ -59,3 +59,16 @@ def two(tmp_path_factory):
 def four(tmp_path_factory):
     yield (ranks := Ranks(4, tmp_path_factory.mktemp("ranks")))
     ranks.stop()
+
+
+@pytest.fixture(scope="module")
+def three(tmp_path_factory):
+    yield (ranks := Ranks(3, tmp_path_factory.mktemp("ranks")))
+    ranks.stop()
+
+
+@pytest.fixture(scope="module", params=[(1, "cuda:nccl,cpu:gloo"), (2, "gloo")], ids=["nccl", "two-gloo"])
+def one_card(request, tmp_path_factory):
+    size, backend = request.param
+    yield (ranks := Ranks(size, tmp_path_factory.mktemp("ranks"), "cuda", backend))
+    ranks.stop()

@@ -93,6 +93,8 @@ def casts_match(device, seed, dtypes=FLOAT_DTYPES, sizes=SIZES):
         for got, source in zip(kernels.operands(placed, plain, transposed), (x, x.t()), strict=True):
             if got is not None:
                 assert_same(got, reference.quantize(source, cast, align=16))
+    amax = 3 * reference.block_amax(x, cast.block)  # as if another rank held larger values
+    assert_same(kernels.encode(placed, amax.to(device), cast, 16), reference.quantize(x, cast, 16, amax))
     for matrix in (stored, stored.t()):
         assert torch.equal(kernels.dequantize(matrix, x.dtype).cpu(), reference.dequantize(to(matrix, "cpu"), x.dtype))
 

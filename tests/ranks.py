@@ -3,8 +3,10 @@
 import datetime
 import functools
 import multiprocessing
+import os
 import traceback
 import warnings
+from multiprocessing.connection import wait
 
 import pytest
 import torch
@@ -13,11 +15,21 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from fp8bridge.scaled.wrappers import is_fp8
 
+# Ranks fork from a server that has done the slow imports once. It skips those that are not installed.
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(
+    ["pytest", "torch._dynamo", "torch.distributed.fsdp", "torchao", "transformers.models.llama.modeling_llama"]
+)
+
+
+def device():
+    return os.environ["RANKS_DEVICE"]
+
 
 @functools.cache
 def mesh(**sizes):
     sizes = sizes or {"dp_shard": dist.get_world_size()}
-    return init_device_mesh("cpu", tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+    return init_device_mesh(device(), tuple(sizes.values()), mesh_dim_names=tuple(sizes))
 
 
 def values(parameter):
@@ -26,8 +38,8 @@ def values(parameter):
 
 
 class Ranks:
-    def __init__(self, size, folder):
-        self.size, self.folder, self.workers, self.starts = size, folder, [], 0
+    def __init__(self, size, folder, device="cpu", backend="gloo"):
+        self.size, self.folder, self.setting, self.workers, self.starts = size, folder, (device, backend), [], 0
 
     def run(self, function, *args):
         """Calls a module-level function on every rank, and fails if one of them fails or hangs."""
@@ -35,7 +47,12 @@ class Ranks:
             self._start()
         for _, pipe in self.workers:
             pipe.send((function, args))
-        failures = [_outcome(pipe) for _, pipe in self.workers]
+        failures, waiting = [None] * self.size, {pipe: rank for rank, (_, pipe) in enumerate(self.workers)}
+        while waiting and (ready := wait(list(waiting), 3 if any(failures) else 180)):
+            for pipe in ready:
+                failures[waiting.pop(pipe)] = _outcome(pipe)
+        for rank in waiting.values():
+            failures[rank] = "it hung"
         if any(failures):
             self.stop()  # the ranks may be out of step
             pytest.fail("\n".join(f"rank {rank}: {text}" for rank, text in enumerate(failures) if text), pytrace=False)
@@ -46,11 +63,11 @@ class Ranks:
         self.workers = []
 
     def _start(self):
-        context, self.starts = multiprocessing.get_context("spawn"), self.starts + 1
+        self.starts += 1
         for rank in range(self.size):
-            ours, theirs = context.Pipe()
+            ours, theirs = CONTEXT.Pipe()
             store = f"file://{self.folder}/store{self.starts}"
-            process = context.Process(target=_serve, args=(rank, self.size, store, theirs), daemon=True)
+            process = CONTEXT.Process(target=_serve, args=(rank, self.size, store, theirs, *self.setting), daemon=True)
             process.start()
             theirs.close()
             self.workers.append((process, ours))
@@ -58,15 +75,17 @@ class Ranks:
 
 def _outcome(pipe):
     try:
-        return pipe.recv() if pipe.poll(180) else "it hung"
+        return pipe.recv()
     except (EOFError, ConnectionError):
         return "it crashed"
 
 
-def _serve(rank, size, store, pipe):
+def _serve(rank, size, store, pipe, device, backend):
+    os.environ.update(RANKS_DEVICE=device, RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
+    os.environ["LOCAL_RANK"] = str(rank if device == "cpu" else 0)
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
-    dist.init_process_group("gloo", store, datetime.timedelta(seconds=60), size, rank)
+    dist.init_process_group(backend, store, datetime.timedelta(seconds=60), size, rank)
     while True:
         function, args = pipe.recv()
         try:

@@ -52,6 +52,22 @@ def llama(seed=0, **overrides):
     return LlamaForCausalLM(LlamaConfig(**sizes | overrides))
 
 
+def flux(seed=0):
+    from diffusers import FluxTransformer2DModel
+
+    torch.manual_seed(seed)
+    sizes = {"num_layers": 2, "num_single_layers": 2, "attention_head_dim": 16, "num_attention_heads": 2}
+    return FluxTransformer2DModel(
+        in_channels=16, joint_attention_dim=32, pooled_projection_dim=32, axes_dims_rope=(4, 4, 8), **sizes
+    )
+
+
+def flux_loss(model, seed):
+    image, text, pooled = data(2, 6, 16, seed=seed), data(2, 5, 32, seed=seed), data(2, 32, seed=seed)
+    out = model(image, text, pooled, torch.tensor([0.1, 0.7]), data(6, 3), data(5, 3)).sample
+    return (out - data(2, 6, 16, seed=seed + 100)).square().mean()
+
+
 def tokens(batch, length, seed=0):
     return torch.randint(0, 128, (batch, length), generator=torch.Generator().manual_seed(seed))
 

@@ -47,6 +47,8 @@ def test_the_casts_compile(capability):
         for block, layouts in itertools.product(cast.BLOCKS, [(True, True), (True, False), (False, True)]):
             dtype, codes, rule = next(variants)
             cast.quantize(floats(256, 512, dtype), Cast(block, codes, rule), *layouts, 16, capability >= 89)
+        for block, amax in ((PER_TENSOR, torch.ones(1, 1)), (PER_ROW, torch.ones(256, 1))):
+            cast.quantize(floats(512, 256).t(), Cast(block), True, False, 16, capability >= 89, amax)
         for block, codes in ((PER_TENSOR, E5M2), (PER_ROW, E4M3), (PER_TILE, E4M3)):
             cast.dequantize(scaled(256, 512, block, codes), BF16)
     assert_fit(compiled, capability)

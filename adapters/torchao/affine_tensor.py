@@ -11,8 +11,9 @@ from torchao.dtypes import AffineQuantizedTensor
 from torchao.quantization import quant_primitives
 from torchao.quantization.linear_activation_quantized_tensor import LinearActivationQuantizedTensor
 
-from fp8bridge.adapters.torchao.weights import WeightWrapper, block_of, remember_block, sizes_of
+from fp8bridge.adapters.torchao.weights import WeightWrapper, block_of, remember_block, rounded_by, sizes_of
 from fp8bridge.kernels.formats import PER_ROW, PER_TENSOR, Scaled, block_count
+from fp8bridge.scaled.splits import Split
 from fp8bridge.scaled.wrappers import WRAPPERS, is_fp8
 
 _FLAT_SCALES = not hasattr(quant_primitives, "_choose_scale_float8")
@@ -48,7 +49,7 @@ class _AffineWrapper(WeightWrapper):
         limits = (like.quant_min, like.quant_max, like.zero_point_domain)
         return remember_block(AffineQuantizedTensor(inner, sizes_of(matrix), codes.shape, *limits, dtype=dtype), matrix)
 
-    def round_input(self, x: Tensor, tensor: Any) -> Tensor | Scaled:
+    def round_input(self, x: Tensor, tensor: Any, split: Split | None) -> Tensor | Scaled:
         return x
 
     def sums_fast(self, tensor: Any) -> bool:
@@ -68,11 +69,11 @@ class _ActivationWrapper(WeightWrapper):
         out: Tensor = LinearActivationQuantizedTensor(weight, *like.__tensor_flatten__()[1])
         return out
 
-    def round_input(self, x: Tensor, tensor: Any) -> Tensor | Scaled:
+    def round_input(self, x: Tensor, tensor: Any, split: Split | None) -> Tensor | Scaled:
         """By torchao's own function, which runs anywhere: each version rounds in its own way."""
         if x.numel() == 0:
             return x
-        return _AFFINE.unpack(tensor.input_quant_func(x.contiguous(), **getattr(tensor, "quant_kwargs", {})))
+        return rounded_by(lambda x: tensor.input_quant_func(x, **getattr(tensor, "quant_kwargs", {})), x, split)
 
     def sums_fast(self, tensor: Any) -> bool:
         return _AFFINE.sums_fast(tensor.original_weight_tensor)

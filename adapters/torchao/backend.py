@@ -17,7 +17,7 @@ class TorchaoAdapter:
 
     def obstacle(self, scheme: Scheme, site: Site) -> str | None:
         if scheme.mode == "train":
-            return training.obstacle(scheme.config, site.device)
+            return training.obstacle(scheme.config, site.device, site.tp_dim is not None)
         return None if scheme.recipe == "weight_only" else float8_tensor.obstacle(scheme.recipe, site)
 
     def kernel(self, scheme: Scheme, site: Site) -> str:

@@ -7,9 +7,16 @@ from torch import Tensor
 from torchao.quantization.quantize_.workflows.float8 import float8_tensor as upstream
 from torchao.utils import TorchAOBaseTensor
 
-from fp8bridge import kernels
 from fp8bridge.adapters.protocol import Site
-from fp8bridge.adapters.torchao.weights import NO_FP8_CORES, WeightWrapper, block_of, remember_block, sizes_of
+from fp8bridge.adapters.torchao.weights import (
+    NO_FP8_CORES,
+    PER_SHARD,
+    WeightWrapper,
+    block_of,
+    remember_block,
+    rounded_by,
+    sizes_of,
+)
 from fp8bridge.kernels import devices
 from fp8bridge.kernels.formats import (
     ALIGNMENT,
@@ -24,6 +31,7 @@ from fp8bridge.kernels.formats import (
     Cast,
     Scaled,
 )
+from fp8bridge.scaled import splits
 from fp8bridge.scaled.recipes import STORAGE
 from fp8bridge.scaled.wrappers import WRAPPERS
 
@@ -42,6 +50,8 @@ def obstacle(recipe: str, site: Site) -> str | None:
         return f"torchao's {recipe} kernel needs bfloat16"
     if site.shard_dim is not None and (recipe, site.shard_dim) != ("rowwise", 0):
         return f"torchao's {recipe} kernel cannot take the scales of gathered shards"
+    if site.tp_dim == 1 or (site.tp_dim == 0 and recipe == "blockwise"):
+        return PER_SHARD
     return None
 
 
@@ -68,21 +78,23 @@ class _Float8TensorWrapper(WeightWrapper):
         settings |= {"block_size": list(sizes_of(matrix)), "dtype": dtype}
         return remember_block(Float8Tensor(matrix.codes, matrix.scale, **settings), matrix)
 
-    def round_input(self, x: Tensor, tensor: Any) -> Tensor | Scaled:
+    def round_input(self, x: Tensor, tensor: Any, split: splits.Split | None) -> Tensor | Scaled:
         settings = tensor.act_quant_kwargs
         if settings is None:
             return x
         if settings.hp_value_ub is not None and x.numel():
-            return self.unpack(upstream._choose_quant_func_and_quantize_tensor(x.contiguous(), settings))
+            return rounded_by(lambda x: upstream._choose_quant_func_and_quantize_tensor(x, settings), x, split)
         cast = Cast(block_for(settings.granularity), settings.float8_dtype, QUOTIENT, settings.hp_value_lb or 0.0)
-        return kernels.quantize(x, cast)
+        return splits.quantize(x, cast, split)
 
     def sums_fast(self, tensor: Any) -> bool:
         return tensor.mm_config is not None and bool(tensor.mm_config.use_fast_accum)
 
-    def multiply(self, x: Tensor, tensor: Any, transposed: bool, bias: Tensor | None) -> Tensor:
-        if tensor.act_quant_kwargs is None or not self._fits_torchao(x, tensor, transposed):
-            return super().multiply(x, tensor, transposed, bias)
+    def multiply(
+        self, x: Tensor, tensor: Any, transposed: bool, bias: Tensor | None, split: splits.Split | None
+    ) -> Tensor:
+        if tensor.act_quant_kwargs is None or split or not self._fits_torchao(x, tensor, transposed):
+            return super().multiply(x, tensor, transposed, bias, split)
         x, bias = x.contiguous(), None if bias is None else bias.to(x.dtype)
         turns = hasattr(upstream, "_float8_addmm_impl")  # it takes the weight transposed; 0.13 has only linear
         weight = tensor if transposed == turns else self.pack(self.unpack(tensor).t(), tensor, tensor.dtype)

@@ -10,13 +10,15 @@ from torchao.float8.float8_linear import Float8Linear, matmul_with_hp_or_float8_
 from torchao.float8.float8_utils import EPS
 
 from fp8bridge.adapters.protocol import Scheme, check_recipe
-from fp8bridge.adapters.torchao.weights import NO_FP8_CORES
-from fp8bridge.errors import Error
+from fp8bridge.adapters.torchao import training_tensor  # noqa: F401  its parallel styles send these
+from fp8bridge.adapters.torchao.weights import NO_FP8_CORES, PER_SHARD
 from fp8bridge.kernels import devices
 from fp8bridge.kernels.formats import ALIGNMENT, PER_ROW, PER_TENSOR, POWER_OF_TWO, RECIPROCAL, Cast
-from fp8bridge.scaled import layers
+from fp8bridge.layers import classes
+from fp8bridge.scaled import gathered
 from fp8bridge.scaled.activations import as_tokens, shaped_like
 from fp8bridge.scaled.recipes import Product, TrainingRecipe
+from fp8bridge.scaled.splits import Split
 
 RECIPES = ("tensorwise", "rowwise")
 
@@ -25,8 +27,6 @@ def resolve(recipe: Any) -> Scheme:
     if not isinstance(recipe, Float8LinearConfig):
         name = check_recipe("torchao", "train", recipe, RECIPES, "Float8LinearConfig")
         return Scheme("torchao", "train", name, Float8LinearConfig.from_recipe_name(name))
-    if recipe.enable_fsdp_float8_all_gather:
-        raise Error("No backend gathers training weights in FP8. Set enable_fsdp_float8_all_gather=False.")
     return _scheme(recipe)
 
 
@@ -34,12 +34,14 @@ def carried(module: Any) -> Scheme | None:
     return _scheme(module.config) if isinstance(module, (Float8Linear, TorchaoLayer)) else None
 
 
-def obstacle(config: Any, device: torch.device) -> str | None:
-    return None if config.emulate or devices.has_fp8_cores(device) else NO_FP8_CORES
+def obstacle(config: Any, device: torch.device, is_split: bool) -> str | None:
+    if not (config.emulate or devices.has_fp8_cores(device)):
+        return NO_FP8_CORES
+    return PER_SHARD if is_split else None
 
 
 def convert(module: nn.Module, config: Any) -> None:
-    layers.convert(module, TorchaoLayer, as_recipe(config))
+    classes.convert(module, TorchaoLayer, as_recipe(config))
     # Takes whatever torchao's conversion adds to a Linear. It also steers the compiler around a Triton bug.
     plain = nn.Linear(1, 1, device="meta")
     converted = convert_to_float8_training(plain, config=config)
@@ -66,16 +68,16 @@ def as_recipe(config: Any) -> TrainingRecipe:
     )
 
 
-class TorchaoLayer(layers.Fp8Layer):
+class TorchaoLayer(classes.Fp8Layer):
     linear_base = Float8Linear
     config: Any
     linear_mm_config: Any
 
-    def fp8_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        if obstacle(self.config, x.device) or x.numel() == 0 or x.shape[-1] != weight.shape[1]:
-            out = super().fp8_linear(x, weight, None)
+    def local_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, split: Split | None) -> Tensor:
+        if obstacle(self.config, x.device, split is not None) or x.numel() == 0 or x.shape[-1] != weight.shape[1]:
+            out = super().local_linear(x, weight, None, split)
         else:
-            out = self._on_torchao(as_tokens(x), weight)
+            out = self._on_torchao(as_tokens(x), gathered.as_floats(weight))
             out = shaped_like(out, x)
         return out if bias is None else out + bias.to(out.dtype)  # after the rounding, as torchao adds it
 

@@ -45,7 +45,7 @@ class _TrainingWrapper(Wrapper):
     def reshape(self, tensor: Any, shape: Sequence[int]) -> Tensor:
         return dequantized(tensor).reshape(shape)
 
-    def round_input(self, x: Tensor, tensor: Any) -> Tensor | Scaled:
+    def round_input(self, x: Tensor, tensor: Any, split: object) -> Tensor | Scaled:
         raise UnsupportedOpError("Multiplying a float tensor by torchao's training tensor")
 
     def weight_cast(self, matrix: Scaled) -> Cast:

@@ -1,17 +1,20 @@
 """What torchao's FP8 weight classes share, and which of them the installed version has."""
 
 import importlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fp8bridge.kernels.formats import QUOTIENT, WHOLE, Block, Cast, Scaled
+from fp8bridge.scaled.splits import Split
 from fp8bridge.scaled.tensor import Fp8Tensor
-from fp8bridge.scaled.wrappers import WRAPPERS, Wrapper
+from fp8bridge.scaled.wrappers import WRAPPERS, Wrapper, unpack
 
 NO_FP8_CORES = "torchao's kernels need an NVIDIA GPU from sm89 on"
+PER_SHARD = "torchao's kernels would scale each tensor-parallel shard by itself"
 _EXACT_BLOCK = "_fp8bridge_block"  # block_size cannot tell a one-row shard with row scales from one with a single scale
 
 
@@ -22,6 +25,15 @@ class WeightWrapper(Wrapper):
 
     def weight_cast(self, matrix: Scaled) -> Cast:
         return Cast(matrix.block, matrix.codes.dtype, QUOTIENT, 0.0)
+
+
+def rounded_by(upstream: Callable[[Tensor], Tensor], x: Tensor, split: Split | None) -> Scaled:
+    """torchao's own cast cannot be told the amax of other ranks, so that rides along as one more column."""
+    if split is None:
+        return unpack(upstream(x.contiguous()))
+    amax = split.peers.maximum(x.abs().amax(1, keepdim=True).float()).to(x.dtype)
+    matrix = unpack(upstream(torch.cat([x, amax], 1)))
+    return matrix._replace(codes=matrix.codes[:, :-1])
 
 
 def classes() -> list[Any]:

@@ -43,6 +43,15 @@ def operands(x: Tensor, plain: Cast | None, transposed: Cast | None) -> tuple[Sc
     )
 
 
+def encode(x: Tensor, amax: Tensor, cast: Cast, align: int = 1) -> Scaled:
+    """Quantizes part of a larger matrix, with the amax that each block has in the whole."""
+    check_float(x.dtype)
+    tier = devices.tier(x.device)
+    if tier == "reference" or x.numel() == 0 or cast.dtype not in _FAST_CODES:
+        return reference.quantize(x.detach(), cast, align, amax)
+    return ops.encode(tier, x, amax, cast, align)
+
+
 def dequantize(matrix: Scaled, dtype: torch.dtype) -> Tensor:
     _check_scales(matrix)
     codes = matrix.codes

@@ -21,13 +21,14 @@ def quantize(x: Tensor, cast: Cast, plain: bool, transposed: bool, align: int) -
     if transposed:
         turned = (cast.block[1], cast.block[0])
         source = results[0] if plain and turned == cast.block else _quantize(x, cast._replace(block=turned), 1)
-        out = allocate(x, x.shape[1], x.shape[0], cast, align)
-        _cpu.transpose(
-            _codes(source._replace(codes=source.codes[:, : x.shape[1]])), _codes(out), torch.get_num_threads()
-        )
-        out.scale.copy_(source.scale.t())
-        results.append(out)
+        results.append(_transposed(source._replace(codes=source.codes[:, : x.shape[1]]), cast, align))
     return results
+
+
+def encode(x: Tensor, amax: Tensor, cast: Cast, align: int) -> Scaled:
+    if x.stride(1) != 1 and x.stride(0) == 1:
+        return _transposed(_quantize(x.t(), cast._replace(block=cast.block[::-1]), 1, amax.t()), cast, align)
+    return _quantize(with_contiguous_rows(x), cast, align, amax)
 
 
 def dequantize(matrix: Scaled, dtype: torch.dtype) -> Tensor:
@@ -49,9 +50,19 @@ def matmul(a: Tensor | Scaled, b: Scaled, bias: Tensor | None, dtype: torch.dtyp
     return out
 
 
-def _quantize(x: Tensor, cast: Cast, align: int) -> Scaled:
+def _quantize(x: Tensor, cast: Cast, align: int, amax: Tensor | None = None) -> Scaled:
     out = allocate(x, x.shape[0], x.shape[1], cast, align)
-    _cpu.quantize(_floats(x), _codes(out), cast.rule, cast.least_amax, least_quotient(x.dtype), torch.get_num_threads())
+    if amax is not None:
+        out.scale.copy_(amax)
+    scaling = (cast.rule, cast.least_amax, least_quotient(x.dtype), amax is not None)
+    _cpu.quantize(_floats(x), _codes(out), *scaling, torch.get_num_threads())
+    return out
+
+
+def _transposed(source: Scaled, cast: Cast, align: int) -> Scaled:
+    out = allocate(source.codes, source.codes.shape[1], source.codes.shape[0], cast, align)
+    _cpu.transpose(_codes(source), _codes(out), torch.get_num_threads())
+    out.scale.copy_(source.scale.t())
     return out
 
 

@@ -15,6 +15,8 @@ from fp8bridge.kernels.formats import PER_TENSOR, Block, Cast, Scaled, allocate
 _SCHEMAS = {
     "quantize": "(Tensor x, int[] block, ScalarType dtype, int rule, float least_amax, bool plain, bool transposed, "
     "int align, str tier) -> Tensor[]",
+    "encode": "(Tensor x, Tensor amax, int[] block, ScalarType dtype, int rule, float least_amax, int align, str tier) "
+    "-> (Tensor, Tensor)",
     "dequantize": "(Tensor codes, Tensor scale, int[] block, ScalarType dtype, str tier) -> Tensor",
     "matmul": "(Tensor a, Tensor? a_scale, int[] a_block, Tensor b, Tensor b_scale, int[] b_block, Tensor? bias, "
     "ScalarType dtype, str tier) -> Tensor",
@@ -27,6 +29,14 @@ def quantize(tier: str, x: Tensor, cast: Cast, plain: bool, transposed: bool, al
         return results
     flat = torch.ops.fp8bridge.quantize(x.detach(), *cast, plain, transposed, align, tier)
     return [Scaled(flat[i], flat[i + 1], cast.block) for i in range(0, len(flat), 2)]
+
+
+def encode(tier: str, x: Tensor, amax: Tensor, cast: Cast, align: int) -> Scaled:
+    if _is_plain_eager(x):
+        result: Scaled = _kernels(tier).encode(x, amax, cast, align)
+        return result
+    codes, scale = torch.ops.fp8bridge.encode(x.detach(), amax, *cast, align, tier)
+    return Scaled(codes, scale, cast.block)
 
 
 def dequantize(tier: str, matrix: Scaled, dtype: torch.dtype) -> Tensor:
@@ -80,6 +90,19 @@ def _fake_quantize(
     return [part for shape in shapes for part in allocate(x, *shape, Cast(_block(block), dtype), align)[:2]]
 
 
+def _encode(
+    x: Tensor, amax: Tensor, block: list[int], dtype: torch.dtype, rule: int, least_amax: float, align: int, tier: str
+) -> object:
+    codes, scale, _ = _kernels(tier).encode(x, amax, Cast(_block(block), dtype, rule, least_amax), align)
+    return codes, scale.contiguous()
+
+
+def _fake_encode(
+    x: Tensor, amax: Tensor, block: list[int], dtype: torch.dtype, rule: int, least_amax: float, align: int, tier: str
+) -> object:
+    return allocate(x, x.shape[0], x.shape[1], Cast(_block(block), dtype), align).codes, amax.new_empty(amax.shape)
+
+
 def _dequantize(codes: Tensor, scale: Tensor, block: list[int], dtype: torch.dtype, tier: str) -> object:
     return _kernels(tier).dequantize(Scaled(codes, scale, _block(block)), dtype)
 
@@ -106,6 +129,7 @@ def _fake_matmul(
 _library = torch.library.Library("fp8bridge", "DEF")
 for _name, _real, _fake in (
     ("quantize", _quantize, _fake_quantize),
+    ("encode", _encode, _fake_encode),
     ("dequantize", _dequantize, _fake_dequantize),
     ("matmul", _matmul, _fake_matmul),
 ):

@@ -21,24 +21,29 @@ from fp8bridge.kernels.formats import (
 )
 
 
-def quantize(x: Tensor, cast: Cast, align: int = 1) -> Scaled:
+def quantize(x: Tensor, cast: Cast, align: int = 1, amax: Tensor | None = None) -> Scaled:
     largest = torch.finfo(cast.dtype).max
-    amax = _block_amax(x, cast.block).clamp(min=cast.least_amax)
-    # Tensor by tensor: torch divides by a Python number through its reciprocal, which rounds twice.
-    limit = torch.full_like(amax, largest)
-    if cast.rule == QUOTIENT:
-        scale = (amax / limit).to(x.dtype).float().clamp(min=least_quotient(x.dtype))
-        scaled = x.float() / element_scales(scale, cast.block, x.shape)
-    else:
-        factor = limit / amax
-        if cast.rule == POWER_OF_TWO:
-            without_mantissa = (factor.view(torch.int32) & 0x7F800000).view(torch.float32)
-            factor = torch.where(factor.isnan(), factor, without_mantissa)
-        scale = factor.reciprocal()
-        scaled = x.float() * element_scales(factor, cast.block, x.shape)
+    scale, factor = scaling(block_amax(x, cast.block) if amax is None else amax, cast, x.dtype)
+    factors = element_scales(factor, cast.block, x.shape)
+    scaled = x.float() / factors if cast.rule == QUOTIENT else x.float() * factors
     # Unclamped, some torch versions cast past the largest code to NaN.
     codes = scaled.clamp(-largest, largest).to(cast.dtype).contiguous()
     return Scaled(pad_codes(codes, x.shape[0], round_up(x.shape[1], align)), scale.contiguous(), cast.block)
+
+
+def scaling(amax: Tensor, cast: Cast, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Each block's scale, and what its values of `dtype` are multiplied by, or under QUOTIENT divided by."""
+    amax = amax.clamp(min=cast.least_amax)
+    # Tensor by tensor: torch divides by a Python number through its reciprocal, which rounds twice.
+    limit = torch.full_like(amax, torch.finfo(cast.dtype).max)
+    if cast.rule == QUOTIENT:
+        scale = (amax / limit).to(dtype).float().clamp(min=least_quotient(dtype))
+        return scale, scale
+    factor = limit / amax
+    if cast.rule == POWER_OF_TWO:
+        without_mantissa = (factor.view(torch.int32) & 0x7F800000).view(torch.float32)
+        factor = torch.where(factor.isnan(), factor, without_mantissa)
+    return factor.reciprocal(), factor
 
 
 def dequantize(matrix: Scaled, dtype: torch.dtype) -> Tensor:
@@ -76,10 +81,13 @@ def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[
     return torch.autocast(device.type, enabled=False) if autocast_dtype(device) else contextlib.nullcontext()
 
 
-def _block_amax(x: Tensor, block: Block) -> Tensor:
+def block_amax(x: Tensor, block: Block) -> Tensor:
     down, across = block_count(x.shape[0], block[0]), block_count(x.shape[1], block[1])
     if x.numel() == 0:
         return x.new_zeros((down, across), dtype=torch.float32)
     height, width = block[0] or x.shape[0], block[1] or x.shape[1]
-    padded = torch.nn.functional.pad(x.abs(), (0, across * width - x.shape[1], 0, down * height - x.shape[0]))
-    return padded.reshape(down, height, across, width).amax((1, 3)).float()
+    margins = (0, across * width - x.shape[1], 0, down * height - x.shape[0])
+    tiles = (torch.nn.functional.pad(x, margins) if margins[1] or margins[3] else x).reshape(
+        down, height, across, width
+    )
+    return torch.maximum(tiles.amax((1, 3)).abs(), tiles.amin((1, 3)).abs()).float()  # with no copy of x

@@ -1,1 +1,1 @@
-"""Meshes, FSDP2, and the one place that looks inside DTensors."""
+"""Meshes, tensor parallelism, FSDP2, and the one place that looks inside DTensors."""

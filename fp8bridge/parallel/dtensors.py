@@ -1,8 +1,14 @@
 """Looking inside DTensors, without importing them where nobody else has."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
+
+from fp8bridge.errors import Error
+from fp8bridge.kernels.formats import block_count
+from fp8bridge.parallel.collectives import Peers
+from fp8bridge.scaled.splits import Split
 
 
 def is_sharded(tensor: Tensor) -> bool:
@@ -19,27 +25,95 @@ def local_weight(module: nn.Module) -> Tensor | None:
     return None if weight is None else local_part(weight)
 
 
-def shard_dim(tensor: Any) -> int | None:
-    """The dimension that is split over more than one rank."""
-    for mesh_dim, placement in enumerate(tensor.placements if is_sharded(tensor) else ()):
-        if placement.is_shard() and tensor.device_mesh.size(mesh_dim) > 1:
-            return int(placement.dim)
-    return None
+def whole(tensor: Any) -> Tensor:
+    """A collective, for a DTensor. It is made on the mesh's device, to which an offloaded shard moves first."""
+    if not is_sharded(tensor):
+        return local_part(tensor).detach()
+    gathered: Tensor = (tensor if tensor.is_meta else tensor.to(tensor.device_mesh.device_type)).detach().full_tensor()
+    return gathered.to(tensor.device)
 
 
-def sharded_ways(tensor: Any) -> int:
-    """How many mesh dimensions split a tensor."""
-    return sum(not part.is_replicate() for part in tensor.placements) if is_sharded(tensor) else 0
+def cuts(tensor: Any) -> list[tuple[int, int]]:
+    """Each mesh dimension that splits a tensor, with the dimension that it splits, in the order of cutting."""
+    placements = enumerate(tensor.placements if is_sharded(tensor) else ())
+    # FSDP cuts what tensor parallelism has left, though it comes first in the mesh. It marks that as strided.
+    ordered = sorted((_is_strided(part), dim, part) for dim, part in placements if hasattr(part, "dim"))
+    return [(dim, part.dim % tensor.ndim) for _, dim, part in ordered if tensor.device_mesh.size(dim) > 1]
+
+
+def box(tensor: Any) -> list[range]:
+    """The indices that this rank holds, along each dimension."""
+    spans = [range(size) for size in tensor.shape]
+    for mesh_dim, dim in cuts(tensor):
+        step = block_count(len(spans[dim]), tensor.device_mesh.size(mesh_dim))
+        start = step * tensor.device_mesh.get_coordinate()[mesh_dim]
+        spans[dim] = spans[dim][start : start + step]
+    return spans
+
+
+def shard_like(values: Tensor, like: Any) -> Tensor:
+    """This rank's part of `values`, laid out as `like` is. It makes no collective."""
+    if not is_sharded(like):
+        return values
+    mesh = like.device_mesh
+    for mesh_dim, dim in cuts(like):
+        # By chunk, which gives the FP8 shards of all ranks one block.
+        parts = values.chunk(mesh.size(mesh_dim), dim)
+        index = mesh.get_coordinate()[mesh_dim]
+        values = parts[index] if index < len(parts) else parts[0].narrow(dim, 0, 0)
+    return with_local(like, values.clone())
+
+
+def with_local(like: Any, local: Tensor) -> Tensor:
+    if not is_sharded(like):
+        return local
+    spec = like._spec
+    spec = type(spec)(spec.mesh, spec.placements, spec.tensor_meta._replace(dtype=local.dtype))
+    out: Tensor = type(like)(local, spec, requires_grad=False)
+    return out
+
+
+def through_whole(tensor: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
+    """Gives a sharded tensor exactly what one process would compute, at the price of holding it whole for a moment."""
+    return shard_like(change(whole(tensor)), tensor)
+
+
+def split_of(weight: Any) -> Split | None:
+    """How tensor parallelism divides a weight, as a forward sees it."""
+    if not is_sharded(weight):
+        return None
+    mesh, split = weight.device_mesh, None
+    for mesh_dim, part in enumerate(weight.placements):
+        if not part.is_replicate() and mesh.size(mesh_dim) > 1:
+            if split is not None or _is_strided(part):
+                raise Error(
+                    f"An FP8 layer ran with its weight placed as {weight.placements}. Split it along one dimension, "
+                    "by ColwiseParallel or RowwiseParallel, and under FSDP call the model through its root."
+                )
+            dim = part.dim % 2
+            step = block_count(weight.shape[dim], mesh.size(mesh_dim))
+            split = Split(dim, step * mesh.get_local_rank(mesh_dim), step, weight.shape[dim], Peers(mesh, mesh_dim))
+    return split
+
+
+def is_interleaved(tensor: Any) -> bool:
+    """Whether a rank holds several separate runs, as of a packed gate and up projection."""
+    return is_sharded(tensor) and _is_strided(tensor.placements[-1])
 
 
 def placement(tensor: Any) -> str:
     if not is_sharded(tensor):
         return "whole"
-    mesh = tensor.device_mesh
-    return ", ".join(f"{part!r} over {mesh.size(dim)}" for dim, part in enumerate(tensor.placements))
+    parts = (f"Shard(dim={part.dim})" if _is_strided(part) else repr(part) for part in tensor.placements)
+    return ", ".join(f"{part} over {tensor.device_mesh.size(dim)}" for dim, part in enumerate(parts))
 
 
 def mesh_of(model: nn.Module) -> Any:
-    """The mesh that a model is already sharded over, or None."""
+    """The widest mesh that a model is already sharded over, or None."""
     parameters: list[Any] = list(model.parameters())
-    return next((parameter.device_mesh for parameter in parameters if is_sharded(parameter)), None)
+    meshes = (parameter.device_mesh for parameter in parameters if is_sharded(parameter))
+    return max(meshes, key=lambda mesh: mesh.size(), default=None)
+
+
+def _is_strided(part: object) -> bool:
+    return hasattr(part, "split_factor")

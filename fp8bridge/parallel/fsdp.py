@@ -1,38 +1,42 @@
 """Sharding a model with FSDP2: each repeated block, then the root."""
 
 import collections
+import importlib
 import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping
+from importlib.util import find_spec
 from typing import Any
 
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
 
 from fp8bridge.errors import Error
-from fp8bridge.parallel import dtensors, meshes
+from fp8bridge.parallel import fsdp_state, meshes
+from fp8bridge.parallel.meshes import Roles
 
 _OPTIONS = "_fp8bridge_fsdp_options"
 
 
 def is_managed(module: nn.Module) -> bool:
-    return bool(getattr(module, "_is_fsdp_managed_module", False))
+    return bool(vars(module).get("_is_fsdp_managed_module"))
 
 
-def plan(model: nn.Module, mesh: DeviceMesh, options: dict[str, Any], stores_fp8: bool) -> dict[str, Any] | None:
+def plan(model: nn.Module, roles: Roles, options: dict[str, Any], stores_fp8: bool) -> dict[str, Any] | None:
     """The options to shard with, or None if the model is sharded already."""
-    present: Any = dtensors.mesh_of(model)
-    if present is not None:
-        ranks, wanted = (set(each.mesh.flatten().tolist()) for each in (present, mesh))
-        if not ranks <= wanted or present.size(present.ndim - 1) != meshes.shard_count(mesh):
+    for record in fsdp_state.records(model).values():
+        present = record.mesh_info.mesh
+        if (
+            not meshes.ranks(present) <= roles.data_parallel_ranks
+            or fsdp_state.shard_count(record) != roles.shard_count
+        ):
             raise Error(
-                f"The model is sharded over {present} already, and cannot move to {mesh}. Pass that mesh, or none."
+                f"The model is sharded over {present} already, and cannot move to {roles.mesh}. Pass that mesh, or none."
             )
     # Without a backward, FSDP would leave the root's weights gathered for good.
-    full = {"reshard_after_forward": True} | options if stores_fp8 else dict(options)
+    full = {"reshard_after_forward": True} | options if stores_fp8 and roles.shards else dict(options)
     if options.get("ignored_params") is not None:
         full["ignored_params"] = set(options["ignored_params"])  # a copy, in which weights can be replaced
     if not is_managed(model):
-        _check(model, full, meshes.shard_count(mesh), stores_fp8)
+        _check(model, full, roles, stores_fp8)
         return full
     if options and comparable(full) != comparable(vars(model).get(_OPTIONS, {})):
         raise Error("The model is sharded already, so its fsdp= options cannot change. Leave fsdp unset.")
@@ -47,11 +51,10 @@ def comparable(options: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _check(model: nn.Module, options: Mapping[str, Any], shards: int, stores_fp8: bool) -> None:
+def _check(model: nn.Module, options: Mapping[str, Any], roles: Roles, stores_fp8: bool) -> None:
     """Refuses up front what `fully_shard` would refuse with the model half sharded."""
-    valid = [
-        name for name in inspect.signature(_fully_shard()).parameters if name not in ("module", "mesh", "dp_mesh_dims")
-    ]
+    shards, accepted = roles.shard_count, inspect.signature(_wrapper(roles)).parameters
+    valid = [name for name in accepted if name not in ("module", "mesh", "dp_mesh_dims")]
     if unknown := [name for name in options if name not in valid]:
         raise Error(f"fsdp= has no option {unknown[0]!r}. Choose from {', '.join(map(repr, valid))}.")
     for name, kind in (("mp_policy", "MixedPrecisionPolicy"), ("offload_policy", "OffloadPolicy")):
@@ -61,6 +64,8 @@ def _check(model: nn.Module, options: Mapping[str, Any], shards: int, stores_fp8
     divisors = [] if stores_fp8 else [ranks for ranks in range(1, shards + 1) if shards % ranks == 0]
     if not (reshard is None or isinstance(reshard, bool) or reshard in divisors):
         raise Error(f"fsdp['reshard_after_forward'] must be True or False, or in mode='train' a divisor of {shards}.")
+    if not isinstance(reshard, (bool, type(None))) and roles.tp is not None and roles.tp.size() > 1:
+        raise Error("Under tensor parallelism, fsdp['reshard_after_forward'] must be True or False.")
     if stores_fp8 and options.get("shard_placement_fn"):
         raise Error("Weights stored in FP8 are sharded by rows only. Leave fsdp['shard_placement_fn'] unset.")
     if not _has_forward(model):
@@ -79,8 +84,8 @@ def _check(model: nn.Module, options: Mapping[str, Any], shards: int, stores_fp8
             )
 
 
-def shard(model: nn.Module, mesh: DeviceMesh, options: Mapping[str, Any]) -> None:
-    fully_shard, over = _fully_shard(), meshes.fsdp_mesh(mesh)
+def shard(model: nn.Module, roles: Roles, options: Mapping[str, Any]) -> None:
+    fully_shard, over = _wrapper(roles), roles.data_parallel()
     uses = _parameter_uses(model)
     # A parameter that is tied across blocks must be in one group with all of its users, so it stays with the root.
     blocks = [block for block in _blocks(model) if all(uses[key] == n for key, n in _parameter_uses(block).items())]
@@ -113,8 +118,14 @@ def _has_forward(module: nn.Module) -> bool:
     return type(module).forward is not nn.Module.forward
 
 
-def _fully_shard() -> Callable[..., Any]:
-    # The one path that torch 2.5 and later all have.
-    from torch.distributed._composable.fsdp import fully_shard  # type: ignore[attr-defined]
+def _wrapper(roles: Roles) -> Callable[..., Any]:
+    if roles.shards:
+        # The one path that torch 2.5 and later all have.
+        from torch.distributed._composable.fsdp import fully_shard  # type: ignore[attr-defined]
 
-    return fully_shard
+        return fully_shard
+    name = "torch.distributed._composable.replicate_with_fsdp"
+    replicate: Any = importlib.import_module(name).replicate if find_spec(name) else None
+    if replicate is None or "mesh" not in inspect.signature(replicate).parameters:
+        raise Error("This torch replicates a model only beside a sharding dimension. Add 'dp_shard', of size 1.")
+    return replicate  # type: ignore[no-any-return]

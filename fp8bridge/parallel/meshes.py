@@ -1,15 +1,15 @@
-"""What each dimension of a mesh is for, and how its ranks agree."""
+"""What each dimension of a mesh is for."""
 
-from typing import Any, TypeVar
+import math
+from typing import Any, NamedTuple
 
-import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from fp8bridge.errors import Error
 
 _SHARDING = ("dp_shard", "fsdp", "cp")
 _NAMES = ("dp_replicate", *_SHARDING, "tp", "pp")
-_Value = TypeVar("_Value")
+_FLATTENED = "dp_shard_cp"  # Accelerate's and torchtitan's name for the two together
 
 
 def check(mesh: object) -> None:
@@ -22,54 +22,73 @@ def check(mesh: object) -> None:
         raise Error("This rank is not part of the mesh. Pass each rank a mesh that holds it.")
 
 
-def fsdp_dimensions(mesh: DeviceMesh) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The names of the dimensions that replicate the weights and of those that shard them."""
-    names = mesh.mesh_dim_names
-    valid = ", ".join(map(repr, _NAMES))
+class Roles(NamedTuple):
+    mesh: DeviceMesh
+    replicating: tuple[str, ...]
+    sharding: tuple[str, ...]
+
+    @property
+    def tp(self) -> DeviceMesh | None:
+        return self.mesh["tp"] if "tp" in (self.mesh.mesh_dim_names or ()) else None
+
+    @property
+    def shards(self) -> bool:
+        return bool(self.sharding) or self.mesh.mesh_dim_names is None
+
+    @property
+    def is_data_parallel(self) -> bool:
+        return self.shards or bool(self.replicating)
+
+    @property
+    def shard_count(self) -> int:
+        if self.mesh.mesh_dim_names is None:
+            return self.mesh.size()
+        return math.prod(self.mesh[name].size() for name in self.sharding)
+
+    @property
+    def data_parallel_ranks(self) -> set[int]:
+        names = self.mesh.mesh_dim_names
+        if names is None:
+            return ranks(self.mesh)
+        here = zip(names, self.mesh.get_coordinate() or (), strict=True)
+        index = tuple(slice(None) if name in self.replicating + self.sharding else mine for name, mine in here)
+        return set(self.mesh.mesh[index].flatten().tolist())
+
+    def data_parallel(self) -> DeviceMesh:
+        """The part of the mesh that FSDP takes. Flattening two dimensions is a collective."""
+        if len(self.sharding) > 1:
+            self.mesh[self.sharding]._flatten("_".join(self.sharding))
+        names = (*self.replicating, *["_".join(self.sharding)] * bool(self.sharding))
+        return self.mesh[names] if names else self.mesh
+
+
+def roles(mesh: DeviceMesh) -> Roles:
+    names, valid = mesh.mesh_dim_names, ", ".join(map(repr, _NAMES))
     if names is None:
         if mesh.ndim > 1:
             raise Error(f"A mesh of {mesh.ndim} dimensions needs mesh_dim_names. Choose from {valid}.")
-        return (), ()
+        return Roles(mesh, (), ())
     if "dp" in names:
         raise Error(
             "The mesh dimension 'dp' is ambiguous. Name it 'dp_shard' to split the weights over its ranks, "
             "or 'dp_replicate' to keep them whole on each."
         )
-    if unknown := [name for name in names if name not in _NAMES]:
+    if unknown := [name for name in names if name not in (*_NAMES, _FLATTENED)]:
         raise Error(f"Unknown mesh dimension {unknown[0]!r}. Choose from {valid}.")
-    if "tp" in names and mesh.size(names.index("tp")) > 1:
-        raise Error("Tensor parallelism (mesh dimension 'tp') is not supported. Shard over 'dp_shard' instead.")
-    sharding = tuple(name for name in names if name in _SHARDING)
-    if not sharding:
-        raise Error(
-            f"The mesh {names} has no dimension that shards weights. Add 'dp_shard', of size 1 to only replicate them."
-        )
-    if "dp_replicate" in names and names.index("dp_replicate") > names.index(sharding[0]):
+    sharding = tuple(name for name in names if name in (*_SHARDING, _FLATTENED))
+    if sharding and "dp_replicate" in names and names.index("dp_replicate") > names.index(sharding[0]):
         raise Error(f"'dp_replicate' must come before {sharding[0]!r} in the mesh. Reorder its dimensions.")
-    return tuple(name for name in names if name == "dp_replicate"), sharding
+    return Roles(mesh, tuple(name for name in names if name == "dp_replicate"), sharding)
 
 
-def fsdp_mesh(mesh: DeviceMesh) -> DeviceMesh:
-    """The part of a mesh that `fully_shard` takes. Flattening two dimensions is a collective."""
-    replicating, sharding = fsdp_dimensions(mesh)
-    if len(sharding) > 1:
-        mesh[sharding]._flatten("_".join(sharding))
-    return mesh[(*replicating, "_".join(sharding))] if sharding else mesh
+def ranks(mesh: DeviceMesh) -> set[int]:
+    return set(mesh.mesh.flatten().tolist())
 
 
-def shard_count(mesh: DeviceMesh) -> int:
-    sharding, count = fsdp_dimensions(mesh)[1], 1
-    for name in sharding:
-        count *= mesh[name].size()
-    return count if sharding else mesh.size()
+def root(mesh: Any) -> Any:
+    """The mesh that this one was sliced from."""
+    if hasattr(mesh, "_get_root_mesh"):
+        return mesh._get_root_mesh()
+    from torch.distributed.device_mesh import _mesh_resources
 
-
-def gather_objects(mesh: DeviceMesh, value: _Value) -> dict[int, _Value]:
-    """Each rank's value, by global rank. Pipeline stages hold different layers, and are left alone."""
-    values = {dist.get_rank(): value}
-    for dim in range(mesh.ndim):
-        if mesh.size(dim) > 1 and (mesh.mesh_dim_names is None or mesh.mesh_dim_names[dim] != "pp"):
-            parts: list[Any] = [None] * mesh.size(dim)
-            dist.all_gather_object(parts, values, group=mesh.get_group(dim))
-            values = {rank: item for part in parts for rank, item in part.items()}
-    return dict(sorted(values.items()))
+    return _mesh_resources.get_root_mesh(mesh)

@@ -8,7 +8,7 @@ from types import CodeType
 
 from torch import nn
 
-from fp8bridge.scaled.layers import own_forwards
+from fp8bridge.layers.classes import own_forwards
 
 _METADATA = {"dtype", "device", "shape", "size", "ndim", "dim", "requires_grad", "is_cuda"}
 _TYPE_TESTS = ("isinstance", "hasattr", "type")

@@ -4,7 +4,6 @@ import collections
 import hashlib
 import warnings
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import nn
@@ -12,9 +11,11 @@ from torch import nn
 from fp8bridge import adapters, patches
 from fp8bridge.adapters.protocol import DEFAULT_RECIPES, Scheme
 from fp8bridge.errors import Error, Fp8Warning
-from fp8bridge.parallel import dtensors, fsdp, meshes
-from fp8bridge.planning import marks, selection, survey
+from fp8bridge.kernels.formats import BLOCK_WIDTH, block_count
+from fp8bridge.parallel import collectives, dtensors, fsdp, fsdp_state, meshes
+from fp8bridge.planning import marks, selection, sharding, survey
 from fp8bridge.planning.request import Default, Request
+from fp8bridge.planning.sharding import Sharding
 from fp8bridge.planning.survey import Owner
 from fp8bridge.scaled.wrappers import is_fp8, unpack
 
@@ -26,7 +27,7 @@ class Plan:
     adopt: list[Owner] = field(default_factory=list)  # already in FP8, by the backend's own tools
     kept: list[Owner] = field(default_factory=list)  # already in FP8, by an earlier prepare
     skipped: list[tuple[Owner, str]] = field(default_factory=list)
-    fsdp_options: dict[str, Any] | None = None  # None: nothing to shard
+    sharding: Sharding = field(default_factory=Sharding)
     patches: tuple[str, ...] = ()
     warnings: list[str] = field(default_factory=list)
 
@@ -37,6 +38,7 @@ class Plan:
 
 def agreed(model: nn.Module, request: Request) -> Plan:
     """Raises on every rank of the mesh, or on none."""
+    fsdp_state.reshard(model)
     mesh = dtensors.mesh_of(model) if request.mesh is None else request.mesh
     if mesh is None:
         return _make(model, request)
@@ -44,9 +46,9 @@ def agreed(model: nn.Module, request: Request) -> Plan:
     try:
         plan = _make(model, request)
     except Exception as error:
-        meshes.gather_objects(mesh, (False, str(error) if isinstance(error, Error) else repr(error)))
+        collectives.gather_objects(mesh, (False, str(error) if isinstance(error, Error) else repr(error)))
         raise
-    outcomes = meshes.gather_objects(mesh, (True, _summary(plan)))
+    outcomes = collectives.gather_objects(mesh, (True, _summary(plan)))
     for rank, (planned, text) in outcomes.items():
         if not planned:
             raise Error(f"On rank {rank}: {text}")
@@ -59,6 +61,8 @@ def agreed(model: nn.Module, request: Request) -> Plan:
 
 def _make(model: nn.Module, request: Request) -> Plan:
     request.check()
+    if any(hasattr(module, "_fsdp_wrapped_module") for module in model.modules()):
+        raise Error("FSDP1 has flattened this model's weights. Call prepare before FullyShardedDataParallel.")
     owners = survey.owners(model)
     carried = {owner.module: marks.scheme_of(owner.module) for owner in owners if owner.is_linear}
     plan = Plan(_choose_scheme(request, [(owner, s) for owner in owners if (s := carried.get(owner.module))]))
@@ -80,13 +84,13 @@ def _make(model: nn.Module, request: Request) -> Plan:
             plan.convert.append(owner)
 
     _check_something_converts(plan)
+    plan.sharding = sharding.plan(model, request, plan.scheme.mode == "inference")
     for owner in plan.convert + plan.adopt:
-        _check_weight(owner, plan.scheme.mode)
-    if request.mesh is not None:
-        meshes.fsdp_dimensions(request.mesh)
-        if request.fsdp is not False:
-            options = {} if request.fsdp in (None, True) else request.fsdp
-            plan.fsdp_options = fsdp.plan(model, request.mesh, dict(options), plan.scheme.mode == "inference")
+        _check_weight(owner, plan)
+    _check_blocks(plan)
+    for style in map(type, plan.sharding.styles.values()):
+        if style.__module__.startswith("torchao.") and plan.scheme[:3] != ("torchao", "train", "tensorwise"):
+            raise Error(f"{style.__name__} needs backend='torchao' and its tensorwise training. Use torch's own style.")
     _check_kernels(plan, request)
     if plan.scheme.mode == "inference":
         plan.patches = patches.for_stored_weights(plan.scheme.backend)
@@ -134,19 +138,21 @@ def _check_something_converts(plan: Plan) -> None:
         plan.warnings.append(f"Only {share:.0%} of the weights are in FP8. Skipped: {listed}. See fp8bridge.report().")
 
 
-def _check_weight(owner: Owner, mode: str) -> None:
+def _check_weight(owner: Owner, plan: Plan) -> None:
     name, local = owner.name or "the model", dtensors.local_part(owner.weight)
-    if dtensors.is_sharded(owner.weight) or fsdp.is_managed(owner.module):
-        if not fsdp.is_managed(owner.module) or dtensors.sharded_ways(owner.weight) > 1:
-            raise Error(f"{name} is tensor parallel, which is not supported. Shard the model with FSDP2 alone.")
-        if mode == "inference" and not is_fp8(local):
+    if dtensors.is_interleaved(owner.weight):
+        raise Error(f"{name} is split into interleaved runs, as a packed projection is. Pass it in skip=.")
+    replaced = plan.scheme.mode == "inference" and not is_fp8(local)
+    if replaced and fsdp.is_managed(owner.module):
+        record = plan.sharding.records.get((owner.module, "weight"))
+        if record is None:
+            raise Error(f"FSDP holds {name} from outside the module that prepare was given. Pass the whole model.")
+        if record.fsdp_placement.dim or not fsdp_state.reshards_in_one_step(record):
             raise Error(
-                f"{name} is sharded already. For mode='inference', call prepare before fully_shard, or pass mesh=."
+                f"FSDP cannot gather {name} in FP8 with a shard_placement_fn, or a number for reshard_after_forward. "
+                "Shard the model without them."
             )
-    if local.is_meta:
-        if mode == "inference":
-            raise Error(f"{name} is on the meta device, so it has no values to store in FP8. Load its weights first.")
-    elif local.numel():
+    if local.numel() and not local.is_meta:
         values = unpack(local).scale if is_fp8(local) else local.detach()
         if not torch.stack(values.aminmax()).isfinite().all():
             raise Error(f"The weight of {name} holds NaN or inf. Load finite weights, or pass the layer in skip=.")
@@ -154,11 +160,9 @@ def _check_weight(owner: Owner, mode: str) -> None:
 
 def _check_kernels(plan: Plan, request: Request) -> None:
     adapter = adapters.load(plan.scheme.backend)
-    device = None if request.mesh is None else torch.device(request.mesh.device_type)
-    shard_dim = 0 if plan.fsdp_options is not None and meshes.shard_count(request.mesh) > 1 else None
     blocked = []
     for owner in plan.in_fp8 if not request.fallback else plan.convert + plan.adopt:
-        site = owner.site(device, shard_dim)
+        site = plan.sharding.site(owner)
         if obstacle := adapter.obstacle(marks.scheme_of(owner.module) or plan.scheme, site):
             blocked.append(f"{obstacle} ({owner.name or 'the model'} is {site.shape}, {site.dtype}, on {site.device})")
     if blocked and not request.fallback:
@@ -167,8 +171,18 @@ def _check_kernels(plan: Plan, request: Request) -> None:
         plan.warnings.append(f"{blocked[0]}. Layers that run the same recipe on fp8bridge's kernels: {len(blocked)}.")
 
 
+def _check_blocks(plan: Plan) -> None:
+    for owner in plan.in_fp8 if plan.scheme.recipe == "blockwise" else ():
+        site = plan.sharding.site(owner)
+        if site.tp_dim is not None and block_count(site.shape[site.tp_dim], plan.sharding.tp_size(owner)) % BLOCK_WIDTH:
+            plan.warnings.append(
+                f"The tensor-parallel shards of {owner.name} cut its blocks of {BLOCK_WIDTH}. The result is that of one "
+                f"process, but FP8 values are multiplied as floats. Shards of a multiple of {BLOCK_WIDTH} are faster."
+            )
+            return
+
+
 def _summary(plan: Plan) -> str:
-    layers = [(owner.name, *owner.site()[1:3]) for owner in plan.in_fp8]
-    sharding = plan.fsdp_options and fsdp.comparable(plan.fsdp_options)
-    digest = hashlib.sha256(repr((layers, plan.scheme.config, sharding)).encode()).hexdigest()[:8]
+    layers = [(owner.name, owner.weight.dtype, owner.shape) for owner in plan.in_fp8]
+    digest = hashlib.sha256(repr((layers, plan.scheme.config, plan.sharding.comparable())).encode()).hexdigest()[:8]
     return f"{plan.scheme}, {len(layers)} layers in FP8 (layers and options hash to {digest})"

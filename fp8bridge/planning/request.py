@@ -45,8 +45,10 @@ class Request:
                 raise Error(
                     f"{name}= needs backend='modelopt', which is not in this release of fp8bridge. Leave {name} unset."
                 )
-        if self.tp_plan != "auto":
-            raise Error("tp_plan= needs tensor parallelism, which is not supported. Leave it as 'auto'.")
+        if not (isinstance(self.tp_plan, Mapping) and self.tp_plan) and self.tp_plan != "auto":
+            raise Error(f"tp_plan must be 'auto' or a dict from globs to styles, not {self.tp_plan!r}.")
+        if self.tp_plan != "auto" and self.mesh is None:
+            raise Error("tp_plan= has no effect without a mesh. Pass mesh=, with a dimension named 'tp'.")
         if not isinstance(self.fallback, bool):
             raise Error(f"fallback must be True or False, not {self.fallback!r}.")
         if not (self.fsdp is None or isinstance(self.fsdp, (bool, Mapping))):

@@ -11,7 +11,8 @@ from torch.nn.parameter import is_lazy
 
 from fp8bridge.errors import Error
 from fp8bridge.kernels.formats import FLOAT_DTYPES
-from fp8bridge.parallel.dtensors import local_part
+from fp8bridge.parallel.dtensors import is_sharded, local_part
+from fp8bridge.parallel.forwards import is_replaced
 from fp8bridge.planning import forwards
 from fp8bridge.planning.request import Pattern, Patterns
 from fp8bridge.planning.survey import Owner
@@ -67,7 +68,7 @@ def _obstacle(owner: Owner, mode: str) -> str | None:
 
 
 def _training_obstacle(owner: Owner) -> str | None:
-    if getattr(owner.module.forward, "__func__", None) is not type(owner.module).forward:
+    if is_replaced(owner.module) and not is_sharded(owner.weight):
         return "its forward has been replaced on the instance"
     if not forwards.multiplies_catchably(type(owner.module)):
         return f"{type(owner.module).__name__}.forward multiplies without F.linear or matmul"
@@ -89,8 +90,8 @@ def _default_skip(owner: Owner, heads: set[nn.Module], mode: str) -> str | None:
         path = name.split(".")
         if any(part.startswith("lora_") for part in path):
             return "LoRA adapter"
-        beside_experts = parent is not None and any("expert" in sibling for sibling in parent._modules)
-        if "router" in path or (path[-1] in _ROUTER_NAMES and beside_experts):
+        siblings = parent._modules if parent is not None and path[-1] in _ROUTER_NAMES else ()
+        if "router" in path or any("expert" in sibling for sibling in siblings):
             return "mixture-of-experts router"
     return _read_by_parent(owner, also_called=True) if mode == "train" else None
 

@@ -1,15 +1,19 @@
 """The modules of a model that own a weight matrix, and what kind each is."""
 
 import collections
+import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
 from fp8bridge.adapters.protocol import Site
-from fp8bridge.parallel import dtensors
-from fp8bridge.scaled.layers import is_conv1d
+from fp8bridge.layers.classes import is_conv1d
+from fp8bridge.parallel import dtensors, fsdp, fsdp_state
+
+Records = dict[tuple[nn.Module, str], Any]
 
 
 @dataclass(frozen=True)
@@ -39,14 +43,30 @@ class Owner:
     def matrices(self) -> list[nn.Parameter]:
         return _matrices(self.module)
 
-    def site(self, device: torch.device | None = None, shard_dim: int | None = None) -> Site:
-        """Where the layer runs now, or will run once it is moved and sharded."""
-        weight = self.weight
-        rows, columns = weight.shape
-        shard_dim = dtensors.shard_dim(weight) if shard_dim is None else shard_dim
+    def tp_layout(self, records: Records) -> Any:
+        """The weight as its forward sees it, or FSDP's description of that."""
+        record = records.get((self.module, "weight"))
+        if record is not None:
+            return fsdp_state.tp_spec(record)
+        return None if fsdp.is_managed(self.module) else self.weight
+
+    def site(self, records: Records) -> Site:
+        """Where the layer runs now."""
+        weight, record = self.weight, records.get((self.module, "weight"))
+        cuts = dtensors.cuts(self.tp_layout(records))
+        dims = [record.fsdp_placement.dim if record and fsdp_state.shard_count(record) > 1 else None]
+        dims.append(cuts[0][1] if cuts else None)
         if self.is_transposed:
-            rows, columns, shard_dim = columns, rows, None if shard_dim is None else 1 - shard_dim
-        return Site(device or weight.device, weight.dtype, (rows, columns), shard_dim)
+            dims = [None if dim is None else 1 - dim for dim in dims]
+        return Site(weight.device, weight.dtype, self.shape[:: -1 if self.is_transposed else 1], *dims)  # type: ignore[arg-type]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """FSDP1 flattens a weight between forwards."""
+        module: Any = self.module
+        if self.weight.dim() == 2:
+            return tuple(self.weight.shape)
+        return (module.nx, module.nf) if self.is_transposed else (module.out_features, module.in_features)
 
 
 def owners(model: nn.Module) -> list[Owner]:
@@ -63,7 +83,11 @@ def owners(model: nn.Module) -> list[Owner]:
 
 def element_count(chosen: list[Owner]) -> int:
     """A tied weight counts once."""
-    return sum({id(matrix): matrix.numel() for owner in chosen for matrix in owner.matrices()}.values())
+    counts = {id(matrix): matrix.numel() for owner in chosen for matrix in owner.matrices()}
+    flattened = (
+        owner for owner in chosen if owner.is_linear and fsdp.is_managed(owner.module) and not owner.matrices()
+    )
+    return sum(counts.values()) + sum(math.prod(owner.shape) for owner in flattened)
 
 
 def _is_linear(module: nn.Module) -> bool:

@@ -244,7 +244,10 @@ def _on_values(func: Any, *args: Any, **kwargs: Any) -> Any:
     float_args, float_kwargs = tree_map(lambda value: dequantized(value) if is_fp8(value) else value, (args, kwargs))
     out = func(*float_args, **float_kwargs)
     if is_fp8(args[0]) and func._schema.arguments[0].alias_info is not None:
-        writes.write(args[0], out)
+        if func.overloadpacket in (aten.add_, aten.sub_, aten.addmm_):
+            writes.update(args[0], out)
+        else:
+            writes.write(args[0], out)
         return args[0]
     return out
 

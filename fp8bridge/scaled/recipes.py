@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from fp8bridge.kernels.formats import E5M2, PER_ROW, PER_STRIP, PER_TENSOR, PER_TILE, POWER_OF_TWO, Cast
+from fp8bridge.kernels.formats import E4M3, E5M2, PER_ROW, PER_STRIP, PER_TENSOR, PER_TILE, POWER_OF_TWO, Cast
 
 
 class Product(NamedTuple):
@@ -17,6 +17,18 @@ class TrainingRecipe(NamedTuple):
     output: Product  # input, weight
     input_gradient: Product  # gradient, weight.T
     weight_gradient: Product  # gradient.T, input.T
+
+    @property
+    def casts_weight_once(self) -> bool:
+        """Whether the backward multiplies by the forward's codes, transposed."""
+        cast = self.output.b
+        return cast is not None and cast == self.input_gradient.b and cast.block[0] == cast.block[1]
+
+    @property
+    def can_gather_fp8(self) -> bool:
+        """Scales that are powers of two move only the exponent, so the backward can cast the forward's codes again."""
+        casts = (self.output.b, self.input_gradient.b)
+        return self.casts_weight_once or all(cast and cast[1:3] == (E4M3, POWER_OF_TWO) for cast in casts)
 
 
 class StorageRecipe(NamedTuple):

@@ -11,16 +11,20 @@ from fp8bridge import kernels
 from fp8bridge.errors import Error
 from fp8bridge.kernels.formats import Scaled
 from fp8bridge.scaled.activations import as_tokens, shaped_like
+from fp8bridge.scaled.splits import Split
 from fp8bridge.scaled.wrappers import WRAPPERS, dequantized, is_fp8, unpack
 
 
-def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, transposed: bool = False) -> Tensor:
+def linear(
+    input: Tensor, weight: Tensor, bias: Tensor | None = None, transposed: bool = False, split: Split | None = None
+) -> Tensor:
+    """`split` says how the input is divided among ranks."""
     if is_fp8(input) or not is_fp8(weight) or weight.shape != unpack(weight).codes.shape:
         x, right = (dequantized(part) if is_fp8(part) else part for part in (input, weight))
         out = x @ (right if transposed else right.t())
         return out if bias is None else out + bias
     if bias is not None and bias.shape != (weight.shape[transposed],):
-        out = linear(input, weight, None, transposed)
+        out = linear(input, weight, None, transposed, split)
         return out + bias.to(out.dtype)
     tokens = as_tokens(input)
     kernels.check_float(tokens.dtype)
@@ -28,9 +32,9 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, transposed
         tokens.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
     )
     if differentiated or forward_ad._current_level >= 0:
-        out = _FrozenLinear.apply(tokens, weight, bias, transposed)  # type: ignore[no-untyped-call]
+        out = _FrozenLinear.apply(tokens, weight, bias, transposed, split)  # type: ignore[no-untyped-call]
     else:
-        out = WRAPPERS[type(weight)].multiply(tokens, weight, transposed, bias)
+        out = WRAPPERS[type(weight)].multiply(tokens, weight, transposed, bias, split)
     return shaped_like(out, input)
 
 
@@ -38,16 +42,18 @@ class _FrozenLinear(torch.autograd.Function):
     """Gradients pass straight through the activation's rounding, and are not themselves rounded."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, split: Split | None
+    ) -> Tensor:
         # Its parts, because Module.to cannot swap a parameter that a graph still holds.
         codes, scale, ctx.block = unpack(weight)
         ctx.save_for_backward(codes, scale)
         ctx.transposed = transposed
-        return WRAPPERS[type(weight)].multiply(x, weight, transposed, bias)
+        return WRAPPERS[type(weight)].multiply(x, weight, transposed, bias, split)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        for_input, for_weight, for_bias, _ = ctx.needs_input_grad
+        for_input, for_weight, for_bias = ctx.needs_input_grad[:3]
         if for_weight:
             raise Error(
                 "A weight stored in FP8 cannot be trained. Keep its requires_grad False and train an adapter, "
@@ -58,7 +64,7 @@ class _FrozenLinear(torch.autograd.Function):
             codes, scale = ctx.saved_tensors
             weight = kernels.dequantize(Scaled(codes, scale, ctx.block), grad.dtype)
             grad_x = grad @ (weight.t() if ctx.transposed else weight)
-        return grad_x, None, grad.sum(0) if for_bias else None, None
+        return grad_x, None, grad.sum(0) if for_bias else None, None, None
 
 
 def _matmul(input: Tensor, other: Tensor, out: Tensor | None = None) -> Tensor:

@@ -6,9 +6,8 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from fp8bridge import kernels
 from fp8bridge.kernels.formats import Block, Cast, Scaled
-from fp8bridge.scaled import gathering, ops
+from fp8bridge.scaled import gathering, ops, splits
 from fp8bridge.scaled.functions import FUNCTIONS
 from fp8bridge.scaled.recipes import STORAGE
 from fp8bridge.scaled.wrappers import WRAPPERS, Wrapper, dequantized
@@ -77,9 +76,9 @@ class _NativeWrapper(Wrapper):
     def reshape(self, tensor: Fp8Tensor, shape: Sequence[int]) -> Tensor:
         return Fp8Tensor(self.unpack(tensor), tensor.recipe, tensor.dtype, shape)
 
-    def round_input(self, x: Tensor, tensor: Fp8Tensor) -> Tensor | Scaled:
+    def round_input(self, x: Tensor, tensor: Fp8Tensor, split: splits.Split | None) -> Tensor | Scaled:
         activation = STORAGE[tensor.recipe].activation
-        return x if activation is None else kernels.quantize(x, activation)
+        return x if activation is None else splits.quantize(x, activation, split)
 
     def weight_cast(self, matrix: Scaled) -> Cast:
         return Cast(matrix.block, matrix.codes.dtype)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fp8bridge import kernels
 from fp8bridge.kernels.formats import Cast, Scaled
+from fp8bridge.scaled.splits import Split
 
 
 class Wrapper(ABC):
@@ -30,16 +31,16 @@ class Wrapper(ABC):
         """The same matrix, posing as another shape."""
 
     @abstractmethod
-    def round_input(self, x: Tensor, tensor: Any) -> Tensor | Scaled:
+    def round_input(self, x: Tensor, tensor: Any, split: Split | None) -> Tensor | Scaled:
         """The input as the weight's recipe multiplies it."""
 
     @abstractmethod
     def weight_cast(self, matrix: Scaled) -> Cast:
         """How new values are quantized into a matrix."""
 
-    def multiply(self, x: Tensor, tensor: Any, transposed: bool, bias: Tensor | None) -> Tensor:
+    def multiply(self, x: Tensor, tensor: Any, transposed: bool, bias: Tensor | None, split: Split | None) -> Tensor:
         """`x @ tensor.T + bias`, or `x @ tensor + bias` if `transposed`."""
-        matrix, left = self.unpack(tensor), self.round_input(x, tensor)
+        matrix, left = self.unpack(tensor), self.round_input(x, tensor, split)
         return kernels.matmul(left, matrix.t() if transposed else matrix, bias, x.dtype, self.sums_fast(tensor))
 
     def dequantize(self, matrix: Scaled, dtype: torch.dtype) -> Tensor:

@@ -1,5 +1,6 @@
 """Writing into an FP8 tensor, which may be a slice that shares its scales with the rest of a larger one."""
 
+import warnings
 import weakref
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ from torch import Tensor, UntypedStorage
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fp8bridge import kernels
+from fp8bridge.errors import Fp8Warning
 from fp8bridge.kernels.formats import Block, Scaled, element_scales
 from fp8bridge.scaled import blocks
 from fp8bridge.scaled.wrappers import WRAPPERS, dequantized, is_fp8, unpack
@@ -67,6 +69,23 @@ def write(target: Tensor, source: Tensor) -> None:
         _overwrite(matrix, kernels.quantize(values, WRAPPERS[type(target)].weight_cast(matrix)))
     if origin is not None:
         _update_copies(whole, origin.refined)
+
+
+def update(target: Tensor, values: Tensor) -> None:
+    """A write of values close to the old ones, as when an adapter is merged. Rounding takes most of those back."""
+    before = dequantized(target, torch.float32)
+    write(target, values)
+    if not before.is_meta:
+        change = values.float() - before
+        if ((dequantized(target, torch.float32) - before) * change).sum() < change.square().sum() / 2:
+            warnings.warn(_ERASED, Fp8Warning, stacklevel=1)
+
+
+_ERASED = (
+    "Rounding to FP8 erased more than half of an update to a stored weight. To merge a LoRA adapter, load the float "
+    "model, merge it there with PeftModel.from_pretrained(model, adapter).merge_and_unload(), and prepare the result. "
+    "Or leave the adapter unmerged."
+)
 
 
 def _owns_scales(part: Scaled, whole: Scaled) -> bool:

@@ -92,16 +92,17 @@ static bool quantize(const Matrix *x, const Matrix *out, Scaling scaling, int th
     q.factors = allocate_floats(down * q.across);
     bool allocated = q.amax && q.factors;
     if (allocated) {
-        run_tasks(measure_band, &q, divide_up(x->rows, BAND), threads_for(x, threads));
+        if (!scaling.measured) run_tasks(measure_band, &q, divide_up(x->rows, BAND), threads_for(x, threads));
         for (int64_t block = 0; block < down; block++) {
             int32_t *amax = q.amax + block * block_groups * q.across;
             for (int64_t group = 1; group < smaller(block_groups, groups - block * block_groups); group++)
                 for (int64_t j = 0; j < q.across; j++)
                     amax[j] = amax[group * q.across + j] > amax[j] ? amax[group * q.across + j] : amax[j];
-            for (int64_t j = 0; j < q.across; j++)
-                q.factors[block * q.across + j] =
-                    choose_factor(float_of(amax[j]), scaling, x->type, out->type,
-                                  out->scale + block * out->scale_row_stride + j * out->scale_column_stride);
+            for (int64_t j = 0; j < q.across; j++) {
+                float *scale = out->scale + block * out->scale_row_stride + j * out->scale_column_stride;
+                float most = scaling.measured ? *scale : float_of(amax[j]);
+                q.factors[block * q.across + j] = choose_factor(most, scaling, x->type, out->type, scale);
+            }
         }
         run_tasks(encode_band, &q, divide_up(x->rows, BAND), threads_for(x, threads));
     }

@@ -23,6 +23,7 @@ typedef struct {
 typedef struct {
     int rule;
     float least_amax, least_quotient;
+    int measured; /* the scales of `out` hold each block's amax already */
 } Scaling;
 
 /* Those that return bool return false when memory ran out. */

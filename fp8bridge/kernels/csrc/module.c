@@ -56,8 +56,8 @@ static PyObject *quantize(PyObject *self, PyObject *args) {
     Scaling scaling;
     int threads;
     bool done;
-    if (!PyArg_ParseTuple(args, "O&O&iffi", parse_matrix, &x, parse_matrix, &out, &scaling.rule, &scaling.least_amax,
-                          &scaling.least_quotient, &threads))
+    if (!PyArg_ParseTuple(args, "O&O&iffpi", parse_matrix, &x, parse_matrix, &out, &scaling.rule, &scaling.least_amax,
+                          &scaling.least_quotient, &scaling.measured, &threads))
         return NULL;
     Py_BEGIN_ALLOW_THREADS
     done = kernels->quantize(&x, &out, scaling, threads);

@@ -4,16 +4,22 @@ import torch
 from torch import Tensor
 
 from fp8bridge.kernels import devices, reference
-from fp8bridge.kernels.formats import Cast, Scaled
+from fp8bridge.kernels.formats import PER_ROW, PER_TENSOR, Cast, Scaled
 from fp8bridge.kernels.gpu import block_matmul, weight_only
 from fp8bridge.kernels.gpu import cast as casts
 from fp8bridge.kernels.gpu.cast import dequantize
 
-__all__ = ["dequantize", "matmul", "quantize"]
+__all__ = ["dequantize", "encode", "matmul", "quantize"]
 
 
 def quantize(x: Tensor, cast: Cast, plain: bool, transposed: bool, align: int) -> list[Scaled]:
     return casts.quantize(x, cast, plain, transposed, align, devices.has_fp8_cores(x.device))
+
+
+def encode(x: Tensor, amax: Tensor, cast: Cast, align: int) -> Scaled:
+    if cast.block not in (PER_TENSOR, PER_ROW):
+        return reference.quantize(x, cast, align, amax)
+    return casts.quantize(x, cast, True, False, align, devices.has_fp8_cores(x.device), amax)[0]
 
 
 def matmul(a: Tensor | Scaled, b: Scaled, bias: Tensor | None, dtype: torch.dtype) -> Tensor:

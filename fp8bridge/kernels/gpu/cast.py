@@ -177,20 +177,26 @@ def _dequantize(
 _LONGEST_ROW = 32768  # that one program holds in registers
 
 
-def quantize(x: Tensor, cast: Cast, plain: bool, transposed: bool, align: int, hardware: bool) -> list[Scaled]:
+def quantize(
+    x: Tensor, cast: Cast, plain: bool, transposed: bool, align: int, hardware: bool, measured: Tensor | None = None
+) -> list[Scaled]:
+    """`measured` is the amax of the tensor or of each row, where the caller knows it."""
     (rows, columns), strides = x.shape, x.stride()
     first = allocate(x, rows, columns, cast, align) if plain else None
     second = allocate(x, columns, rows, cast, align) if transposed else None
     constants = {"E5M2": cast.dtype == formats.E5M2, "RULE": cast.rule, "HARDWARE": hardware}
 
-    if cast.block == PER_ROW and first and not second and strides[1] == 1 and columns <= _LONGEST_ROW:
+    in_one_pass = measured is None and strides[1] == 1 and columns <= _LONGEST_ROW
+    if cast.block == PER_ROW and first and not second and in_one_pass:
         width = 1 << (first.codes.shape[1] - 1).bit_length()
         arguments = (x, cast.least_amax, columns, strides[0], *_destination(first)[:3])
         launch(_cast_rows, (rows,), *arguments, **constants, WIDTH=width, num_warps=min(max(width // 1024, 1), 16))
         return [first]
 
     amax, partials = None, 0
-    if cast.block == PER_TENSOR:
+    if measured is not None:
+        amax, partials = measured.contiguous().view(torch.int32), 1
+    elif cast.block == PER_TENSOR:
         partials = min(_tile_count(x, _AMAX_TILE), _PARTIALS.value)
         amax = x.new_empty(partials, dtype=torch.int32)
         launch(_tensor_amax, (partials,), x, amax, rows, columns, *strides, **_tile_constants(_AMAX_TILE))

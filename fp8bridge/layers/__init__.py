@@ -1,0 +1,1 @@
+"""The ways into a layer. The module object always stays."""

@@ -1,0 +1,114 @@
+"""The way into a layer for training: the module object stays, and its class is swapped."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+
+from fp8bridge.kernels.formats import Cast
+from fp8bridge.layers import interception
+from fp8bridge.parallel import dtensors, forwards, sharded
+from fp8bridge.scaled import training
+from fp8bridge.scaled.recipes import TrainingRecipe
+from fp8bridge.scaled.splits import Split
+
+
+class Fp8Layer(nn.Module):
+    """What a converted layer's class derives from. A backend's subclass may multiply in its own way."""
+
+    weight: Tensor
+    bias: Tensor | None
+    fp8_recipe: TrainingRecipe
+    fp8_origin: tuple[type[nn.Module], type["Fp8Layer"]]
+    linear_base: type[nn.Linear] = nn.Linear
+    gathered_cast: Cast | None = None  # the form in which FSDP may gather the weight
+
+    def fp8_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if dtensors.is_sharded(weight):
+            return sharded.linear(self.local_linear, x, weight, bias)
+        return self.local_linear(x, weight, bias, None)
+
+    def local_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, split: Split | None) -> Tensor:
+        # FSDP frees the gathered weight after the forward. A kept FP8 copy would undo that saving.
+        keep_weight = not getattr(self, "_is_fsdp_managed_module", False)
+        return training.linear(x, weight, bias, self.fp8_recipe, keep_weight, split)
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        # The class is made at run time, so pickle cannot find it by name.
+        return _new_layer, self.fp8_origin, self.__getstate__()  # type: ignore[no-untyped-call]
+
+
+def is_conv1d(cls: type) -> bool:
+    """GPT-2's linear layer, whose weight is stored transposed."""
+    return any(base.__name__ == "Conv1D" and base.__module__.startswith("transformers.") for base in cls.__mro__)
+
+
+def own_forwards(cls: type) -> list[Callable[..., Any]]:
+    """The `forward` methods that subclasses put before the plain linear one."""
+    forwards = [(base, vars(base)["forward"]) for base in cls.__mro__ if "forward" in vars(base)]
+    libraries = ("torch.nn.modules.", "torchao.float8.float8_linear", "transformers.pytorch_utils", __name__)
+    return [forward for base, forward in forwards if not base.__module__.startswith(libraries)]
+
+
+def convert(module: nn.Module, layer: type, recipe: TrainingRecipe) -> None:
+    cls: Any = type(module)
+    if forwards.is_replaced(module):  # transformers 5 does that for tensor parallelism, around the old class's forward
+        forwards.wrap(module, _rerouted)
+    else:
+        vars(module).pop("forward", None)  # Accelerate leaves the old bound method behind when it removes a hook
+    if cls.__bases__[0].__name__ in ("FSDPModule", "ReplicateModule"):
+        # FSDP finds the class that it wrapped by its position among the bases.
+        inner = _converted_class(cls.__bases__[1], layer)
+        cls = type(f"FSDP{inner.__name__}", (cls.__bases__[0], inner), {"__deepcopy__": vars(cls)["__deepcopy__"]})
+    else:
+        cls = _converted_class(cls, layer)
+    module.__class__ = cls
+    vars(module)["fp8_recipe"] = recipe
+    if recipe.can_gather_fp8 and issubclass(cls, (_Direct, _Transposed)):  # another forward may edit the weight
+        cast: Any = recipe.output.b
+        vars(module)["gathered_cast"] = cast._replace(block=cast.block[::-1]) if is_conv1d(cls) else cast
+
+
+@functools.cache
+def _converted_class(cls: type, layer: Any) -> type[nn.Module]:
+    bases: list[type]
+    if is_conv1d(cls):
+        bases = [_Intercepting if own_forwards(cls) else _Transposed, layer, cls]
+    elif own_forwards(cls):
+        bases = [_Intercepting, layer, cls, _PlainLinear, layer.linear_base]
+    else:
+        bases = [_Direct, layer, *([] if issubclass(layer.linear_base, cls) else [cls]), layer.linear_base]
+    return type(f"Fp8{cls.__name__}", tuple(bases), {"fp8_origin": (cls, layer), "__module__": __name__})
+
+
+def _new_layer(cls: type, layer: type) -> nn.Module:
+    return object.__new__(_converted_class(cls, layer))
+
+
+class _Direct(Fp8Layer):
+    def forward(self, input: Tensor) -> Tensor:
+        return self.fp8_linear(input, self.weight, self.bias)
+
+
+class _Transposed(Fp8Layer):
+    def forward(self, x: Tensor) -> Tensor:
+        return self.fp8_linear(x, self.weight.t(), self.bias)
+
+
+class _PlainLinear(nn.Linear):
+    """Ends a subclass's `super().forward` in `F.linear`, whichever linear the backend derives from."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return nn.functional.linear(input, self.weight, self.bias)
+
+
+class _Intercepting(Fp8Layer):
+    """Keeps a subclass's own forward, and catches the multiplication in it."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return interception.run(self, self.local_linear, super().forward, args, kwargs)
+
+
+def _rerouted(layer: Fp8Layer, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return interception.run(layer, layer.local_linear, forward, args, kwargs)

@@ -1,0 +1,61 @@
+"""Catching the multiplication inside a forward that is not ours."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from fp8bridge.errors import Error
+from fp8bridge.parallel import dtensors, sharded
+from fp8bridge.scaled.stored import MATMULS
+
+
+def run(
+    layer: Any, multiply: sharded.Multiply, forward: Callable[..., Any], args: Any, kwargs: Any, insist: bool = True
+) -> Any:
+    catcher = _Catcher(layer.weight, multiply)
+    with catcher:
+        out = forward(*args, **kwargs)
+    if insist and not catcher.caught:
+        raise Error(
+            f"{type(layer).__name__}.forward ran no F.linear or matmul with its weight, so nothing ran in FP8. "
+            "Pass the layer in skip=."
+        )
+    return out
+
+
+class _Catcher(TorchFunctionMode):
+    """Goes by shape, so that a masked, scaled or cast weight counts, and an adapter's matrices do not."""
+
+    def __init__(self, weight: Tensor, multiply: sharded.Multiply) -> None:
+        super().__init__()
+        self.multiply, self.caught = multiply, False
+        # Taken now: without grad, transformers 5 goes on to hand the forward plain local shards.
+        self.sizes, self.split = sorted(dtensors.local_part(weight).shape), dtensors.split_of(weight)
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is nn.functional.linear:
+            x, weight, bias = _linear_arguments(*args, **kwargs)
+        elif func in MATMULS and len(args) == 2 and not kwargs and args[1].dim() == 2:
+            x, weight, bias = args[0], args[1].t(), None
+        elif func is torch.addmm and len(args) == 3 and not kwargs and args[0].dim() == 1:
+            x, weight, bias = args[1], args[2].t(), args[0]
+        else:
+            return func(*args, **kwargs)
+        if sorted(dtensors.local_part(weight).shape) != self.sizes:
+            return func(*args, **kwargs)
+        self.caught = True
+        if dtensors.is_sharded(weight):
+            return sharded.linear(self.multiply, x, weight, bias)
+        return self.multiply(x, weight, bias, self.split)
+
+
+def _linear_arguments(
+    input: Tensor, weight: Tensor, bias: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    return input, weight, bias

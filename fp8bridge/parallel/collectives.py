@@ -1,0 +1,47 @@
+"""The collectives that fp8bridge makes itself."""
+
+import math
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+_Value = TypeVar("_Value")
+
+
+class Peers(NamedTuple):
+    """The ranks along one dimension of a mesh."""
+
+    mesh: Any
+    dim: int
+
+    def maximum(self, amax: Tensor) -> Tensor:
+        from torch.distributed import _functional_collectives as collectives
+
+        # No backend promises that a maximum keeps NaN.
+        sent = amax.nan_to_num(math.inf, math.inf).to(self.mesh.device_type)
+        most: Tensor = collectives.wait_tensor(collectives.all_reduce(sent, "max", (self.mesh, self.dim)))
+        return most.to(amax.device)
+
+    def maxima(self, grids: list[Tensor]) -> list[Tensor]:
+        """Many, in one all-reduce."""
+        parts = self.maximum(torch.cat([grid.flatten() for grid in grids])).split([grid.numel() for grid in grids])
+        return [part.view(grid.shape) for part, grid in zip(parts, grids, strict=True)]
+
+
+def working_dimensions(mesh: DeviceMesh) -> list[int]:
+    """Pipeline stages hold different layers, and are left alone."""
+    names = mesh.mesh_dim_names or [""] * mesh.ndim
+    return [dim for dim, name in enumerate(names) if mesh.size(dim) > 1 and name != "pp"]
+
+
+def gather_objects(mesh: DeviceMesh, value: _Value) -> dict[int, _Value]:
+    """Each rank's value, by global rank."""
+    values = {dist.get_rank(): value}
+    for dim in working_dimensions(mesh):
+        parts: list[Any] = [None] * mesh.size(dim)
+        dist.all_gather_object(parts, values, group=mesh.get_group(dim))
+        values = {rank: item for part in parts for rank, item in part.items()}
+    return dict(sorted(values.items()))

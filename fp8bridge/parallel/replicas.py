@@ -1,0 +1,76 @@
+"""The parameters that tensor parallelism leaves whole.
+
+Optimizers and `clip_grad_norm_` refuse a mix of tensors and DTensors, so these become DTensors too. A forward still
+sees plain tensors.
+"""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from fp8bridge.parallel import dtensors, forwards
+
+_REPLICAS = "_fp8bridge_replicas"  # a parameter's name, and whether each rank computes only a term of its gradient
+
+
+def replicate(model: nn.Module, mesh: DeviceMesh, on_shards: Collection[nn.Module], ignored: set[nn.Parameter]) -> None:
+    from torch.distributed.tensor import Replicate, distribute_tensor
+
+    done: dict[int, nn.Parameter] = {}
+    changed = set()
+    for module in model.modules():
+        partial = _drop_transformers_hook(module) or module in on_shards
+        for name, old in list(module._parameters.items()):
+            if old is None or dtensors.is_sharded(old):
+                continue
+            if id(old) not in done:
+                done[id(old)] = nn.Parameter(distribute_tensor(old.detach(), mesh, [Replicate()]), old.requires_grad)
+            module._parameters[name] = done[id(old)]
+            vars(module).setdefault(_REPLICAS, {})[name] = partial
+            changed.add(module)
+            if old in ignored:
+                ignored.remove(old)
+                ignored.add(done[id(old)])
+        for name, buffer in module._buffers.items():
+            if buffer is not None and not buffer.is_meta:
+                module._buffers[name] = buffer.to(mesh.device_type)
+    for module in model.modules():
+        # A parent may read a child's parameters without calling it.
+        if type(module).forward is not nn.Module.forward and not changed.isdisjoint((module, *module.children())):
+            forwards.wrap(module, _with_plain_parameters)
+
+
+def _with_plain_parameters(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    lent = []
+    for owner in (module, *module.children()):
+        for name, partial in getattr(owner, _REPLICAS, {}).items():
+            replica: Any = owner._parameters[name]
+            if dtensors.is_sharded(replica) and replica.device_mesh.ndim == 1:  # else FSDP has not gathered it yet
+                owner._parameters[name] = plain = _plain(replica, partial)
+                lent.append((owner, name, replica, plain))
+    try:
+        return forward(*args, **kwargs)
+    finally:
+        for owner, name, replica, plain in lent:
+            if owner._parameters[name] is plain:
+                owner._parameters[name] = replica
+
+
+def _plain(replica: Any, partial: bool) -> Any:
+    from torch.distributed.tensor import Partial
+
+    if partial:  # redistribute's backward adds up the terms
+        return replica.redistribute(placements=replica.placements).to_local(grad_placements=[Partial()])
+    return replica.to_local()
+
+
+def _drop_transformers_hook(module: nn.Module) -> bool:
+    """transformers sums such gradients with a hook that cannot take a DTensor."""
+    for hooks in (module._forward_pre_hooks, module._backward_hooks):
+        for key, hook in list(hooks.items()):
+            if getattr(hook, "__qualname__", "").startswith("ReplicatedWithGradAllReduce."):
+                del hooks[key]
+                return True
+    return False

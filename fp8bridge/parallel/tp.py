@@ -1,0 +1,102 @@
+"""Tensor parallelism: what would fail halfway or be silently wrong is refused first, then torch's styles apply."""
+
+import collections
+from typing import Any
+
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from fp8bridge.errors import Error
+from fp8bridge.parallel import dtensors, fsdp, fsdp_state, tp_plans
+
+
+def present_mesh(model: nn.Module) -> Any:
+    """The mesh of the tensor parallelism that a model has already, or None."""
+    specs = [fsdp_state.tp_spec(record) for record in fsdp_state.records(model).values()]
+    unmanaged = (module for module in model.modules() if not fsdp.is_managed(module))
+    tensors: list[Any] = [each for module in unmanaged for each in module.parameters(recurse=False)]
+    found = [each.device_mesh for each in specs + tensors if each is not None and dtensors.is_sharded(each)]
+    return min(found, key=lambda mesh: mesh.ndim, default=None)
+
+
+def plan(model: nn.Module, size: int, tp_plan: Any) -> dict[str, Any]:
+    styles = tp_plans.declared(model) if tp_plan == "auto" else tp_plans.given(model, tp_plan)
+    modules = dict(model.named_modules())
+    for name, style in styles.items():
+        _check_style(name, modules, style, size)
+    for names in _ties(model):
+        dims = {split_dim(modules[name], styles.get(name)) for name in names}
+        if len(dims) > 1 and tp_plan == "auto" and all(_is_self_contained(styles.get(name)) for name in names):
+            styles = {name: style for name, style in styles.items() if name not in names}  # a tied head stays whole
+        elif len(dims) > 1:
+            raise Error(
+                f"{' and '.join(names)} share a weight, which tp_plan would split in different ways. Leave them out "
+                "of it, or pair 'embedding_rowwise' with 'colwise_gather_output'."
+            )
+    return styles
+
+
+def split_dim(module: nn.Module, style: object) -> int | None:
+    """The dimension of the module's weight that a style splits."""
+    kinds = {cls.__name__ for cls in type(style).__mro__} & {"ColwiseParallel", "RowwiseParallel"}
+    return int(("RowwiseParallel" in kinds) != isinstance(module, nn.Embedding)) if kinds else None
+
+
+def apply(model: nn.Module, mesh: DeviceMesh, styles: dict[str, Any], ignored: set[nn.Parameter]) -> None:
+    """Keeps the ties and frozen flags that torch's styles lose, and FSDP's `ignored` set up to date."""
+    from torch.distributed.tensor.parallel import parallelize_module
+
+    modules = dict(model.named_modules())
+    holders = collections.defaultdict(list)
+    for module in modules.values():
+        for name, key in [(name, id(each)) for name, each in module.named_parameters(recurse=False)]:
+            holders[key].append((module, name))
+    for path, style in styles.items():
+        if isinstance(style, str):
+            continue
+        before = dict(modules[path].named_parameters())
+        parallelize_module(modules[path], mesh, style)
+        for name, old in before.items():
+            new = modules[path].get_parameter(name).requires_grad_(old.requires_grad)
+            for module, attribute in holders.pop(id(old), []) if new is not old else []:
+                module.register_parameter(attribute, new)
+                holders[id(new)].append((module, attribute))
+            if old in ignored:
+                ignored.remove(old)
+                ignored.add(new)
+
+
+def _check_style(name: str, modules: dict[str, Any], style: Any, size: int) -> None:
+    module, parent = modules[name], modules[name.rpartition(".")[0]]
+    dim, label = split_dim(module, style), name or "the model"
+    if dim is None:
+        return
+    if not isinstance(module, (nn.Linear, nn.Embedding)) or any(True for _ in module.children()):
+        raise Error(
+            f"{type(style).__name__} splits a plain nn.Linear or nn.Embedding, and {label} is a "
+            f"{type(module).__name__}. Take it out of tp_plan, or shard the model over 'dp_shard' instead."
+        )
+    width = module.weight.shape[dim]
+    if width <= -(-width // size) * (size - 1) or (width % size and not _is_self_contained(style)):
+        raise Error(f"{label} has a width of {width}, which does not divide by tp={size}. Choose a tp that divides it.")
+    head = getattr(parent, "head_dim", None) or getattr(parent, "attention_head_size", None)
+    if isinstance(head, int) and width % head == 0 and width // head % size and not _is_self_contained(style):
+        raise Error(
+            f"{label} has {width // head} heads, which do not divide by tp={size}. Choose a tp that divides them."
+        )
+
+
+def _is_self_contained(style: Any) -> bool:
+    """Whether the model's own code never sees a plain shard."""
+    if not hasattr(style, "output_layouts"):
+        return True
+    plain_output = style.use_local_output and style.output_layouts[0].is_shard(-1)
+    return not (plain_output or style.input_layouts[0].is_shard(-1))
+
+
+def _ties(model: nn.Module) -> list[list[str]]:
+    sharing = collections.defaultdict(list)
+    for name, module in model.named_modules():
+        for parameter in module.parameters(recurse=False):
+            sharing[id(parameter)].append(name)
+    return [names for names in sharing.values() if len(names) > 1]

@@ -1,0 +1,82 @@
+"""From a plan's globs and style names to one of torch's styles for each module."""
+
+import re
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+from torch import nn
+
+from fp8bridge.errors import Error
+
+WHOLE = "replicate"
+# Whole on each rank, but fed only that rank's heads, so that each rank computes one term of its gradient.
+ON_SHARDS = "replicated_with_grad_allreduce"
+
+
+def given(model: nn.Module, plan: Mapping[str, Any]) -> dict[str, Any]:
+    names, styles = [name for name, _ in model.named_modules()], {}
+    for glob, style in plan.items():
+        if not isinstance(glob, str):
+            raise Error(f"The keys of tp_plan are globs of module names, not {glob!r}.")
+        matches = {name: None for name in names if fnmatchcase(name, glob)}
+        if not matches:
+            raise Error(f"tp_plan[{glob!r}] matches no module. A glob must match a whole name, such as {names[-1]!r}.")
+        for name in matches:
+            if any(name[: dot.start()] in matches for dot in re.finditer(r"\.", name)):
+                continue  # the * has run on, into a module that the glob has already taken
+            if name in styles:
+                raise Error(f"Two entries of tp_plan match {name}. Give each module one style.")
+            styles[name] = _style(style, f"tp_plan[{glob!r}]")
+    return styles
+
+
+def declared(model: nn.Module) -> dict[str, Any]:
+    """A transformers model's own plan. There, * stands for the index of a layer."""
+    prefix, plan = next(
+        ((name, module._tp_plan) for name, module in model.named_modules() if getattr(module, "_tp_plan", None)),
+        ("", None),
+    )
+    if not isinstance(plan, Mapping):
+        raise Error(
+            f"{type(model).__name__} declares no plan for tensor parallelism. "
+            "Pass one, such as tp_plan={'*.up_proj': 'colwise', '*.down_proj': 'rowwise'}."
+        )
+    inner, styles = model.get_submodule(prefix), {}
+    for name, _ in inner.named_parameters():
+        if (style := plan.get(_generic(name))) is not None:
+            raise Error(f"The model's own plan gives the parameter {name} the style {style!r}. {_OWN_PLAN}")
+    for name, _ in inner.named_modules():
+        if (style := plan.get(name, plan.get(_generic(name)))) is not None:
+            styles[f"{prefix}.{name}".lstrip(".")] = _style(style, f"The model's own plan for {name}")
+    return styles
+
+
+_OWN_PLAN = "Pass a tp_plan= of your own, or let transformers shard the model before prepare."
+
+
+def _generic(name: str) -> str:
+    return re.sub(r"(?<=\.)\d+(?![^.])", "*", name)
+
+
+def _style(style: object, source: str) -> Any:
+    from torch.distributed.tensor import Replicate
+    from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel, SequenceParallel
+
+    named = {
+        "colwise": ColwiseParallel,
+        "rowwise": RowwiseParallel,
+        "sequence_parallel": lambda: SequenceParallel(use_local_output=True),
+        WHOLE: lambda: WHOLE,
+        ON_SHARDS: lambda: ON_SHARDS,
+    }
+    for name in ("colwise_gather_output", "colwise_rep", "embedding_colwise"):
+        named[name] = lambda: ColwiseParallel(output_layouts=Replicate())
+    for name in ("rowwise_split_input", "rowwise_rep", "embedding_rowwise"):
+        named[name] = lambda: RowwiseParallel(input_layouts=Replicate())
+    if isinstance(style, ParallelStyle):
+        return style
+    if isinstance(style, str) and style in named:
+        return named[style]()  # type: ignore[operator]
+    remedy = "" if source.startswith("tp_plan") else f" {_OWN_PLAN}"
+    raise Error(f"{source} has the style {style!r}, which is no ParallelStyle, and none of {', '.join(named)}.{remedy}")

@@ -1,0 +1,163 @@
+"""FSDP2 gathers training weights as FP8 bytes.
+
+The shards stay plain float tensors, so optimizers, clipping and checkpoints meet nothing new. FSDP's record of each
+weight is given a `_Sender` to ask for the all-gather's input instead.
+"""
+
+import collections
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fp8bridge import kernels
+from fp8bridge.kernels import reference
+from fp8bridge.kernels.formats import Cast, Scaled, pad_codes
+from fp8bridge.parallel import dtensors, fsdp_state
+from fp8bridge.parallel.collectives import Peers
+from fp8bridge.scaled.gathered import GatheredWeight
+from fp8bridge.scaled.splits import Split
+
+_WIRE = "_fp8bridge_wire"
+_SENDER = "_fp8bridge_sender"
+
+
+def install(model: nn.Module) -> None:
+    """For a model that FSDP has sharded, or may shard later."""
+    if _before_forward not in model._forward_pre_hooks.values():
+        model.register_forward_pre_hook(_before_forward, prepend=True)
+        model.register_forward_hook(_after_forward, always_call=True)
+    if fsdp_state.is_wrapped(model):
+        _connect(model)
+
+
+def sends_fp8(record: Any) -> bool:
+    return _SENDER in vars(record)
+
+
+def _before_forward(model: nn.Module, args: object) -> None:
+    if fsdp_state.is_wrapped(model):
+        torch.compiler.disable(_begin)(model)
+
+
+def _after_forward(model: nn.Module, args: object, output: object) -> None:
+    if _WIRE in vars(model):
+        torch.compiler.disable(vars(model)[_WIRE].end)()
+
+
+def _begin(model: nn.Module) -> None:
+    if _WIRE not in vars(model):
+        # Sharded after prepare. FSDP's hook has pushed in ahead of this one, and gathered the root's weights as floats.
+        groups = fsdp_state.own_groups(model)
+        early = [group for group in groups if group.is_unsharded and any(map(_forward_cast, group.fsdp_params))]
+        for group in early:
+            group._to_sharded()
+        _connect(model)
+        for group in early:
+            group.unshard()
+            group.wait_for_unshard()
+    vars(model)[_WIRE].begin()
+
+
+def _connect(model: nn.Module) -> None:
+    wire, hooks = vars(model).setdefault(_WIRE, _Wire()), model._forward_pre_hooks
+    hooks.move_to_end(next(key for key, hook in hooks.items() if hook is _before_forward), last=False)  # type: ignore[attr-defined]
+    for record in dict.fromkeys(fsdp_state.records(model).values()):
+        if not sends_fp8(record) and record.sharded_state.name == "SHARDED" and (cast := _forward_cast(record)):
+            wire.senders.append(vars(record).setdefault(_SENDER, _Sender(record, cast, wire)))
+            record.__class__ = _with_sender(type(record))  # type: ignore[arg-type]
+            fsdp_state.forget_gathered(record)
+
+
+def _forward_cast(record: Any) -> Cast | None:
+    """The cast to gather with. None where someone needs the floats, or FSDP can gather nothing else."""
+    casts = {
+        getattr(module, "gathered_cast", None) if name == "weight" else None
+        for module, name in fsdp_state.holders(record)
+    }
+    by_rows = record.fsdp_placement.dim == 0 and fsdp_state.shard_count(record) > 1
+    is_plain = type(record.sharded_param._local_tensor) in (Tensor, nn.Parameter)
+    return casts.pop() if len(casts) == 1 and is_plain and by_rows and fsdp_state.reshards_in_one_step(record) else None
+
+
+@functools.cache
+def _with_sender(cls: type) -> type:
+    return type(cls.__name__, (cls,), {"_sharded_local_tensor": property(lambda record: vars(record)[_SENDER])})
+
+
+class _Wire:
+    """Measures all weights at the first gather of each root forward. No write can be missed, as none is tracked."""
+
+    def __init__(self) -> None:
+        self.senders: list[_Sender] = []
+        self.in_forward = self.is_due = False
+
+    def begin(self) -> None:
+        self.in_forward = self.is_due = True
+
+    def end(self) -> None:
+        self.in_forward = False
+
+    def update(self, sender: "_Sender") -> None:
+        in_backward = torch._C._current_graph_task_id() != -1
+        if self.in_forward and self.is_due:
+            self.is_due = False
+            _measure(self.senders)
+        elif sender.amax is None or not (self.in_forward or in_backward):  # the root's hooks were bypassed
+            _measure([sender])
+
+
+def _measure(senders: list["_Sender"]) -> None:
+    """One all-reduce for each mesh dimension that splits the weights."""
+    grids = {sender: sender.own_amax() for sender in senders}
+    for splits in ({sender: sender.by_fsdp for sender in senders}, {s: s.by_tp for s in senders if s.by_tp}):
+        batches = collections.defaultdict(list)
+        for sender, split in splits.items():
+            batches[split.peers].append(sender)
+        for peers, batch in batches.items():
+            sent = [splits[s].to_whole(grids[s], s.block if splits[s] is s.by_fsdp else s.cast.block) for s in batch]
+            grids.update(zip(batch, peers.maxima(sent), strict=True))  # type: ignore[attr-defined]
+    for sender, grid in grids.items():
+        sender.amax = sender.by_tp.from_whole(grid, sender.cast.block, sender.shape) if sender.by_tp else grid
+
+
+class _Sender:
+    """Stands in for a shard, with the hooks that FSDP looks for on a tensor subclass."""
+
+    def __init__(self, record: Any, cast: Cast, wire: _Wire) -> None:
+        self.record, self.cast, self.wire = record, cast, wire
+        self.shape = tuple(record._orig_size)  # once gathered, which under tensor parallelism is still a part
+        info, spec, step = record.mesh_info, fsdp_state.tp_spec(record), record.padded_sharded_param_size[0]
+        self.by_fsdp = Split(0, step * info.shard_mesh_rank, step, self.shape[0], Peers(info.mesh, info.shard_mesh_dim))
+        by_tp = None if spec is None else dtensors.split_of(spec)
+        self.by_tp = by_tp if by_tp and by_tp.shares(cast.block) else None
+        self.block = self.by_tp.refined(cast.block) if self.by_tp else cast.block
+        self.amax: Tensor | None = None  # of each block of the gathered weight
+
+    def to(self, *args: object, **kwargs: object) -> "_Sender":
+        return self  # an offloaded shard moves when it is cast
+
+    def own_amax(self) -> Tensor:
+        shard = self.record.sharded_param._local_tensor.detach()
+        amax = reference.block_amax(shard, self.by_fsdp.refined(self.block))
+        return amax.to(self.record.param_dtype or shard.dtype).to(self.record.device, torch.float32)
+
+    def fsdp_pre_all_gather(self, mesh: object) -> tuple[tuple[Tensor], Tensor]:
+        self.wire.update(self)
+        assert self.amax is not None
+        shard = self.record.sharded_param._local_tensor.detach()
+        shard = shard.to(self.record.device, non_blocking=True).to(self.record.param_dtype or shard.dtype)
+        amax = self.by_fsdp.from_whole(self.amax, self.block, shard.shape)
+        codes = kernels.encode(shard, amax, self.cast._replace(block=self.by_fsdp.refined(self.block))).codes
+        # Every rank knows all scales, so only codes travel: as bytes, because gloo refuses FP8 dtypes.
+        return (pad_codes(codes, self.by_fsdp.step, self.shape[1]).view(torch.uint8),), self.amax
+
+    def fsdp_post_all_gather(
+        self, outputs: tuple[Tensor], amax: Tensor, dtype: torch.dtype, *, out: Tensor | None = None
+    ) -> tuple[Tensor, tuple[Tensor, ...]] | None:
+        scale = reference.scaling(amax, self.cast, dtype)[0]
+        if out is not None:
+            dtensors.local_part(out).scale.data.copy_(scale)  # type: ignore[attr-defined]
+            return None
+        return GatheredWeight(Scaled(outputs[0][: self.shape[0]].view(self.cast.dtype), scale, self.block), dtype), ()

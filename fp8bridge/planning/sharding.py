@@ -1,0 +1,106 @@
+"""What a mesh asks of a model, given what the model is sharded over already."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from fp8bridge.adapters.protocol import Site
+from fp8bridge.errors import Error
+from fp8bridge.parallel import dtensors, fsdp, fsdp_state, meshes, replicas, tp, tp_plans
+from fp8bridge.planning.request import Request
+from fp8bridge.planning.survey import Owner
+
+
+@dataclass
+class Sharding:
+    roles: meshes.Roles | None = None
+    tp_mesh: Any = None  # None: no tensor parallelism to apply or to complete
+    styles: dict[str, Any] = field(default_factory=dict)
+    fsdp_options: dict[str, Any] | None = None  # None: no FSDP to apply
+    records: dict[tuple[nn.Module, str], Any] = field(default_factory=dict)  # of the FSDP that is there
+
+    @property
+    def ignored(self) -> set[nn.Parameter]:
+        return (self.fsdp_options or {}).get("ignored_params") or set()
+
+    def site(self, owner: Owner) -> Site:
+        """Where a layer will run."""
+        site = owner.site(self.records)
+        if self.roles is None:
+            return site
+        site = site._replace(device=torch.device(self.roles.mesh.device_type))
+        if owner.name in self.styles and self.tp_mesh.size() > 1:
+            site = site._replace(tp_dim=tp.split_dim(owner.module, self.styles[owner.name]))
+        if self.fsdp_options is not None and self.roles.shard_count > 1:
+            site = site._replace(shard_dim=int(owner.is_transposed))
+        return site
+
+    def tp_size(self, owner: Owner) -> int:
+        if owner.name in self.styles:
+            return int(self.tp_mesh.size())
+        cuts = dtensors.cuts(owner.tp_layout(self.records))
+        return int(owner.tp_layout(self.records).device_mesh.size(cuts[0][0])) if cuts else 1
+
+    def comparable(self) -> object:
+        styles = {
+            name: (type(style).__name__, str(getattr(style, "__dict__", style))) for name, style in self.styles.items()
+        }
+        layout = self.roles and (self.roles.mesh.mesh_dim_names, self.roles.mesh.shape)
+        return layout, styles, self.fsdp_options and fsdp.comparable(self.fsdp_options), self.fsdp_options is None
+
+    def apply(self, model: nn.Module) -> None:
+        if self.tp_mesh is not None:
+            tp.apply(model, self.tp_mesh, self.styles, self.ignored)
+            on_shards = [model.get_submodule(n) for n, style in self.styles.items() if style == tp_plans.ON_SHARDS]
+            replicas.replicate(model, self.tp_mesh, {m for each in on_shards for m in each.modules()}, self.ignored)
+        if self.roles is not None and self.fsdp_options is not None:
+            fsdp.shard(model, self.roles, self.fsdp_options)
+
+
+def plan(model: nn.Module, request: Request, stores_fp8: bool) -> Sharding:
+    sharding = Sharding(records=fsdp_state.records(model))
+    if request.mesh is None:
+        return sharding
+    roles = sharding.roles = meshes.roles(request.mesh)
+    present, has_plan = tp.present_mesh(model), request.tp_plan != "auto"
+    if has_plan and roles.tp is None:
+        raise Error("tp_plan= needs a mesh dimension named 'tp'. Name one so, or leave tp_plan unset.")
+    wants_fsdp = roles.is_data_parallel and request.fsdp is not False
+    if present is not None:
+        if request.mesh.mesh_dim_names is None and meshes.ranks(present) == meshes.ranks(request.mesh):
+            wants_fsdp = False  # an unnamed mesh that the model is tensor parallel over
+        _check_adoption(model, present, roles, request, wants_fsdp and not fsdp.is_managed(model))
+        sharding.tp_mesh = None if sharding.records or present.ndim > 1 else present
+    elif roles.tp is not None and (roles.tp.size() > 1 or has_plan):
+        if sharding.records:
+            raise Error("Tensor parallelism must come before FSDP. Pass prepare the model before fully_shard.")
+        sharding.tp_mesh, sharding.styles = roles.tp, tp.plan(model, roles.tp.size(), request.tp_plan)
+    options = dict(request.fsdp) if isinstance(request.fsdp, Mapping) else {}
+    if wants_fsdp:
+        sharding.fsdp_options = fsdp.plan(model, roles, options, stores_fp8)
+    elif request.fsdp:
+        raise Error("fsdp= has no effect on a mesh without 'dp_shard' or 'dp_replicate'. Add one, or leave fsdp unset.")
+    return sharding
+
+
+def _check_adoption(model: nn.Module, present: Any, roles: meshes.Roles, request: Request, adds_fsdp: bool) -> None:
+    if roles.tp is not None and meshes.ranks(roles.tp) != meshes.ranks(present):
+        raise Error(f"The model is tensor parallel over {present}, and cannot move to {roles.tp}. Pass that mesh.")
+    if adds_fsdp:
+        overlap = len(roles.data_parallel_ranks & meshes.ranks(present)) > 1
+        if overlap or meshes.root(present) != meshes.root(roles.mesh):
+            raise Error(
+                f"The model is tensor parallel over {present}, which is not a dimension of the mesh that FSDP would "
+                "use. Make one mesh with both dimensions, and shard the model over its mesh['tp']."
+            )
+    if isinstance(request.tp_plan, Mapping):
+        records = fsdp_state.records(model)
+        for name, style in tp_plans.given(model, request.tp_plan).items():
+            module = model.get_submodule(name)
+            wanted = tp.split_dim(module, style)
+            layout = None if wanted is None else Owner(module, [name], []).tp_layout(records)
+            if wanted is not None and not any(part.is_shard(wanted) for part in getattr(layout, "placements", ())):
+                raise Error(f"The model is tensor parallel already, and tp_plan would change {name}. Leave it unset.")

@@ -1,0 +1,69 @@
+"""A training weight as FSDP has gathered it: already cast for the forward, and still taking a float gradient."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from fp8bridge import kernels
+from fp8bridge.kernels.formats import Block, Scaled
+
+aten = torch.ops.aten
+
+
+class GatheredWeight(Tensor):
+    """Any op but the few that FSDP, DTensor and the layer need computes on the dequantized values."""
+
+    codes: Tensor
+    scale: Tensor
+    block: Block
+
+    def __new__(cls, matrix: Scaled, dtype: torch.dtype, stride: Sequence[int] | None = None) -> "GatheredWeight":
+        shape, device = matrix.codes.shape, matrix.codes.device
+        self = Tensor._make_wrapper_subclass(cls, shape, stride or matrix.codes.stride(), dtype=dtype, device=device)
+        self.codes, self.scale, self.block = matrix
+        return self
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"GatheredWeight(shape={tuple(self.shape)}, dtype={self.dtype}, device={self.device})"
+
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[Block, torch.dtype]]:
+        return ["codes", "scale"], (self.block, self.dtype)
+
+    @staticmethod
+    def __tensor_unflatten__(parts: dict[str, Tensor], meta: Any, shape: object, stride: Any) -> "GatheredWeight":
+        return GatheredWeight(Scaled(parts["codes"], parts["scale"], meta[0]), meta[1], stride)
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        weight = args[0]
+        if func is aten.t.default:
+            return cls(unpack(weight).t(), weight.dtype)
+        keeps_shape = func in (aten.view.default, aten.as_strided.default) and tuple(args[1]) == weight.shape
+        if keeps_shape or func in (aten.detach.default, aten.alias.default):
+            return cls(Scaled(aten.alias(weight.codes), aten.alias(weight.scale), weight.block), weight.dtype)
+        args, kwargs = tree_map_only(cls, lambda each: kernels.dequantize(unpack(each), each.dtype), (args, kwargs))
+        return func(*args, **kwargs or {})
+
+
+def unpack(weight: GatheredWeight) -> Scaled:
+    return Scaled(weight.codes, weight.scale, weight.block)
+
+
+class _Floats(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: GatheredWeight) -> Tensor:
+        return kernels.dequantize(unpack(weight), weight.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad
+
+
+def as_floats(weight: Tensor) -> Tensor:
+    """For a kernel that casts the weight itself. It arrives at the same codes."""
+    return _Floats.apply(weight) if isinstance(weight, GatheredWeight) else weight  # type: ignore[no-untyped-call,no-any-return]

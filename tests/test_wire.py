@@ -1,0 +1,110 @@
+"""In training, FSDP2 gathers FP8 bytes."""
+
+import pytest
+import torch
+from ranks import device, mesh, values
+from sharded_checks import ONE_LAYER, AllReduces, assert_same_step, both, gathered_bytes
+from support import TRAINED, data, error, forward_backward, label, mlp
+from torch import nn
+from torch.distributed.tensor import Shard
+
+import fp8bridge
+
+
+def sends_bytes(options):
+    model, _ = both(mlp(256, 512, 256), options)
+    with gathered_bytes() as sent:
+        forward_backward(model, data(3, 256, device=device()))
+    in_bf16 = 2 * 256 * 512 / mesh().size()
+    assert len(sent) == 4 * (mesh().size() > 1) and all(size <= 0.55 * in_bf16 for size in sent)
+
+
+def scales_follow_a_fused_optimizer(options):
+    sharded, whole = both(mlp(32, 200, 32, 32), options)
+    optimizer, x = torch.optim.AdamW(sharded.parameters(), lr=0.5, fused=True), data(7, 32, device=device())
+    for _ in range(3):
+        with AllReduces() as reduces:
+            out = sharded(x)
+            out.square().mean().backward()
+        assert reduces.count == (mesh().size() > 1)
+        assert error(out, whole(x)) <= ONE_LAYER
+        optimizer.step()
+        optimizer.zero_grad()
+        whole.load_state_dict({name: values(each) for name, each in sharded.state_dict().items()})
+    assert error(sharded[2](out := data(7, 200, device=device())), whole[2](out)) <= ONE_LAYER, (
+        "without the root's hooks"
+    )
+
+
+CHECKS = pytest.mark.parametrize("check", [sends_bytes, scales_follow_a_fused_optimizer])
+
+
+@CHECKS
+@pytest.mark.parametrize("options", TRAINED, ids=label)
+def test_on_two_ranks(two, check, options):
+    two.run(check, options)
+
+
+@CHECKS
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", TRAINED, ids=label)
+def test_on_one_gpu(one_card, check, options):
+    one_card.run(check, options)
+
+
+def rowwise_with_outliers():
+    """The backward casts by column what was gathered by row. Only values too small for their row's scale differ."""
+    model = mlp(512, 256)
+    model[0].weight.data *= data(256, 1, seed=3).mul(2).exp() * data(512, seed=4).mul(2).exp()
+    sharded, whole = both(model, {"recipe": "rowwise"})
+    got, want = (forward_backward(each, data(16, 512)) for each in (sharded, whole))
+    assert torch.equal(got["output"], want["output"]) and error(got["input"], want["input"]) < 1e-4
+
+
+def test_rowwise_weights_that_span_many_magnitudes(two):
+    two.run(rowwise_with_outliers)
+
+
+class Masked(nn.Linear):
+    def forward(self, x):
+        return nn.functional.linear(x, self.weight.tril(), self.bias)
+
+
+class ReadsFromAbove(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = nn.Sequential(nn.Linear(32, 32))
+
+    def forward(self, x):
+        return self.inner(x) + x @ self.inner[0].weight
+
+
+def floats_where_they_are_needed():
+    torch.manual_seed(0)
+    by_columns = {"shard_placement_fn": lambda each: Shard(each.dim() - 1)}
+    for model, fsdp in (
+        (Masked(32, 32), {}),
+        (mlp(32, 32, 32), by_columns),
+        (mlp(32, 32, 32), {"reshard_after_forward": 2}),
+    ):
+        sharded, whole = both(model, {}, **fsdp)
+        assert {layer.gathered for layer in fp8bridge.report(sharded).layers} == {"float"}
+        assert_same_step(sharded, whole, data(7, 32))
+    assert_same_step(*both(ReadsFromAbove(), {}), data(7, 32), tolerance=0.05)  # it reads the rounded weight
+
+
+def test_weights_that_cannot_travel_in_fp8_are_reported(four):
+    four.run(floats_where_they_are_needed)
+
+
+def on_torchaos_own_matmul():
+    from torchao.float8 import Float8LinearConfig
+
+    options = {"backend": "torchao", "recipe": Float8LinearConfig(emulate=True, enable_fsdp_float8_all_gather=True)}
+    sharded, whole = both(mlp(40, 33), options)
+    assert fp8bridge.report(sharded).layers[0].gathered == "fp8"
+    assert_same_step(sharded, whole, data(7, 40))
+
+
+def test_a_gathered_weight_reaches_torchaos_kernel(two):
+    two.run(on_torchaos_own_matmul)
