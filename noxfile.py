@@ -29,6 +29,8 @@ def define(name):
         pytest = ("python", "-m", "pytest", "--stack", name, "-m", "not gpu")
         session.run(*pytest, "tests/upstream", *session.posargs)
         if not session.posargs:
+            if not STACKS[name][0].startswith("2.5"):  # its FSDP2 needs a GPU
+                session.run(*pytest, "-k", "two_ranks and native-train", "tests/test_wire.py")
             session.run(*pytest, "-k", "native or cpu_kernels", *NATIVE_TESTS)
 
 

@@ -88,7 +88,7 @@ def _apply(model: nn.Module, plan: Plan) -> None:
     if plan.scheme.mode == "train" and dist.is_available() and dist.is_initialized():
         wire.install(model)
     elif plan.scheme.mode == "inference":
-        patches.enable(patches.FOR_DATA_PARALLEL)
+        patches.enable_data_parallel()
         for owner in plan.in_fp8 if plan.sharding.roles or dtensors.mesh_of(model) is not None else ():
             if not vars(owner.module).get(_LOADS_WHOLE):
                 vars(owner.module)[_LOADS_WHOLE] = True

@@ -15,7 +15,7 @@ from typing import Any
 import wrapt
 
 from fp8bridge.errors import Error, Fp8Warning
-from fp8bridge.patches import ddp_broadcast, fsdp1_stored, ledger, peft_lora
+from fp8bridge.patches import accelerate_loading, ddp_broadcast, fsdp1_stored, ledger, peft_lora
 from fp8bridge.patches.ledger import Patch
 from fp8bridge.patches.torchao import (
     all_gather,
@@ -33,8 +33,8 @@ from fp8bridge.patches.torchao import (
 )
 
 _ESSENTIAL = (tensor_ops.PATCH, fsdp_hooks.PATCH, zero_amax.PATCH)
-_FOR_STORED_WEIGHTS = (*_ESSENTIAL, offloading.PATCH, peft_lora.PATCH, ddp_broadcast.PATCH, fsdp1_stored.PATCH)
-FOR_DATA_PARALLEL = (ddp_broadcast.PATCH.name, fsdp1_stored.PATCH.name)
+_FOR_DATA_PARALLEL = (ddp_broadcast.PATCH, fsdp1_stored.PATCH, accelerate_loading.PATCH)
+_FOR_STORED_WEIGHTS = (*_ESSENTIAL, offloading.PATCH, peft_lora.PATCH, *_FOR_DATA_PARALLEL)
 _FOR_SCRIPTS = (device_check.PATCH, sharded_weights.PATCH)
 _FOR_TRAINING = tuple(file.PATCH for file in (all_gather, stale_scale, ties, double_cast, token_count, training_ops))
 REGISTRY = {each.name: each for each in (*_FOR_STORED_WEIGHTS, *_FOR_SCRIPTS, *_FOR_TRAINING)}
@@ -84,6 +84,11 @@ def for_stored_weights(backend: str) -> tuple[str, ...]:
     if missing := [each.name for each in _ESSENTIAL if each.name in _disabled()]:
         raise Error(f"backend='torchao' needs the patch {missing[0]}. Take it out of FP8BRIDGE_DISABLE.")
     return tuple(each.name for each in _FOR_STORED_WEIGHTS)
+
+
+def enable_data_parallel() -> None:
+    """For stored weights of any backend. A model may never be wrapped, so it does not hold these against `unpatch`."""
+    enable(each.name for each in _FOR_DATA_PARALLEL)
 
 
 class Need:

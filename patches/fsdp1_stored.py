@@ -48,9 +48,8 @@ def _edits() -> list[Edit]:
                 weight.data = weight.to(device)
 
     def synchronize_stored(module: nn.Module, parameters: list[Any], group: Any) -> None:
-        synchronize(
-            module, [*parameters, *(part for each in _stored(module, own=True) for part in raw_parts(each))], group
-        )
+        parts: list[Any] = [part for each in _stored(module, own=True) for part in raw_parts(each)]
+        synchronize(module, parameters + parts, group)
 
     return [
         Edit(upstream, "_get_ignored_params", with_stored),

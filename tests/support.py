@@ -68,6 +68,28 @@ def flux_loss(model, seed):
     return (out - data(2, 6, 16, seed=seed + 100)).square().mean()
 
 
+def loaded_with_tp(model, mesh, folder):
+    """The same model, as transformers itself shards it. Version 5 makes its own mesh, and does the FSDP too."""
+    import transformers
+    from safetensors.torch import save_file
+
+    folder = folder / str(torch.distributed.get_rank())
+    model.config.save_pretrained(folder)
+    save_file(model.state_dict(), folder / "model.safetensors", {"format": "pt"})
+    options, size = {"tp_plan": "auto", "device_mesh": mesh["tp"]}, mesh["tp"].size()
+    if not transformers.__version__.startswith("4."):
+        config = transformers.distributed.DistributedConfig(tp_size=size, fsdp_size=mesh.size() // size)
+        options = {"distributed_config": config}
+    return type(model).from_pretrained(folder, **options).train()
+
+
+def with_lora(model):
+    from peft import LoraConfig, get_peft_model
+
+    torch.manual_seed(1)
+    return get_peft_model(model, LoraConfig(r=4, target_modules=["q_proj", "down_proj"], init_lora_weights=False))
+
+
 def tokens(batch, length, seed=0):
     return torch.randint(0, 128, (batch, length), generator=torch.Generator().manual_seed(seed))
 

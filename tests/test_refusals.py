@@ -37,7 +37,7 @@ def refused(model, message, *args, **options):
         ({"mesh": 2}, "DeviceMesh or None, not int"),
         ({"fsdp": {"reshard_after_forward": True}}, "without a mesh"),
         ({"fsdp": "yes"}, "fsdp must be a dict"),
-        ({"tp_plan": {"0": "colwise"}}, "tensor parallelism"),
+        ({"tp_plan": {"0": "colwise"}}, "no effect without a mesh"),
         ({"sparsity": "2:4"}, "modelopt"),
         ({"calibration": []}, "modelopt"),
         ({"skip": "decoder.*"}, r"skip='decoder\.\*' matches no module.*'0', '2'"),

@@ -102,7 +102,6 @@ def test_torchaos_own_inference_configs():
 @pytest.mark.parametrize(
     ("mode", "config", "message"),
     [
-        ("train", float8.Float8LinearConfig(enable_fsdp_float8_all_gather=True), "enable_fsdp_float8_all_gather=False"),
         ("inference", q.Float8DynamicActivationFloat8WeightConfig(activation_value_ub=9.0), "activation_value_ub"),
         ("inference", float8.Float8LinearConfig(), "no recipe of type Float8LinearConfig"),
     ],

@@ -31,9 +31,8 @@ def scales_follow_a_fused_optimizer(options):
         optimizer.step()
         optimizer.zero_grad()
         whole.load_state_dict({name: values(each) for name, each in sharded.state_dict().items()})
-    assert error(sharded[2](out := data(7, 200, device=device())), whole[2](out)) <= ONE_LAYER, (
-        "without the root's hooks"
-    )
+    x = data(7, 200, device=device())
+    assert error(sharded[2](x), whole[2](x)) <= ONE_LAYER, "a call that bypasses the root's hooks"
 
 
 CHECKS = pytest.mark.parametrize("check", [sends_bytes, scales_follow_a_fused_optimizer])

@@ -15,10 +15,11 @@ from torchao.quantization import (
 from torchao.quantization.quantize_.workflows.float8.float8_tensor import QuantizeTensorToFloat8Kwargs
 from torchao.quantization.utils import recommended_inductor_config_setter
 
+from fp8bridge import kernels
 from fp8bridge.adapters.protocol import Scheme, check_recipe
 from fp8bridge.adapters.torchao.float8_tensor import RECIPES, WRAPPER, block_for
 from fp8bridge.errors import Error
-from fp8bridge.kernels.formats import PER_STRIP, PER_TILE, Scaled, element_scales
+from fp8bridge.kernels.formats import PER_STRIP, PER_TILE, QUOTIENT, Cast, element_scales
 from fp8bridge.parallel.dtensors import local_weight
 from fp8bridge.scaled.recipes import STORAGE
 
@@ -65,13 +66,10 @@ def quantize(weight: Tensor, config: Any) -> Tensor:
         granularity = config.granularity[1]
         options = {"mm_config": config.mm_config, "kernel_preference": config.kernel_preference}
         options["act_quant_kwargs"] = _activation_settings(config)
-    # torchao takes only whole blocks, of more than one element. Zeros change no scale, and are cut off again.
-    (rows, columns), block = weight.shape, block_for(granularity)
-    margins = (0, -columns % block[1] if block[1] else int(columns == 1), 0, -rows % (block[0] or 1))
-    padded = (nn.functional.pad(weight, margins) if any(margins) else weight).contiguous()
-    stored = Float8Tensor.from_hp(padded, config.weight_dtype, granularity, **options)
-    codes = stored.qdata if padded.shape == weight.shape else stored.qdata[:rows, :columns].clone()
-    return WRAPPER.pack(Scaled(codes, stored.scale, block), stored, weight.dtype)
+    # Our cast gives torchao's codes, for any width, and without its two float copies of the weight.
+    sample = Float8Tensor.from_hp(weight.new_ones(PER_TILE), config.weight_dtype, granularity, **options)
+    cast = Cast(block_for(granularity), config.weight_dtype, QUOTIENT, 0.0)
+    return WRAPPER.pack(kernels.quantize(weight, cast), sample, weight.dtype)
 
 
 def mend_zero_blocks(weight: Tensor) -> None:

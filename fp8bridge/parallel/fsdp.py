@@ -10,8 +10,9 @@ from typing import Any
 from torch import nn
 
 from fp8bridge.errors import Error
-from fp8bridge.parallel import fsdp_state, meshes
+from fp8bridge.parallel import dtensors, fsdp_state, meshes
 from fp8bridge.parallel.meshes import Roles
+from fp8bridge.scaled.wrappers import is_fp8
 
 _OPTIONS = "_fp8bridge_fsdp_options"
 
@@ -29,7 +30,7 @@ def plan(model: nn.Module, roles: Roles, options: dict[str, Any], stores_fp8: bo
             or fsdp_state.shard_count(record) != roles.shard_count
         ):
             raise Error(
-                f"The model is sharded over {present} already, and cannot move to {roles.mesh}. Pass that mesh, or none."
+                f"The model is sharded over {present} already, and cannot move to {roles.mesh}. Pass its own mesh."
             )
     # Without a backward, FSDP would leave the root's weights gathered for good.
     full = {"reshard_after_forward": True} | options if stores_fp8 and roles.shards else dict(options)
@@ -86,13 +87,20 @@ def _check(model: nn.Module, options: Mapping[str, Any], roles: Roles, stores_fp
 
 def shard(model: nn.Module, roles: Roles, options: Mapping[str, Any]) -> None:
     fully_shard, over = _wrapper(roles), roles.data_parallel()
+    vars(model)[_OPTIONS] = options
+    if not roles.shards:
+        # Stored weights have no gradient to average, and `replicate` would keep a second copy of them.
+        stored = {each for each in model.parameters() if is_fp8(dtensors.local_part(each))}
+        for weight in stored:
+            if not (weight.is_meta or dtensors.is_sharded(weight)):
+                weight.data = weight.to(over.device_type)
+        options = {**options, "ignored_params": stored | set(options.get("ignored_params") or ())}
     uses = _parameter_uses(model)
     # A parameter that is tied across blocks must be in one group with all of its users, so it stays with the root.
     blocks = [block for block in _blocks(model) if all(uses[key] == n for key, n in _parameter_uses(block).items())]
     for module in (*blocks, model):
         if not is_managed(module):
             fully_shard(module, mesh=over, **options)
-    vars(model)[_OPTIONS] = options
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:

@@ -32,8 +32,8 @@ def linear(multiply: Multiply, x: Any, weight: Any, bias: Any) -> Tensor:
     by_inputs = split is not None and split.dim == 1
     wanted = placed(Shard(last) if by_inputs else Replicate())
     # By outputs, each rank computes one term of the input's gradient. By inputs, one term of the result.
-    local_x = x.redistribute(placements=wanted).to_local(grad_placements=wanted if by_inputs else placed(Partial()))
-    local_bias = None if bias is None or by_inputs else bias.redistribute(placements=placed(Shard(0))).to_local()
+    local_x = _placed(x, wanted).to_local(grad_placements=wanted if by_inputs else placed(Partial()))
+    local_bias = None if bias is None or by_inputs else _placed(bias, placed(Shard(0))).to_local()
     local = multiply(local_x, weight.to_local(), local_bias, split)
 
     sizes = {}
@@ -42,5 +42,9 @@ def linear(multiply: Multiply, x: Any, weight: Any, bias: Any) -> Tensor:
         sizes = {"shape": whole.shape, "stride": whole.stride()}
     out = DTensor.from_local(local, mesh, placed(Partial() if by_inputs else Shard(last)), run_check=False, **sizes)  # type: ignore[arg-type]
     if split is None and all(not part.is_partial() and not part.is_shard(last) for part in x.placements):
-        out = out.redistribute(placements=x.placements)  # a sequence-parallel input gives a sequence-parallel result
+        out = _placed(out, x.placements)  # a sequence-parallel input gives a sequence-parallel result
     return out + bias.to(out.dtype) if by_inputs and bias is not None else out
+
+
+def _placed(tensor: Any, placements: Any) -> Any:
+    return tensor if tuple(tensor.placements) == tuple(placements) else tensor.redistribute(placements=placements)

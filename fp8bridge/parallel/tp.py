@@ -56,6 +56,8 @@ def apply(model: nn.Module, mesh: DeviceMesh, styles: dict[str, Any], ignored: s
             continue
         before = dict(modules[path].named_parameters())
         parallelize_module(modules[path], mesh, style)
+        if isinstance(modules[path], nn.Embedding):
+            modules[path].register_forward_hook(_finish_collective)
         for name, old in before.items():
             new = modules[path].get_parameter(name).requires_grad_(old.requires_grad)
             for module, attribute in holders.pop(id(old), []) if new is not old else []:
@@ -64,6 +66,11 @@ def apply(model: nn.Module, mesh: DeviceMesh, styles: dict[str, Any], ignored: s
             if old in ignored:
                 ignored.remove(old)
                 ignored.add(new)
+
+
+def _finish_collective(module: nn.Module, args: object, output: Any) -> Any:
+    """A compiled block gets a wrong type of gradient for an input that is still on its way."""
+    return output.clone()
 
 
 def _check_style(name: str, modules: dict[str, Any], style: Any, size: int) -> None:

@@ -176,8 +176,8 @@ def _check_blocks(plan: Plan) -> None:
         site = plan.sharding.site(owner)
         if site.tp_dim is not None and block_count(site.shape[site.tp_dim], plan.sharding.tp_size(owner)) % BLOCK_WIDTH:
             plan.warnings.append(
-                f"The tensor-parallel shards of {owner.name} cut its blocks of {BLOCK_WIDTH}. The result is that of one "
-                f"process, but FP8 values are multiplied as floats. Shards of a multiple of {BLOCK_WIDTH} are faster."
+                f"The tensor-parallel shards of {owner.name} cut its blocks of {BLOCK_WIDTH}. The result is right, "
+                f"but FP8 values are multiplied as floats. Shards of a multiple of {BLOCK_WIDTH} are faster."
             )
             return
 

@@ -48,7 +48,8 @@ class Owner:
         record = records.get((self.module, "weight"))
         if record is not None:
             return fsdp_state.tp_spec(record)
-        return None if fsdp.is_managed(self.module) else self.weight
+        names = getattr(getattr(self.weight, "device_mesh", None), "mesh_dim_names", None)
+        return None if fsdp.is_managed(self.module) and names != ("tp",) else self.weight
 
     def site(self, records: Records) -> Site:
         """Where the layer runs now."""

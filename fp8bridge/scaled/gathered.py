@@ -66,4 +66,4 @@ class _Floats(torch.autograd.Function):
 
 def as_floats(weight: Tensor) -> Tensor:
     """For a kernel that casts the weight itself. It arrives at the same codes."""
-    return _Floats.apply(weight) if isinstance(weight, GatheredWeight) else weight  # type: ignore[no-untyped-call,no-any-return]
+    return _Floats.apply(weight) if isinstance(weight, GatheredWeight) else weight  # type: ignore[no-untyped-call]

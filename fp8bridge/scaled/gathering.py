@@ -60,17 +60,22 @@ def receive(target: Tensor, sources: Sequence[Tensor], exchange: Callable[[Tenso
     return work
 
 
-def fsdp_pre_all_gather(self: Tensor, mesh: object) -> tuple[tuple[Tensor, ...], tuple[int, Block]]:
+def fsdp_pre_all_gather(self: Tensor, mesh: object) -> tuple[tuple[Tensor, ...], Any]:
     if vars(self).setdefault(_GATHERED_DTYPE, self.dtype) != self.dtype:
         # Beside FP8 bytes FSDP checks no dtype, and would copy the float parameters into buffers of the old one.
         raise Error("FSDP cannot change a model's dtype after its first forward. Convert the model before that.")
     codes, scale, block = to_send(self)
-    return (codes, scale), (codes.shape[0], block)
+    return (codes, scale), ((codes.shape[0], block), scale)
 
 
 def fsdp_post_all_gather(
-    self: Tensor, outputs: tuple[Tensor, Tensor], sent: Any, param_dtype: torch.dtype, *, out: Tensor | None = None
+    self: Tensor, outputs: tuple[Tensor, ...], notes: Any, param_dtype: torch.dtype, *, out: Any = None
 ) -> tuple[Tensor, tuple[Tensor, ...]] | None:
-    if out is not None:
-        return None  # it is a view of the buffers that FSDP has just refilled
-    return received(self, *outputs, sent, param_dtype if param_dtype in FLOAT_DTYPES else self.dtype), ()
+    sent, own_scale = notes
+    has_scales = len(outputs) == 2  # with nobody to gather from, some versions of FSDP pass on only the first tensor
+    if out is None:
+        scale = outputs[1] if has_scales else own_scale.clone()
+        return received(self, outputs[0], scale, sent, param_dtype if param_dtype in FLOAT_DTYPES else self.dtype), ()
+    if not has_scales:
+        unpack(getattr(out, "_local_tensor", out)).scale.data.copy_(own_scale)
+    return None  # `out` is a view of the buffers that FSDP has just refilled

@@ -3,6 +3,7 @@
 Ops that only move data are exact, ops that read compute on the dequantized values, and ops that write requantize.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -263,8 +264,16 @@ def _multiply(func: Any, *args: Any, **kwargs: Any) -> Any:
 
 @_implements("all_gather_into_tensor", "_c10d_functional")
 def _all_gather(func: Any, shard: Tensor, *group: Any) -> Tensor:
-    sent = gathering.to_send(repack(_matrix(func, shard), shard))
-    codes, scale = (torch.ops._c10d_functional.wait_tensor(func(part, *group)) for part in sent[:2])
+    def gather(part: Tensor) -> Any:
+        return torch.ops._c10d_functional.wait_tensor(func(part, *group))
+
+    matrix = _matrix(func, shard)
+    if type(matrix.codes) is Tensor and not matrix.codes.is_meta:
+        # Uneven shards on two mesh dimensions are cut differently on each rank, and unequal sizes would hang.
+        heights, widths = gather(torch.tensor([matrix.block], device=shard.device)).t().tolist()
+        matrix = blocks.refine(matrix, (math.gcd(*heights), math.gcd(*widths)))
+    sent = gathering.to_send(repack(matrix, shard))
+    codes, scale = map(gather, sent[:2])
     return gathering.received(shard, codes, scale, (shard.shape[0], sent.block), shard.dtype)
 
 

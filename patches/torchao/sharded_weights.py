@@ -41,7 +41,7 @@ def _edits() -> list[Edit]:
                 return module
             stand_in = nn.Linear(module.in_features, module.out_features, bias=False, device="meta")
             stand_in.weight = nn.Parameter(dtensors.whole(module.weight), requires_grad=False)
-            stored = getattr(quantize(stand_in, *options), "weight", None)
+            stored: Any = getattr(quantize(stand_in, *options), "weight", None)
             if not is_fp8(stored):
                 return quantize(module, *options)
             with torch.no_grad():

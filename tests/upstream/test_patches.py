@@ -6,7 +6,9 @@ the defect; if not, the patch has stayed off and the scenario still passes.
 
 import copy
 import importlib
+from unittest import mock
 
+import accelerated
 import pytest
 import torch
 import torch.distributed as dist
@@ -101,6 +103,51 @@ def ddp():
     wrapped(data(16, 32, seed=dist.get_rank())).square().mean().backward()
     (sum(first(data(16, 32, seed=rank)).square().mean() for rank in range(2)) / 2).backward()
     assert error(model[0].weight.grad, first[0].weight.grad) < 1e-5
+
+
+@cures("torch-fsdp1-stored", "uniform|FP8|flatten|view", ranks="two")
+def stored_weights_under_fsdp1():
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    model, x = quantize(mlp(32, 64, 32)), data(5, 32)
+    want = model(x)
+    assert torch.equal(FullyShardedDataParallel(model, device_id=torch.device("cpu"))(x), want)
+    assert held_bytes(model[0].weight) < 1.2 * 32 * 64, "no longer FP8"
+
+
+@cures("torchao-sharded-weights", ".", ranks="two")
+def shard_then_quantize():
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+    def split(model):
+        return parallelize_module(model, mesh(), {"0": ColwiseParallel(), "2": RowwiseParallel()})
+
+    x = data(16, 32)
+    for kind in ("weight", "tensor"):
+        want = quantize(mlp(32, 64, 32), kind)(x)
+        for model in (quantize(shard(mlp(32, 64, 32)), kind), quantize(split(mlp(32, 64, 32)), kind)):
+            assert error(model(x), want) < 1e-5
+    assert error(split(quantize(mlp(32, 64, 32), "tensor"))(x), want) < 1e-5
+
+
+@cures("accelerate-efficient-loading", "FP8 against floats", ranks="two", needs="accelerate")
+def loading_from_rank_0():
+    from accelerate.utils import fsdp_utils
+
+    if not hasattr(fsdp_utils, "fsdp2_load_full_state_dict"):
+        return
+    first, full = quantize(mlp(32, 64)), quantize(mlp(32, 64, seed=dist.get_rank())).state_dict()
+    model, broadcast = shard(quantize(mlp(32, 64, seed=5))), dist.broadcast
+
+    def checked(tensor, *args, **kwargs):  # a mismatch would abort the ranks
+        kinds = [None, None]
+        dist.all_gather_object(kinds, type(tensor).__name__)
+        assert kinds[0] == kinds[1], "FP8 against floats"
+        return broadcast(tensor, *args, **kwargs)
+
+    with mock.patch.object(dist, "broadcast", checked):
+        fsdp_utils.fsdp2_load_full_state_dict(accelerated.accelerator(), model, full)
+    assert torch.equal(model(data(5, 32)), first(data(5, 32)))
 
 
 def gathered_training(rows):
@@ -263,8 +310,6 @@ def test_fp8_all_gather_with_tensor_parallel(four, variant):
 
 
 def precompute_saves_the_all_reduce():
-    from unittest import mock
-
     from torchao.float8 import float8_utils, precompute_float8_dynamic_scale_for_fsdp
 
     fp8bridge.patch()
