@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -85,10 +84,10 @@ def _apply(model: nn.Module, plan: Plan) -> None:
         marks.leave(owner.module, reason)
     _close_fast_paths(model, {owner.module for owner, _ in carried})
     plan.sharding.apply(model)
-    if plan.scheme.mode == "train" and dist.is_available() and dist.is_initialized():
-        wire.install(model)
+    patches.enable_data_parallel(plan.scheme.mode)
+    if plan.scheme.mode == "train" and patches.gathers_fp8():
+        wire.connect(model)
     elif plan.scheme.mode == "inference":
-        patches.enable_data_parallel()
         for owner in plan.in_fp8 if plan.sharding.roles or dtensors.mesh_of(model) is not None else ():
             if not vars(owner.module).get(_LOADS_WHOLE):
                 vars(owner.module)[_LOADS_WHOLE] = True

@@ -15,7 +15,7 @@ from typing import Any
 import wrapt
 
 from fp8bridge.errors import Error, Fp8Warning
-from fp8bridge.patches import accelerate_loading, ddp_broadcast, fsdp1_stored, ledger, peft_lora
+from fp8bridge.patches import accelerate_loading, ddp_broadcast, fsdp1_stored, fsdp_gather, ledger, peft_lora
 from fp8bridge.patches.ledger import Patch
 from fp8bridge.patches.torchao import (
     all_gather,
@@ -37,7 +37,7 @@ _FOR_DATA_PARALLEL = (ddp_broadcast.PATCH, fsdp1_stored.PATCH, accelerate_loadin
 _FOR_STORED_WEIGHTS = (*_ESSENTIAL, offloading.PATCH, peft_lora.PATCH, *_FOR_DATA_PARALLEL)
 _FOR_SCRIPTS = (device_check.PATCH, sharded_weights.PATCH)
 _FOR_TRAINING = tuple(file.PATCH for file in (all_gather, stale_scale, ties, double_cast, token_count, training_ops))
-REGISTRY = {each.name: each for each in (*_FOR_STORED_WEIGHTS, *_FOR_SCRIPTS, *_FOR_TRAINING)}
+REGISTRY = {each.name: each for each in (*_FOR_STORED_WEIGHTS, *_FOR_SCRIPTS, fsdp_gather.PATCH, *_FOR_TRAINING)}
 
 _wanted: set[str] = set()
 _needs: "weakref.WeakSet[Need]" = weakref.WeakSet()
@@ -86,9 +86,13 @@ def for_stored_weights(backend: str) -> tuple[str, ...]:
     return tuple(each.name for each in _FOR_STORED_WEIGHTS)
 
 
-def enable_data_parallel() -> None:
-    """For stored weights of any backend. A model may never be wrapped, so it does not hold these against `unpatch`."""
-    enable(each.name for each in _FOR_DATA_PARALLEL)
+def enable_data_parallel(mode: str) -> None:
+    """For any backend. A model may never be sharded or wrapped, so it does not hold these against `unpatch`."""
+    enable(each.name for each in (_FOR_DATA_PARALLEL if mode == "inference" else [fsdp_gather.PATCH]))
+
+
+def gathers_fp8() -> bool:
+    return ledger.is_on(fsdp_gather.PATCH)
 
 
 class Need:

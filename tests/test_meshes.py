@@ -74,7 +74,28 @@ def qwen3():
     return Qwen3ForCausalLM(Qwen3Config(**sizes, head_dim=16, num_hidden_layers=1, vocab_size=131))
 
 
+def with_a_plan_of_ones_own():
+    plan = {"*.[qkv]_proj": "colwise", "*.o_proj": "rowwise", "*.embed_tokens": "rowwise"}
+    assert_llama_matches(
+        fp8bridge.prepare(qwen3(), mesh=mesh(tp=2), tp_plan=plan, **STORED[0]), STORED[0], {"tp": 2}, qwen3
+    )
+
+
+def through_wrappers():
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    model = llama()
+    model.model.layers[0] = checkpoint_wrapper(model.model.layers[0])
+    layers = fp8bridge.report(fp8bridge.prepare(torch.compile(model), mesh=mesh(tp=2))).layers
+    assert len(layers) == 14 and all("Shard" in layer.placement for layer in layers)
+
+
+def test_the_own_plan_is_found_through_wrappers(two):
+    two.run(through_wrappers)
+
+
 def test_norms_between_split_layers(two, four):
+    two.run(with_a_plan_of_ones_own)
     two.run(llama_matches, STORED[0], {"tp": 2}, qwen3)
     four.run(llama_matches, STORED[0], {"dp_shard": 2, "tp": 2}, qwen3)
 

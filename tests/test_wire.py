@@ -6,6 +6,7 @@ from ranks import device, mesh, values
 from sharded_checks import ONE_LAYER, AllReduces, assert_same_step, both, gathered_bytes
 from support import TRAINED, data, error, forward_backward, label, mlp
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard
 
 import fp8bridge
@@ -89,11 +90,35 @@ def floats_where_they_are_needed():
         sharded, whole = both(model, {}, **fsdp)
         assert {layer.gathered for layer in fp8bridge.report(sharded).layers} == {"float"}
         assert_same_step(sharded, whole, data(7, 32))
+    clamped = mlp(32, 32)
+    clamped[0].register_forward_pre_hook(lambda layer, _: [layer.weight.data.clamp_(-0.02, 0.02), None][1])
+    assert_same_step(*both(clamped, {}), data(7, 32))
+    sharded, _ = both(mlp(32, 32), {})
+    sharded.unshard()
+    with pytest.raises(fp8bridge.Error, match=r"gathered in FP8.*FP8BRIDGE_DISABLE"):
+        sharded[0].weight.data.zero_()
     assert_same_step(*both(ReadsFromAbove(), {}), data(7, 32), tolerance=0.05)  # it reads the rounded weight
 
 
 def test_weights_that_cannot_travel_in_fp8_are_reported(four):
     four.run(floats_where_they_are_needed)
+
+
+def sharded_by_hand():
+    def prefetching(model):
+        fully_shard(model, mesh=mesh()).set_modules_to_forward_prefetch([model[0]])
+        return model
+
+    for finish in (prefetching, lambda model: model, lambda model: fully_shard(nn.Sequential(model), mesh=mesh())):
+        model, whole = (fp8bridge.prepare(mlp(32, 48, 32)) for _ in range(2))
+        for layer in model[::2]:
+            fully_shard(layer, mesh=mesh())
+        assert error(finish(model)(data(7, 32)), whole(data(7, 32))) <= ONE_LAYER
+        assert {layer.gathered for layer in fp8bridge.report(model).layers} == {"fp8"}
+
+
+def test_prefetching_without_a_root_and_under_another_root(two):
+    two.run(sharded_by_hand)
 
 
 def on_torchaos_own_matmul():
@@ -103,6 +128,10 @@ def on_torchaos_own_matmul():
     sharded, whole = both(mlp(40, 33), options)
     assert fp8bridge.report(sharded).layers[0].gathered == "fp8"
     assert_same_step(sharded, whole, data(7, 40))
+    saved, (sharded, _) = [], both(mlp(64, 48), options)
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each):
+        sharded(data(16, 64).requires_grad_())
+    assert [type(each).__name__ for each in saved if each.numel() == 64 * 48] == ["GatheredWeight"], "FSDP frees it"
 
 
 def test_a_gathered_weight_reaches_torchaos_kernel(two):

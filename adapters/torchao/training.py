@@ -15,7 +15,6 @@ from fp8bridge.adapters.torchao.weights import NO_FP8_CORES, PER_SHARD
 from fp8bridge.kernels import devices
 from fp8bridge.kernels.formats import ALIGNMENT, PER_ROW, PER_TENSOR, POWER_OF_TWO, RECIPROCAL, Cast
 from fp8bridge.layers import classes
-from fp8bridge.scaled import gathered
 from fp8bridge.scaled.activations import as_tokens, shaped_like
 from fp8bridge.scaled.recipes import Product, TrainingRecipe
 from fp8bridge.scaled.splits import Split
@@ -77,7 +76,7 @@ class TorchaoLayer(classes.Fp8Layer):
         if obstacle(self.config, x.device, split is not None) or x.numel() == 0 or x.shape[-1] != weight.shape[1]:
             out = super().local_linear(x, weight, None, split)
         else:
-            out = self._on_torchao(as_tokens(x), gathered.as_floats(weight))
+            out = self._on_torchao(as_tokens(x), weight)
             out = shaped_like(out, x)
         return out if bias is None else out + bias.to(out.dtype)  # after the rounding, as torchao adds it
 

@@ -12,9 +12,10 @@ def is_wrapped(module: nn.Module) -> bool:
 
 
 def own_groups(module: Any) -> list[Any]:
-    if not is_wrapped(module):
-        return []
-    state = module._get_fsdp_state()
+    return groups_of(module._get_fsdp_state()) if is_wrapped(module) else []
+
+
+def groups_of(state: Any) -> list[Any]:
     groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
     return [group for group in groups if group is not None]
 

@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from fp8bridge.parallel import dtensors, forwards
 
+_OWNERS = "_fp8bridge_replica_owners"
 _REPLICAS = "_fp8bridge_replicas"  # a parameter's name, and whether each rank computes only a term of its gradient
 
 
@@ -37,15 +38,23 @@ def replicate(model: nn.Module, mesh: DeviceMesh, on_shards: Collection[nn.Modul
             if buffer is not None and not buffer.is_meta:
                 module._buffers[name] = buffer.to(mesh.device_type)
     for module in model.modules():
-        # A parent may read a child's parameters without calling it.
-        if type(module).forward is not nn.Module.forward and not changed.isdisjoint((module, *module.children())):
+        # A parent may read a child's parameters without calling it, and the root anything outside its blocks.
+        near = _outside_blocks(module) if module is model else [module, *module.children()]
+        owners = [each for each in near if each in changed]
+        if owners and type(module).forward is not nn.Module.forward:
+            vars(module)[_OWNERS] = owners
             forwards.wrap(module, _with_plain_parameters)
+
+
+def _outside_blocks(module: nn.Module) -> list[nn.Module]:
+    children = () if isinstance(module, nn.ModuleList) else module.children()
+    return [module, *(each for child in children for each in _outside_blocks(child))]
 
 
 def _with_plain_parameters(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     lent = []
-    for owner in (module, *module.children()):
-        for name, partial in getattr(owner, _REPLICAS, {}).items():
+    for owner in getattr(module, _OWNERS):
+        for name, partial in getattr(owner, _REPLICAS).items():
             replica: Any = owner._parameters[name]
             if dtensors.is_sharded(replica) and replica.device_mesh.ndim == 1:  # else FSDP has not gathered it yet
                 owner._parameters[name] = plain = _plain(replica, partial)

@@ -1,6 +1,7 @@
 """Tensor parallelism: what would fail halfway or be silently wrong is refused first, then torch's styles apply."""
 
 import collections
+import re
 from typing import Any
 
 from torch import nn
@@ -8,6 +9,9 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from fp8bridge.errors import Error
 from fp8bridge.parallel import dtensors, fsdp, fsdp_state, tp_plans
+
+_HEAD_WIDTHS = ("head_dim", "head_size", "attention_head_size", "key_value_proj_dim", "dim_head")
+_ON_SHARDS_NAMES = re.compile(r"[qk]_(layer)?norm|norm_[qk]|act(_fn)?|activation(_fn)?")
 
 
 def present_mesh(model: nn.Module) -> Any:
@@ -24,6 +28,8 @@ def plan(model: nn.Module, size: int, tp_plan: Any) -> dict[str, Any]:
     modules = dict(model.named_modules())
     for name, style in styles.items():
         _check_style(name, modules, style, size)
+    for name in {name.rpartition(".")[0]: None for name in styles}:
+        styles |= _between_shards(name, modules[name], styles)
     for names in _ties(model):
         dims = {split_dim(modules[name], styles.get(name)) for name in names}
         if len(dims) > 1 and tp_plan == "auto" and all(_is_self_contained(styles.get(name)) for name in names):
@@ -86,11 +92,39 @@ def _check_style(name: str, modules: dict[str, Any], style: Any, size: int) -> N
     width = module.weight.shape[dim]
     if width <= -(-width // size) * (size - 1) or (width % size and not _is_self_contained(style)):
         raise Error(f"{label} has a width of {width}, which does not divide by tp={size}. Choose a tp that divides it.")
-    head = getattr(parent, "head_dim", None) or getattr(parent, "attention_head_size", None)
+    head = next((getattr(parent, each) for each in _HEAD_WIDTHS if hasattr(parent, each)), None)
     if isinstance(head, int) and width % head == 0 and width // head % size and not _is_self_contained(style):
         raise Error(
             f"{label} has {width // head} heads, which do not divide by tp={size}. Choose a tp that divides them."
         )
+
+
+def _between_shards(path: str, parent: nn.Module, styles: dict[str, Any]) -> dict[str, str]:
+    """A whole parameter between a column and a row layer sees one rank's shard, and gets a term of its gradient."""
+    prefix, found = f"{path}." if path else "", {}
+    split = [(child, styles.get(prefix + name)) for name, child in parent.named_children()]
+    widths = {
+        child.in_features
+        for child, style in split
+        if isinstance(child, nn.Linear) and split_dim(child, style) == 0 and not _is_self_contained(style)
+    }
+    if not widths or path in styles:
+        return {}
+    for name, parameter in parent.named_parameters():
+        child = name.partition(".")[0]
+        is_settled = prefix + child in styles or prefix + name.rpartition(".")[0] in styles
+        is_layer = isinstance(parent.get_submodule(name.rpartition(".")[0]), (nn.Linear, nn.Embedding))
+        if is_settled or is_layer or widths.intersection(parameter.shape):  # as wide as the input, so before the split
+            continue
+        if _ON_SHARDS_NAMES.fullmatch(child) and parameter.dim() == 1:
+            found[prefix + child] = tp_plans.ON_SHARDS
+        elif parameter.requires_grad:
+            raise Error(
+                f"{prefix}{name} lies beside tensor-parallel layers, and tp_plan does not say what it is applied to. "
+                f"Give its module the style {tp_plans.ON_SHARDS!r} if that is one rank's heads or columns, "
+                f"and {tp_plans.WHOLE!r} if it is a whole tensor."
+            )
+    return found
 
 
 def _is_self_contained(style: Any) -> bool:

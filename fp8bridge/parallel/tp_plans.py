@@ -1,7 +1,8 @@
 """From a plan's globs and style names to one of torch's styles for each module."""
 
+import inspect
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -12,6 +13,8 @@ from fp8bridge.errors import Error
 WHOLE = "replicate"
 # Whole on each rank, but fed only that rank's heads, so that each rank computes one term of its gradient.
 ON_SHARDS = "replicated_with_grad_allreduce"
+_WRAPPED = {"_orig_mod", "_checkpoint_wrapped_module"}
+_OWN_PLAN = "Pass a tp_plan= of your own, or let transformers shard the model before prepare."
 
 
 def given(model: nn.Module, plan: Mapping[str, Any]) -> dict[str, Any]:
@@ -27,39 +30,47 @@ def given(model: nn.Module, plan: Mapping[str, Any]) -> dict[str, Any]:
                 continue  # the * has run on, into a module that the glob has already taken
             if name in styles:
                 raise Error(f"Two entries of tp_plan match {name}. Give each module one style.")
-            styles[name] = _style(style, f"tp_plan[{glob!r}]")
+            styles[name] = _style(style, model.get_submodule(name), f"tp_plan[{glob!r}]")
     return styles
 
 
 def declared(model: nn.Module) -> dict[str, Any]:
-    """A transformers model's own plan. There, * stands for the index of a layer."""
-    prefix, plan = next(
-        ((name, module._tp_plan) for name, module in model.named_modules() if getattr(module, "_tp_plan", None)),
-        ("", None),
-    )
-    if not isinstance(plan, Mapping):
+    """The own plan of each transformers model inside. There, * stands for the index of a layer."""
+    styles = {}
+    for prefix, inner, plan in _plan_holders("", model):
+        for name, _ in inner.named_parameters():
+            if (style := plan.get(_generic(name))) is not None:
+                raise Error(f"The model's own plan gives the parameter {name} the style {style!r}. {_OWN_PLAN}")
+        for name, module in inner.named_modules():
+            style = plan.get(_unwrapped(name), plan.get(_generic(name)))
+            if style is not None and _WRAPPED.isdisjoint(module._modules):
+                styles[f"{prefix}{name}"] = _style(style, module, f"The model's own plan for {name}")
+    if not styles:
         raise Error(
-            f"{type(model).__name__} declares no plan for tensor parallelism. "
+            f"{type(model).__name__} declares no plan for tensor parallelism that fits its layers. "
             "Pass one, such as tp_plan={'*.up_proj': 'colwise', '*.down_proj': 'rowwise'}."
         )
-    inner, styles = model.get_submodule(prefix), {}
-    for name, _ in inner.named_parameters():
-        if (style := plan.get(_generic(name))) is not None:
-            raise Error(f"The model's own plan gives the parameter {name} the style {style!r}. {_OWN_PLAN}")
-    for name, _ in inner.named_modules():
-        if (style := plan.get(name, plan.get(_generic(name)))) is not None:
-            styles[f"{prefix}.{name}".lstrip(".")] = _style(style, f"The model's own plan for {name}")
     return styles
 
 
-_OWN_PLAN = "Pass a tp_plan= of your own, or let transformers shard the model before prepare."
+def _plan_holders(prefix: str, module: nn.Module) -> Iterator[tuple[str, nn.Module, Mapping[str, str]]]:
+    plan = inspect.getattr_static(module, "_tp_plan", None)  # PEFT and torch.compile pass attributes through
+    if isinstance(plan, Mapping) and plan:
+        yield prefix, module, plan
+    else:
+        for name, child in module.named_children():
+            yield from _plan_holders(f"{prefix}{name}.", child)
+
+
+def _unwrapped(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in _WRAPPED)
 
 
 def _generic(name: str) -> str:
-    return re.sub(r"(?<=\.)\d+(?![^.])", "*", name)
+    return re.sub(r"(?<=\.)\d+(?![^.])", "*", _unwrapped(name))
 
 
-def _style(style: object, source: str) -> Any:
+def _style(style: object, module: nn.Module, source: str) -> Any:
     from torch.distributed.tensor import Replicate
     from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel, SequenceParallel
 
@@ -76,6 +87,8 @@ def _style(style: object, source: str) -> Any:
         named[name] = lambda: RowwiseParallel(input_layouts=Replicate())
     if isinstance(style, ParallelStyle):
         return style
+    if isinstance(module, nn.Embedding) and style in ("colwise", "rowwise"):
+        style = f"embedding_{style}"  # its input is whole, and so must its output be
     if isinstance(style, str) and style in named:
         return named[style]()  # type: ignore[operator]
     remedy = "" if source.startswith("tp_plan") else f" {_OWN_PLAN}"

@@ -19,66 +19,53 @@ from fp8bridge.parallel.collectives import Peers
 from fp8bridge.scaled.gathered import GatheredWeight
 from fp8bridge.scaled.splits import Split
 
-_WIRE = "_fp8bridge_wire"
 _SENDER = "_fp8bridge_sender"
+_BATCH = "_fp8bridge_batch"
 
 
-def install(model: nn.Module) -> None:
-    """For a model that FSDP has sharded, or may shard later."""
-    if _before_forward not in model._forward_pre_hooks.values():
-        model.register_forward_pre_hook(_before_forward, prepend=True)
-        model.register_forward_hook(_after_forward, always_call=True)
-    if fsdp_state.is_wrapped(model):
-        _connect(model)
+def connect(model: nn.Module) -> None:
+    """For a model that is at rest, with no backward to come."""
+    for record in dict.fromkeys(fsdp_state.records(model).values()):
+        _connect(record)
 
 
 def sends_fp8(record: Any) -> bool:
     return _SENDER in vars(record)
 
 
-def _before_forward(model: nn.Module, args: object) -> None:
-    if fsdp_state.is_wrapped(model):
-        torch.compiler.disable(_begin)(model)
+def begin_forward(root: Any) -> None:
+    """Takes the state of an FSDP root, whose weights are then measured together at the first gather."""
+    if _BATCH not in vars(root):
+        groups = [group for state in root._state_ctx.all_states for group in fsdp_state.groups_of(state)]
+        for group in groups:
+            for record in group.fsdp_params if group._all_gather_result is None else ():
+                if not record.all_gather_outputs:  # else a graph may hold on to the floats that it has gathered
+                    _connect(record)
+        senders = [vars(record)[_SENDER] for group in groups for record in group.fsdp_params if sends_fp8(record)]
+        vars(root)[_BATCH] = _Batch(root, senders)
+    vars(root)[_BATCH].is_due = True
 
 
-def _after_forward(model: nn.Module, args: object, output: object) -> None:
-    if _WIRE in vars(model):
-        torch.compiler.disable(vars(model)[_WIRE].end)()
-
-
-def _begin(model: nn.Module) -> None:
-    if _WIRE not in vars(model):
-        # Sharded after prepare. FSDP's hook has pushed in ahead of this one, and gathered the root's weights as floats.
-        groups = fsdp_state.own_groups(model)
-        early = [group for group in groups if group.is_unsharded and any(map(_forward_cast, group.fsdp_params))]
-        for group in early:
-            group._to_sharded()
-        _connect(model)
-        for group in early:
-            group.unshard()
-            group.wait_for_unshard()
-    vars(model)[_WIRE].begin()
-
-
-def _connect(model: nn.Module) -> None:
-    wire, hooks = vars(model).setdefault(_WIRE, _Wire()), model._forward_pre_hooks
-    hooks.move_to_end(next(key for key, hook in hooks.items() if hook is _before_forward), last=False)  # type: ignore[attr-defined]
-    for record in dict.fromkeys(fsdp_state.records(model).values()):
-        if not sends_fp8(record) and record.sharded_state.name == "SHARDED" and (cast := _forward_cast(record)):
-            wire.senders.append(vars(record).setdefault(_SENDER, _Sender(record, cast, wire)))
-            record.__class__ = _with_sender(type(record))  # type: ignore[arg-type]
-            fsdp_state.forget_gathered(record)
+def _connect(record: Any) -> None:
+    if not sends_fp8(record) and record.sharded_state.name == "SHARDED" and (cast := _forward_cast(record)):
+        vars(record)[_SENDER] = _Sender(record, cast)
+        record.__class__ = _with_sender(record.__class__)
+        fsdp_state.forget_gathered(record)
 
 
 def _forward_cast(record: Any) -> Cast | None:
     """The cast to gather with. None where someone needs the floats, or FSDP can gather nothing else."""
-    casts = {
-        getattr(module, "gathered_cast", None) if name == "weight" else None
-        for module, name in fsdp_state.holders(record)
-    }
+    casts = {_cast_of(module) if name == "weight" else None for module, name in fsdp_state.holders(record)}
     by_rows = record.fsdp_placement.dim == 0 and fsdp_state.shard_count(record) > 1
     is_plain = type(record.sharded_param._local_tensor) in (Tensor, nn.Parameter)
     return casts.pop() if len(casts) == 1 and is_plain and by_rows and fsdp_state.reshards_in_one_step(record) else None
+
+
+def _cast_of(module: nn.Module) -> Cast | None:
+    """A script's own pre-hook may edit the weight."""
+    origins = (getattr(hook, "__module__", None) or "" for hook in module._forward_pre_hooks.values())
+    is_hooked = not all(origin.startswith(("torch.", "transformers.")) for origin in origins)
+    return None if is_hooked else getattr(module, "gathered_cast", None)
 
 
 @functools.cache
@@ -86,26 +73,17 @@ def _with_sender(cls: type) -> type:
     return type(cls.__name__, (cls,), {"_sharded_local_tensor": property(lambda record: vars(record)[_SENDER])})
 
 
-class _Wire:
-    """Measures all weights at the first gather of each root forward. No write can be missed, as none is tracked."""
+class _Batch:
+    """The weights under one root. They are measured at every forward, so no write can be missed."""
 
-    def __init__(self) -> None:
-        self.senders: list[_Sender] = []
-        self.in_forward = self.is_due = False
+    def __init__(self, root: Any, senders: list["_Sender"]) -> None:
+        self.root, self.senders, self.is_due = root, senders, False
+        for sender in senders:
+            sender.batch = self
 
-    def begin(self) -> None:
-        self.in_forward = self.is_due = True
-
-    def end(self) -> None:
-        self.in_forward = False
-
-    def update(self, sender: "_Sender") -> None:
-        in_backward = torch._C._current_graph_task_id() != -1
-        if self.in_forward and self.is_due:
-            self.is_due = False
-            _measure(self.senders)
-        elif sender.amax is None or not (self.in_forward or in_backward):  # the root's hooks were bypassed
-            _measure([sender])
+    @property
+    def is_running(self) -> bool:
+        return self.root._state_ctx.iter_forward_root is self.root
 
 
 def _measure(senders: list["_Sender"]) -> None:
@@ -125,8 +103,9 @@ def _measure(senders: list["_Sender"]) -> None:
 class _Sender:
     """Stands in for a shard, with the hooks that FSDP looks for on a tensor subclass."""
 
-    def __init__(self, record: Any, cast: Cast, wire: _Wire) -> None:
-        self.record, self.cast, self.wire = record, cast, wire
+    def __init__(self, record: Any, cast: Cast) -> None:
+        self.record, self.cast = record, cast
+        self.batch: _Batch | None = None
         self.shape = tuple(record._orig_size)  # once gathered, which under tensor parallelism is still a part
         info, spec, step = record.mesh_info, fsdp_state.tp_spec(record), record.padded_sharded_param_size[0]
         self.by_fsdp = Split(0, step * info.shard_mesh_rank, step, self.shape[0], Peers(info.mesh, info.shard_mesh_dim))
@@ -144,7 +123,12 @@ class _Sender:
         return amax.to(self.record.param_dtype or shard.dtype).to(self.record.device, torch.float32)
 
     def fsdp_pre_all_gather(self, mesh: object) -> tuple[tuple[Tensor], Tensor]:
-        self.wire.update(self)
+        in_forward, in_backward = self.batch and self.batch.is_running, torch._C._current_graph_task_id() != -1
+        if self.batch and in_forward and self.batch.is_due:
+            self.batch.is_due = False
+            _measure(self.batch.senders)
+        elif self.amax is None or not (in_forward or in_backward):  # gathered by hand, or not through the root
+            _measure([self])
         assert self.amax is not None
         shard = self.record.sharded_param._local_tensor.detach()
         shard = shard.to(self.record.device, non_blocking=True).to(self.record.param_dtype or shard.dtype)

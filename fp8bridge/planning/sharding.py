@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from fp8bridge.adapters.protocol import Site
 from fp8bridge.errors import Error
@@ -64,6 +65,8 @@ def plan(model: nn.Module, request: Request, stores_fp8: bool) -> Sharding:
     sharding = Sharding(records=fsdp_state.records(model))
     if request.mesh is None:
         return sharding
+    if lazy := [name for name, parameter in model.named_parameters() if is_lazy(parameter)]:
+        raise Error(f"{lazy[0]} is lazy and has no shape yet, so it cannot be sharded. Run the model once first.")
     roles = sharding.roles = meshes.roles(request.mesh)
     present, has_plan = tp.present_mesh(model), request.tp_plan != "auto"
     if has_plan and roles.tp is None:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from fp8bridge import kernels
+from fp8bridge.errors import Error
 from fp8bridge.kernels.formats import Block, Scaled
 
 aten = torch.ops.aten
@@ -46,24 +47,14 @@ class GatheredWeight(Tensor):
         keeps_shape = func in (aten.view.default, aten.as_strided.default) and tuple(args[1]) == weight.shape
         if keeps_shape or func in (aten.detach.default, aten.alias.default):
             return cls(Scaled(aten.alias(weight.codes), aten.alias(weight.scale), weight.block), weight.dtype)
+        if func._schema.is_mutable and isinstance(weight, cls):
+            raise Error(
+                f"{func} would change a weight that FSDP has gathered in FP8. Change it between steps, "
+                "or set FP8BRIDGE_DISABLE=torch-fsdp-fp8-gather to gather floats."
+            )
         args, kwargs = tree_map_only(cls, lambda each: kernels.dequantize(unpack(each), each.dtype), (args, kwargs))
         return func(*args, **kwargs or {})
 
 
 def unpack(weight: GatheredWeight) -> Scaled:
     return Scaled(weight.codes, weight.scale, weight.block)
-
-
-class _Floats(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, weight: GatheredWeight) -> Tensor:
-        return kernels.dequantize(unpack(weight), weight.dtype)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return grad
-
-
-def as_floats(weight: Tensor) -> Tensor:
-    """For a kernel that casts the weight itself. It arrives at the same codes."""
-    return _Floats.apply(weight) if isinstance(weight, GatheredWeight) else weight  # type: ignore[no-untyped-call]

@@ -150,6 +150,15 @@ def loading_from_rank_0():
     assert torch.equal(model(data(5, 32)), first(data(5, 32)))
 
 
+@cures("torch-fsdp-fp8-gather", "floats", ranks="two")
+def gathering_training_weights():
+    enabled = set(patches._wanted)
+    model, whole = (fp8bridge.prepare(mlp(32, 33, 32)) for _ in range(2))
+    patches.disable(patches._wanted - enabled)  # prepare switches it on
+    assert error(shard(model)(data(7, 32)), whole(data(7, 32))) < 1e-5
+    assert fp8bridge.report(model).layers[0].gathered == "fp8", "floats"
+
+
 def gathered_training(rows):
     models = [mlp(32, rows) for _ in range(2)]
     for model in models:
