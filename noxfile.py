@@ -6,7 +6,7 @@ from pathlib import Path
 import nox
 
 sys.path.insert(0, str(Path(__file__).parent))
-from stacks import ON_CONDA_FORGE, STACKS, requirements
+from stacks import ON_CONDA_FORGE, STACKS
 
 NATIVE_TESTS = ("tests/test_cpu_kernels.py", "tests/test_layers.py", "tests/test_op_table.py")
 
@@ -25,7 +25,7 @@ def define(name):
     def stack(session):
         if session.venv_backend != "venv":
             session.conda_install(f"pytorch={STACKS[name][0]}=cpu*", channel="conda-forge")
-        session.install(*requirements(name), "numpy", "pytest", "-e", ".")
+        session.run_install("python", "stacks.py", name, "numpy", "pytest", "-e", ".")
         pytest = ("python", "-m", "pytest", "--stack", name, "-m", "not gpu")
         session.run(*pytest, "tests/upstream", *session.posargs)
         if not session.posargs:

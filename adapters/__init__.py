@@ -2,13 +2,14 @@
 
 import importlib
 
-from torch import nn
+from torch import Tensor, nn
 
 from fp8bridge.adapters.protocol import Adapter, Scheme
 from fp8bridge.errors import Error
-from fp8bridge.parallel.dtensors import local_part
+from fp8bridge.layers.classes import is_conv1d
+from fp8bridge.parallel.dtensors import local_part, through_whole
 
-_MODULES = {"native": "native", "torchao": "torchao.backend"}
+_MODULES = {"native": "native", "torchao": "torchao.backend", "modelopt": "modelopt.backend"}
 NAMES = tuple(_MODULES)
 
 
@@ -25,11 +26,22 @@ def load(name: str) -> Adapter:
 
 def carried(module: nn.Module) -> Scheme | None:
     """The FP8 scheme that a layer has, whoever gave it that."""
-    for name in NAMES:
+    for name in reversed(NAMES):  # another backend may hold its weight as a native tensor
         scheme = load(name).carried(module) if _may_carry(name, module) else None
         if scheme is not None:
             return scheme
     return None
+
+
+def stored(module: nn.Module, weight: Tensor, scheme: Scheme) -> Tensor:
+    """A layer's weight in FP8. A sharded one gets the codes and scales that it would get whole, by a collective."""
+
+    def quantize(whole: Tensor) -> Tensor:
+        if is_conv1d(type(module)):
+            return load(scheme.backend).quantize(whole.t(), scheme, module).t()
+        return load(scheme.backend).quantize(whole, scheme, module)
+
+    return through_whole(weight, quantize)
 
 
 def _may_carry(backend: str, module: nn.Module) -> bool:

@@ -1,12 +1,14 @@
 """What `prepare` and `report` ask of a backend."""
 
-from collections.abc import Collection
-from typing import Any, NamedTuple, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from fp8bridge.errors import Error
+from fp8bridge.scaled.splits import Split
 
 DEFAULT_RECIPES = {"train": "tensorwise", "inference": "weight_only"}
 
@@ -33,25 +35,77 @@ class Site(NamedTuple):
     tp_dim: int | None = None  # and the one that tensor parallelism splits
 
 
-class Adapter(Protocol):
+class Job(NamedTuple):
+    """One call of `prepare`, for a backend that works on a whole model."""
+
+    model: nn.Module
+    scheme: Scheme
+    new: dict[str, nn.Module]  # the layers to convert
+    present: dict[str, nn.Module]  # those in FP8 already
+    unwanted: set[nn.Module]  # matched skip=
+    input_shards: dict[str, int]  # over how many ranks tensor parallelism splits a layer's inputs
+    calibration: Any
+    sparsity: object
+    mesh: Any  # given or adopted
+
+
+class Adapter(ABC):
+    """The steps of `prepare`, in their order. A backend fills in those that it needs."""
+
+    rewrites_model = False  # the backend's own tool converts the whole model, convolutions too
+
+    @abstractmethod
     def resolve(self, mode: str, recipe: object) -> Scheme:
         """Checks a recipe's name or a config object, and raises `Error` if the backend cannot honour it."""
 
+    @abstractmethod
     def carried(self, module: nn.Module) -> Scheme | None: ...
+
+    def misfit(self, scheme: Scheme, site: Site, tp_size: int) -> str | None:
+        """Why a layer of that size must stay float."""
+        return None
 
     def obstacle(self, scheme: Scheme, site: Site) -> str | None:
         """Why the backend's own kernels cannot run there, so that ours stand in."""
+        return None
 
-    def kernel(self, scheme: Scheme, site: Site) -> str: ...
+    def check(self, job: Job) -> None:
+        """Refuses what the backend cannot honour. It changes nothing."""
+        for name in ("calibration", "sparsity"):
+            if getattr(job, name) is not None:
+                raise Error(
+                    f"backend='{job.scheme.backend}' has no {name}=. Use backend='modelopt', or leave it unset."
+                )
+
+    def rewrite(self, job: Job) -> None:
+        """May still refuse, on all ranks. Modules are then restored, so it must not write to tensors."""
+
+    def commit(self, job: Job) -> None:
+        """Makes the writes that `rewrite` could not."""
 
     def convert(self, module: nn.Module, scheme: Scheme) -> None:
         """Makes a layer train in FP8."""
 
-    def quantize(self, weight: Tensor, scheme: Scheme) -> Tensor:
-        """Stores a weight of shape (outputs, inputs) in FP8."""
+    def quantize(self, weight: Tensor, scheme: Scheme, module: nn.Module) -> Tensor:
+        """Stores a layer's whole weight, of shape (outputs, inputs), in FP8."""
+        raise NotImplementedError
 
     def adopt(self, weight: Tensor) -> None:
         """Takes over a weight that the user has already stored in FP8."""
+
+    def finish(self, job: Job, splits: Mapping[nn.Module, Split]) -> None:
+        """After sharding. `splits` has the layers that are tensor parallel."""
+
+    @abstractmethod
+    def kernel(self, scheme: Scheme, site: Site) -> str: ...
+
+    def scales(self, module: nn.Module) -> str:
+        """Where the scales of a layer's input come from."""
+        return "dynamic"
+
+    def sparsity(self, module: nn.Module) -> float | None:
+        """The share of this rank's weights that is pruned."""
+        return None
 
 
 def check_recipe(backend: str, mode: str, recipe: object, valid: Collection[str], config: str | None = None) -> str:
@@ -63,5 +117,5 @@ def check_recipe(backend: str, mode: str, recipe: object, valid: Collection[str]
     if recipe == "weight_only":
         hint = " 'weight_only' needs mode='inference'."
     elif recipe == "blockwise":
-        hint = " backend='native' trains with 'blockwise'."
+        hint = " backend='native' has 'blockwise'."
     raise Error(f"backend='{backend}' has no recipe {given} for mode='{mode}'. Choose from {choices}.{hint}")

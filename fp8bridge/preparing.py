@@ -1,6 +1,5 @@
 """`prepare`: plan, then apply."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -11,8 +10,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from fp8bridge import adapters, patches
 from fp8bridge.errors import Error
 from fp8bridge.layers import storing
-from fp8bridge.parallel import dtensors, wire
-from fp8bridge.planning import marks
+from fp8bridge.parallel import dtensors, fsdp_state, wire
+from fp8bridge.planning import marks, undo
 from fp8bridge.planning.plan import Plan, agreed
 from fp8bridge.planning.request import Default, Patterns, Request
 from fp8bridge.scaled.wrappers import is_fp8
@@ -40,7 +39,7 @@ def prepare(
     """Converts a model's linear layers to FP8 in place, shards it over `mesh`, and returns it.
 
     Args:
-        backend: "native", "torchao", or "auto": whatever the model already carries, else "native".
+        backend: "native", "torchao", "modelopt", "te", or "auto": whatever the model already carries, else "native".
         mesh: shards the model, by tensor parallelism and FSDP2. Build the optimizer afterwards.
         mode: "train" keeps float weights and multiplies in FP8; "inference" stores frozen weights in FP8.
         recipe: "tensorwise" (the default in training), "rowwise", "blockwise", "weight_only" (the default in
@@ -50,7 +49,8 @@ def prepare(
         skip: globs or `predicate(name, module)` for layers that stay float.
         include: the same form, for layers that the defaults would skip.
         fallback: False refuses a device or a layer that the backend's own kernels cannot take.
-        calibration, sparsity: reserved. Anything but the default is refused.
+        calibration: for "modelopt": batches, or a function that runs the model.
+        sparsity: for "modelopt": "2:4".
 
     Raises:
         Error: on every rank of the mesh, with the model unchanged.
@@ -70,7 +70,13 @@ def prepare(
 def _apply(model: nn.Module, plan: Plan) -> None:
     adapter = adapters.load(plan.scheme.backend)
     need = patches.Need(plan.patches) if plan.patches else None
-    carried = [(owner, marks.scheme_of(owner.module) or plan.scheme) for owner in plan.convert + plan.adopt]
+    if adapter.rewrites_model:
+        with undo.on_failure(model):
+            adapter.rewrite(plan.job)
+        adapter.commit(plan.job)
+        plan.follow(adapter.carried)
+    carried = [(owner, plan.scheme) for owner in plan.convert]
+    carried += [(owner, marks.scheme_of(owner.module) or plan.scheme) for owner in plan.adopt]
     if plan.scheme.mode == "train":
         for owner, scheme in carried:
             adapter.convert(owner.module, scheme)
@@ -83,24 +89,26 @@ def _apply(model: nn.Module, plan: Plan) -> None:
     for owner, reason in plan.skipped:
         marks.leave(owner.module, reason)
     _close_fast_paths(model, {owner.module for owner, _ in carried})
+
     plan.sharding.apply(model)
+    records = fsdp_state.records(model)
+    splits = {owner.module: dtensors.split_of(owner.tp_layout(records)) for owner in plan.in_fp8}
+    adapter.finish(plan.job, {module: split for module, split in splits.items() if split})
     patches.enable_data_parallel(plan.scheme.mode)
     if plan.scheme.mode == "train" and patches.gathers_fp8():
         wire.connect(model)
-    elif plan.scheme.mode == "inference":
-        for owner in plan.in_fp8 if plan.sharding.roles or dtensors.mesh_of(model) is not None else ():
-            if not vars(owner.module).get(_LOADS_WHOLE):
-                vars(owner.module)[_LOADS_WHOLE] = True
-                owner.module._register_load_state_dict_pre_hook(_quantize_on_load, with_module=True)
+    for owner in plan.in_fp8 if plan.scheme.mode == "inference" and plan.job.mesh is not None else ():
+        if not vars(owner.module).get(_LOADS_WHOLE):
+            vars(owner.module)[_LOADS_WHOLE] = True
+            owner.module._register_load_state_dict_pre_hook(_quantize_on_load, with_module=True)
 
 
 def _store_weights(model: nn.Module, plan: Plan) -> None:
-    quantize = functools.partial(adapters.load(plan.scheme.backend).quantize, scheme=plan.scheme)
     weights, ignored = storing.Weights(model), plan.sharding.ignored
     for owner in plan.convert:
         if not is_fp8(dtensors.local_part(owner.weight)):  # else it is tied to one that is done
             original: Any = owner.weight
-            parameter = weights.replace(owner.module, storing.quantized(owner.module, original, quantize))
+            parameter = weights.replace(owner.module, adapters.stored(owner.module, original, plan.scheme))
             if original in ignored:
                 ignored.remove(original)
                 ignored.add(parameter)
@@ -110,8 +118,7 @@ def _quantize_on_load(module: nn.Module, state: dict[str, Any], prefix: str, *un
     """Floats that were copied into FP8 shards would be scaled shard by shard."""
     value, scheme = state.get(f"{prefix}weight"), marks.scheme_of(module)
     if scheme and value is not None and dtensors.is_sharded(value) and not is_fp8(dtensors.local_part(value)):
-        quantize = functools.partial(adapters.load(scheme.backend).quantize, scheme=scheme)
-        state[f"{prefix}weight"] = storing.quantized(module, value.detach().to(module.weight.dtype), quantize)
+        state[f"{prefix}weight"] = adapters.stored(module, value.detach().to(module.weight.dtype), scheme)
 
 
 def _close_fast_paths(model: nn.Module, converted: set[nn.Module]) -> None:

@@ -17,7 +17,11 @@ def render(report: Report) -> str:
         console.print(f"{len(report.layers)} layers in FP8, {report.share:.1%} of the weights")
         groups = collections.defaultdict(list)
         for layer in report.layers:
-            groups[f"{layer.backend}, {layer.mode}, {layer.recipe}; kernel: {layer.kernel}"].append(layer)
+            scales = "" if layer.recipe == "weight_only" else f", {layer.scales} scales"
+            pruned = "" if layer.sparsity is None else f", {layer.sparsity:.0%} sparse"
+            groups[f"{layer.backend}, {layer.mode}, {layer.recipe}{scales}{pruned}; kernel: {layer.kernel}"].append(
+                layer
+            )
         for title, layers in groups.items():
             console.print(f"\n{title}")
             console.print(_converted_table(layers))

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from fp8bridge import adapters
+from fp8bridge.adapters.protocol import Scheme
 from fp8bridge.errors import Error
 from fp8bridge.parallel import dtensors, fsdp_state, wire
 from fp8bridge.planning import marks, survey
@@ -25,6 +26,8 @@ class Layer:
     placement: str
     bytes: int  # of the weight and its scales, on this rank
     gathered: str | None = None  # how FSDP2 sends the weight: "fp8" or "float"
+    scales: str = "dynamic"  # of the input: "dynamic", "calibrated" or "delayed"
+    sparsity: float | None = None  # the pruned share of the weight on this rank
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -54,21 +57,23 @@ def report(model: nn.Module) -> Report:
     owners, converted, layers, skipped = survey.owners(model), [], [], {}
     records = fsdp_state.records(model)
     for owner in owners:
-        scheme = marks.scheme_of(owner.module) if owner.is_linear else None
-        if scheme is None:
+        if (scheme := marks.scheme_of(owner.module)) is None:
             skipped[owner.name] = marks.skip_reason(owner.module) or "not prepared"
-            continue
-        record, kernel = (
-            records.get((owner.module, "weight")),
-            adapters.load(scheme.backend).kernel(scheme, owner.site(records)),
-        )
-        weight, gathered = owner.weight if record is None else record.sharded_param, None
-        if record is not None and fsdp_state.shard_count(record) > 1:
-            gathered = "fp8" if wire.sends_fp8(record) or is_fp8(dtensors.local_part(weight)) else "float"
-        placement = "flattened by FSDP1" if weight.dim() != 2 else dtensors.placement(weight)
-        converted.append(owner)
-        layers.append(Layer(owner.name, *scheme[:3], kernel, owner.shape, placement, _bytes(weight), gathered))
+        else:
+            converted.append(owner)
+            layers.append(_describe(owner, scheme, records))
     return Report(layers, skipped, survey.element_count(converted) / max(survey.element_count(owners), 1))
+
+
+def _describe(owner: survey.Owner, scheme: Scheme, records: survey.Records) -> Layer:
+    adapter, record = adapters.load(scheme.backend), records.get((owner.module, "weight"))
+    weight, gathered = owner.weight if record is None else record.sharded_param, None
+    if record is not None and fsdp_state.shard_count(record) > 1:
+        gathered = "fp8" if wire.sends_fp8(record) or is_fp8(dtensors.local_part(weight)) else "float"
+    placement = "flattened by FSDP1" if weight.dim() < 2 else dtensors.placement(weight)
+    kernel, scales = adapter.kernel(scheme, owner.site(records)), adapter.scales(owner.module)
+    pruned = adapter.sparsity(owner.module)
+    return Layer(owner.name, *scheme[:3], kernel, owner.shape, placement, _bytes(weight), gathered, scales, pruned)
 
 
 def _bytes(weight: Tensor) -> int:

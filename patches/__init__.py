@@ -15,7 +15,7 @@ from typing import Any
 import wrapt
 
 from fp8bridge.errors import Error, Fp8Warning
-from fp8bridge.patches import accelerate_loading, ddp_broadcast, fsdp1_stored, fsdp_gather, ledger, peft_lora
+from fp8bridge.patches import accelerate_loading, ddp_broadcast, fsdp1_stored, fsdp_gather, ledger, modelopt, peft_lora
 from fp8bridge.patches.ledger import Patch
 from fp8bridge.patches.torchao import (
     all_gather,
@@ -37,7 +37,12 @@ _FOR_DATA_PARALLEL = (ddp_broadcast.PATCH, fsdp1_stored.PATCH, accelerate_loadin
 _FOR_STORED_WEIGHTS = (*_ESSENTIAL, offloading.PATCH, peft_lora.PATCH, *_FOR_DATA_PARALLEL)
 _FOR_SCRIPTS = (device_check.PATCH, sharded_weights.PATCH)
 _FOR_TRAINING = tuple(file.PATCH for file in (all_gather, stale_scale, ties, double_cast, token_count, training_ops))
-REGISTRY = {each.name: each for each in (*_FOR_STORED_WEIGHTS, *_FOR_SCRIPTS, fsdp_gather.PATCH, *_FOR_TRAINING)}
+REGISTRY = {
+    each.name: each
+    for each in (*_FOR_STORED_WEIGHTS, *_FOR_SCRIPTS, fsdp_gather.PATCH, *_FOR_TRAINING, *modelopt.PATCHES)
+}
+
+BEFORE_MODELOPT = (modelopt.jit_script.PATCH.name,)  # without it, the import fails
 
 _wanted: set[str] = set()
 _needs: "weakref.WeakSet[Need]" = weakref.WeakSet()
@@ -77,13 +82,16 @@ def disable(names: Iterable[str]) -> None:
         ledger.undo(REGISTRY[name])
 
 
-def for_stored_weights(backend: str) -> tuple[str, ...]:
-    """The patches that a backend's FP8 weights need."""
-    if backend != "torchao":
-        return ()
-    if missing := [each.name for each in _ESSENTIAL if each.name in _disabled()]:
-        raise Error(f"backend='torchao' needs the patch {missing[0]}. Take it out of FP8BRIDGE_DISABLE.")
-    return tuple(each.name for each in _FOR_STORED_WEIGHTS)
+def needed(backend: str, mode: str) -> tuple[str, ...]:
+    """The patches that a prepared model needs for as long as it lives."""
+    essential: tuple[Patch, ...] = ()
+    if backend == "modelopt":
+        essential = wanted = modelopt.PATCHES
+    elif (backend, mode) == ("torchao", "inference"):
+        essential, wanted = _ESSENTIAL, _FOR_STORED_WEIGHTS
+    if missing := [each.name for each in essential if each.name in _disabled()]:
+        raise Error(f"backend='{backend}' needs the patch {missing[0]}. Take it out of FP8BRIDGE_DISABLE.")
+    return tuple(each.name for each in wanted) if essential else ()
 
 
 def enable_data_parallel(mode: str) -> None:

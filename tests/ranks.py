@@ -17,9 +17,9 @@ from fp8bridge.scaled.wrappers import is_fp8
 
 # Ranks fork from a server that has done the slow imports once. It skips those that are not installed.
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(
-    ["pytest", "torch._dynamo", "torch.distributed.fsdp", "torchao", "transformers.models.llama.modeling_llama"]
-)
+TORCH = ["torch._dynamo", "torch.distributed.fsdp", "torch.distributed.checkpoint", "torch.onnx", "torchao"]
+MODELS = ["transformers.models.llama.modeling_llama", "transformers.trainer", "diffusers.models.attention"]
+CONTEXT.set_forkserver_preload(["pytest", *TORCH, *MODELS, "accelerate", "networkx", "onnx", "scipy.stats"])
 
 
 def device():

@@ -62,6 +62,20 @@ def flux(seed=0):
     )
 
 
+def unet(seed=0):
+    from diffusers import UNet2DConditionModel
+
+    torch.manual_seed(seed)
+    blocks = {"down_block_types": ("CrossAttnDownBlock2D", "DownBlock2D"), "up_block_types": ("UpBlock2D",) * 2}
+    sizes = {"block_out_channels": (32, 32), "layers_per_block": 1, "cross_attention_dim": 32, "attention_head_dim": 4}
+    return UNet2DConditionModel(sample_size=8, use_linear_projection=True, **blocks, **sizes)
+
+
+def unet_loss(model):
+    predicted = model(data(2, 4, 8, 8), torch.tensor([1, 5]), data(2, 7, 32)).sample
+    return (predicted - data(2, 4, 8, 8, seed=1)).square().mean()
+
+
 def flux_loss(model, seed):
     image, text, pooled = data(2, 6, 16, seed=seed), data(2, 5, 32, seed=seed), data(2, 32, seed=seed)
     out = model(image, text, pooled, torch.tensor([0.1, 0.7]), data(6, 3), data(5, 3)).sample

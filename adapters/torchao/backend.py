@@ -3,12 +3,12 @@
 from torch import Tensor, nn
 
 from fp8bridge import kernels
-from fp8bridge.adapters.protocol import Scheme, Site
+from fp8bridge.adapters.protocol import Adapter, Scheme, Site
 from fp8bridge.adapters.torchao import float8_tensor, inference, training
 from fp8bridge.scaled.recipes import STORAGE
 
 
-class TorchaoAdapter:
+class TorchaoAdapter(Adapter):
     def resolve(self, mode: str, recipe: object) -> Scheme:
         return training.resolve(recipe) if mode == "train" else inference.resolve(recipe)
 
@@ -32,7 +32,7 @@ class TorchaoAdapter:
     def convert(self, module: nn.Module, scheme: Scheme) -> None:
         training.convert(module, scheme.config)
 
-    def quantize(self, weight: Tensor, scheme: Scheme) -> Tensor:
+    def quantize(self, weight: Tensor, scheme: Scheme, module: nn.Module) -> Tensor:
         return inference.quantize(weight, scheme.config)
 
     def adopt(self, weight: Tensor) -> None:

@@ -65,7 +65,8 @@ def convert(module: nn.Module, layer: type, recipe: TrainingRecipe) -> None:
         cls = _converted_class(cls, layer)
     module.__class__ = cls
     vars(module)["fp8_recipe"] = recipe
-    if recipe.can_gather_fp8 and issubclass(cls, (_Direct, _Transposed)):  # another forward may edit the weight
+    if recipe.can_gather_fp8 and issubclass(cls, (_Direct, _Transposed)) and "_weight_mask" not in module._buffers:
+        # Another forward, or a mask, changes the weight before its cast.
         cast: Any = recipe.output.b
         vars(module)["gathered_cast"] = cast._replace(block=cast.block[::-1]) if is_conv1d(cls) else cast
 

@@ -1,16 +1,12 @@
 """The way into a layer for inference: its weight is replaced, wherever that is held."""
 
 import collections
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
 
 from fp8bridge.layers import stored_shards
-from fp8bridge.layers.classes import is_conv1d
-from fp8bridge.parallel import dtensors, fsdp_state
-
-Quantize = Callable[[Tensor], Tensor]
+from fp8bridge.parallel import fsdp_state
 
 
 class Weights:
@@ -25,7 +21,7 @@ class Weights:
     def replace(self, module: Any, stored: Tensor) -> nn.Parameter:
         """In every module that is tied to this one, and in FSDP's record."""
         parameter, record = nn.Parameter(stored, requires_grad=False), self.records.get((module, "weight"))
-        for holder, name in self.holders.pop(id(module.weight), [(module, "weight")]):
+        for holder, name in self.holders.pop(id(module._parameters["weight"]), [(module, "weight")]):
             if record is None:
                 setattr(holder, name, parameter)
             elif fsdp_state.tp_spec(record) is not None:
@@ -33,9 +29,3 @@ class Weights:
         if record is not None:
             fsdp_state.replace(record, parameter)
         return parameter
-
-
-def quantized(module: nn.Module, weight: Tensor, quantize: Quantize) -> Tensor:
-    """A sharded weight gets the codes and scales that it would get whole. That is a collective."""
-    turned = is_conv1d(type(module))
-    return dtensors.through_whole(weight, lambda whole: quantize(whole.t()).t() if turned else quantize(whole))

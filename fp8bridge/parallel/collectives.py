@@ -1,12 +1,15 @@
 """The collectives that fp8bridge makes itself."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
+
+from fp8bridge.errors import Error
 
 _Value = TypeVar("_Value")
 
@@ -45,3 +48,18 @@ def gather_objects(mesh: DeviceMesh, value: _Value) -> dict[int, _Value]:
         dist.all_gather_object(parts, values, group=mesh.get_group(dim))
         values = {rank: item for part in parts for rank, item in part.items()}
     return dict(sorted(values.items()))
+
+
+def together(mesh: DeviceMesh | None, step: Callable[[], _Value]) -> _Value:
+    """Runs a step that makes no collective. If it raises on one rank, this raises on all."""
+    if mesh is None:
+        return step()
+    try:
+        result = step()
+    except Exception as error:
+        gather_objects(mesh, str(error) if isinstance(error, Error) else repr(error))
+        raise
+    for rank, failure in gather_objects(mesh, None).items():
+        if failure is not None:
+            raise Error(f"On rank {rank}: {failure}")
+    return result

@@ -64,8 +64,9 @@ def apply(model: nn.Module, mesh: DeviceMesh, styles: dict[str, Any], ignored: s
         parallelize_module(modules[path], mesh, style)
         if isinstance(modules[path], nn.Embedding):
             modules[path].register_forward_hook(_finish_collective)
+        after = dict(modules[path].named_parameters())
         for name, old in before.items():
-            new = modules[path].get_parameter(name).requires_grad_(old.requires_grad)
+            new = after[name].requires_grad_(old.requires_grad)
             for module, attribute in holders.pop(id(old), []) if new is not old else []:
                 module.register_parameter(attribute, new)
                 holders[id(new)].append((module, attribute))
@@ -84,7 +85,9 @@ def _check_style(name: str, modules: dict[str, Any], style: Any, size: int) -> N
     dim, label = split_dim(module, style), name or "the model"
     if dim is None:
         return
-    if not isinstance(module, (nn.Linear, nn.Embedding)) or any(True for _ in module.children()):
+    if not isinstance(module, (nn.Linear, nn.Embedding)) or any(
+        True for child in module.children() for _ in child.parameters()
+    ):
         raise Error(
             f"{type(style).__name__} splits a plain nn.Linear or nn.Embedding, and {label} is a "
             f"{type(module).__name__}. Take it out of tp_plan, or shard the model over 'dp_shard' instead."

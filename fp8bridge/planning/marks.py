@@ -27,4 +27,6 @@ def skip_reason(module: nn.Module) -> str | None:
 def scheme_of(module: nn.Module) -> Scheme | None:
     """The layer itself has the last word, because its weight may have been replaced since."""
     carried, mark = adapters.carried(module), vars(module).get(_MARK)
-    return mark if carried and isinstance(mark, Scheme) and mark[:3] == carried[:3] else carried
+    if carried and isinstance(mark, Scheme) and mark[:2] == carried[:2] and mark.recipe in (carried.recipe, "custom"):
+        return mark._replace(recipe=carried.recipe)
+    return carried

@@ -3,13 +3,14 @@
 import collections
 import hashlib
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
 from torch import nn
 
 from fp8bridge import adapters, patches
-from fp8bridge.adapters.protocol import DEFAULT_RECIPES, Scheme
+from fp8bridge.adapters.protocol import DEFAULT_RECIPES, Job, Scheme
 from fp8bridge.errors import Error, Fp8Warning
 from fp8bridge.kernels.formats import BLOCK_WIDTH, block_count
 from fp8bridge.parallel import collectives, dtensors, fsdp, fsdp_state, meshes
@@ -28,6 +29,7 @@ class Plan:
     kept: list[Owner] = field(default_factory=list)  # already in FP8, by an earlier prepare
     skipped: list[tuple[Owner, str]] = field(default_factory=list)
     sharding: Sharding = field(default_factory=Sharding)
+    job: Job = field(init=False)
     patches: tuple[str, ...] = ()
     warnings: list[str] = field(default_factory=list)
 
@@ -35,38 +37,44 @@ class Plan:
     def in_fp8(self) -> list[Owner]:
         return self.convert + self.adopt + self.kept
 
+    def follow(self, carried: Callable[[nn.Module], Scheme | None]) -> None:
+        """A backend's own tool has the last word on which layers it converts."""
+        left = [
+            (owner, f"left in float by {self.scheme.backend}") for owner in self.convert if not carried(owner.module)
+        ]
+        self.convert = [owner for owner in self.convert if carried(owner.module)]
+        self.skipped += left
+
 
 def agreed(model: nn.Module, request: Request) -> Plan:
     """Raises on every rank of the mesh, or on none."""
     fsdp_state.reshard(model)
     mesh = dtensors.mesh_of(model) if request.mesh is None else request.mesh
     if mesh is None:
-        return _make(model, request)
+        return _make(model, request, None)
     meshes.check(mesh)
-    try:
-        plan = _make(model, request)
-    except Exception as error:
-        collectives.gather_objects(mesh, (False, str(error) if isinstance(error, Error) else repr(error)))
-        raise
-    outcomes = collectives.gather_objects(mesh, (True, _summary(plan)))
-    for rank, (planned, text) in outcomes.items():
-        if not planned:
-            raise Error(f"On rank {rank}: {text}")
-    texts = {text: rank for rank, (_, text) in reversed(outcomes.items())}
+    plan = collectives.together(mesh, lambda: _make(model, request, mesh))
+    texts = {text: rank for rank, text in reversed(collectives.gather_objects(mesh, _summary(plan)).items())}
     if len(texts) > 1:
         differences = "; ".join(f"rank {rank} has {text}" for text, rank in texts.items())
         raise Error(f"The ranks disagree: {differences}. Give every rank the same model and the same options.")
     return plan
 
 
-def _make(model: nn.Module, request: Request) -> Plan:
+def _make(model: nn.Module, request: Request, mesh: object) -> Plan:
     request.check()
     if any(hasattr(module, "_fsdp_wrapped_module") for module in model.modules()):
         raise Error("FSDP1 has flattened this model's weights. Call prepare before FullyShardedDataParallel.")
     owners = survey.owners(model)
-    carried = {owner.module: marks.scheme_of(owner.module) for owner in owners if owner.is_linear}
+    carried = {owner.module: marks.scheme_of(owner.module) for owner in owners}
     plan = Plan(_choose_scheme(request, [(owner, s) for owner in owners if (s := carried.get(owner.module))]))
-    reasons = selection.select(model, owners, plan.scheme.mode, request.skip, request.include)
+    adapter = adapters.load(plan.scheme.backend)
+    way = "rewrite" if adapter.rewrites_model and plan.scheme.mode == "train" else plan.scheme.mode
+    reasons = selection.select(model, owners, way, request.skip, request.include)
+    plan.sharding = sharding.plan(model, request, plan.scheme.mode == "inference")
+    for owner in owners:
+        if reasons[owner.module] is None:
+            reasons[owner.module] = adapter.misfit(plan.scheme, plan.sharding.site(owner), plan.sharding.tp_size(owner))
     by_hand = any(scheme and not marks.is_marked(module) for module, scheme in carried.items())
     reselected = request.skip is not None or request.include is not None
 
@@ -84,7 +92,8 @@ def _make(model: nn.Module, request: Request) -> Plan:
             plan.convert.append(owner)
 
     _check_something_converts(plan)
-    plan.sharding = sharding.plan(model, request, plan.scheme.mode == "inference")
+    plan.job = _job(model, plan, request, mesh)
+    adapter.check(plan.job)
     for owner in plan.convert + plan.adopt:
         _check_weight(owner, plan)
     _check_blocks(plan)
@@ -92,15 +101,23 @@ def _make(model: nn.Module, request: Request) -> Plan:
         if style.__module__.startswith("torchao.") and plan.scheme[:3] != ("torchao", "train", "tensorwise"):
             raise Error(f"{style.__name__} needs backend='torchao' and its tensorwise training. Use torch's own style.")
     _check_kernels(plan, request)
-    if plan.scheme.mode == "inference":
-        plan.patches = patches.for_stored_weights(plan.scheme.backend)
+    plan.patches = patches.needed(plan.scheme.backend, plan.scheme.mode)
     # As part of the plan, because warnings may have been turned into errors, and on some ranks only.
     for message in plan.warnings:
-        warnings.warn(message, Fp8Warning, stacklevel=4)
+        warnings.warn(message, Fp8Warning, stacklevel=4 if mesh is None else 6)
     return plan
 
 
 _START_OVER = "Prepare a fresh float copy of the model instead."
+
+
+def _job(model: nn.Module, plan: Plan, request: Request, mesh: object) -> Job:
+    new, present = ({owner.name: owner.module for owner in each} for each in (plan.convert, plan.adopt + plan.kept))
+    unwanted = {owner.module for owner, reason in plan.skipped if reason == selection.BY_USER}
+    by_inputs = {
+        owner.name: plan.sharding.tp_size(owner) for owner in plan.in_fp8 if plan.sharding.site(owner).tp_dim == 1
+    }
+    return Job(model, plan.scheme, new, present, unwanted, by_inputs, request.calibration, request.sparsity, mesh)
 
 
 def _choose_scheme(request: Request, carried: list[tuple[Owner, Scheme]]) -> Scheme:
@@ -111,12 +128,16 @@ def _choose_scheme(request: Request, carried: list[tuple[Owner, Scheme]]) -> Sch
         backend = scheme.backend if backend == "auto" else backend
         mode = scheme.mode if isinstance(request.mode, Default) else mode
     if not carried or recipe is not None or (backend, mode) != scheme[:2]:
+        if backend == "modelopt":
+            patches.enable(patches.BEFORE_MODELOPT)
         adapter = adapters.load("native" if backend == "auto" else backend)
         scheme = adapter.resolve(mode, DEFAULT_RECIPES[mode] if recipe is None else recipe)
     for owner, present in carried:
         own_config = recipe is not None and not isinstance(recipe, str) and marks.is_marked(owner.module)
-        if present[:3] != scheme[:3] or (own_config and present.config != scheme.config):
-            other = scheme if present[:3] != scheme[:3] else "another config"
+        # ModelOpt's configs can differ from layer to layer, so the recipes are compared only if one is named.
+        compared = 2 if scheme.backend == "modelopt" and not isinstance(recipe, str) else 3
+        if present[:compared] != scheme[:compared] or (own_config and present.config != scheme.config):
+            other = scheme if present[:compared] != scheme[:compared] else "another config"
             raise Error(
                 f"{owner.name or 'The model'} already has {present}, and cannot change to {other}. {_START_OVER}"
             )
@@ -184,5 +205,6 @@ def _check_blocks(plan: Plan) -> None:
 
 def _summary(plan: Plan) -> str:
     layers = [(owner.name, owner.weight.dtype, owner.shape) for owner in plan.in_fp8]
-    digest = hashlib.sha256(repr((layers, plan.scheme.config, plan.sharding.comparable())).encode()).hexdigest()[:8]
+    options = (plan.scheme.config, plan.sharding.comparable(), plan.job.sparsity, plan.job.calibration is None)
+    digest = hashlib.sha256(repr((layers, options)).encode()).hexdigest()[:8]
     return f"{plan.scheme}, {len(layers)} layers in FP8 (layers and options hash to {digest})"

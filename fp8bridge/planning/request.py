@@ -34,17 +34,12 @@ class Request:
 
     def check(self) -> None:
         backends = ", ".join(map(repr, ("auto", *adapters.NAMES)))
-        if self.backend in ("modelopt", "te"):
+        if self.backend == "te":
             raise Error(f"backend={self.backend!r} is not in this release of fp8bridge. Choose from {backends}.")
         if self.backend not in ("auto", *adapters.NAMES):
             raise Error(f"Unknown backend {self.backend!r}. Choose from {backends}.")
         if self.mode not in tuple(DEFAULT_RECIPES):
             raise Error(f"Unknown mode {self.mode!r}. Choose from {', '.join(map(repr, DEFAULT_RECIPES))}.")
-        for name in ("calibration", "sparsity"):
-            if getattr(self, name) is not None:
-                raise Error(
-                    f"{name}= needs backend='modelopt', which is not in this release of fp8bridge. Leave {name} unset."
-                )
         if not (isinstance(self.tp_plan, Mapping) and self.tp_plan) and self.tp_plan != "auto":
             raise Error(f"tp_plan must be 'auto' or a dict from globs to styles, not {self.tp_plan!r}.")
         if self.tp_plan != "auto" and self.mesh is None:

@@ -27,6 +27,7 @@ Reasons = dict[nn.Module, str | None]  # None for a layer to convert
 
 
 def select(model: nn.Module, owners: list[Owner], mode: str, skip: Patterns, include: Patterns) -> Reasons:
+    """`mode` may also be "rewrite": training, with a backend whose own tool converts the layers."""
     obstacles = {owner.module: _obstacle(owner, mode) for owner in owners}
     skipped = set().union(*_matches(model, owners, skip, "skip").values())
     included = _matches(model, owners, include, "include")
@@ -48,9 +49,9 @@ def _obstacle(owner: Owner, mode: str) -> str | None:
     module = owner.module
     if isinstance(module, (nn.Embedding, nn.EmbeddingBag)):
         return EMBEDDING
-    if isinstance(module, nn.modules.conv._ConvNd):
+    if owner.is_convolution and mode != "rewrite":
         return "convolution"
-    if not owner.is_linear:
+    if not (owner.is_linear or owner.is_convolution):
         stacked = any(matrix.dim() > 2 for matrix in owner.matrices()) and "expert" in owner.name
         return "stacked experts" if stacked else f"{type(module).__name__} is not a linear layer"
     if module._parameters.get("weight") is None:
@@ -62,8 +63,12 @@ def _obstacle(owner: Owner, mode: str) -> str | None:
         return f"its weight is a {type(local).__name__}"
     if owner.weight.dtype not in FLOAT_DTYPES:
         return f"its weight is {owner.weight.dtype}, not float32, bfloat16 or float16"
-    if owner.weight.dim() != 2 or owner.weight.numel() == 0:
+    if owner.weight.dim() < 2 or owner.weight.numel() == 0:
         return "its weight is empty or flattened"
+    if mode == "inference" and module._buffers.get("_weight_mask") is not None:
+        return "ModelOpt masks its weight at every call"
+    if mode == "rewrite":
+        return _read_by_parent(owner, also_called=False)
     return _training_obstacle(owner) if mode == "train" else None
 
 
@@ -93,7 +98,7 @@ def _default_skip(owner: Owner, heads: set[nn.Module], mode: str) -> str | None:
         siblings = parent._modules if parent is not None and path[-1] in _ROUTER_NAMES else ()
         if "router" in path or any("expert" in sibling for sibling in siblings):
             return "mixture-of-experts router"
-    return _read_by_parent(owner, also_called=True) if mode == "train" else None
+    return _read_by_parent(owner, also_called=True) if mode != "inference" else None
 
 
 def _heads(model: nn.Module, owners: list[Owner]) -> set[nn.Module]:

@@ -31,12 +31,17 @@ class Owner:
         return _is_linear(self.module)
 
     @property
+    def is_convolution(self) -> bool:
+        return isinstance(self.module, nn.modules.conv._ConvNd)
+
+    @property
     def is_transposed(self) -> bool:
         return is_conv1d(type(self.module))
 
     @property
     def weight(self) -> torch.Tensor:
-        weight = self.module.weight
+        weight: object = self.module._parameters.get("weight")  # the attribute may be masked or quantized
+        weight = self.module.weight if weight is None else weight
         assert isinstance(weight, torch.Tensor)
         return weight
 
@@ -65,8 +70,10 @@ class Owner:
     def shape(self) -> tuple[int, ...]:
         """FSDP1 flattens a weight between forwards."""
         module: Any = self.module
-        if self.weight.dim() == 2:
+        if self.weight.dim() > 1:
             return tuple(self.weight.shape)
+        if not self.is_linear:
+            return module.out_channels, module.in_channels // module.groups, *module.kernel_size
         return (module.nx, module.nf) if self.is_transposed else (module.out_features, module.in_features)
 
 
@@ -74,7 +81,11 @@ def owners(model: nn.Module) -> list[Owner]:
     modules = dict(model.named_modules(remove_duplicate=False))
     names = collections.defaultdict(list)
     for name, module in modules.items():
-        if _is_linear(module) or _matrices(module):
+        if (
+            _is_linear(module)
+            or _matrices(module)
+            or (isinstance(module, nn.modules.conv._ConvNd) and fsdp.is_managed(module))
+        ):
             names[module].append(name)
     return [
         Owner(module, aliases, [modules[name.rpartition(".")[0]] if name else None for name in aliases])
@@ -86,7 +97,9 @@ def element_count(chosen: list[Owner]) -> int:
     """A tied weight counts once."""
     counts = {id(matrix): matrix.numel() for owner in chosen for matrix in owner.matrices()}
     flattened = (
-        owner for owner in chosen if owner.is_linear and fsdp.is_managed(owner.module) and not owner.matrices()
+        owner
+        for owner in chosen
+        if (owner.is_linear or owner.is_convolution) and fsdp.is_managed(owner.module) and not owner.matrices()
     )
     return sum(counts.values()) + sum(math.prod(owner.shape) for owner in flattened)
 

@@ -20,6 +20,17 @@ needs_cpu_fsdp = pytest.mark.skipif(torch.__version__ < (2, 7), reason="FSDP2 ne
 LOADABLE_KINDS = ["weight"] if torchao.__version__.startswith("0.6.") else KINDS
 
 
+SCENARIOS = {}
+
+
+def cures(name, failure, ranks=None, needs=None):
+    def register(scenario):
+        SCENARIOS[name] = (scenario, failure, ranks, needs)
+        return scenario
+
+    return register
+
+
 def quantize(model, kind="weight", filter_fn=None, **options):
     """Weight-only, or with dynamic activations per "tensor", "row" or "block"."""
     if kind == "weight":

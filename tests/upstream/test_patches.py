@@ -6,31 +6,23 @@ the defect; if not, the patch has stayed off and the scenario still passes.
 
 import copy
 import importlib
+from importlib.util import find_spec
 from unittest import mock
 
 import accelerated
+import modelopt_scenarios
 import pytest
 import torch
 import torch.distributed as dist
 from cuda_rules import strict_scaled_mm
 from ranks import mesh, values
-from scripts import GENERATIONS, fp8_train, gradient_factor, needs_cpu_fsdp, quantize, shard
+from scripts import GENERATIONS, SCENARIOS, cures, fp8_train, gradient_factor, needs_cpu_fsdp, quantize, shard
 from support import FP8_GRADIENT, FP8_OUTPUT, data, error, forward_backward, held_bytes, mlp
 from torch import nn
 
 import fp8bridge
 from fp8bridge import patches
 from fp8bridge.patches import ledger
-
-SCENARIOS = {}
-
-
-def cures(name, failure, ranks=None, needs=None):
-    def register(scenario):
-        SCENARIOS[name] = (scenario, failure, ranks, needs)
-        return scenario
-
-    return register
 
 
 @cures("torchao-tensor-ops", "unimplemented operator")
@@ -285,13 +277,17 @@ def check(name):
         fp8bridge.patch()
 
 
+WITHOUT_FSDP2 = ("torch-ddp-broadcast", "torch-fsdp1-stored", *modelopt_scenarios.WITHOUT_FSDP2)
+
+
 @pytest.mark.parametrize("name", patches.REGISTRY)
 def test_a_patch_is_on_exactly_where_it_cures_a_failure(name, request):
     _, _, ranks, needs = SCENARIOS[name]
-    if ranks and name != "torch-ddp-broadcast" and needs_cpu_fsdp.args[0]:
+    if ranks and name not in WITHOUT_FSDP2 and needs_cpu_fsdp.args[0]:
         pytest.skip(needs_cpu_fsdp.kwargs["reason"])
-    if needs:
-        pytest.importorskip(needs, reason=f"this stack has no {needs}")
+    for package in filter(None, (needs, patches.REGISTRY[name].package)):
+        if not find_spec(package):
+            pytest.skip(f"this stack has no {package}")
     if ranks:
         request.getfixturevalue(ranks).run(check, name)
     else:

@@ -1,0 +1,1 @@
+"""NVIDIA ModelOpt: simulated FP8, calibration and 2:4 sparsity."""

@@ -1,0 +1,116 @@
+"""Finding each quantizer's amax, over the ranks of one mesh."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from modelopt.torch import quantization as mtq
+from modelopt.torch.quantization import model_calib
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from fp8bridge.adapters.modelopt import masks, quantizers
+from fp8bridge.errors import Error
+from fp8bridge.parallel import collectives, dtensors, fsdp_state
+
+_END = object()
+
+
+def run(model: nn.Module, calibration: Any, algorithm: Any, mesh: Any) -> None:
+    """Raises on every rank of the mesh, or on none."""
+    is_sharded = dtensors.mesh_of(model) is not None
+    feed = calibration if callable(calibration) else _feeder(calibration, mesh if is_sharded else None)
+    fixed = {name: each for name, each in quantizers.enabled(model) if not each._dynamic}
+    measured = {each: name for name, each in fixed.items() if "weight_quantizer" not in name}
+    seen, spoiled = set(), []
+
+    def inspect(quantizer: nn.Module, inputs: tuple[Tensor]) -> Tensor | None:
+        seen.add(quantizer)
+        if dtensors.local_part(inputs[0]).isfinite().all():
+            return None
+        spoiled.append(measured[quantizer])
+        return torch.zeros_like(inputs[0])  # to raise now would leave other ranks waiting inside a sharded forward
+
+    def checked(model: nn.Module) -> None:
+        with contextlib.ExitStack() as hooks:
+            for quantizer in measured:
+                hooks.enter_context(quantizer.register_forward_pre_hook(inspect))
+            try:
+                feed(model)
+            except Error:
+                raise
+            except Exception as error:
+                remedy = "Pass batches that model(batch) takes, or a function that runs the model."
+                raise Error(f"calibration raised {error!r}. {remedy}") from error
+        if spoiled:
+            raise Error(f"calibration gives NaN or inf at {spoiled[0]}. Take the batches that cause it out.")
+        if measured and not seen:
+            raise Error("calibration is empty: it ran no quantized layer. Pass at least one batch to every rank.")
+
+    modes = {module: module.training for module in model.modules()}
+    try:
+        with torch.no_grad():
+            if algorithm == "max":
+                _by_maximum(model.eval(), lambda: collectives.together(mesh, lambda: checked(model)))
+                _share(fixed, mesh)
+            else:
+                mtq.calibrate(model, algorithm, checked)
+    finally:
+        fsdp_state.reshard(model)
+        for module, mode in modes.items():
+            module.training = mode
+
+
+def _by_maximum(model: nn.Module, feed: Callable[[], None]) -> None:
+    """ModelOpt's own would measure a shard for a weight, and merge the result over the whole world."""
+    model_calib.enable_stats_collection(model)
+    weights = {each for name, each in quantizers.enabled(model) if name.rpartition(".")[2] == "weight_quantizer"}
+    for module in model.modules():
+        quantizer: Any = module._modules.get("weight_quantizer")
+        if quantizer in weights and "weight" in module._parameters:
+            weight, mask = dtensors.whole(module._parameters["weight"]), masks.of(module)
+            quantizer(weight if mask is None else weight * dtensors.whole(mask))
+            quantizer.disable_calib()
+    feed()
+    model_calib.finish_stats_collection(model)
+
+
+def _share(fixed: dict[str, Any], mesh: Any) -> None:
+    """By name, because an expert that one rank never used has no amax there."""
+    if mesh is None:
+        return
+    found = {name: each._amax for name, each in fixed.items() if hasattr(each, "_amax")}
+    everyones = collectives.gather_objects(mesh, {name: amax.cpu() for name, amax in found.items()}).values()
+    device = next((amax.device for amax in found.values()), None)
+    for name, quantizer in fixed.items():
+        if theirs := [amaxes[name] for amaxes in everyones if name in amaxes]:
+            quantizer.amax = torch.stack(theirs).amax(0).to(device)
+
+
+def _feeder(batches: Any, lockstep: Any) -> Callable[[nn.Module], None]:
+    def feed(model: nn.Module) -> None:
+        device = next(model.parameters()).device if lockstep is None else torch.device(lockstep.device_type)
+        for batch in iter(batches) if lockstep is None else _in_lockstep(iter(batches), lockstep):
+            inputs = dict(batch) if isinstance(batch, Mapping) else batch
+            inputs = tree_map_only(Tensor, lambda each: each.to(device), inputs)
+            if isinstance(inputs, dict):
+                model(**inputs)
+            else:
+                model(*inputs if isinstance(inputs, (tuple, list)) else [inputs])
+
+    return feed
+
+
+def _in_lockstep(batches: Iterator[Any], mesh: Any) -> Iterator[Any]:
+    """A sharded forward needs every rank. One that has run out repeats its last batch, which changes no maximum."""
+    last = _END
+    while True:
+        batch = collectives.together(mesh, lambda: next(batches, _END))
+        last = last if batch is _END else batch
+        states = collectives.gather_objects(mesh, (batch is _END, last is _END)).values()
+        if any(has_none for _, has_none in states):
+            raise Error("calibration is empty. Pass at least one batch to every rank.")
+        if all(is_done for is_done, _ in states):
+            return
+        yield last

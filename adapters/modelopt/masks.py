@@ -1,0 +1,76 @@
+"""ModelOpt's 2:4 masks, on whole and on sharded weights."""
+
+import importlib
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fp8bridge.errors import Error
+from fp8bridge.kernels.formats import block_count
+from fp8bridge.parallel import dtensors
+
+GROUP = 4
+
+
+def upstream(name: str) -> Any:
+    package = "modelopt.torch.sparsity"
+    return importlib.import_module(
+        f"{package}.weight_sparsity.{name}" if find_spec(f"{package}.weight_sparsity") else f"{package}.{name}"
+    )
+
+
+def of(module: nn.Module) -> Tensor | None:
+    mask = module._buffers.get("_weight_mask")
+    return mask if mask is not None and module.is_sparse else None
+
+
+def raw_weight(module: Any) -> Any:
+    """Without the mask and the quantizer. With flat parameters, FSDP1 keeps it outside `_parameters`."""
+    weight = module._parameters.get("weight")
+    return module._get_dm_attribute_manager().get_da_value("weight") if weight is None else weight
+
+
+def shape_of(module: Any) -> tuple[int, ...]:
+    if isinstance(module, nn.Linear):
+        return module.out_features, module.in_features
+    return module.out_channels, module.in_channels // module.groups, *module.kernel_size
+
+
+def laid_out_like(mask: Any, weight: Any) -> Tensor:
+    """A collective, where the two are sharded differently."""
+    layouts = [(each.device_mesh, each.placements) if dtensors.is_sharded(each) else None for each in (mask, weight)]
+    return mask if layouts[0] == layouts[1] else dtensors.shard_like(dtensors.whole(mask), weight)
+
+
+def zero_pruned(module: nn.Module) -> None:
+    """Changes no result. It makes no collective, and leaves a weight that is not laid out like its mask."""
+    mask = of(module)
+    if mask is not None and isinstance(weight := raw_weight(module), nn.Parameter):
+        values, keep = dtensors.local_part(weight).data, dtensors.local_part(mask)
+        if values.shape == keep.shape:
+            values.masked_fill_(~keep.to(values.device), 0)
+
+
+def pruned_share(module: nn.Module) -> float | None:
+    """On this rank."""
+    mask = of(module)
+    if mask is None or mask.is_meta:
+        return None
+    local = dtensors.local_part(mask)
+    return 1 - int(torch.count_nonzero(local)) / local.numel() if local.numel() else None
+
+
+def check_layout(name: str, weight: Any) -> None:
+    for mesh_dim, dim in dtensors.cuts(weight):
+        if dim == 1:
+            check_columns(name, weight.shape[1], weight.device_mesh.size(mesh_dim))
+
+
+def check_columns(name: str, columns: int, ranks: int) -> None:
+    if ranks > 1 and block_count(columns, ranks) % GROUP:
+        raise Error(
+            f"{name} has {columns} inputs, so its shards over {ranks} ranks would cut a group of {GROUP}. "
+            "Split it over fewer ranks, or leave it dense."
+        )

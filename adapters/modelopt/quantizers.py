@@ -1,0 +1,64 @@
+"""The quantizers that ModelOpt puts into a model, and the configs that set them up."""
+
+import copy
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from modelopt.torch import quantization as mtq
+from modelopt.torch.quantization.nn import TensorQuantizer
+from torch import nn
+
+from fp8bridge.errors import Error
+from fp8bridge.scaled.splits import Split
+
+E4M3 = (4, 3)
+PER_TENSOR = {"num_bits": E4M3, "axis": None}
+PER_ROW = {"num_bits": E4M3, "axis": 0}
+PER_TOKEN = {"num_bits": E4M3, "type": "dynamic", "block_sizes": {-1: None}}
+RECIPES = {"tensorwise": (PER_TENSOR, PER_TENSOR), "rowwise": (PER_ROW, PER_TOKEN), "weight_only": (PER_ROW, None)}
+ATTENTION = ("q_bmm_quantizer", "k_bmm_quantizer", "v_bmm_quantizer")
+
+SPLITS: "weakref.WeakKeyDictionary[nn.Module, list[Split]]" = weakref.WeakKeyDictionary()
+"""For a quantizer that is given a plain shard, how that was cut. Not an attribute, because ModelOpt saves those."""
+
+
+def config_for(recipe: str) -> dict[str, Any]:
+    weight, activation = RECIPES[recipe]
+    if activation is PER_TOKEN and not hasattr(mtq, "FP8_PER_CHANNEL_PER_TOKEN_CFG"):
+        raise Error("This ModelOpt has no scale per token. Upgrade nvidia-modelopt, or use recipe='tensorwise'.")
+    entries = {"*weight_quantizer": weight} | ({"*input_quantizer": activation} if activation else {})
+    if isinstance(mtq.FP8_DEFAULT_CFG["quant_cfg"], dict):
+        return {"quant_cfg": copy.deepcopy(entries) | {"default": {"enable": False}}, "algorithm": "max"}
+    listed = [{"quantizer_name": name, "cfg": copy.deepcopy(settings)} for name, settings in entries.items()]
+    return {"quant_cfg": [{"quantizer_name": "*", "enable": False}, *listed], "algorithm": "max"}
+
+
+def enabled(model: nn.Module) -> Iterator[tuple[str, Any]]:
+    return (
+        (name, each) for name, each in model.named_modules() if isinstance(each, TensorQuantizer) and each.is_enabled
+    )
+
+
+def own(module: nn.Module) -> list[Any]:
+    """A module's own quantizers. Some keep them in lists."""
+    holders = (child for name, child in module.named_children() if "quantizer" in name)
+    return [each for holder in holders for each in holder.modules() if isinstance(each, TensorQuantizer)]
+
+
+def recipe_of(module: Any) -> str | None:
+    """By its quantizers. A layer whose weight is stored has only the input's."""
+    weight, activation = (module._modules.get(name) for name in ("weight_quantizer", "input_quantizer"))
+    if not isinstance(weight, TensorQuantizer) or weight.num_bits != E4M3:
+        return None
+    by_row = weight.axis in (0, (0,)) and not weight.block_sizes
+    if not activation.is_enabled:
+        return "weight_only" if by_row else "custom"
+    by_token = activation._dynamic and not isinstance(activation.axis, int)
+    if by_row and (by_token or not isinstance(module, nn.Linear)):
+        return "rowwise"
+    return (
+        "tensorwise"
+        if (weight.axis, weight.block_sizes, activation.axis, activation.block_sizes) == (None,) * 4
+        else "custom"
+    )

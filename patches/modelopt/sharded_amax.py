@@ -1,0 +1,78 @@
+"""Under tensor parallelism a quantizer scales each shard by itself, or cannot take a DTensor at all."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp8bridge.parallel import dtensors
+from fp8bridge.parallel.collectives import Peers
+from fp8bridge.patches.ledger import Edit, Patch
+from fp8bridge.scaled.splits import Split
+
+
+def _has_defect() -> bool:
+    from modelopt.torch.quantization.nn import TensorQuantizer
+
+    return "device_mesh" not in TensorQuantizer._get_amax.__code__.co_names
+
+
+def _edits() -> list[Edit]:
+    from modelopt.torch.quantization.nn import TensorQuantizer
+
+    from fp8bridge.adapters.modelopt.quantizers import SPLITS
+
+    upstream_forward, upstream_amax = TensorQuantizer.forward, TensorQuantizer._get_amax
+
+    def forward(quantizer: Any, x: Any) -> Any:
+        if not dtensors.is_sharded(x):
+            return upstream_forward(quantizer, x)
+        if (
+            not quantizer.is_enabled
+            and quantizer.pre_quant_scale is None
+            and not getattr(quantizer, "rotate_is_enabled", 0)
+        ):
+            return x
+        known, SPLITS[quantizer] = SPLITS.get(quantizer, []), _splits(x)
+        try:
+            local = upstream_forward(quantizer, x.to_local())
+        finally:
+            SPLITS[quantizer] = known
+        return type(x).from_local(local, x.device_mesh, x.placements, shape=x.shape, stride=_strides(x.shape))
+
+    def amax_of(quantizer: Any, x: Tensor) -> Any:
+        amax = upstream_amax(quantizer, x)
+        for split in SPLITS.get(quantizer, ()):
+            varies = amax.dim() == x.dim() and amax.shape[split.dim] > 1
+            if varies and amax.shape[split.dim] == split.size:
+                amax = amax.narrow(split.dim, split.start, x.shape[split.dim])
+            elif not hasattr(quantizer, "_amax") and not _keeps(quantizer, split.dim, x.dim()):
+                amax = split.peers.maximum(amax.float()).to(amax.dtype)
+        return amax
+
+    return [Edit(TensorQuantizer, "forward", forward), Edit(TensorQuantizer, "_get_amax", amax_of)]
+
+
+def _splits(x: Any) -> list[Split]:
+    box = dtensors.box(x)
+    return [Split(dim, box[dim].start, 1, x.shape[dim], Peers(x.device_mesh, axis)) for axis, dim in dtensors.cuts(x)]
+
+
+def _keeps(quantizer: Any, dim: int, dims: int) -> bool:
+    """Whether scales change along a dimension, so that ranks share none."""
+    axes = quantizer.axis if isinstance(quantizer.axis, (tuple, list)) else [quantizer.axis]
+    return bool(quantizer.block_sizes) or any(axis is not None and axis % dims == dim % dims for axis in axes)
+
+
+def _strides(shape: torch.Size) -> tuple[int, ...]:
+    return torch.empty(shape, device="meta").stride()
+
+
+PATCH = Patch(
+    name="modelopt-sharded-amax",
+    module="modelopt.torch.quantization",
+    error="No error: under tensor parallelism, dynamic scales differ from those of one process",
+    report_url=None,
+    has_defect=_has_defect,
+    edits=_edits,
+)

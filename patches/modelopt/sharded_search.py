@@ -1,0 +1,65 @@
+"""The search for a mask needs the whole weight, and meets a shard."""
+
+import contextlib
+import weakref
+from typing import Any
+
+from fp8bridge.parallel import dtensors, fsdp_state
+from fp8bridge.patches.ledger import Edit, Patch
+
+
+def _has_defect() -> bool:
+    from fp8bridge.adapters.modelopt import masks
+
+    return not hasattr(masks.upstream("magnitude"), "DTensor")
+
+
+def _edits() -> list[Edit]:
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    from fp8bridge.adapters.modelopt import masks
+
+    magnitude, searcher = masks.upstream("magnitude"), masks.upstream("searcher").BaseSparseSearcher
+    sparsification = masks.upstream("sparsification")
+    upstream_mask, upstream_search = magnitude.MagnitudeSearcher._compute_mask, searcher.run_search
+    upstream_mode = sparsification.apply_mode
+    wrappers: Any = weakref.WeakKeyDictionary()
+
+    def apply_mode(model: Any, *args: Any, **kwargs: Any) -> Any:
+        fsdp_state.reshard(model)
+        if isinstance(model, FullyShardedDataParallel):  # the search is given only the module inside
+            wrappers[model.module] = weakref.ref(model)
+            model = model.module
+        return upstream_mode(model, *args, **kwargs)
+
+    def compute_mask(self: Any, module: Any) -> Any:
+        if not dtensors.is_sharded(module.weight):
+            return upstream_mask(self, module)
+        masks.check_layout("A sparse layer", module.weight)
+        return dtensors.through_whole(
+            module.weight, lambda whole: magnitude.create_asp_mask(whole, self.config["pattern"])
+        )
+
+    def search(self: Any) -> None:
+        root = wrappers[self.model]() if self.model in wrappers else self.model
+        is_flat = any(isinstance(module, FullyShardedDataParallel) for module in root.modules())
+        with FullyShardedDataParallel.summon_full_params(root) if is_flat else contextlib.nullcontext():
+            upstream_search(self)
+            for module in self.model.modules():
+                masks.zero_pruned(module)  # or they would still count towards a quantizer's amax
+
+    return [
+        Edit(sparsification, "apply_mode", apply_mode),
+        Edit(magnitude.MagnitudeSearcher, "_compute_mask", compute_mask),
+        Edit(searcher, "run_search", search),
+    ]
+
+
+PATCH = Patch(
+    name="modelopt-sharded-search",
+    module="modelopt.torch.sparsity",
+    error="mts.sparsify on a sharded model: got mixed torch.Tensor and DTensor",
+    report_url=None,
+    has_defect=_has_defect,
+    edits=_edits,
+)

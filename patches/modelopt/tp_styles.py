@@ -1,0 +1,48 @@
+"""torch's parallel styles take a quantizer for a layer, and a masked weight for the parameter."""
+
+import contextlib
+from typing import Any
+
+from fp8bridge.patches.ledger import Edit, Patch
+
+
+def _has_defect() -> bool:
+    from torch.distributed.tensor.parallel import RowwiseParallel
+
+    return "_parameters" not in RowwiseParallel._partition_linear_fn.__code__.co_names
+
+
+def _edits() -> list[Edit]:
+    from modelopt.torch.opt.dynamic import DynamicModule
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel
+
+    from fp8bridge.adapters.modelopt import masks
+
+    def on_the_bare_layer(upstream: Any) -> Any:
+        def apply(style: Any, module: Any, mesh: Any) -> Any:
+            if not isinstance(module, DynamicModule):
+                return upstream(style, module, mesh)
+            if isinstance(style, RowwiseParallel) and masks.of(module) is not None:
+                masks.check_columns("A sparse layer", module.in_features, mesh.size())
+            with contextlib.ExitStack() as stack:
+                stack.enter_context(module.reset_dynamic_attributes())
+                stack.callback(module._modules.update, dict(module._modules))
+                module._modules.clear()
+                return upstream(style, module, mesh)
+
+        return apply
+
+    return [
+        Edit(cls, "_apply", on_the_bare_layer(cls._apply))
+        for cls in (ColwiseParallel, RowwiseParallel, SequenceParallel)
+    ]
+
+
+PATCH = Patch(
+    name="modelopt-tp-styles",
+    module="modelopt.torch.opt",
+    error="'TensorQuantizer' object has no attribute 'weight'; distribute_tensor found non-leaf tensor",
+    report_url=None,
+    has_defect=_has_defect,
+    edits=_edits,
+)

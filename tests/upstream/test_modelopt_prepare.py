@@ -1,0 +1,213 @@
+"""`prepare(backend="modelopt")`."""
+
+import copy
+import functools
+import io
+from importlib.util import find_spec
+
+import pytest
+import torch
+import torch.distributed as dist
+from modelopt_scenarios import X, quantize, sparsify
+from ranks import mesh, values
+from scripts import needs_cpu_fsdp
+from sharded_checks import SUMS_GRADIENTS, assert_llama_matches, assert_same_step, both, refused
+from support import FP8_OUTPUT, data, error, forward_backward, held_bytes, llama, mlp, tokens
+from torch import nn
+
+import fp8bridge
+
+pytestmark = pytest.mark.skipif(not find_spec("modelopt"), reason="this stack has no ModelOpt")
+exact_gradients = pytest.mark.skipif(SUMS_GRADIENTS, reason="this torch's FSDP2 sums gradients on gloo")
+prepare = functools.partial(fp8bridge.prepare, backend="modelopt")
+
+
+@pytest.fixture(autouse=True)
+def importable():
+    fp8bridge.patch()
+
+
+def default_config():
+    import modelopt.torch.quantization as mtq
+
+    return copy.deepcopy(mtq.FP8_DEFAULT_CFG)
+
+
+def recipes(mode):
+    import modelopt.torch.quantization as mtq
+
+    by_token = hasattr(mtq, "FP8_PER_CHANNEL_PER_TOKEN_CFG")
+    return ["tensorwise", *["rowwise"] * by_token, *["weight_only"] * (mode == "inference")]
+
+
+@pytest.mark.parametrize("calibration", [[X], (batch for batch in [X]), [(X,)], [{"input": X}], lambda model: model(X)])
+def test_calibration_gives_modelopts_own_result(calibration):
+    model = mlp(32, 64, 32)
+    parameters, random_state = list(model.parameters()), torch.get_rng_state()
+    prepare(model, calibration=calibration)
+    assert list(map(id, parameters)) == list(map(id, model.parameters())) and model.training
+    assert torch.equal(random_state, torch.get_rng_state())
+    got, want = forward_backward(model, X / 2), forward_backward(quantize(mlp(32, 64, 32)), X / 2)
+    assert all(torch.equal(got[name], want[name]) for name in want)
+    assert "calibrated scales" in str(fp8bridge.report(model)) and "no speed-up" in str(fp8bridge.report(model))
+
+
+@pytest.mark.parametrize("mode", ["train", "inference"])
+def test_every_recipe_with_dynamic_scales_and_pruning(mode):
+    for recipe in recipes(mode):
+        for sparsity, reference in ((None, mlp(32, 64, 32)), ("2:4", sparsify(mlp(32, 64, 32)))):
+            model = prepare(mlp(32, 64, 32), mode=mode, recipe=recipe, sparsity=sparsity)
+            assert 0.005 < error(model(9 * X), reference(9 * X)) < 2 * FP8_OUTPUT
+            layer = fp8bridge.report(prepare(model, sparsity=sparsity)).layers[0]
+            assert (layer.backend, layer.mode, layer.recipe, layer.scales) == ("modelopt", mode, recipe, "dynamic")
+            assert layer.sparsity == (sparsity and 0.5)
+            assert layer.bytes <= 32 * 64 * (4 if mode == "train" else 1.13)
+
+
+def test_stored_weights_give_the_simulated_result_and_survive_modelopts_files():
+    import modelopt.torch.opt as mto
+
+    model = prepare(mlp(32, 64, 32), mode="inference", recipe="tensorwise", calibration=[X])
+    assert error(model(X), quantize(mlp(32, 64, 32))(X)) < 1e-5
+    for source in (model, prepare(mlp(32, 64, 32), calibration=[X], sparsity="2:4", skip="2")):
+        mto.save(source, file := io.BytesIO())
+        file.seek(0)
+        assert error(mto.restore(mlp(32, 64, 32, seed=1), file)(X), source(X)) < 1e-5
+
+
+def test_the_users_config_skips_and_adoption():
+    model = prepare(mlp(32, 64, 32), recipe=default_config(), calibration=[X], skip="2")
+    assert fp8bridge.report(model).converted == ["0"] and torch.equal(
+        model[2](data(3, 64)), mlp(32, 64, 32)[2](data(3, 64))
+    )
+    assert torch.equal(model[0](X), quantize(mlp(32, 64, 32))[0](X))
+    assert fp8bridge.report(fp8bridge.prepare(quantize(mlp(32, 32)))).layers[0].backend == "modelopt"
+    pruned_first = prepare(sparsify(mlp(32, 64, 32)), calibration=[X])
+    assert torch.equal(pruned_first(X), prepare(mlp(32, 64, 32), calibration=[X], sparsity="2:4")(X))
+
+
+def test_pruning_after_prepare():
+    model = prepare(mlp(32, 64, 32))
+    try:
+        fp8bridge.prepare(model, sparsity="2:4")
+    except fp8bridge.Error as refusal:  # older versions do not allow that order
+        assert "Cannot add sparse_magnitude after quantize" in str(refusal)
+    else:
+        assert torch.equal(model(X), prepare(mlp(32, 64, 32), sparsity="2:4")(X))
+
+
+def broken_loader():
+    yield X
+    raise OSError("disk gone")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"calibration": []}, "calibration is empty"),
+        ({"calibration": lambda model: None}, "calibration is empty"),
+        ({"calibration": broken_loader()}, "calibration raised OSError.'disk gone"),
+        ({"calibration": [X[:, :5]], "sparsity": "2:4"}, "calibration raised"),
+        ({"calibration": [X, X / 0], "sparsity": "2:4"}, "NaN or inf at 0.input_quantizer"),
+        ({"calibration": X}, "Put it in a list"),
+        ({"calibration": [X], "mode": "inference"}, "no scale to calibrate"),
+        ({"sparsity": "1:4"}, "'2:4' or None"),
+        ({"recipe": "blockwise"}, "backend='native'"),
+    ],
+)
+def test_refusals_leave_the_model_as_it_was(options, message):
+    model = mlp(32, 64, 32)
+    refused(message, model, None, backend="modelopt", **options)
+    assert torch.equal(model(X), mlp(32, 64, 32)(X))
+    assert torch.equal(prepare(model, calibration=[X])(X), quantize(mlp(32, 64, 32))(X))
+
+
+def test_a_config_for_another_format_is_refused():
+    import modelopt.torch.quantization as mtq
+
+    refused("not FP8", mlp(32, 32), None, backend="modelopt", recipe=mtq.INT8_DEFAULT_CFG)
+
+
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.experts = nn.ModuleList(mlp(32, 32, seed=seed) for seed in range(3))
+
+    def forward(self, x, index):
+        return self.experts[index](x)
+
+
+def calibrates_over_the_mesh_alone():
+    rank, pair = dist.get_rank(), mesh(pp=2, dp_shard=2)
+    batches = [(X * (1 + rank), 0)] * (1 + rank) + [(X * 7, 1)] * (rank == 1)
+    model = prepare(Experts(), mesh=pair, calibration=batches)
+    amaxes = [each[0].input_quantizer.amax for each in model.experts]
+    assert amaxes[0] == (X * (2 if rank < 2 else 4)).abs().max() and amaxes[2] is None
+    assert amaxes[1] == (X * 7).abs().max() if rank < 2 else amaxes[1] is None
+    refused("calibration is empty", mlp(32, 32), mesh(), backend="modelopt", calibration=[X] * rank)
+    refused("NaN or inf", mlp(32, 32), mesh(), backend="modelopt", calibration=[X / rank])
+
+
+def calibrates_a_sharded_model():
+    from scripts import shard
+
+    model = prepare(shard(mlp(32, 64, 32)), calibration=[X * (1 + index) for index in range(1 + dist.get_rank())])
+    assert torch.equal(model(X), prepare(mlp(32, 64, 32), calibration=[X * index for index in (1, 2, 3, 4)])(X))
+
+
+@needs_cpu_fsdp
+@pytest.mark.parametrize("check", [calibrates_over_the_mesh_alone, calibrates_a_sharded_model])
+def test_ranks_with_different_batches(four, check):
+    four.run(check)
+
+
+def layers_match(mode, sizes):
+    fp8bridge.patch()
+    x = data(2, 5, 144) * torch.linspace(3, 1, 144)
+    for recipe in recipes(mode):
+        static = (
+            {"calibration": [x], "sparsity": "2:4"}
+            if mode == "train" or recipe == "tensorwise"
+            else {"sparsity": "2:4"}
+        )
+        for style in ("colwise_gather_output", "rowwise_split_input"):
+            for more in ({}, static):
+                options = {"backend": "modelopt", "mode": mode, "recipe": recipe} | more
+                sharded, whole = both(mlp(144, 144), options, mesh(**sizes), {"0": style})
+                assert_same_step(sharded, whole, x)
+                assert torch.equal(values(sharded[0]._parameters["weight"]), values(whole[0]._parameters["weight"]))
+                assert mode == "train" or held_bytes(sharded[0].weight) <= 1.1 * 144 * 144 / mesh(**sizes).size()
+
+
+@exact_gradients
+@pytest.mark.parametrize("mode", ["train", "inference"])
+def test_one_layer_on_two_dimensions(four, mode):
+    four.run(layers_match, mode, {"dp_shard": 2, "tp": 2})
+
+
+def sparse_llama_matches(sizes, more):
+    options = {"backend": "modelopt", "sparsity": "2:4"} | more
+
+    def pruned():
+        return sparsify(llama(tie_word_embeddings=False))
+
+    model = fp8bridge.prepare(llama(tie_word_embeddings=False), mesh=mesh(**sizes), **options)
+    assert_llama_matches(model, options, sizes, pruned)
+    assert {layer.sparsity for layer in fp8bridge.report(model).layers} == {0.5}
+
+
+@exact_gradients
+@pytest.mark.parametrize("more", [{}, {"calibration": [tokens(4, 8)]}], ids=["dynamic", "calibrated"])
+@pytest.mark.parametrize("sizes", [{"dp_shard": 2, "tp": 2}, {"dp_replicate": 2, "dp_shard": 2}], ids=str)
+def test_a_sparse_llama_on_a_2x2_mesh(four, sizes, more):
+    four.run(sparse_llama_matches, sizes, more)
+
+
+def cut_groups():
+    plan = {"0": "rowwise_split_input"}
+    refused("cut a group of 4", mlp(64, 32), mesh(tp=3), backend="modelopt", sparsity="2:4", tp_plan=plan)
+
+
+@exact_gradients
+def test_no_shard_cuts_a_group_of_four(three):
+    three.run(cut_groups)
