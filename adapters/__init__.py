@@ -9,7 +9,7 @@ from fp8bridge.errors import Error
 from fp8bridge.layers.classes import is_conv1d
 from fp8bridge.parallel.dtensors import local_part, through_whole
 
-_MODULES = {"native": "native", "torchao": "torchao.backend", "modelopt": "modelopt.backend"}
+_MODULES = {"native": "native", "torchao": "torchao.backend", "modelopt": "modelopt.backend", "te": "te.backend"}
 NAMES = tuple(_MODULES)
 
 

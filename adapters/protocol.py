@@ -96,6 +96,10 @@ class Adapter(ABC):
     def finish(self, job: Job, splits: Mapping[nn.Module, Split]) -> None:
         """After sharding. `splits` has the layers that are tensor parallel."""
 
+    def hidden_state(self, module: nn.Module) -> dict[str, Tensor]:
+        """What a checkpoint must hold of a layer beyond its `state_dict`. The tensors can be written to."""
+        return {}
+
     @abstractmethod
     def kernel(self, scheme: Scheme, site: Site) -> str: ...
 

@@ -7,3 +7,7 @@ class Error(Exception):
 
 class Fp8Warning(UserWarning):
     """The model runs, but not in the way that was asked for."""
+
+
+class NothingToConvertError(Error):
+    """The model has no layer that could run in FP8."""

@@ -11,6 +11,7 @@ from fp8bridge import adapters, patches
 from fp8bridge.errors import Error
 from fp8bridge.layers import storing
 from fp8bridge.parallel import dtensors, fsdp_state, wire
+from fp8bridge.patches.accelerate import te_conversion
 from fp8bridge.planning import marks, undo
 from fp8bridge.planning.plan import Plan, agreed
 from fp8bridge.planning.request import Default, Patterns, Request
@@ -128,3 +129,6 @@ def _close_fast_paths(model: nn.Module, converted: set[nn.Module]) -> None:
             module.use_nested_tensor = False
         if isinstance(module, nn.TransformerEncoderLayer) and not converted.isdisjoint(module.modules()):
             module.activation_relu_or_gelu = 0  # read only to choose that kernel
+
+
+te_conversion.hooks["prepare"] = prepare

@@ -15,7 +15,8 @@ from typing import Any
 import wrapt
 
 from fp8bridge.errors import Error, Fp8Warning
-from fp8bridge.patches import accelerate_loading, ddp_broadcast, fsdp1_stored, fsdp_gather, ledger, modelopt, peft_lora
+from fp8bridge.patches import ddp_broadcast, fsdp1_stored, fsdp_gather, ledger, modelopt, peft_lora, transformers_mesh
+from fp8bridge.patches.accelerate import efficient_loading, te_autocast, te_conversion, tp_replicas
 from fp8bridge.patches.ledger import Patch
 from fp8bridge.patches.torchao import (
     all_gather,
@@ -33,14 +34,13 @@ from fp8bridge.patches.torchao import (
 )
 
 _ESSENTIAL = (tensor_ops.PATCH, fsdp_hooks.PATCH, zero_amax.PATCH)
-_FOR_DATA_PARALLEL = (ddp_broadcast.PATCH, fsdp1_stored.PATCH, accelerate_loading.PATCH)
+_FOR_DATA_PARALLEL = (ddp_broadcast.PATCH, fsdp1_stored.PATCH, efficient_loading.PATCH)
 _FOR_STORED_WEIGHTS = (*_ESSENTIAL, offloading.PATCH, peft_lora.PATCH, *_FOR_DATA_PARALLEL)
 _FOR_SCRIPTS = (device_check.PATCH, sharded_weights.PATCH)
 _FOR_TRAINING = tuple(file.PATCH for file in (all_gather, stale_scale, ties, double_cast, token_count, training_ops))
-REGISTRY = {
-    each.name: each
-    for each in (*_FOR_STORED_WEIGHTS, *_FOR_SCRIPTS, fsdp_gather.PATCH, *_FOR_TRAINING, *modelopt.PATCHES)
-}
+_FOR_ACCELERATE = tuple(file.PATCH for file in (te_conversion, te_autocast, tp_replicas, transformers_mesh))
+_ALL = (*_FOR_STORED_WEIGHTS, *_FOR_SCRIPTS, fsdp_gather.PATCH, *_FOR_TRAINING, *modelopt.PATCHES, *_FOR_ACCELERATE)
+REGISTRY = {each.name: each for each in _ALL}
 
 BEFORE_MODELOPT = (modelopt.jit_script.PATCH.name,)  # without it, the import fails
 
@@ -49,7 +49,7 @@ _needs: "weakref.WeakSet[Need]" = weakref.WeakSet()
 
 
 def patch() -> None:
-    """Repairs the FP8 support of torchao and of what it works with: now if they are imported, else when they are.
+    """Repairs the FP8 support of upstream packages: now if they are imported, else when they are.
 
     `FP8BRIDGE_DISABLE=name,name` leaves patches out.
     """
@@ -97,6 +97,7 @@ def needed(backend: str, mode: str) -> tuple[str, ...]:
 def enable_data_parallel(mode: str) -> None:
     """For any backend. A model may never be sharded or wrapped, so it does not hold these against `unpatch`."""
     enable(each.name for each in (_FOR_DATA_PARALLEL if mode == "inference" else [fsdp_gather.PATCH]))
+    enable([tp_replicas.PATCH.name])
 
 
 def gathers_fp8() -> bool:

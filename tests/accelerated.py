@@ -2,12 +2,14 @@
 
 import os
 
+from ranks import device
+
 
 def accelerator(**options):
     from accelerate import Accelerator
 
     reset(pose_as_gpus="fsdp_plugin" in options or "parallelism_config" in options)
-    return Accelerator(cpu=True, **options)
+    return Accelerator(cpu=device() == "cpu", **options)
 
 
 def reset(pose_as_gpus):
@@ -18,7 +20,7 @@ def reset(pose_as_gpus):
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()
     os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
-    state = PartialState(cpu=True)
+    state = PartialState(cpu=device() == "cpu")
     if pose_as_gpus:
         state.distributed_type = DistributedType.MULTI_GPU
 

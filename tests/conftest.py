@@ -2,6 +2,7 @@ from importlib.metadata import version
 from importlib.util import find_spec
 
 import pytest
+import te_stand_in
 import torch
 from packaging.version import Version
 from ranks import Ranks
@@ -65,6 +66,29 @@ def four(tmp_path_factory):
 def three(tmp_path_factory):
     yield (ranks := Ranks(3, tmp_path_factory.mktemp("ranks")))
     ranks.stop()
+
+
+def _te_ranks(device, tmp_path_factory, size):
+    """Ranks of their own, because other packages change their ways once Transformer Engine can be imported."""
+    yield (ranks := Ranks(size, tmp_path_factory.mktemp("ranks"), device, setup=te_stand_in.install))
+    ranks.stop()
+
+
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def te_device(request):
+    if not te_stand_in.IS_PRESENT or (request.param == "cuda") != te_stand_in.IS_COMPILED:
+        pytest.skip(f"no {'compiled ' * (request.param == 'cuda')}Transformer Engine")
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def te_two(te_device, tmp_path_factory):
+    yield from _te_ranks(te_device, tmp_path_factory, 2)
+
+
+@pytest.fixture(scope="module")
+def te_four(te_device, tmp_path_factory):
+    yield from _te_ranks(te_device, tmp_path_factory, 4)
 
 
 @pytest.fixture(scope="module", params=[(1, "cuda:nccl,cpu:gloo"), (2, "gloo")], ids=["nccl", "two-gloo"])

@@ -38,8 +38,8 @@ def values(parameter):
 
 
 class Ranks:
-    def __init__(self, size, folder, device="cpu", backend="gloo"):
-        self.size, self.folder, self.setting, self.workers, self.starts = size, folder, (device, backend), [], 0
+    def __init__(self, size, folder, device="cpu", backend="gloo", setup=None):
+        self.size, self.folder, self.setting, self.workers, self.starts = size, folder, (device, backend, setup), [], 0
 
     def run(self, function, *args):
         """Calls a module-level function on every rank, and fails if one of them fails or hangs."""
@@ -80,12 +80,14 @@ def _outcome(pipe):
         return "it crashed"
 
 
-def _serve(rank, size, store, pipe, device, backend):
+def _serve(rank, size, store, pipe, device, backend, setup):
     os.environ.update(RANKS_DEVICE=device, RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
     os.environ["LOCAL_RANK"] = str(rank if device == "cpu" else 0)
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     dist.init_process_group(backend, store, datetime.timedelta(seconds=60), size, rank)
+    if setup:
+        setup()
     while True:
         function, args = pipe.recv()
         try:

@@ -63,3 +63,12 @@ def together(mesh: DeviceMesh | None, step: Callable[[], _Value]) -> _Value:
         if failure is not None:
             raise Error(f"On rank {rank}: {failure}")
     return result
+
+
+def group_of(mesh: DeviceMesh) -> Any:
+    """One process group for all of a mesh's working dimensions. Only its own ranks take part in making it."""
+    ranks = sorted(gather_objects(mesh, None))
+    if len(ranks) == dist.get_world_size():
+        return dist.group.WORLD
+    dims = working_dimensions(mesh)
+    return mesh.get_group(dims[0]) if len(dims) == 1 else dist.new_group(ranks, use_local_synchronization=True)

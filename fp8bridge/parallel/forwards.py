@@ -1,6 +1,7 @@
 """Wrapping the forward of one module object."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -15,4 +16,11 @@ def wrap(module: nn.Module, around: Callable[..., Any]) -> None:
     """Calls `around(module, forward, ...)`. Not a closure, which in a deep copy would run the original's weights."""
     forward = module.forward
     wrapper = vars(module)["forward"] = functools.partial(around, module, forward)
-    vars(wrapper)["__wrapped__"] = forward  # Trainer and generate read the signature
+    # It poses as a method: Accelerate binds `__func__` anew, and Trainer and generate read the signature.
+    function = functools.partial(_unbound, around, forward)
+    vars(function)["__signature__"] = inspect.signature(type(module).forward)
+    vars(wrapper).update(__wrapped__=forward, __func__=function)
+
+
+def _unbound(around: Callable[..., Any], forward: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return around(module, forward, *args, **kwargs)

@@ -85,10 +85,10 @@ def ranks(mesh: DeviceMesh) -> set[int]:
     return set(mesh.mesh.flatten().tolist())
 
 
-def root(mesh: Any) -> Any:
-    """The mesh that this one was sliced from."""
-    if hasattr(mesh, "_get_root_mesh"):
-        return mesh._get_root_mesh()
+def can_combine(first: Any, second: Any) -> bool:
+    """Whether FSDP can shard over one mesh what is tensor parallel over the other."""
+    if hasattr(first, "_flatten_rank_map"):
+        return bool(first._flatten_rank_map == second._flatten_rank_map)
     from torch.distributed.device_mesh import _mesh_resources
 
-    return _mesh_resources.get_root_mesh(mesh)
+    return bool(_mesh_resources.get_root_mesh(first) == _mesh_resources.get_root_mesh(second))

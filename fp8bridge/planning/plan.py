@@ -11,7 +11,7 @@ from torch import nn
 
 from fp8bridge import adapters, patches
 from fp8bridge.adapters.protocol import DEFAULT_RECIPES, Job, Scheme
-from fp8bridge.errors import Error, Fp8Warning
+from fp8bridge.errors import Error, Fp8Warning, NothingToConvertError
 from fp8bridge.kernels.formats import BLOCK_WIDTH, block_count
 from fp8bridge.parallel import collectives, dtensors, fsdp, fsdp_state, meshes
 from fp8bridge.planning import marks, selection, sharding, survey
@@ -149,7 +149,7 @@ def _check_something_converts(plan: Plan) -> None:
     listed = "; ".join(f"{reason} ({count})" for reason, count in reasons.most_common(5))
     if not plan.in_fp8:
         cause = f"every weight is skipped: {listed}" if reasons else "the model has no weight matrix"
-        raise Error(
+        raise NothingToConvertError(
             f"Nothing to convert: {cause}. FP8 applies to nn.Linear, its subclasses and GPT-2's Conv1D; "
             "include= overrides the default skips."
         )
@@ -193,7 +193,7 @@ def _check_kernels(plan: Plan, request: Request) -> None:
 
 
 def _check_blocks(plan: Plan) -> None:
-    for owner in plan.in_fp8 if plan.scheme.recipe == "blockwise" else ():
+    for owner in plan.in_fp8 if plan.scheme.recipe == "blockwise" and plan.scheme.backend != "te" else ():
         site = plan.sharding.site(owner)
         if site.tp_dim is not None and block_count(site.shape[site.tp_dim], plan.sharding.tp_size(owner)) % BLOCK_WIDTH:
             plan.warnings.append(

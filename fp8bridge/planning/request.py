@@ -34,8 +34,6 @@ class Request:
 
     def check(self) -> None:
         backends = ", ".join(map(repr, ("auto", *adapters.NAMES)))
-        if self.backend == "te":
-            raise Error(f"backend={self.backend!r} is not in this release of fp8bridge. Choose from {backends}.")
         if self.backend not in ("auto", *adapters.NAMES):
             raise Error(f"Unknown backend {self.backend!r}. Choose from {backends}.")
         if self.mode not in tuple(DEFAULT_RECIPES):

@@ -94,7 +94,7 @@ def _check_adoption(model: nn.Module, present: Any, roles: meshes.Roles, request
         raise Error(f"The model is tensor parallel over {present}, and cannot move to {roles.tp}. Pass that mesh.")
     if adds_fsdp:
         overlap = len(roles.data_parallel_ranks & meshes.ranks(present)) > 1
-        if overlap or meshes.root(present) != meshes.root(roles.mesh):
+        if overlap or not meshes.can_combine(present, roles.mesh):
             raise Error(
                 f"The model is tensor parallel over {present}, which is not a dimension of the mesh that FSDP would "
                 "use. Make one mesh with both dimensions, and shard the model over its mesh['tp']."

@@ -1,7 +1,7 @@
 """The search for a mask needs the whole weight, and meets a shard."""
 
 import contextlib
-import weakref
+import importlib
 from typing import Any
 
 from fp8bridge.parallel import dtensors, fsdp_state
@@ -15,22 +15,19 @@ def _has_defect() -> bool:
 
 
 def _edits() -> list[Edit]:
+    from torch.distributed._composable_state import _module_state_mapping
     from torch.distributed.fsdp import FullyShardedDataParallel
 
     from fp8bridge.adapters.modelopt import masks
 
     magnitude, searcher = masks.upstream("magnitude"), masks.upstream("searcher").BaseSparseSearcher
-    sparsification = masks.upstream("sparsification")
+    callers = {masks.upstream("sparsification"), importlib.import_module("modelopt.torch.sparsity.sparsification")}
     upstream_mask, upstream_search = magnitude.MagnitudeSearcher._compute_mask, searcher.run_search
-    upstream_mode = sparsification.apply_mode
-    wrappers: Any = weakref.WeakKeyDictionary()
+    upstream_mode = masks.upstream("sparsification").apply_mode
 
     def apply_mode(model: Any, *args: Any, **kwargs: Any) -> Any:
         fsdp_state.reshard(model)
-        if isinstance(model, FullyShardedDataParallel):  # the search is given only the module inside
-            wrappers[model.module] = weakref.ref(model)
-            model = model.module
-        return upstream_mode(model, *args, **kwargs)
+        return upstream_mode(model.module if isinstance(model, FullyShardedDataParallel) else model, *args, **kwargs)
 
     def compute_mask(self: Any, module: Any) -> Any:
         if not dtensors.is_sharded(module.weight):
@@ -41,7 +38,9 @@ def _edits() -> list[Edit]:
         )
 
     def search(self: Any) -> None:
-        root = wrappers[self.model]() if self.model in wrappers else self.model
+        # The search is given only the module inside FSDP1's root, and torch keeps a list of its wrappers.
+        wrappers = (each for each in _module_state_mapping if isinstance(each, FullyShardedDataParallel))
+        root = next((each for each in wrappers if each._modules.get("_fsdp_wrapped_module") is self.model), self.model)
         is_flat = any(isinstance(module, FullyShardedDataParallel) for module in root.modules())
         with FullyShardedDataParallel.summon_full_params(root) if is_flat else contextlib.nullcontext():
             upstream_search(self)
@@ -49,7 +48,7 @@ def _edits() -> list[Edit]:
                 masks.zero_pruned(module)  # or they would still count towards a quantizer's amax
 
     return [
-        Edit(sparsification, "apply_mode", apply_mode),
+        *(Edit(caller, "apply_mode", apply_mode) for caller in callers),
         Edit(magnitude.MagnitudeSearcher, "_compute_mask", compute_mask),
         Edit(searcher, "run_search", search),
     ]

@@ -6,9 +6,11 @@ the defect; if not, the patch has stayed off and the scenario still passes.
 
 import copy
 import importlib
+import os
 from importlib.util import find_spec
 from unittest import mock
 
+import accelerate_scenarios  # noqa: F401  they register themselves
 import accelerated
 import modelopt_scenarios
 import pytest
@@ -144,9 +146,7 @@ def loading_from_rank_0():
 
 @cures("torch-fsdp-fp8-gather", "floats", ranks="two")
 def gathering_training_weights():
-    enabled = set(patches._wanted)
     model, whole = (fp8bridge.prepare(mlp(32, 33, 32)) for _ in range(2))
-    patches.disable(patches._wanted - enabled)  # prepare switches it on
     assert error(shard(model)(data(7, 32)), whole(data(7, 32))) < 1e-5
     assert fp8bridge.report(model).layers[0].gathered == "fp8", "floats"
 
@@ -269,7 +269,10 @@ def check(name):
     patches.disable([name, "torchao-training-ops"] if name == "torchao-double-cast" else [name])
     try:
         if was_on:
-            with pytest.raises((Exception, pytest.fail.Exception), match=failure):
+            with (
+                pytest.raises((Exception, pytest.fail.Exception), match=failure),
+                mock.patch.dict(os.environ, FP8BRIDGE_DISABLE=name),  # or prepare would switch it on again
+            ):
                 scenario()
         else:
             scenario()
@@ -280,7 +283,15 @@ def check(name):
 WITHOUT_FSDP2 = ("torch-ddp-broadcast", "torch-fsdp1-stored", *modelopt_scenarios.WITHOUT_FSDP2)
 
 
-@pytest.mark.parametrize("name", patches.REGISTRY)
+NEED_TE = [name for name, (_, _, ranks, _) in SCENARIOS.items() if ranks in ("te_two", "te_four")]
+
+
+@pytest.mark.parametrize("name", NEED_TE)
+def test_a_patch_for_transformer_engine_is_on_exactly_where_it_cures_a_failure(name, te_two, te_four):
+    {"te_two": te_two, "te_four": te_four}[SCENARIOS[name][2]].run(check, name)
+
+
+@pytest.mark.parametrize("name", [name for name in patches.REGISTRY if name not in NEED_TE])
 def test_a_patch_is_on_exactly_where_it_cures_a_failure(name, request):
     _, _, ranks, needs = SCENARIOS[name]
     if ranks and name not in WITHOUT_FSDP2 and needs_cpu_fsdp.args[0]:

@@ -1,0 +1,1 @@
+"""Transformer Engine: its `Linear` on local shards, inside its autocast."""

@@ -1,0 +1,119 @@
+"""Layers that multiply through Transformer Engine, and a root that enters its autocast."""
+
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fp8bridge import kernels
+from fp8bridge.adapters.protocol import Adapter, Job, Scheme, Site
+from fp8bridge.adapters.te import package, passes, recipes
+from fp8bridge.adapters.te.engine import Engine
+from fp8bridge.errors import Error
+from fp8bridge.kernels.formats import ALIGNMENT
+from fp8bridge.layers import classes
+from fp8bridge.parallel import collectives, forwards
+from fp8bridge.scaled.activations import as_tokens, shaped_like
+from fp8bridge.scaled.splits import Split
+
+_LAYERS = "_fp8bridge_te_layers"
+# Not attributes: neither can be copied or pickled with its layer.
+_engines: "weakref.WeakKeyDictionary[nn.Module, Engine]" = weakref.WeakKeyDictionary()
+_groups: "weakref.WeakKeyDictionary[nn.Module, Any]" = weakref.WeakKeyDictionary()
+
+
+class TeLayer(classes.Fp8Layer):
+    te_scheme: Scheme
+
+    def local_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, split: Split | None) -> Tensor:
+        if _checked_obstacle(self.te_scheme, x.device) or x.shape[-1] != weight.shape[1]:
+            return super().local_linear(x, weight, bias, None)  # it too scales each shard by itself
+        out = shaped_like(self._multiply(as_tokens(x), weight), x)
+        return out if bias is None else out + bias.to(out.dtype)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _multiply(self, tokens: Tensor, weight: Tensor) -> Tensor:
+        return _engine(self).multiply(tokens, weight, recipes.theirs(self.te_scheme), _groups.get(self))
+
+
+def _engine(layer: nn.Module) -> Engine:
+    if layer not in _engines:
+        _engines[layer] = Engine()
+    return _engines[layer]
+
+
+def _checked_obstacle(scheme: Scheme, device: torch.device) -> str | None:
+    obstacle = package.obstacle(device.type, scheme.recipe == "blockwise")
+    if obstacle and scheme.recipe not in recipes.PORTABLE:
+        raise Error(
+            f"{obstacle}, and {type(scheme.config).__name__} runs on no others. "
+            "Move the model to a GPU with FP8, or use recipe='tensorwise' or 'blockwise'."
+        )
+    return obstacle
+
+
+def _in_autocast(model: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    layers = getattr(model, _LAYERS)
+    scheme = layers[0].te_scheme
+    if passes.in_backward() or not _has_kernels(scheme):
+        return forward(*args, **kwargs)
+    with passes.begin(recipes.theirs(scheme), _groups.get(layers[0]), is_root=True):
+        if package.state().is_fp8_enabled() and package.state().get_fp8_recipe().delayed():
+            for layer in layers:  # even an expert that this rank will not use
+                _engine(layer).enlist()
+        return forward(*args, **kwargs)
+
+
+def _has_kernels(scheme: Scheme) -> bool:
+    """On some device of this machine."""
+    return any(package.obstacle(kind, scheme.recipe == "blockwise") is None for kind in ("cuda", "cpu"))
+
+
+class TeAdapter(Adapter):
+    def resolve(self, mode: str, recipe: object) -> Scheme:
+        return recipes.resolve(mode, recipe)
+
+    def carried(self, module: nn.Module) -> Scheme | None:
+        return module.te_scheme if isinstance(module, TeLayer) else None
+
+    def misfit(self, scheme: Scheme, site: Site, tp_size: int) -> str | None:
+        multiples = [ALIGNMENT * (tp_size if dim == site.tp_dim else 1) for dim in range(2)]
+        if any(size % multiple for size, multiple in zip(site.shape, multiples, strict=True)):
+            return f"Transformer Engine needs widths in multiples of {ALIGNMENT}{' on each rank' * (tp_size > 1)}"
+        return None
+
+    def obstacle(self, scheme: Scheme, site: Site) -> str | None:
+        if _has_kernels(scheme) and (site.device.type == "meta" or scheme.recipe not in recipes.PORTABLE):
+            return None  # the model may have yet to be moved
+        return _checked_obstacle(scheme, site.device)
+
+    def kernel(self, scheme: Scheme, site: Site) -> str:
+        obstacle = package.obstacle(site.device.type, scheme.recipe == "blockwise")
+        if obstacle and scheme.recipe in recipes.PORTABLE:
+            return f"{kernels.describe(site.device, recipes.ours(scheme).output.a)}, as a fallback: {obstacle}"
+        return "Transformer Engine"
+
+    def scales(self, module: Any) -> str:
+        return "delayed" if module.te_scheme.recipe == "delayed" else "dynamic"
+
+    def convert(self, module: nn.Module, scheme: Scheme) -> None:
+        classes.convert(module, TeLayer, recipes.ours(scheme))
+        vars(module).update(te_scheme=scheme, gathered_cast=None)  # it casts the weight itself
+
+    def finish(self, job: Job, splits: Mapping[nn.Module, Split]) -> None:
+        layers: list[Any] = list((job.present | job.new).values())
+        if job.mesh is not None and layers[0].te_scheme.recipe not in recipes.PORTABLE:
+            _groups.update(dict.fromkeys(layers, collectives.group_of(job.mesh)))
+        if _LAYERS not in vars(job.model):
+            forwards.wrap(job.model, _in_autocast)
+        vars(job.model)[_LAYERS] = layers
+
+    def hidden_state(self, module: Any) -> dict[str, Tensor]:
+        if module.te_scheme.recipe != "delayed":
+            return {}
+        return _engine(module).history(module.te_scheme.config, _groups.get(module))
+
+
+ADAPTER = TeAdapter()

@@ -1,0 +1,103 @@
+"""A hidden `te.Linear` without weights of its own, which is lent a layer's local shard for each call."""
+
+import collections
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fp8bridge.adapters.te import package, passes
+from fp8bridge.kernels.formats import ALIGNMENT, round_up
+
+_REMEMBERED = 256  # forwards that may wait for their backward, as a pipeline's microbatches do
+_HISTORY = [(side, name) for side in ("scaling_fwd", "scaling_bwd") for name in ("scale", "amax_history")]
+
+
+class _Call(NamedTuple):
+    during: passes.Pass
+    autocast: tuple[bool, Any, Any]
+    scale: Tensor | None  # of delayed scaling, as it was then
+
+
+class Engine:
+    def __init__(self) -> None:
+        self.linear = package.module().Linear(ALIGNMENT, ALIGNMENT, bias=False, device="meta")
+        self.calls: collections.deque[_Call] = collections.deque(maxlen=_REMEMBERED)
+
+    def multiply(self, x: Tensor, weight: Tensor, recipe: Any, group: Any) -> Tensor:
+        if passes.in_backward() and self.calls:
+            return self._recompute(x, weight)
+        with passes.begin(recipe, group, is_root=False) as during:
+            state = package.state()
+            autocast = (state.is_fp8_enabled(), state.get_fp8_recipe(), state.get_fp8_group())
+            is_delayed = autocast[0] and autocast[1].delayed()
+            if is_delayed:
+                self.enlist()
+            self.calls.append(_Call(during, autocast, self._forward_state().scale.clone() if is_delayed else None))
+            out = self._run(x, weight)
+        if is_delayed and during.updates_gradient_history and out.requires_grad:
+            out.register_hook(passes.update_after_backward)
+        return out
+
+    def enlist(self) -> None:
+        """Enters this layer among those whose amaxes are reduced, which must be the same on all ranks."""
+        self.linear.init_fp8_metadata()
+        package.state().add_fp8_tensors_to_global_buffer(self.linear.fp8_meta)
+
+    def history(self, recipe: Any, group: Any) -> dict[str, Tensor]:
+        """The tensors of delayed scaling themselves, to be read or written."""
+        if not self.linear.fp8_meta_tensors_initialized:
+            with passes.replay(True, recipe, group):
+                self.linear.init_fp8_metadata()
+        return {f"{side}.{name}": getattr(self.linear.fp8_meta[side], name) for side, name in _HISTORY}
+
+    def _recompute(self, x: Tensor, weight: Tensor) -> Tensor:
+        node = torch._C._current_autograd_node()
+        number = -1 if node is None else node._sequence_nr()
+        call = next((each for each in reversed(self.calls) if each.during.first_node <= number), self.calls[-1])
+        if call.scale is not None and call.during.updates_gradient_history:
+            passes.update_after_backward()
+        with passes.replay(*call.autocast), self._with_scale(call.scale):
+            return self._run(x, weight)
+
+    @contextlib.contextmanager
+    def _with_scale(self, scale: Tensor | None) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if scale is not None:
+                for tensor in (self._forward_state().scale, self._forward_state().amax_history):
+                    stack.callback(tensor.copy_, tensor.clone())
+                self._forward_state().scale.copy_(scale)
+            yield
+
+    def _forward_state(self) -> Any:
+        return self.linear.fp8_meta["scaling_fwd"]
+
+    def _run(self, x: Tensor, weight: Tensor) -> Tensor:
+        # Each of the three sizes is an inner dimension in some matmul. Zeros change no scale.
+        shape, lent, linear = (x.shape[0], weight.shape[0]), _aligned(weight), self.linear
+        own, linear._parameters["weight"] = linear._parameters["weight"], lent
+        vars(linear).update(out_features=lent.shape[0], in_features=lent.shape[1])
+        try:
+            out: Tensor = _Plain.apply(linear(_aligned(_Plain.apply(x))))  # type: ignore[no-untyped-call]
+        finally:
+            linear._parameters["weight"] = own
+        return out if out.shape == shape else out[: shape[0], : shape[1]].contiguous()
+
+
+def _aligned(matrix: Tensor) -> Tensor:
+    rows, columns = (round_up(max(size, 1), ALIGNMENT) - size for size in matrix.shape)
+    return nn.functional.pad(matrix, (0, columns, 0, rows)) if rows or columns else matrix.contiguous()
+
+
+class _Plain(torch.autograd.Function):
+    """The kernels read by address, so the result of a collective must have arrived, in both directions."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Any) -> Any:
+        return (x.trigger_wait() if hasattr(x, "trigger_wait") else x).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Any) -> Any:
+        return grad.trigger_wait() if hasattr(grad, "trigger_wait") else grad

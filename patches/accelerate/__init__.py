@@ -1,0 +1,1 @@
+"""Patches for Accelerate. They import it only when they are applied."""

@@ -1,0 +1,48 @@
+"""Accelerate turns the parameters that tensor parallelism leaves whole into DTensors, with a class that
+transformers 5 no longer has. Older versions also leave the optimizer with the parameters that they replaced.
+"""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from fp8bridge.parallel import fsdp_state, replicas, tp
+from fp8bridge.patches.ledger import Edit, Patch
+
+
+def _has_defect() -> bool:
+    from accelerate import Accelerator
+
+    return hasattr(Accelerator, "_prepare_tp") and "ReplicateParallel" in Accelerator._prepare_tp.__code__.co_names
+
+
+def _edits() -> list[Edit]:
+    from accelerate import Accelerator
+
+    upstream = Accelerator._prepare_tp
+
+    def prepare_tp(accelerator: Any, *args: Any) -> Any:
+        models = [each for each in args if isinstance(each, nn.Module) and tp.present_mesh(each) is not None]
+        if not models:
+            return upstream(accelerator, *args)
+        for model in (model for model in models if not fsdp_state.records(model)):
+            before = dict(model.named_parameters())
+            replicas.replicate(model, tp.present_mesh(model), (), set())
+            successors = {before[name]: parameter for name, parameter in model.named_parameters()}
+            for optimizer in (each for each in args if isinstance(each, torch.optim.Optimizer)):
+                for group in optimizer.param_groups:
+                    group["params"] = [successors.get(each, each) for each in group["params"]]
+        return args
+
+    return [Edit(Accelerator, "_prepare_tp", prepare_tp)]
+
+
+PATCH = Patch(
+    name="accelerate-tp-replicas",
+    module="accelerate",
+    error="cannot import name 'ReplicateParallel' from 'transformers.integrations.tensor_parallel'",
+    report_url=None,
+    has_defect=_has_defect,
+    edits=_edits,
+)
