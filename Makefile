@@ -30,5 +30,5 @@ gpu:
 
 $(VENV)/installed: stacks.py pyproject.toml setup.py $(KERNEL_SOURCES)
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python stacks.py pinned -e ".[torchao,examples,dev]"
+	$(BIN)/python stacks.py pinned -e ".[torchao,export,examples,dev]"
 	touch $@

@@ -87,6 +87,11 @@ def te_two(te_device, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
+def te_three(te_device, tmp_path_factory):
+    yield from _te_ranks(te_device, tmp_path_factory, 3)
+
+
+@pytest.fixture(scope="module")
 def te_four(te_device, tmp_path_factory):
     yield from _te_ranks(te_device, tmp_path_factory, 4)
 

@@ -58,6 +58,10 @@ class ModeloptAdapter(Adapter):
         codes = unpack(weight).codes.view(torch.uint8)  # type: ignore[arg-type]
         return 1 - int(torch.count_nonzero(codes & 0x7F)) / max(codes.numel(), 1)
 
+    def fixed_amaxes(self, module: Any) -> dict[str, Tensor]:
+        found = {name: getattr(module, f"{name}_quantizer") for name in ("weight", "input")}
+        return {name: each._amax for name, each in found.items() if each.is_enabled and hasattr(each, "_amax")}
+
     def check(self, job: Job) -> None:
         scheme, given = job.scheme, job.calibration
         if job.sparsity not in (None, "2:4"):

@@ -1,11 +1,26 @@
 """torchao's recipes and tensor classes, on its kernels where they run and on ours elsewhere."""
 
+import importlib
+from typing import Any
+
 from torch import Tensor, nn
 
 from fp8bridge import kernels
 from fp8bridge.adapters.protocol import Adapter, Scheme, Site
-from fp8bridge.adapters.torchao import float8_tensor, inference, training
+from fp8bridge.adapters.torchao import weights
+from fp8bridge.errors import Error
+from fp8bridge.kernels.formats import PER_TENSOR
+from fp8bridge.parallel.dtensors import local_weight
 from fp8bridge.scaled.recipes import STORAGE
+from fp8bridge.scaled.wrappers import is_fp8, unpack
+
+try:
+    from fp8bridge.adapters.torchao import float8_tensor, inference, training
+
+    _TOO_OLD = None
+except ImportError as error:
+    importlib.import_module("torchao")
+    _TOO_OLD = str(error)
 
 
 class TorchaoAdapter(Adapter):
@@ -39,4 +54,31 @@ class TorchaoAdapter(Adapter):
         inference.mend_zero_blocks(weight)
 
 
-ADAPTER = TorchaoAdapter()
+class OldTorchaoAdapter(Adapter):
+    """It can read what a script has converted by itself, which is all that reports, checkpoints and exports need."""
+
+    def resolve(self, mode: str, recipe: object) -> Scheme:
+        raise Error(
+            f"backend='torchao' needs torchao 0.18 or later ({_TOO_OLD}). "
+            "Install fp8bridge with its extra, fp8bridge[torchao], or use backend='native'."
+        )
+
+    def check(self, job: Any) -> None:
+        self.resolve(job.scheme.mode, None)
+
+    def carried(self, module: Any) -> Scheme | None:
+        if hasattr(module, "linear_mm_config"):
+            by_row = "AXISWISE" in str(getattr(module.config.cast_config_weight, "scaling_granularity", ""))
+            return Scheme("torchao", "train", "rowwise" if by_row else "tensorwise")
+        weight: Any = local_weight(module)
+        if type(weight) not in weights.classes() or not is_fp8(weight):
+            return None
+        if not (hasattr(weight, "input_quant_func") or getattr(weight, "act_quant_kwargs", None)):
+            return Scheme("torchao", "inference", "weight_only")
+        return Scheme("torchao", "inference", "tensorwise" if unpack(weight).block == PER_TENSOR else "rowwise")
+
+    def kernel(self, scheme: Scheme, site: Site) -> str:
+        return "torchao"
+
+
+ADAPTER = TorchaoAdapter() if _TOO_OLD is None else OldTorchaoAdapter()

@@ -50,6 +50,11 @@ def gather_objects(mesh: DeviceMesh, value: _Value) -> dict[int, _Value]:
     return dict(sorted(values.items()))
 
 
+def everyones(mesh: DeviceMesh | None, value: _Value) -> dict[int, _Value]:
+    """`gather_objects`, for code that also runs without a mesh."""
+    return {0: value} if mesh is None else gather_objects(mesh, value)
+
+
 def together(mesh: DeviceMesh | None, step: Callable[[], _Value]) -> _Value:
     """Runs a step that makes no collective. If it raises on one rank, this raises on all."""
     if mesh is None:

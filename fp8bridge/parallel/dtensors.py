@@ -1,8 +1,10 @@
 """Looking inside DTensors, without importing them where nobody else has."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from fp8bridge.errors import Error
@@ -51,6 +53,15 @@ def box(tensor: Any) -> list[range]:
     return spans
 
 
+def grain(tensor: Any, dim: int) -> int:
+    """What the start of every shard along a dimension is a multiple of. Zero, if it is not split."""
+    size, steps = tensor.shape[dim], []
+    for mesh_dim in (mesh_dim for mesh_dim, cut in cuts(tensor) if cut == dim):
+        steps.append(block_count(size, tensor.device_mesh.size(mesh_dim)))
+        size = len(range(size)[steps[-1] * tensor.device_mesh.get_coordinate()[mesh_dim] :][: steps[-1]])
+    return math.gcd(*steps)
+
+
 def shard_like(values: Tensor, like: Any) -> Tensor:
     """This rank's part of `values`, laid out as `like` is. It makes no collective."""
     if not is_sharded(like):
@@ -71,6 +82,27 @@ def with_local(like: Any, local: Tensor) -> Tensor:
     spec = type(spec)(spec.mesh, spec.placements, spec.tensor_meta._replace(dtype=local.dtype))
     out: Tensor = type(like)(local, spec, requires_grad=False)
     return out
+
+
+def settled(tensor: Any) -> Tensor:
+    """With any pending sum made, which is a collective."""
+    from torch.distributed.tensor import Replicate
+
+    placements = [Replicate() if part.is_partial() else part for part in tensor.placements]
+    out: Tensor = tensor if placements == list(tensor.placements) else tensor.redistribute(placements=placements)
+    return out
+
+
+def empty_beside(like: Any, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """An optimizer's state for `like`: sharded along the dimensions that the two have in common."""
+    if not is_sharded(like) or len(shape) != like.dim():
+        return torch.empty(shape, dtype=dtype)
+    if tuple(shape) == like.shape:
+        return with_local(like, torch.empty_like(local_part(like), dtype=dtype))
+    from torch.distributed.tensor import Replicate, empty
+
+    kept = [p if hasattr(p, "dim") and shape[p.dim] == like.shape[p.dim] else Replicate() for p in like.placements]
+    return empty(shape, dtype=dtype, device_mesh=like.device_mesh, placements=kept)
 
 
 def through_whole(tensor: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:

@@ -23,6 +23,17 @@ def refine(matrix: Scaled, block: Block) -> Scaled:
     return Scaled(matrix.codes, scale, block)
 
 
+def coarsen(matrix: Scaled, block: Block) -> Scaled | None:
+    """The way back from `refine`. None if the scales differ within one of the larger blocks."""
+    if not all(math.gcd(new, old) == old for old, new in zip(matrix.block, block, strict=True)):
+        return refine(matrix, block) if can_refine(matrix, block) else None
+    down, across = (
+        new // old if new else size for old, new, size in zip(matrix.block, block, matrix.scale.shape, strict=True)
+    )
+    coarse = Scaled(matrix.codes, matrix.scale[::down, ::across].contiguous(), block)
+    return coarse if refine(coarse, matrix.block).scale.equal(matrix.scale) else None
+
+
 def can_refine(matrix: Scaled, block: Block) -> bool:
     return all(math.gcd(old, new) == new for old, new in zip(matrix.block, block, strict=True))
 

@@ -8,6 +8,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 import torch.distributed as dist
+from checkpoint_checks import SAVED_ON, resumes, saves
 from modelopt_scenarios import X, quantize, sparsify
 from ranks import mesh, values
 from scripts import needs_cpu_fsdp
@@ -201,6 +202,22 @@ def sparse_llama_matches(sizes, more):
 @pytest.mark.parametrize("sizes", [{"dp_shard": 2, "tp": 2}, {"dp_replicate": 2, "dp_shard": 2}], ids=str)
 def test_a_sparse_llama_on_a_2x2_mesh(four, sizes, more):
     four.run(sparse_llama_matches, sizes, more)
+
+
+@exact_gradients
+@pytest.mark.parametrize(
+    "more", [{"sparsity": "2:4"}, {"mode": "inference", "recipe": "tensorwise"}], ids=["sparse", "stored"]
+)
+def test_checkpoints_keep_amaxes_and_masks(three, four, more, tmp_path):
+    options = {"backend": "modelopt", "calibration": [tokens(4, 8)]} | more
+    four.run(saves, options, tmp_path)
+    resumes(options, tmp_path, None)
+    three.run(resumes, options, tmp_path, {"dp_shard": 3})
+    for sizes in ({"dp_shard": 4}, SAVED_ON):
+        four.run(resumes, options, tmp_path, sizes)
+    if "sparsity" in more:
+        with pytest.raises(fp8bridge.Error, match="differ in sparsity"):
+            fp8bridge.load(prepare(llama()), tmp_path / "run")
 
 
 def cut_groups():

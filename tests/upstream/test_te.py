@@ -10,6 +10,7 @@ import pytest
 import te_stand_in
 import torch
 import torch.distributed as dist
+from checkpoint_checks import resumes, saves
 from ranks import device, mesh, values
 from scripts import needs_cpu_fsdp
 from sharded_checks import SUMS_GRADIENTS, assert_llama_matches, llama_step, refused, replica
@@ -190,6 +191,31 @@ def amax_stays_within_the_mesh():
 
 def test_each_pipeline_stage_has_its_own_amax(te_four):
     te_four.run(amax_stays_within_the_mesh)
+
+
+def with_history():
+    return {"backend": "te", "recipe": delayed()}
+
+
+def resumes_alone(folder):
+    """Its list of delayed layers is global, and holds those of earlier tests."""
+    from fp8bridge.adapters.te import package
+
+    package.state().reset()
+    options = with_history()
+    options["recipe"].reduce_amax = False
+    resumes(options, folder, None)
+    package.state().reset()
+
+
+@pytest.mark.parametrize("te_device", ["cpu"], indirect=True)
+def test_delayed_history_is_saved_and_resumed(te_four, te_three, tmp_path):
+    te_four.run(saves, with_history, tmp_path)
+    for sizes in (SIZES, {"dp_shard": 4}):
+        te_four.run(resumes, with_history, tmp_path, sizes)
+    te_three.run(resumes, with_history, tmp_path, {"dp_shard": 3})
+    te_three.run(resumes_alone, tmp_path)
+    assert torch.load(tmp_path / "expected.pt")[0]["model.layers.0.mlp.up_projscaling_bwd.amax_history"].any()
 
 
 WITHOUT_KERNELS = """

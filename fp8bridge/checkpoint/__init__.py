@@ -1,0 +1,1 @@
+"""Checkpoints that resume on any mesh, and exports for serving engines."""

@@ -1,0 +1,168 @@
+"""`export`: one rank writes the whole model, a tensor at a time, as serving engines read it."""
+
+import contextlib
+import json
+import os
+import re
+import tempfile
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from fp8bridge import adapters, kernels
+from fp8bridge.checkpoint import files, manifest, serving_formats
+from fp8bridge.checkpoint.serving_formats import Served
+from fp8bridge.checkpoint.state import HIDDEN, State, listed
+from fp8bridge.errors import Error, Fp8Warning
+from fp8bridge.kernels.formats import E4M3, PER_TENSOR, Scaled
+from fp8bridge.layers.classes import is_conv1d
+from fp8bridge.parallel import collectives, dtensors
+from fp8bridge.scaled import blocks
+from fp8bridge.scaled.recipes import STORAGE
+from fp8bridge.scaled.wrappers import dequantized, is_fp8, unpack
+
+_INTERNAL = re.compile(rf"{re.escape(HIDDEN)}|quantizers?\.|\._weight_mask$")
+_WEIGHT_FILE = re.compile(r"model(-\d+(-of-\d+)?)?\.safetensors")
+
+
+def export(model: nn.Module, path: str | os.PathLike[str], format: str = "compressed-tensors") -> None:
+    """Writes FP8 weights and a `config.json` for transformers and vLLM. Every rank of the model's mesh must call it.
+
+    Args:
+        format: "compressed-tensors" holds every named recipe, and "fp8" holds "blockwise".
+    """
+    from rich.progress import track  # it is slow to import
+
+    state, folder = State(model), Path(path)
+    layers, configs = collectives.together(state.mesh, lambda: _plan(state, format))
+    is_leader = state.mesh is None or dist.get_rank() == min(collectives.gather_objects(state.mesh, None))
+    names = [name for name in state.tensors if not _INTERNAL.search(name) and not _is_tied_in_config(state, name)]
+    with contextlib.ExitStack() as stack, torch.no_grad():
+        draft = collectives.together(state.mesh, lambda: _make_draft(folder, stack) if is_leader else folder)
+        writer = files.Writer(draft, lambda index: f"model-{index + 1:05}.safetensors")
+        places: dict[str, str] = {}
+
+        def write(name: str, whole: Tensor) -> None:
+            layer = name.removesuffix(".weight")
+            tensors = _served(state, layer, layers[layer], whole, format) if layer in layers else {name: _floats(whole)}
+            places.update(dict.fromkeys(tensors, writer.add(tensors)))
+
+        for name in track(names, "Exporting", disable=not is_leader):
+            whole = _masked(state, name)
+            collectives.together(state.mesh, lambda: write(name, whole) if is_leader else None)  # noqa: B023
+        collectives.together(state.mesh, lambda: _publish(writer, places, configs, folder) if is_leader else None)
+
+
+def _plan(state: State, format: str) -> tuple[dict[str, Served], dict[str, Any]]:
+    if adapters_left := [name for name in state.tensors if ".lora_" in name]:
+        raise Error(f"The model has unmerged LoRA adapters ({listed(adapters_left)}). Merge them, or serve them apart.")
+    if empty := [name for name, each in state.tensors.items() if each.is_meta]:
+        raise Error(f"{listed(empty)} is on the meta device. Load the model's weights first.")
+    tied, layers = (
+        {name.removesuffix(".weight") for pair in state.ties.items() for name in pair if _is_table(state, pair)},
+        {},
+    )
+    for name, scheme in state.schemes.items():
+        if isinstance(state.modules[name], nn.Linear) and not is_conv1d(type(state.modules[name])) and name not in tied:
+            recipe = "tensorwise" if scheme.recipe == "delayed" else scheme.recipe.removesuffix("_with_gw_hp")
+            layers[name] = Served(recipe, "input" in adapters.load(scheme.backend).fixed_amaxes(state.modules[name]))
+    if not layers or "" in layers:
+        raise Error(
+            "Serving formats hold the FP8 nn.Linear layers inside a model, and this has none. Call prepare first."
+        )
+    if as_floats := state.schemes.keys() - layers.keys():
+        message = f"Serving formats hold only untied nn.Linear layers in FP8, so {listed(as_floats)} will be float."
+        warnings.warn(message, Fp8Warning, stacklevel=2)
+    ignored = [name for name, module in state.modules.items() if isinstance(module, nn.Linear) and name not in layers]
+    return layers, _configs(state, serving_formats.config(format, layers, ignored))
+
+
+def _is_table(state: State, names: tuple[str, ...]) -> bool:
+    return any(isinstance(state.modules.get(name.rpartition(".")[0]), nn.Embedding) for name in names)
+
+
+def _is_tied_in_config(state: State, name: str) -> bool:
+    """The loader ties those again. Any other tied tensor is written under each of its names."""
+    is_declared = getattr(getattr(state.model, "config", None), "tie_word_embeddings", False)
+    return bool(is_declared) and name in state.ties and _is_table(state, (state.ties[name],))
+
+
+def _configs(state: State, quantization: dict[str, Any]) -> dict[str, Any]:
+    own: Any = getattr(state.model, "config", None)
+    config = dict(own) if isinstance(own, Mapping) else {}  # as in diffusers
+    if hasattr(own, "to_json_string"):
+        made_at_run_time = ("torch.", "modelopt.", "abc")
+        cls = next(each for each in type(state.model).__mro__ if not each.__module__.startswith(made_at_run_time))
+        dtype = str(next(state.model.parameters()).dtype).removeprefix("torch.")
+        config = json.loads(own.to_json_string()) | {"architectures": [cls.__name__], "dtype": dtype}
+    for name in ("distributed_config", "torch_dtype"):
+        config.pop(name, None)
+    generation = getattr(state.model, "generation_config", None)
+    configs = {} if generation is None else {"generation_config.json": json.loads(generation.to_json_string())}
+    return configs | {"config.json": config | {"quantization_config": quantization}}
+
+
+def _masked(state: State, name: str) -> Tensor:
+    whole, mask = dtensors.whole(state.tensors[name]), state.tensors.get(name.removesuffix("weight") + "_weight_mask")
+    return whole if mask is None else whole * dtensors.whole(mask).to(whole.device)
+
+
+def _floats(whole: Tensor) -> Tensor:
+    return dequantized(whole) if is_fp8(whole) else whole
+
+
+def _served(state: State, layer: str, served: Served, whole: Tensor, format: str) -> dict[str, Tensor]:
+    """The codes are those that the model multiplies by, wherever the format can hold their scales."""
+    module, cast = state.modules[layer], STORAGE[served.recipe].weight
+    amaxes = adapters.load(state.schemes[layer].backend).fixed_amaxes(module)
+    matrix: Scaled | None = None
+    if is_fp8(whole):
+        matrix = blocks.coarsen(unpack(whole), cast.block) if unpack(whole).codes.dtype == E4M3 else None
+    elif "weight" in amaxes:
+        matrix = kernels.encode(whole, amaxes["weight"].to(whole.device, torch.float32).reshape(-1, 1), cast)
+    elif (trained := getattr(module, "fp8_recipe", None)) and trained.output.b and trained.output.b[:2] == cast[:2]:
+        cast = trained.output.b
+    codes, scale, block = matrix or kernels.quantize(_floats(whole), cast)
+    if not scale.isfinite().all():
+        raise Error(f"The weight of {layer} holds NaN or inf. Export a checkpoint from before the run diverged.")
+    tensors = {"weight": codes, serving_formats.SCALE_NAMES[format]: scale.reshape(1) if block == PER_TENSOR else scale}
+    if served.is_static:
+        tensors["input_scale"] = amaxes["input"].float().reshape(1).clamp(min=cast.least_amax) / torch.finfo(E4M3).max
+    return {f"{layer}.{key}": value for key, value in tensors.items()}
+
+
+def _make_draft(folder: Path, stack: contextlib.ExitStack) -> Path:
+    """An earlier export stays whole until this one is written."""
+    config = folder / "config.json"
+    is_export = config.is_file() and "quantization_config" in manifest.read_json(config)
+    if not is_export and any(_WEIGHT_FILE.fullmatch(path.name) for path in folder.glob("model*")):
+        raise Error(f"{folder} holds a float model, which the export would replace. Choose another folder.")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        draft = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=folder, prefix=".exporting-")))
+        draft.chmod(folder.stat().st_mode)
+    except OSError as error:
+        raise Error(f"Cannot export to {folder}: {error}. Choose a folder that can be written to.") from error
+    return draft
+
+
+def _publish(writer: files.Writer, places: dict[str, Any], configs: dict[str, Any], folder: Path) -> None:
+    writer.flush()
+    final = {name: name.replace(".", f"-of-{len(writer.sizes):05}.") for name in writer.sizes}
+    index = {
+        "metadata": {"total_size": writer.total_bytes},
+        "weight_map": {key: final[file] for key, file in places.items()},
+    }
+    for name, content in ({"model.safetensors.index.json": index} | configs).items():
+        (writer.folder / name).write_text(json.dumps(content, indent=2), encoding="utf-8")
+        final[name] = name
+    for name, target in final.items():
+        (writer.folder / name).replace(folder / target)
+    for path in folder.iterdir():
+        if _WEIGHT_FILE.fullmatch(path.name) and path.name not in final.values():
+            path.unlink()  # of an earlier export

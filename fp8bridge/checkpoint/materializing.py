@@ -1,0 +1,69 @@
+"""Giving memory to a model that was built on the meta device, one rank's share of it."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fp8bridge.checkpoint.state import State
+from fp8bridge.errors import Error
+from fp8bridge.parallel import dtensors, fsdp_state
+
+
+def computed_buffers(state: State) -> dict[tuple[nn.Module, str], Tensor]:
+    """Buffers that no file holds, such as rotary frequencies. It leaves the model as it is."""
+    found: dict[tuple[nn.Module, str], Tensor] = {}
+    for path, module in state.modules.items():
+        buffers = {name: module._buffers.get(name) for name in module._non_persistent_buffers_set}
+        if names := [name for name, buffer in buffers.items() if buffer is not None and buffer.is_meta]:
+            values = _initialized(state, module, names)
+            if values is None:
+                raise Error(
+                    f"{path}.{names[0]} is computed when the model is built, and on the meta device it has no values. "
+                    "Build the model under accelerate.init_empty_weights(), which leaves buffers on the CPU."
+                )
+            found |= {(module, name): value for name, value in values.items()}
+    return found
+
+
+def materialize(state: State, buffers: dict[tuple[nn.Module, str], Tensor]) -> None:
+    """Parameters stay the same objects, and so keep their ties, and their places in FSDP and in an optimizer."""
+    default = torch.get_default_device()
+    device = state.mesh.device_type if state.mesh is not None else "cpu" if default.type == "meta" else default
+    records = fsdp_state.records(state.model)
+    for module in state.model.modules():
+        for name, parameter in module._parameters.items():
+            if parameter is not None and parameter.is_meta:
+                record = records.get((module, name))
+                local = torch.empty_like(
+                    dtensors.local_part(parameter), device="cpu" if record and record.offload_to_cpu else device
+                )
+                fresh = nn.Parameter(dtensors.with_local(parameter, local.detach()), parameter.requires_grad)
+                torch.utils.swap_tensors(parameter, fresh)
+        for name, buffer in module._buffers.items():
+            if buffer is not None and buffer.is_meta:
+                module._buffers[name] = torch.empty_like(buffer, device=device)
+                if (module, name) in buffers:
+                    module._buffers[name].copy_(buffers[module, name])  # type: ignore[union-attr]
+    state.refresh()
+
+
+def _initialized(state: State, module: Any, names: list[str]) -> dict[str, Tensor] | None:
+    """By transformers' own initialiser, on a copy. It has worked if it gives the same from zeros as from ones."""
+    initialisers = [each._init_weights for each in state.modules.values() if hasattr(each, "_init_weights")]
+    for initialise in initialisers:
+        attempts = [copy.copy(module), copy.copy(module)]
+        for start, attempt in enumerate(attempts):
+            attempt._parameters = {
+                name: None if p is None else nn.Parameter(torch.empty(p.shape, device="meta"))
+                for name, p in module._parameters.items()
+            }
+            attempt._buffers = module._buffers | {
+                n: torch.full_like(module._buffers[n], start, device="cpu") for n in names
+            }
+            with torch.device("cpu"):
+                initialise(attempt)
+        if all(attempts[0]._buffers[name].equal(attempts[1]._buffers[name]) for name in names):
+            return {name: attempts[0]._buffers[name] for name in names}
+    return None
