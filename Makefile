@@ -28,7 +28,7 @@ gpu:
 	$(PYTHON) -m pytest -m gpu $(PYTEST_ARGS)
 	PYTHONPATH=.:$$PYTHONPATH $(PYTHON) benchmarks/run.py
 
-$(VENV)/installed: stacks.py pyproject.toml setup.py $(KERNEL_SOURCES)
+$(VENV)/installed: stacks.py fp8bridge/tested_versions.py pyproject.toml setup.py $(KERNEL_SOURCES)
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python stacks.py pinned -e ".[torchao,export,examples,dev]"
+	$(BIN)/python stacks.py pinned -e ".[torchao,export,plot,examples,dev]"
 	touch $@

@@ -104,6 +104,10 @@ class Adapter(ABC):
         """Those of a layer's "weight" and "input" that calibration has fixed."""
         return {}
 
+    def clipping(self, module: nn.Module) -> dict[str, Tensor]:
+        """The magnitudes above which a layer's "weight" and "input" saturate. A dynamic scale has none."""
+        return self.fixed_amaxes(module)
+
     @abstractmethod
     def kernel(self, scheme: Scheme, site: Site) -> str: ...
 

@@ -36,8 +36,9 @@ def start(parser):
         parser.error(f"start this with torchrun: see examples/{parser.prog} --help")
     if args.steps < 1 or args.batch < 1 or args.length < 2:
         parser.error("--steps and --batch must be at least 1, and --length at least 2")
-    if getattr(args, "output", None) and args.output.is_file():
-        parser.error(f"--output must be a folder, and {args.output} is a file")
+    for option in ("output", "checkpoint", "export"):  # now, and not when the training is over
+        if (folder := getattr(args, option, None)) and folder.is_file():
+            parser.error(f"--{option} must be a folder, and {folder} is a file")
     try:
         text = args.text.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:

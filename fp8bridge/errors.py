@@ -1,5 +1,11 @@
 """The exception and the warning that the library raises."""
 
+import os
+import sys
+import warnings
+
+import torch.distributed as dist
+
 
 class Error(Exception):
     """A refusal. The message names the cause and the remedy."""
@@ -11,3 +17,13 @@ class Fp8Warning(UserWarning):
 
 class NothingToConvertError(Error):
     """The model has no layer that could run in FP8."""
+
+
+def warn(message: str) -> None:
+    """On rank 0 alone, and pointing at the first caller outside fp8bridge and torch."""
+    has_group = dist.is_available() and dist.is_initialized()
+    if (dist.get_rank() == 0) if has_group else os.environ.get("RANK", "0") == "0":
+        frame, level = sys._getframe(), 1
+        while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("fp8bridge", "torch"):
+            frame, level = frame.f_back, level + 1
+        warnings.warn(message, Fp8Warning, stacklevel=level)

@@ -1,34 +1,24 @@
 """A report as text, with repeated blocks folded."""
 
 import collections
-import io
 import re
 
-from rich import box
-from rich.console import Console
 from rich.table import Table
 
+from fp8bridge import tables
 from fp8bridge.reporting import Layer, Report
 
 
 def render(report: Report) -> str:
-    console = Console(file=io.StringIO(), width=200, color_system=None, markup=False, highlight=False)
-    with console.capture() as captured:
-        console.print(f"{len(report.layers)} layers in FP8, {report.share:.1%} of the weights")
-        groups = collections.defaultdict(list)
-        for layer in report.layers:
-            scales = "" if layer.recipe == "weight_only" else f", {layer.scales} scales"
-            pruned = "" if layer.sparsity is None else f", {layer.sparsity:.0%} sparse"
-            groups[f"{layer.backend}, {layer.mode}, {layer.recipe}{scales}{pruned}; kernel: {layer.kernel}"].append(
-                layer
-            )
-        for title, layers in groups.items():
-            console.print(f"\n{title}")
-            console.print(_converted_table(layers))
-        if report.skipped:
-            console.print()
-            console.print(_skipped_table(report.skipped))
-    return "\n".join(line.rstrip() for line in captured.get().splitlines())
+    parts: list[str | Table] = [f"{len(report.layers)} layers in FP8, {report.share:.1%} of the weights"]
+    groups = collections.defaultdict(list)
+    for layer in report.layers:
+        scales = "" if layer.recipe == "weight_only" else f", {layer.scales} scales"
+        pruned = "" if layer.sparsity is None else f", {layer.sparsity:.0%} sparse"
+        groups[f"{layer.backend}, {layer.mode}, {layer.recipe}{scales}{pruned}; kernel: {layer.kernel}"].append(layer)
+    for title, layers in groups.items():
+        parts += ["", title, _converted_table(layers)]
+    return tables.text(*parts, *(["", _skipped_table(report.skipped)] if report.skipped else []))
 
 
 def _folded(names: list[str]) -> str:
@@ -39,12 +29,11 @@ def _without_indices(name: str) -> str:
     return re.sub(r"(?<![^.])\d+(?![^.])", "*", name)
 
 
-def _table(*headers: str) -> Table:
-    return Table(*headers, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, safe_box=True)
-
-
 def _converted_table(layers: list[Layer]) -> Table:
-    table, groups = _table("converted", "count", "shape", "placement", "MB on this rank"), collections.defaultdict(list)
+    table, groups = (
+        tables.table("converted", "count", "shape", "placement", "MB on this rank"),
+        collections.defaultdict(list),
+    )
     for layer in layers:
         placement = f"{layer.placement}; gathered as {layer.gathered}" if layer.gathered else layer.placement
         groups[_without_indices(layer.name), layer.shape, placement].append(layer)
@@ -55,7 +44,7 @@ def _converted_table(layers: list[Layer]) -> Table:
 
 
 def _skipped_table(skipped: dict[str, str]) -> Table:
-    table, groups = _table("skipped", "count", "reason"), collections.defaultdict(list)
+    table, groups = tables.table("skipped", "count", "reason"), collections.defaultdict(list)
     for name, reason in skipped.items():
         groups[_without_indices(name), reason].append(name)
     for (_, reason), names in groups.items():

@@ -6,15 +6,16 @@ function, so a name that a script has already taken with `from x import y` gets 
 
 import functools
 import gc
+import importlib
 import os
-import warnings
 import weakref
 from collections.abc import Iterable
+from importlib.util import find_spec
 from typing import Any
 
 import wrapt
 
-from fp8bridge.errors import Error, Fp8Warning
+from fp8bridge.errors import Error, warn
 from fp8bridge.patches import ddp_broadcast, fsdp1_stored, fsdp_gather, ledger, modelopt, peft_lora, transformers_mesh
 from fp8bridge.patches.accelerate import efficient_loading, te_autocast, te_conversion, tp_replicas
 from fp8bridge.patches.ledger import Patch
@@ -45,6 +46,7 @@ REGISTRY = {each.name: each for each in _ALL}
 BEFORE_MODELOPT = (modelopt.jit_script.PATCH.name,)  # without it, the import fails
 
 _wanted: set[str] = set()
+_misfits: dict[str, str] = {}
 _needs: "weakref.WeakSet[Need]" = weakref.WeakSet()
 
 
@@ -55,7 +57,7 @@ def patch() -> None:
     """
     if unknown := sorted(_disabled() - REGISTRY.keys()):
         message = f"FP8BRIDGE_DISABLE names no patch {unknown[0]!r}. Choose from {', '.join(REGISTRY)}."
-        warnings.warn(message, Fp8Warning, stacklevel=2)
+        warn(message)
     enable(REGISTRY)
 
 
@@ -116,6 +118,26 @@ class Need:
         return Need, (self.names,)
 
 
+def state_of(chosen: Patch) -> tuple[str, str | None]:
+    """Imports the patch's package, and says what `patch` has done there, and why if it could not."""
+    if find_spec(chosen.package) is None:
+        return "package absent", None
+    if chosen.name in _disabled():
+        return "disabled", None
+    if failure := import_failure(chosen.module) or _misfits.get(chosen.name):
+        return "cannot apply", failure
+    return "active" if ledger.is_on(chosen) else "not needed", None
+
+
+@functools.cache
+def import_failure(module: str) -> str | None:
+    try:
+        importlib.import_module(module)
+    except Exception as error:
+        return f"import {module} raises {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+    return None
+
+
 def _disabled() -> set[str]:
     return set(os.environ.get("FP8BRIDGE_DISABLE", "").replace(",", " ").split())
 
@@ -124,7 +146,9 @@ def _apply(chosen: Patch, imported: object) -> None:
     if chosen.name not in _wanted:
         return
     try:
+        _misfits.pop(chosen.name, None)
         ledger.apply(chosen)
     except Exception as error:  # this runs inside the user's import, which an unknown version must not break
+        _misfits[chosen.name] = repr(error)
         message = f"Patch {chosen.name} does not fit the installed {chosen.package}, and stays off: {error!r}"
-        warnings.warn(message, Fp8Warning, stacklevel=2)
+        warn(message)

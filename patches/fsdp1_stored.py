@@ -1,12 +1,11 @@
 """FSDP1 copies all weights into one flat float parameter. It has no way to shard scales, so FP8 weights stay whole."""
 
 import functools
-import warnings
 from typing import Any
 
 from torch import nn
 
-from fp8bridge.errors import Fp8Warning
+from fp8bridge.errors import warn
 from fp8bridge.patches.ledger import Edit, Patch
 from fp8bridge.scaled.gathering import raw_parts
 from fp8bridge.scaled.wrappers import is_fp8
@@ -29,11 +28,9 @@ def _edits() -> list[Edit]:
 
     @functools.cache
     def warn_once() -> None:
-        warnings.warn(
+        warn(
             "FSDP1 cannot shard weights that are stored in FP8, so each rank keeps them whole. "
-            "FSDP2 can: call fp8bridge.prepare(model, mesh=...) in place of FullyShardedDataParallel.",
-            Fp8Warning,
-            stacklevel=2,
+            "FSDP2 can: call fp8bridge.prepare(model, mesh=...) in place of FullyShardedDataParallel."
         )
 
     def with_stored(module: nn.Module, *args: Any, **kwargs: Any) -> Any:

@@ -1,5 +1,6 @@
 """Patch records, and the one ledger of what they replaced."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -23,6 +24,11 @@ class Patch:
     @property
     def package(self) -> str:
         return self.module.partition(".")[0]
+
+    @property
+    def cause(self) -> str:
+        """The first paragraph of its file."""
+        return " ".join((sys.modules[self.edits.__module__].__doc__ or "").split("\n\n")[0].split())
 
 
 _ABSENT = object()

@@ -6,6 +6,7 @@ import te_stand_in
 import torch
 from packaging.version import Version
 from ranks import Ranks
+from support import SMOLLM, llama
 
 import stacks
 
@@ -101,3 +102,13 @@ def one_card(request, tmp_path_factory):
     size, backend = request.param
     yield (ranks := Ranks(size, tmp_path_factory.mktemp("ranks"), "cuda", backend))
     ranks.stop()
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    from transformers import AutoTokenizer
+
+    folder, tokenizer = tmp_path_factory.mktemp("model"), AutoTokenizer.from_pretrained(SMOLLM)
+    tokenizer.save_pretrained(folder)
+    llama(vocab_size=len(tokenizer)).save_pretrained(folder)
+    return folder

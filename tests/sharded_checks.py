@@ -3,6 +3,8 @@
 import contextlib
 import copy
 import math
+import re
+import warnings
 from unittest import mock
 
 import pytest
@@ -97,6 +99,15 @@ def assert_each_parameter_trains(model, optimizer, step):
     before = [values(each.detach()).clone() for each in trainable]
     step()
     assert all(not torch.equal(values(each.detach()), old) for each, old in zip(trainable, before, strict=True))
+
+
+@contextlib.contextmanager
+def warns_once(message):
+    """On rank 0, and on no other."""
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        yield
+    assert sum(bool(re.search(message, str(each.message))) for each in seen) == (dist.get_rank() == 0)
 
 
 def refused(message, model, over, **options):

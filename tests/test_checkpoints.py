@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 from checkpoint_checks import assert_identical, resumes, saves, snapshot
 from ranks import mesh, values
+from sharded_checks import warns_once
 from support import EVERY, STORED, TRAINED, data, error, label, llama, mlp, tokens
 
 import fp8bridge
@@ -87,7 +88,7 @@ def under_wrappers(folder):
     assert len(json.loads((folder / "fp8bridge.json").read_text())["tensors"]["0.weight"]["pieces"]) == 1
     assert fp8bridge.load(model, folder) == dist.get_rank()
     other = fp8bridge.prepare(mlp(16, 16, seed=1))
-    with pytest.warns(UserWarning, match="extra of its own"):
+    with warns_once("extra of its own"):
         assert fp8bridge.load(other, folder) == 0
     assert_identical(snapshot(other), snapshot(model.module))
     dist.barrier()

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import SMOLLM, llama
 
 ROOT = Path(__file__).parents[1]
 QUICKSTART = ROOT / "examples" / "quickstart.py"
@@ -24,16 +23,6 @@ def python(*args, cwd=ROOT, fails=False, **env):
 
 def figures(output, row):
     return [float(cell.replace(",", "")) for cell in re.findall(r"│ ([\d.,]+) ", re.search(f"{row}.*", output)[0])]
-
-
-@pytest.fixture(scope="module")
-def tiny_model(tmp_path_factory):
-    from transformers import AutoTokenizer
-
-    folder, tokenizer = tmp_path_factory.mktemp("model"), AutoTokenizer.from_pretrained(SMOLLM)
-    tokenizer.save_pretrained(folder)
-    llama(vocab_size=len(tokenizer)).save_pretrained(folder)
-    return folder
 
 
 @pytest.fixture
@@ -73,39 +62,6 @@ def test_the_quickstart_names_what_is_wrong(tiny_model, tmp_path):
     (tmp_path / "utf16.txt").write_text("some words", encoding="utf-16")
     assert "as UTF-8 text" in python(QUICKSTART, tiny_model, "--text", tmp_path / "utf16.txt", fails=True)
     assert "Choose from 'weight_only'" in python(QUICKSTART, tiny_model, "--recipe", "int8", fails=True)
-
-
-def on_ranks(count, example, *arguments):
-    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", count]
-    output = python(*launcher, ROOT / "examples" / example, *arguments, CUDA_VISIBLE_DEVICES="")
-    return output, [float(loss) for loss in re.findall(r"loss ([\d.]+)", output)]
-
-
-QUICKLY = ("--steps", 8, "--lr", 0.01, "--length", 32)
-
-
-def test_training_on_two_dimensions_lowers_the_loss(tiny_model):
-    output, losses = on_ranks(4, "train_2d.py", tiny_model, *QUICKLY, "--tp", 2)
-    assert len(losses) == 8 and losses[-1] < losses[0] - 1 and "over 2, Shard(dim=1) over 2; gathered as fp8" in output
-
-
-def test_lora_lowers_the_loss_and_saves_an_adapter(tiny_model, tmp_path):
-    from peft import PeftModel
-    from transformers import AutoModelForCausalLM
-
-    _, losses = on_ranks(2, "lora_fsdp.py", tiny_model, *QUICKLY, "--output", tmp_path)
-    tuned = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(tiny_model), tmp_path)
-    trained = [each.abs().sum() for name, each in tuned.named_parameters() if "lora_B" in name]
-    assert losses[-1] < losses[0] - 0.05 and len(trained) == 14 and all(trained)
-
-
-def test_fine_tuning_on_two_ranks_lowers_the_loss_and_saves(tiny_model, tmp_path):
-    from transformers import AutoModelForCausalLM
-
-    output, losses = on_ranks(2, "finetune_fsdp.py", tiny_model, *QUICKLY, "--output", tmp_path / "tuned")
-    assert len(losses) == 8 and losses[-1] < losses[0] - 1 and "Shard(dim=0) over 2" in output
-    before, after = (AutoModelForCausalLM.from_pretrained(folder) for folder in (tiny_model, tmp_path / "tuned"))
-    assert not any(torch.equal(*pair) for pair in zip(before.parameters(), after.parameters(), strict=True))
 
 
 def test_the_benchmark_prints_its_tables():

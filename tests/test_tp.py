@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from ranks import device, mesh, values
-from sharded_checks import assert_same_step, both, refused
+from sharded_checks import assert_same_step, both, refused, warns_once
 from support import EVERY, STORED, data, error, forward_backward, held_bytes, label, llama, mlp, with_lora
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -171,7 +171,7 @@ def refusals():
     split = fp8bridge.prepare(mlp(16, 16, 16), mesh=over, tp_plan=pair)
     refused("tp_plan would change 0", split, over, tp_plan={"0": "rowwise"})
     refused("not a dimension of the mesh that FSDP would use", split, mesh())
-    with pytest.warns(UserWarning, match="shards of 0 cut its blocks"):
+    with warns_once("shards of 0 cut its blocks"):
         fp8bridge.prepare(mlp(16, 16, 16), mesh=over, tp_plan=pair, recipe="blockwise")
 
 

@@ -9,7 +9,14 @@ import pytest
 import torch
 import torch.distributed as dist
 from ranks import device, mesh, values
-from sharded_checks import WHOLE_MODEL, assert_each_parameter_trains, assert_llama_matches, gathered_bytes, refused
+from sharded_checks import (
+    WHOLE_MODEL,
+    assert_each_parameter_trains,
+    assert_llama_matches,
+    gathered_bytes,
+    refused,
+    warns_once,
+)
 from support import EVERY, STORED, TRAINED, error, held_bytes, label, llama, tokens, with_lora
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision
 from torch.distributed.fsdp.wrap import size_based_auto_wrap_policy
@@ -82,10 +89,9 @@ def fsdp1_particulars():
     from fp8bridge import patches
 
     patches.disable(["torch-fsdp1-stored"])  # it warns once per process
-    with pytest.warns(UserWarning, match="FSDP1 cannot shard.*FSDP2 can") as warned:
+    with warns_once("FSDP1 cannot shard.*FSDP2 can"):
         for _ in range(2):
             fsdp1(fp8bridge.prepare(llama(), mode="inference"))
-    assert sum("FSDP1 cannot" in str(each.message) for each in warned) == 1
     refused("before FullyShardedDataParallel", fsdp1(llama()), None)
     for mode in ("train", "inference"):
         whole = fp8bridge.prepare(llama(tie_word_embeddings=False), mode=mode)

@@ -1,15 +1,15 @@
 """Finding each quantizer's amax, over the ranks of one mesh."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from modelopt.torch import quantization as mtq
 from modelopt.torch.quantization import model_calib
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
+from fp8bridge import batches
 from fp8bridge.adapters.modelopt import masks, quantizers
 from fp8bridge.errors import Error
 from fp8bridge.parallel import collectives, dtensors, fsdp_state
@@ -48,18 +48,15 @@ def run(model: nn.Module, calibration: Any, algorithm: Any, mesh: Any) -> None:
         if measured and not seen:
             raise Error("calibration is empty: it ran no quantized layer. Pass at least one batch to every rank.")
 
-    modes = {module: module.training for module in model.modules()}
     try:
-        with torch.no_grad():
+        with batches.evaluating(model):
             if algorithm == "max":
-                _by_maximum(model.eval(), lambda: collectives.together(mesh, lambda: checked(model)))
+                _by_maximum(model, lambda: collectives.together(mesh, lambda: checked(model)))
                 _share(fixed, mesh)
             else:
                 mtq.calibrate(model, algorithm, checked)
     finally:
         fsdp_state.reshard(model)
-        for module, mode in modes.items():
-            module.training = mode
 
 
 def _by_maximum(model: nn.Module, feed: Callable[[], None]) -> None:
@@ -88,25 +85,20 @@ def _share(fixed: dict[str, Any], mesh: Any) -> None:
             quantizer.amax = torch.stack(theirs).amax(0).to(device)
 
 
-def _feeder(batches: Any, lockstep: Any) -> Callable[[nn.Module], None]:
+def _feeder(source: Any, lockstep: Any) -> Callable[[nn.Module], None]:
     def feed(model: nn.Module) -> None:
-        device = next(model.parameters()).device if lockstep is None else torch.device(lockstep.device_type)
-        for batch in iter(batches) if lockstep is None else _in_lockstep(iter(batches), lockstep):
-            inputs = dict(batch) if isinstance(batch, Mapping) else batch
-            inputs = tree_map_only(Tensor, lambda each: each.to(device), inputs)
-            if isinstance(inputs, dict):
-                model(**inputs)
-            else:
-                model(*inputs if isinstance(inputs, (tuple, list)) else [inputs])
+        device = next(model.parameters()).device if lockstep is None else lockstep.device_type
+        for batch in source if lockstep is None else _in_lockstep(iter(source), lockstep):
+            batches.run(model, batch, device)
 
     return feed
 
 
-def _in_lockstep(batches: Iterator[Any], mesh: Any) -> Iterator[Any]:
+def _in_lockstep(source: Iterator[Any], mesh: Any) -> Iterator[Any]:
     """A sharded forward needs every rank. One that has run out repeats its last batch, which changes no maximum."""
     last = _END
     while True:
-        batch = collectives.together(mesh, lambda: next(batches, _END))
+        batch = collectives.together(mesh, lambda: next(source, _END))
         last = last if batch is _END else batch
         states = collectives.gather_objects(mesh, (batch is _END, last is _END)).values()
         if any(has_none for _, has_none in states):

@@ -12,7 +12,7 @@ from fp8bridge.adapters.protocol import Adapter, Job, Scheme, Site
 from fp8bridge.adapters.te import package, passes, recipes
 from fp8bridge.adapters.te.engine import Engine
 from fp8bridge.errors import Error
-from fp8bridge.kernels.formats import ALIGNMENT
+from fp8bridge.kernels.formats import ALIGNMENT, E4M3
 from fp8bridge.layers import classes
 from fp8bridge.parallel import collectives, forwards
 from fp8bridge.scaled.activations import as_tokens, shaped_like
@@ -109,6 +109,10 @@ class TeAdapter(Adapter):
         if _LAYERS not in vars(job.model):
             forwards.wrap(job.model, _in_autocast)
         vars(job.model)[_LAYERS] = layers
+
+    def clipping(self, module: Any) -> dict[str, Tensor]:
+        factors = self.hidden_state(module).get("scaling_fwd.scale")
+        return {} if factors is None else dict(zip(("input", "weight"), torch.finfo(E4M3).max / factors, strict=False))
 
     def hidden_state(self, module: Any) -> dict[str, Tensor]:
         if module.te_scheme.recipe != "delayed":

@@ -5,7 +5,6 @@ import json
 import os
 import re
 import tempfile
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,7 @@ from fp8bridge import adapters, kernels
 from fp8bridge.checkpoint import files, manifest, serving_formats
 from fp8bridge.checkpoint.serving_formats import Served
 from fp8bridge.checkpoint.state import HIDDEN, State, listed
-from fp8bridge.errors import Error, Fp8Warning
+from fp8bridge.errors import Error, warn
 from fp8bridge.kernels.formats import E4M3, PER_TENSOR, Scaled
 from fp8bridge.layers.classes import is_conv1d
 from fp8bridge.parallel import collectives, dtensors
@@ -77,7 +76,7 @@ def _plan(state: State, format: str) -> tuple[dict[str, Served], dict[str, Any]]
         )
     if as_floats := state.schemes.keys() - layers.keys():
         message = f"Serving formats hold only untied nn.Linear layers in FP8, so {listed(as_floats)} will be float."
-        warnings.warn(message, Fp8Warning, stacklevel=2)
+        warn(message)
     ignored = [name for name, module in state.modules.items() if isinstance(module, nn.Linear) and name not in layers]
     return layers, _configs(state, serving_formats.config(format, layers, ignored))
 

@@ -2,7 +2,6 @@
 
 import functools
 import os
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 
 from fp8bridge.checkpoint import files, float_folders, manifest, materializing, optimizers, pieces, trees
 from fp8bridge.checkpoint.state import State, listed, plain
-from fp8bridge.errors import Error, Fp8Warning
+from fp8bridge.errors import Error, warn
 from fp8bridge.kernels.formats import Scaled
 from fp8bridge.layers import storing
 from fp8bridge.parallel import collectives, dtensors
@@ -60,7 +59,7 @@ def _plan(state: State, folder: Path, optimizer: Any, ranks: list[int]) -> tuple
             message = (
                 f"Each of {len(extras)} ranks saved an extra of its own. On {len(ranks)}, all get the first rank's."
             )
-            warnings.warn(message, Fp8Warning, stacklevel=2)
+            warn(message)
         extra = trees.decode(
             extras[index if len(extras) == len(ranks) else 0], functools.partial(_tensor, folder, content)
         )

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -126,6 +126,17 @@ def split_of(weight: Any) -> Split | None:
             step = block_count(weight.shape[dim], mesh.size(mesh_dim))
             split = Split(dim, step * mesh.get_local_rank(mesh_dim), step, weight.shape[dim], Peers(mesh, mesh_dim))
     return split
+
+
+def whole_activation(x: Tensor, width: int, split: Split | None) -> Tensor:
+    """A layer's input or output with all `width` of its features, whether it comes as a DTensor or as a plain shard."""
+    if is_sharded(x) or split is None or x.shape[-1] == width:
+        return whole(x)
+    from torch.distributed.tensor import DTensor, Replicate, Shard
+
+    peers, full = cast(Peers, split.peers), torch.empty((*x.shape[:-1], width), device="meta")
+    placements = [Shard(x.dim() - 1) if dim == peers.dim else Replicate() for dim in range(peers.mesh.ndim)]
+    return whole(DTensor.from_local(x, peers.mesh, placements, shape=full.shape, stride=full.stride()))
 
 
 def is_interleaved(tensor: Any) -> bool:

@@ -2,7 +2,6 @@
 
 import collections
 import hashlib
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -11,7 +10,7 @@ from torch import nn
 
 from fp8bridge import adapters, patches
 from fp8bridge.adapters.protocol import DEFAULT_RECIPES, Job, Scheme
-from fp8bridge.errors import Error, Fp8Warning, NothingToConvertError
+from fp8bridge.errors import Error, NothingToConvertError, warn
 from fp8bridge.kernels.formats import BLOCK_WIDTH, block_count
 from fp8bridge.parallel import collectives, dtensors, fsdp, fsdp_state, meshes
 from fp8bridge.planning import marks, selection, sharding, survey
@@ -104,7 +103,7 @@ def _make(model: nn.Module, request: Request, mesh: object) -> Plan:
     plan.patches = patches.needed(plan.scheme.backend, plan.scheme.mode)
     # As part of the plan, because warnings may have been turned into errors, and on some ranks only.
     for message in plan.warnings:
-        warnings.warn(message, Fp8Warning, stacklevel=4 if mesh is None else 6)
+        warn(message)
     return plan
 
 

@@ -1,6 +1,5 @@
 """Writing into an FP8 tensor, which may be a slice that shares its scales with the rest of a larger one."""
 
-import warnings
 import weakref
 from typing import NamedTuple
 
@@ -9,7 +8,7 @@ from torch import Tensor, UntypedStorage
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fp8bridge import kernels
-from fp8bridge.errors import Fp8Warning
+from fp8bridge.errors import warn
 from fp8bridge.kernels.formats import Block, Scaled, element_scales
 from fp8bridge.scaled import blocks
 from fp8bridge.scaled.wrappers import WRAPPERS, dequantized, is_fp8, unpack
@@ -78,7 +77,7 @@ def update(target: Tensor, values: Tensor) -> None:
     if not before.is_meta:
         change = values.float() - before
         if ((dequantized(target, torch.float32) - before) * change).sum() < change.square().sum() / 2:
-            warnings.warn(_ERASED, Fp8Warning, stacklevel=1)
+            warn(_ERASED)
 
 
 _ERASED = (

@@ -3,13 +3,12 @@
 That is DTensors, ties, frozen flags, hooks, eval mode and a subclass's forward. `prepare` converts in place instead.
 """
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
-from fp8bridge.errors import Fp8Warning, NothingToConvertError
+from fp8bridge.errors import NothingToConvertError, warn
 from fp8bridge.patches.ledger import Edit, Patch
 
 hooks: dict[str, Callable[..., Any]] = {}  # `prepare` enters itself here, as imports run only the other way
@@ -31,7 +30,7 @@ def _edits() -> list[Edit]:
                     model, "te", recipe=_recipe(accelerator), include=lambda name, module: True
                 )  # as Accelerate does
             except NothingToConvertError as error:  # the model may be made of Transformer Engine's own layers
-                warnings.warn(str(error), Fp8Warning, stacklevel=3)
+                warn(str(error))
         return list(args)
 
     return [Edit(Accelerator, "_prepare_te", prepare_te)]

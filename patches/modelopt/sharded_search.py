@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import weakref
 from typing import Any
 
 from fp8bridge.parallel import dtensors, fsdp_state
@@ -15,7 +16,6 @@ def _has_defect() -> bool:
 
 
 def _edits() -> list[Edit]:
-    from torch.distributed._composable_state import _module_state_mapping
     from torch.distributed.fsdp import FullyShardedDataParallel
 
     from fp8bridge.adapters.modelopt import masks
@@ -24,10 +24,14 @@ def _edits() -> list[Edit]:
     callers = {masks.upstream("sparsification"), importlib.import_module("modelopt.torch.sparsity.sparsification")}
     upstream_mask, upstream_search = magnitude.MagnitudeSearcher._compute_mask, searcher.run_search
     upstream_mode = masks.upstream("sparsification").apply_mode
+    wrappers: Any = weakref.WeakKeyDictionary()
 
     def apply_mode(model: Any, *args: Any, **kwargs: Any) -> Any:
         fsdp_state.reshard(model)
-        return upstream_mode(model.module if isinstance(model, FullyShardedDataParallel) else model, *args, **kwargs)
+        if isinstance(model, FullyShardedDataParallel):  # the search is given only the module inside
+            wrappers[model.module] = weakref.ref(model)
+            model = model.module
+        return upstream_mode(model, *args, **kwargs)
 
     def compute_mask(self: Any, module: Any) -> Any:
         if not dtensors.is_sharded(module.weight):
@@ -38,9 +42,7 @@ def _edits() -> list[Edit]:
         )
 
     def search(self: Any) -> None:
-        # The search is given only the module inside FSDP1's root, and torch keeps a list of its wrappers.
-        wrappers = (each for each in _module_state_mapping if isinstance(each, FullyShardedDataParallel))
-        root = next((each for each in wrappers if each._modules.get("_fsdp_wrapped_module") is self.model), self.model)
+        root = wrappers[self.model]() if self.model in wrappers else self.model
         is_flat = any(isinstance(module, FullyShardedDataParallel) for module in root.modules())
         with FullyShardedDataParallel.summon_full_params(root) if is_flat else contextlib.nullcontext():
             upstream_search(self)

@@ -2,10 +2,9 @@
 
 import contextlib
 import functools
-import warnings
 from typing import Any
 
-from fp8bridge.errors import Fp8Warning
+from fp8bridge.errors import warn
 from fp8bridge.patches.ledger import Edit, Patch
 
 
@@ -26,9 +25,7 @@ def _edits() -> list[Edit]:
 
     @functools.cache
     def warn_once() -> None:
-        warnings.warn(
-            "torchao has no FP8 kernels for this device. The same recipe runs on fp8bridge's.", Fp8Warning, stacklevel=3
-        )
+        warn("torchao has no FP8 kernels for this device. The same recipe runs on fp8bridge's.")
 
     def passing(upstream: Any) -> Any:
         def check(*args: Any) -> Any:

@@ -87,6 +87,11 @@ def test_the_users_config_skips_and_adoption():
     assert torch.equal(pruned_first(X), prepare(mlp(32, 64, 32), calibration=[X], sparsity="2:4")(X))
 
 
+def test_compare_counts_what_a_calibrated_scale_clips():
+    layer = fp8bridge.compare(prepare(mlp(32, 32), calibration=[X]), mlp(32, 32), 2 * X).layers[0]
+    assert layer.input_saturated == (2 * X.abs() > X.abs().max()).float().mean() > 0 and layer.weight_saturated == 0
+
+
 def test_pruning_after_prepare():
     model = prepare(mlp(32, 64, 32))
     try:

@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import functools
+import importlib
 import io
 from importlib.util import find_spec
 from pathlib import Path
@@ -102,6 +103,7 @@ def assert_pruned(weight):
 
 def under_fsdp1(order, options):
     fp8bridge.patch()
+    importlib.import_module("modelopt.torch.sparsity")  # as a script does, before it wraps anything
     policy, x = functools.partial(size_based_auto_wrap_policy, min_num_params=3000), X.to(device())
     wrap = functools.partial(
         fsdp1, auto_wrap_policy=policy, device_id=torch.empty(0, device=device()).device, **options

@@ -1,0 +1,30 @@
+"""Running a model on one of the user's batches."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+
+def run(model: nn.Module, batch: Any, device: torch.device | str) -> Any:
+    """A dict gives keyword arguments, a tuple or list positional ones, and anything else is the one argument."""
+    inputs = tree_map_only(Tensor, lambda each: each.to(device), dict(batch) if isinstance(batch, Mapping) else batch)
+    if isinstance(inputs, dict):
+        return model(**inputs)
+    return model(*inputs if isinstance(inputs, (tuple, list)) else [inputs])
+
+
+@contextlib.contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Afterwards each module has its own mode again."""
+    modes = {module: module.training for module in model.modules()}
+    try:
+        model.eval()
+        with torch.no_grad():
+            yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode

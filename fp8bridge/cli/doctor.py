@@ -1,0 +1,98 @@
+"""`fp8bridge doctor`: what is installed, whether the kernels are right here, and what the patches do."""
+
+import contextlib
+import json
+import platform
+import sys
+import warnings
+from importlib import metadata
+from typing import Any
+
+import torch
+
+from fp8bridge import kernels, patches, tables
+from fp8bridge.cli import self_check
+from fp8bridge.scaled.recipes import STORAGE
+from fp8bridge.tested_versions import PACKAGES, STACKS
+
+_MODULES = {"nvidia-modelopt": "modelopt.torch.quantization", "transformer-engine": "transformer_engine.pytorch"}
+
+
+def main(as_json: bool) -> int:
+    with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings():  # some packages print as they are imported
+        warnings.simplefilter("ignore")
+        findings = examine()
+    print(json.dumps(findings, indent=2) if as_json else _text(findings))
+    return int(any(device["differences"] for device in findings["devices"]))
+
+
+def examine() -> dict[str, Any]:
+    patches.patch()
+    packages = [_package(name) for name in PACKAGES]
+    installed = [(index, each["version"].partition("+")[0]) for index, each in enumerate(packages) if each["version"]]
+    stacks = [name for name, versions in STACKS.items() if all(versions[index] == own for index, own in installed)]
+    return {
+        "fp8bridge": _version("fp8bridge"),
+        "python": platform.python_version(),
+        "packages": packages,
+        "stack": stacks[0] if stacks else None,
+        "devices": [_device(torch.device(kind)) for kind in ["cuda"] * torch.cuda.is_available() + ["cpu"]],
+        "patches": [
+            {
+                "name": each.name,
+                **dict(zip(("state", "problem"), patches.state_of(each), strict=True)),
+                "cures": each.error,
+            }
+            for each in patches.REGISTRY.values()
+        ],
+    }
+
+
+def _version(name: str) -> str | None:
+    return next((each.version for each in metadata.distributions(name=name)), None)
+
+
+def _package(name: str) -> dict[str, Any]:
+    version, tested = _version(name), {versions[PACKAGES.index(name)] for versions in STACKS.values()}
+    return {
+        "name": name,
+        "version": version,
+        "tested": version and version.partition("+")[0] in tested,
+        "problem": version and patches.import_failure(_MODULES.get(name, name)),
+    }
+
+
+def _device(device: torch.device) -> dict[str, Any]:
+    return {
+        "name": torch.cuda.get_device_name() if device.type == "cuda" else f"CPU ({platform.machine()})",
+        "kernels": kernels.describe(device, STORAGE["tensorwise"].activation),
+        "differences": self_check.differences(device),
+    }
+
+
+def _text(findings: dict[str, Any]) -> str:
+    packages, cures = tables.table("package", "version", "finding"), tables.table("patch", "state", "cures")
+    for each in findings["packages"]:
+        finding = each["problem"] or ("tested" if each["tested"] else "not in the test matrix")
+        packages.add_row(each["name"], each["version"] or "not installed", finding if each["version"] else "")
+    for each in findings["patches"]:
+        cures.add_row(each["name"], each["state"], each["cures"])
+    lines = [
+        f"Tested together as the stack {findings['stack']}."
+        if findings["stack"]
+        else "No tested stack has this combination.",
+        "",
+    ]
+    for device in findings["devices"]:
+        verdict = (
+            "THEY DIFFER FROM THE REFERENCE, so do not use them"
+            if device["differences"]
+            else "they match the reference"
+        )
+        lines += [
+            f"{device['name']}: kernels {device['kernels']}; {verdict}.",
+            *(f"  {each}" for each in device["differences"]),
+        ]
+    problems = {each["problem"]: None for each in findings["patches"] if each["problem"]}
+    title = f"fp8bridge {findings['fp8bridge'] or '(not installed)'}, Python {findings['python']}"
+    return tables.text(title, "", packages, "", *lines, "", cures, *(f"Cannot apply: {each}" for each in problems))

@@ -1,0 +1,15 @@
+"""`fp8bridge run`: this process becomes plain `python`, so arguments, `__main__` and the exit status are python's."""
+
+import os
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+
+def become(arguments: list[str]) -> NoReturn:
+    """The patches travel in the environment, and so reach every worker that the script starts."""
+    before_us = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv)]
+    flags = [flag for flag in before_us if flag != "-m"]
+    path = filter(None, [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")])
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(path), "FP8BRIDGE_RUN": sys.prefix}
+    os.execve(sys.executable, [sys.executable, *flags, *arguments], environment)

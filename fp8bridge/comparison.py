@@ -1,0 +1,78 @@
+"""The result of `compare`, as a table, a dict and a plot."""
+
+import dataclasses
+import glob
+import math
+import statistics
+from collections.abc import Mapping
+from typing import Any
+
+from fp8bridge.errors import Error
+
+# Two e4m3 operands give about 29 dB. Twice that noise is 3 dB less.
+_POOR_DB, _BELOW_MEDIAN_DB = 20, 3
+_ROWS = 20
+
+
+@dataclasses.dataclass(frozen=True)
+class LayerError:
+    name: str
+    snr_db: float
+    input_saturated: float  # these four are shares of all values
+    input_flushed: float
+    weight_saturated: float
+    weight_flushed: float
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Comparison:
+    layers: list[LayerError]  # worst first
+    not_run: list[str]
+    output_snr_db: float
+
+    @property
+    def skip(self) -> list[str]:
+        """The layers that stand out, as globs for `prepare`."""
+        typical = statistics.median([layer.snr_db for layer in self.layers] or [0])
+        return [
+            glob.escape(each.name) for each in self.layers if each.snr_db < max(_POOR_DB, typical - _BELOW_MEDIAN_DB)
+        ]
+
+    def to_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self) | {"skip": self.skip}
+
+    def plot(self) -> Any:
+        """A matplotlib figure of the worst layers."""
+        try:
+            from matplotlib.figure import Figure
+        except ImportError as error:
+            raise Error(f"plot() needs matplotlib ({error}). Install fp8bridge[plot].") from error
+
+        shown, poor = self.layers[: 2 * _ROWS], len(self.skip)
+        figure = Figure(figsize=(9, 1.2 + 0.22 * len(shown)), layout="constrained")
+        axes = figure.subplots()
+        colors = ["tab:red" if index < poor else "tab:blue" for index in range(len(shown))]
+        axes.barh([each.name for each in shown], [min(max(each.snr_db, 0), 99) for each in shown], color=colors)
+        title = f"The {len(shown)} worst of {len(self.layers)} layers{'; those to skip are red' * bool(poor)}"
+        axes.set(title=title, xlabel="signal to noise, dB (higher is better)", ylim=(len(shown) - 0.5, -0.5))
+        return figure
+
+    def __repr__(self) -> str:
+        from fp8bridge import tables  # rich is slow to import
+
+        table = tables.table("layer", "SNR, dB", "input saturated", "flushed", "weight saturated", "flushed")
+        for layer in self.layers[:_ROWS]:
+            table.add_row(
+                layer.name, f"{layer.snr_db:.1f}", *(f"{share:.2%}" for share in dataclasses.astuple(layer)[2:])
+            )
+        notes = [f"and {len(self.layers) - _ROWS} better layers"] * (len(self.layers) > _ROWS)
+        notes += [f"Layers that this batch did not call: {len(self.not_run)}"] * bool(self.not_run)
+        advice = f"skip={self.skip}" if self.skip else "No layer stands out."
+        return tables.text(f"The model's output: {self.output_snr_db:.1f} dB", "", table, *notes, "", advice)
+
+
+def decibels(sums: Mapping[str, float]) -> float:
+    signal, noise = sums.get("signal", 0), sums.get("noise", 0)
+    if noise == 0:
+        return math.inf
+    return 10 * math.log10(signal / noise) if 0 < signal / noise < math.inf else -math.inf
