@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 KERNEL_SOURCES := $(wildcard fp8bridge/kernels/csrc/*)
 
 .PHONY: demo test lint matrix bench gpu
@@ -9,7 +10,7 @@ demo: $(VENV)/installed
 	$(BIN)/python examples/quickstart.py
 
 test: $(VENV)/installed
-	$(BIN)/python -m pytest
+	$(PYTEST) -m "not upstream"
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
@@ -17,6 +18,7 @@ lint: $(VENV)/installed
 	$(BIN)/mypy
 
 matrix: $(VENV)/installed
+	$(PYTEST) --stack pinned tests/upstream
 	$(BIN)/nox $(NOX_ARGS)
 
 bench: $(VENV)/installed

@@ -25,14 +25,13 @@ def define(name):
     def stack(session):
         if session.venv_backend != "venv":
             session.conda_install(f"pytorch={STACKS[name][0]}=cpu*", channel="conda-forge")
-        session.run_install("python", "stacks.py", name, "numpy", "pytest", "-e", ".")
-        pytest = ("python", "-m", "pytest", "--stack", name, "-m", "not gpu")
+        session.run_install("python", "stacks.py", name, "numpy", "pytest", "pytest-xdist", "-e", ".")
+        pytest = ("python", "-m", "pytest", "--stack", name, "-m", "not gpu", "-n", "2", "--dist", "loadfile")
         session.run(*pytest, "tests/upstream", *session.posargs)
         if not session.posargs:
-            if not STACKS[name][0].startswith("2.5"):  # its FSDP2 needs a GPU
-                session.run(*pytest, "-k", "two_ranks and native-train", "tests/test_wire.py")
             session.run(*pytest, "-k", "native or cpu_kernels", *NATIVE_TESTS)
 
 
 for name in STACKS:
-    define(name)
+    if name != "pinned":  # `make matrix` runs that one in the development environment
+        define(name)

@@ -100,6 +100,10 @@ class Adapter(ABC):
         """What a checkpoint must hold of a layer beyond its `state_dict`. The tensors can be written to."""
         return {}
 
+    def variant(self, module: nn.Module) -> str | None:
+        """What a checkpoint must have in common with a layer, beyond its recipe's name."""
+        return None
+
     def fixed_amaxes(self, module: nn.Module) -> dict[str, Tensor]:
         """Those of a layer's "weight" and "input" that calibration has fixed."""
         return {}

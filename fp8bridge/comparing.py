@@ -89,7 +89,7 @@ def _measure(
     sums: Sums, scheme: Scheme, original: Any, split: Split | None, layer: Any, args: Any, kwargs: Any, out: Any
 ) -> None:
     weight = original.weight.t() if is_conv1d(type(original)) else original.weight
-    x, *rest = (*args, *kwargs.values())
+    x, *rest = list(args) + list(kwargs.values())
     x = dtensors.whole_activation(x, weight.shape[1], split)
     out = dtensors.whole_activation(out[0] if isinstance(out, tuple) else out, weight.shape[0], split)
     if not x.numel():
@@ -108,7 +108,7 @@ def _measure(
 
 def _energies(got: Tensor, want: Tensor) -> Sums:
     want = want.to(got.device).float()
-    return collections.Counter({"signal": float(want.square().sum()), "noise": float((got - want).square().sum())})  # type: ignore[dict-item]
+    return collections.Counter({"signal": float(want.square().sum()), "noise": float((got - want).square().sum())})
 
 
 def _losses(values: Tensor, cast: Cast, limit: Tensor | None) -> dict[str, int]:

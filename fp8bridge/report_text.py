@@ -18,7 +18,9 @@ def render(report: Report) -> str:
         groups[f"{layer.backend}, {layer.mode}, {layer.recipe}{scales}{pruned}; kernel: {layer.kernel}"].append(layer)
     for title, layers in groups.items():
         parts += ["", title, _converted_table(layers)]
-    return tables.text(*parts, *(["", _skipped_table(report.skipped)] if report.skipped else []))
+    if report.skipped:
+        parts += ["", _skipped_table(report.skipped)]
+    return tables.text(*parts)
 
 
 def _folded(names: list[str]) -> str:

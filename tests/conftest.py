@@ -17,7 +17,7 @@ collect_ignore = [] if find_spec("torchao") else ["upstream"]
 
 def pytest_addoption(parser):
     parser.addoption("--stack", choices=stacks.STACKS, help="fail unless this stack is installed and a test passes")
-    parser.addoption("--update-docs", action="store_true", help="rewrite this stack's part of docs/patches.md")
+    parser.addoption("--update-docs", action="store_true", help="rewrite the generated parts of the docs")
 
 
 def pytest_sessionstart(session):
@@ -33,7 +33,15 @@ def pytest_sessionfinish(session):
         session.exitstatus = session.exitstatus or pytest.ExitCode.NO_TESTS_COLLECTED
 
 
-def pytest_collection_modifyitems(items):
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    marked = [(item, mark) for item in items for mark in item.iter_markers("covers")]
+    config.covered = [
+        (mark.kwargs.get("options") or item.callspec.params["options"], mark.args) for item, mark in marked
+    ]
+    for item in items:
+        if item.path.parent.name == "upstream":
+            item.add_marker("upstream")
     if not torch.cuda.is_available():
         for item in items:
             if "gpu" in item.keywords:

@@ -279,3 +279,43 @@ def test_format_1_still_loads():
     assert fp8bridge.load(model, DATA / "format_1", optimizer=optimizers[0]) == {"step": 1, "loss": 0.5}
     got, wanted = snapshot(model, optimizers[0]), snapshot(want, optimizers[1])
     assert got.keys() == wanted.keys() and all(error(got[name], wanted[name]) < 1e-5 for name in wanted)
+
+
+def as_pipeline_stages(folder):
+    over, rank = mesh(pp=2, dp_shard=1), dist.get_rank()
+    for sliced in (over, over["dp_shard"]):
+        fp8bridge.save(source := fp8bridge.prepare(mlp(16, 16, seed=rank), mesh=sliced), folder)
+        fp8bridge.load(target := fp8bridge.prepare(mlp(16, 16, seed=9), mesh=sliced), folder)
+        assert_identical(snapshot(target), snapshot(source))
+    if rank == 0:
+        fp8bridge.save(fp8bridge.prepare(mlp(16, 16)), folder / "shared")
+    dist.barrier()
+    if rank == 1:
+        with pytest.raises(fp8bridge.Error, match="Other ranks have saved another model"):
+            fp8bridge.save(fp8bridge.prepare(mlp(16, 16, 16)), folder / "shared")
+
+
+def test_pipeline_stages_do_not_overwrite_each_other(two, tmp_path):
+    two.run(as_pipeline_stages, tmp_path)
+
+
+def test_a_lost_tie_is_refused(tmp_path):
+    fp8bridge.save(fp8bridge.prepare(llama()), tmp_path)
+    with pytest.raises(fp8bridge.Error, match="tie_weights"):
+        fp8bridge.load(fp8bridge.prepare(llama(tie_word_embeddings=False)), tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["mixtral", "gpt_neox"])
+def test_folders_whose_weights_transformers_renames_or_stacks(kind, tmp_path):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = AutoConfig.for_model(kind, vocab_size=128, num_hidden_layers=1, num_local_experts=11, **sizes)
+    (source := AutoModelForCausalLM.from_config(config)).save_pretrained(tmp_path)
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config)
+    fp8bridge.load(fp8bridge.prepare(model, mode="inference"), tmp_path)
+    assert torch.equal(model(tokens(2, 8)).logits, fp8bridge.prepare(source, mode="inference")(tokens(2, 8)).logits)
+    fp8bridge.export(model, tmp_path / "export")
+    ignored = json.loads((tmp_path / "export" / "config.json").read_text())["quantization_config"]["ignore"]
+    assert kind != "mixtral" or "model.layers.0.mlp.experts" in ignored

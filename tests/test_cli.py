@@ -15,7 +15,7 @@ from fp8bridge.cli import doctor
 COMMAND = Path(sys.executable).with_name("fp8bridge")
 WITHOUT_EXTRAS = """
 import sys
-sys.modules.update(dict.fromkeys(["torchao", "modelopt", "accelerate", "peft", "transformers", "diffusers", "matplotlib"]))
+sys.modules.update(dict.fromkeys(["torchao", "modelopt", "accelerate", "peft", "transformers", "matplotlib"]))
 import pytest, torch, fp8bridge
 from fp8bridge.cli import doctor
 for backend in ("torchao", "modelopt", "te"):

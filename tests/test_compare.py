@@ -15,6 +15,7 @@ import fp8bridge
 
 
 @pytest.mark.parametrize("options", EVERY, ids=label)
+@pytest.mark.covers("one process")
 def test_a_layers_figure_is_its_own_error(options):
     reference, x = mlp(64, 48, 32), data(9, 64)
     model = fp8bridge.prepare(copy.deepcopy(reference), **options)

@@ -107,10 +107,10 @@ def test_refusals_write_nothing(tmp_path):
 
     refuses("only 'blockwise'.*format='compressed-tensors'", fp8bridge.prepare(llama()), format="fp8")
     refuses("Unknown format 'gguf'", fp8bridge.prepare(llama()), format="gguf")
-    refuses("Call prepare first", llama())
+    refuses("call prepare first", llama())
     refuses("unmerged LoRA", fp8bridge.prepare(with_lora(llama()), mode="inference"))
     diverged = fp8bridge.prepare(llama())
     diverged.model.layers[1].mlp.up_proj.weight.data[0, 0] = float("nan")
     refuses("up_proj holds NaN", diverged)
     llama().save_pretrained(tmp_path)
-    refuses("holds a float model", fp8bridge.prepare(llama()))
+    refuses("holds another model", fp8bridge.prepare(llama()))

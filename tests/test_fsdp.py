@@ -32,6 +32,7 @@ def layers_match(options):
 
 
 @pytest.mark.parametrize("options", EVERY, ids=label)
+@pytest.mark.covers("FSDP2")
 def test_one_layer_matches_one_process(two, options):
     two.run(layers_match, options)
 

@@ -45,7 +45,6 @@ def test_a_llama_on_three_ranks(three, name):
 @pytest.mark.parametrize(
     "sizes",
     [
-        {"dp_replicate": 2, "dp_shard": 2},
         {"dp_shard": 2, "cp": 2, "tp": 1},
         {"dp_replicate": 2, "tp": 2},
         {"dp_replicate": 2, "dp_shard": 1, "tp": 2},
@@ -54,8 +53,14 @@ def test_a_llama_on_three_ranks(three, name):
     ids=str,
 )
 def test_a_llama_on_the_other_meshes(four, sizes):
-    for options in FEW:
+    for options in (TRAINED[2], STORED[5]):
         four.run(llama_matches, options, sizes, functools.partial(llama, tie_word_embeddings=False))
+
+
+@pytest.mark.covers("HSDP")
+@pytest.mark.parametrize("options", EVERY, ids=label)
+def test_a_llama_on_hsdp(four, options):
+    four.run(llama_matches, options, {"dp_replicate": 2, "dp_shard": 2})
 
 
 @pytest.mark.gpu

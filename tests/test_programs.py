@@ -1,4 +1,4 @@
-"""What users run: the installs, the examples, the benchmark and the README's code."""
+"""What users run: the installs, the quickstart and the benchmark."""
 
 import os
 import re
@@ -67,8 +67,3 @@ def test_the_quickstart_names_what_is_wrong(tiny_model, tmp_path):
 def test_the_benchmark_prints_its_tables():
     output = python(ROOT / "benchmarks" / "run.py", "--quick")
     assert output.count("|---") >= 5 and len(re.findall(r"\| \d+\.\d\dx", output)) > 20
-
-
-def test_the_readme_example():
-    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.DOTALL)[1]
-    assert "210 layers in FP8" in python("-c", example)

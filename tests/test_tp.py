@@ -39,6 +39,7 @@ def layers_match(options, sizes):
 
 
 @pytest.mark.parametrize("options", EVERY, ids=label)
+@pytest.mark.covers("TP", "TP + FSDP2")
 def test_one_layer_matches_one_process(two, three, four, options):
     two.run(layers_match, options, {"tp": 2})
     three.run(layers_match, options, {"tp": 3})

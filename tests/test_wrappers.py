@@ -74,6 +74,7 @@ def wrapped_matches(options, wrap):
 
 @pytest.mark.parametrize("wrap", WRAPS)
 @pytest.mark.parametrize("options", EVERY, ids=label)
+@pytest.mark.covers("DDP", "FSDP1")
 def test_ddp_and_fsdp1(two, options, wrap):
     two.run(wrapped_matches, options, wrap)
 

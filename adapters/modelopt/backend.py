@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from fp8bridge import kernels
 from fp8bridge.adapters.modelopt import calibration, masks, quantizers
 from fp8bridge.adapters.protocol import Adapter, Job, Scheme, Site, check_recipe
-from fp8bridge.errors import Error
+from fp8bridge.errors import Error, warn
 from fp8bridge.parallel import collectives, dtensors
 from fp8bridge.scaled.recipes import STORAGE
 from fp8bridge.scaled.splits import Split
@@ -58,6 +58,9 @@ class ModeloptAdapter(Adapter):
         codes = unpack(weight).codes.view(torch.uint8)  # type: ignore[arg-type]
         return 1 - int(torch.count_nonzero(codes & 0x7F)) / max(codes.numel(), 1)
 
+    def variant(self, module: nn.Module) -> str | None:
+        return "2:4 sparsity" if vars(module).get(_PRUNED) or masks.of(module) is not None else None
+
     def fixed_amaxes(self, module: Any) -> dict[str, Tensor]:
         found = {name: getattr(module, f"{name}_quantizer") for name in ("weight", "input")}
         return {name: each._amax for name, each in found.items() if each.is_enabled and hasattr(each, "_amax")}
@@ -84,14 +87,16 @@ class ModeloptAdapter(Adapter):
             and not any(hasattr(each, "_amax") for _, each in quantizers.enabled(job.model))
         ):
             raise Error("The model has dynamic scales already. To calibrate, prepare a fresh float copy.")
+        if given is not None and not job.new:
+            warn("The model is calibrated already, and keeps its scales. To calibrate again, prepare a float copy.")
         for name, module in (job.new | job.present).items():
             weight: Any = module._parameters["weight"]
             if hasattr(weight, "metadata"):
                 raise Error(
                     f"mtq.compress has packed {name}, which cannot be sharded. Use mode='inference' in its place."
                 )
-            if weight.is_meta and (given is not None or job.sparsity):
-                raise Error(f"{name} is on the meta device. Load its weights to calibrate or prune it.")
+            if weight.is_meta and given is not None:
+                raise Error(f"{name} is on the meta device. Load its weights to calibrate it.")
             if job.sparsity and is_fp8(dtensors.local_part(weight)) and not vars(module).get(_PRUNED) and _fits(module):
                 raise Error(f"{name} is stored in FP8 already, and cannot be pruned. Prepare a fresh float copy.")
             if name in job.input_shards and (masks.of(module) is not None or (job.sparsity and _fits(module))):
@@ -197,6 +202,8 @@ def _fits(module: Any) -> bool:
 
 
 def _mask(weight: Tensor) -> Tensor:
+    if weight.is_meta:  # a checkpoint will fill it
+        return torch.ones_like(weight, dtype=torch.bool)
     mask: Tensor = masks.upstream("magnitude").create_asp_mask(weight, "2:4 sparsity")
     return mask
 
@@ -214,7 +221,8 @@ def _choose_masks(model: nn.Module, names: list[str]) -> None:
     except AssertionError as error:
         raise Error(f"ModelOpt refuses to prune this model: {error}") from error
     for module in map(model.get_submodule, names):
-        module.set_mask(dtensors.through_whole(masks.raw_weight(module), _mask))  # type: ignore[operator]
+        if not masks.raw_weight(module).is_meta:
+            module.set_mask(dtensors.through_whole(masks.raw_weight(module), _mask))  # type: ignore[operator]
 
 
 ADAPTER = ModeloptAdapter()

@@ -51,6 +51,8 @@ def recipe_of(module: Any) -> str | None:
     weight, activation = (module._modules.get(name) for name in ("weight_quantizer", "input_quantizer"))
     if not isinstance(weight, TensorQuantizer) or weight.num_bits != E4M3:
         return None
+    if hasattr(activation, "_pre_quant_scale") or getattr(activation, "rotate_is_enabled", False):
+        return "custom"  # the weight is right only for an input that is transformed first
     by_row = weight.axis in (0, (0,)) and not weight.block_sizes
     if not activation.is_enabled:
         return "weight_only" if by_row else "custom"

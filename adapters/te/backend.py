@@ -11,13 +11,14 @@ from fp8bridge import kernels
 from fp8bridge.adapters.protocol import Adapter, Job, Scheme, Site
 from fp8bridge.adapters.te import package, passes, recipes
 from fp8bridge.adapters.te.engine import Engine
-from fp8bridge.errors import Error
+from fp8bridge.errors import Error, warn
 from fp8bridge.kernels.formats import ALIGNMENT, E4M3
 from fp8bridge.layers import classes
 from fp8bridge.parallel import collectives, forwards
 from fp8bridge.scaled.activations import as_tokens, shaped_like
 from fp8bridge.scaled.splits import Split
 
+_INHERITED = "_fp8bridge_te_history"
 _LAYERS = "_fp8bridge_te_layers"
 # Not attributes: neither can be copied or pickled with its layer.
 _engines: "weakref.WeakKeyDictionary[nn.Module, Engine]" = weakref.WeakKeyDictionary()
@@ -33,6 +34,17 @@ class TeLayer(classes.Fp8Layer):
         out = shaped_like(self._multiply(as_tokens(x), weight), x)
         return out if bias is None else out + bias.to(out.dtype)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy or a pickle takes the history along."""
+        history = ADAPTER.hidden_state(self) if self in _engines else vars(self).get(_INHERITED, {})
+        return super().__getstate__() | {_INHERITED: {key: each.clone() for key, each in history.items()}}  # type: ignore[no-untyped-call,no-any-return]
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+        pickled = state_dict.pop(f"{prefix}_extra_state", None)  # a te.Linear's, which is empty without delayed scaling
+        if pickled is not None and len(pickled):
+            warn("Transformer Engine's pickled amax history is not loaded. Delayed scaling starts a new one.")
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _multiply(self, tokens: Tensor, weight: Tensor) -> Tensor:
         return _engine(self).multiply(tokens, weight, recipes.theirs(self.te_scheme), _groups.get(self))
@@ -40,7 +52,10 @@ class TeLayer(classes.Fp8Layer):
 
 def _engine(layer: nn.Module) -> Engine:
     if layer not in _engines:
-        _engines[layer] = Engine()
+        with torch.inference_mode(False):
+            _engines[layer] = Engine()
+            for key, values in vars(layer).pop(_INHERITED, {}).items():
+                ADAPTER.hidden_state(layer)[key].copy_(values)
     return _engines[layer]
 
 
@@ -109,6 +124,10 @@ class TeAdapter(Adapter):
         if _LAYERS not in vars(job.model):
             forwards.wrap(job.model, _in_autocast)
         vars(job.model)[_LAYERS] = layers
+
+    def variant(self, module: Any) -> str | None:
+        scheme = module.te_scheme
+        return f"the {scheme.config.fp8_format.name} format" if scheme.recipe == "delayed" else None
 
     def clipping(self, module: Any) -> dict[str, Tensor]:
         factors = self.hidden_state(module).get("scaling_fwd.scale")

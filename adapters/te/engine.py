@@ -43,13 +43,14 @@ class Engine:
 
     def enlist(self) -> None:
         """Enters this layer among those whose amaxes are reduced, which must be the same on all ranks."""
-        self.linear.init_fp8_metadata()
-        package.state().add_fp8_tensors_to_global_buffer(self.linear.fp8_meta)
+        with torch.inference_mode(False):  # its tensors outlive a validation pass
+            self.linear.init_fp8_metadata()
+            package.state().add_fp8_tensors_to_global_buffer(self.linear.fp8_meta)
 
     def history(self, recipe: Any, group: Any) -> dict[str, Tensor]:
         """The tensors of delayed scaling themselves, to be read or written."""
         if not self.linear.fp8_meta_tensors_initialized:
-            with passes.replay(True, recipe, group):
+            with torch.inference_mode(False), passes.replay(True, recipe, group):
                 self.linear.init_fp8_metadata()
         return {f"{side}.{name}": getattr(self.linear.fp8_meta[side], name) for side, name in _HISTORY}
 

@@ -26,6 +26,7 @@ from fp8bridge.scaled.recipes import STORAGE
 from fp8bridge.scaled.wrappers import dequantized, is_fp8, unpack
 
 _INTERNAL = re.compile(rf"{re.escape(HIDDEN)}|quantizers?\.|\._weight_mask$")
+_INDEX = "model.safetensors.index.json"
 _WEIGHT_FILE = re.compile(r"model(-\d+(-of-\d+)?)?\.safetensors")
 
 
@@ -58,8 +59,10 @@ def export(model: nn.Module, path: str | os.PathLike[str], format: str = "compre
 
 
 def _plan(state: State, format: str) -> tuple[dict[str, Served], dict[str, Any]]:
-    if adapters_left := [name for name in state.tensors if ".lora_" in name]:
-        raise Error(f"The model has unmerged LoRA adapters ({listed(adapters_left)}). Merge them, or serve them apart.")
+    if adapters_left := [name for name in state.tensors if ".lora_" in name or ".base_layer." in name]:
+        raise Error(
+            f"The model has unmerged LoRA or other adapters ({listed(adapters_left)}). Merge them, or serve them apart."
+        )
     if empty := [name for name, each in state.tensors.items() if each.is_meta]:
         raise Error(f"{listed(empty)} is on the meta device. Load the model's weights first.")
     tied, layers = (
@@ -71,13 +74,27 @@ def _plan(state: State, format: str) -> tuple[dict[str, Served], dict[str, Any]]
             recipe = "tensorwise" if scheme.recipe == "delayed" else scheme.recipe.removesuffix("_with_gw_hp")
             layers[name] = Served(recipe, "input" in adapters.load(scheme.backend).fixed_amaxes(state.modules[name]))
     if not layers or "" in layers:
-        raise Error(
-            "Serving formats hold the FP8 nn.Linear layers inside a model, and this has none. Call prepare first."
+        cause = (
+            "they cannot hold GPT-2's Conv1D or a convolution. Use fp8bridge.save"
+            if state.schemes
+            else "call prepare first"
         )
+        raise Error(f"Serving formats hold the FP8 nn.Linear layers inside a model, and this has none: {cause}.")
+    if state.stage is not None:
+        raise Error("This is one stage of a pipeline. Load the whole model, and export that.")
+    if attention := [
+        name for name, each in state.modules.items() if name.endswith("_bmm_quantizer") and each.is_enabled
+    ]:
+        warn(f"An export leaves attention's inputs in float, and drops {listed(attention)}.")
     if as_floats := state.schemes.keys() - layers.keys():
         message = f"Serving formats hold only untied nn.Linear layers in FP8, so {listed(as_floats)} will be float."
         warn(message)
-    ignored = [name for name, module in state.modules.items() if isinstance(module, nn.Linear) and name not in layers]
+    owners = (
+        name.rpartition(".")[0] for name, each in state.tensors.items() if each.dim() > 1 and not _INTERNAL.search(name)
+    )
+    ignored = [
+        name for name in dict.fromkeys(owners) if name and name not in layers and not _is_table(state, (f"{name}.",))
+    ]
     return layers, _configs(state, serving_formats.config(format, layers, ignored))
 
 
@@ -137,10 +154,14 @@ def _served(state: State, layer: str, served: Served, whole: Tensor, format: str
 
 def _make_draft(folder: Path, stack: contextlib.ExitStack) -> Path:
     """An earlier export stays whole until this one is written."""
-    config = folder / "config.json"
-    is_export = config.is_file() and "quantization_config" in manifest.read_json(config)
-    if not is_export and any(_WEIGHT_FILE.fullmatch(path.name) for path in folder.glob("model*")):
-        raise Error(f"{folder} holds a float model, which the export would replace. Choose another folder.")
+    index = folder / _INDEX
+    is_ours = index.is_file() and "fp8bridge" in manifest.read_json(index).get("metadata", {})
+    if (
+        not is_ours
+        and (folder / "config.json").exists()
+        and any(each.suffix in (".safetensors", ".bin") for each in folder.iterdir())
+    ):
+        raise Error(f"{folder} holds another model, which the export would replace. Choose another folder.")
     try:
         folder.mkdir(parents=True, exist_ok=True)
         draft = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=folder, prefix=".exporting-")))
@@ -154,12 +175,13 @@ def _publish(writer: files.Writer, places: dict[str, Any], configs: dict[str, An
     writer.flush()
     final = {name: name.replace(".", f"-of-{len(writer.sizes):05}.") for name in writer.sizes}
     index = {
-        "metadata": {"total_size": writer.total_bytes},
+        "metadata": {"total_size": writer.total_bytes, "fp8bridge": manifest.versions().get("fp8bridge", "")},
         "weight_map": {key: final[file] for key, file in places.items()},
     }
-    for name, content in ({"model.safetensors.index.json": index} | configs).items():
+    for name, content in (configs | {_INDEX: index}).items():
         (writer.folder / name).write_text(json.dumps(content, indent=2), encoding="utf-8")
         final[name] = name
+    (folder / _INDEX).unlink(missing_ok=True)  # it comes back last, so that a mix of two exports cannot be loaded
     for name, target in final.items():
         (writer.folder / name).replace(folder / target)
     for path in folder.iterdir():

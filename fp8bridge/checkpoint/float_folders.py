@@ -4,54 +4,68 @@ import re
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from fp8bridge import adapters
-from fp8bridge.checkpoint import files, manifest
+from fp8bridge.checkpoint import conversions, files, manifest
 from fp8bridge.checkpoint.state import HIDDEN, State, listed
 from fp8bridge.errors import Error
 from fp8bridge.parallel import dtensors
 from fp8bridge.scaled.wrappers import is_fp8
 
-Sources = dict[str, tuple[Path, str]]  # for each of the model's tensors, its file and its key there
+Sources = tuple[list[conversions.Source], dict[str, Path]]  # and the file of each key
 
 
 def plan(state: State, path: Path) -> Sources:
     found = {key: (file, *about) for file in _weight_files(path) for key, about in files.contents(file).items()}
     if packed := [key for key, (_, dtype, _) in found.items() if dtype.startswith("F8")]:
         raise Error(f"{path} is quantized already ({listed(packed)}). Load the float model that it was made from.")
-    prefix, keys = getattr(state.model, "base_model_prefix", ""), {}
-    sources: Sources = {}
-    for key in found:  # a base model's file has no prefix, and a file with a head has one
-        names = (key, f"{prefix}.{key}", key.removeprefix(f"{prefix}."))
-        keys[key] = next((name for name in names if name in state.tensors), None)
-        if (name := keys[key]) is not None:
-            if found[key][2] != list(state.tensors[name].shape):
-                raise Error(
-                    f"{path} is another model's: {key} is {found[key][2]}, not {list(state.tensors[name].shape)}."
-                )
-            sources.setdefault(state.ties.get(name, name), (found[key][0], key))
-    missing = {name for name in state.tensors if name not in sources and name not in state.ties and HIDDEN not in name}
-    spare = [key for key, name in keys.items() if name is None and not _is_ignorable(state, key)]
-    if missing or spare:
-        cause = f"lacks {listed(missing)}" if missing else f"also has {listed(spare)}"
-        raise Error(
-            f"{path} is another model's, or names its weights in an older way: it {cause}. Use from_pretrained."
-        )
-    return sources
-
-
-def read(state: State, sources: Sources) -> None:
-    for name, (file, key) in sources.items():
-        target = state.tensors[name]
-        local = dtensors.local_part(target).detach()
-        if not is_fp8(local):
-            local.copy_(files.read(file, key, [slice(span.start, span.stop) for span in dtensors.box(target)]))
+    if any(name.endswith("_amax") for name in state.tensors) or any(
+        "2:4" in str(each["variant"]) for each in state.layers().values()
+    ):
+        raise Error("Calibration and sparsity depend on the weights. Load the float weights first, and then prepare.")
+    sources, filled, spare = [], set(), []
+    for source in conversions.sources(state.model, found, set(state.tensors)):
+        if source.name not in state.tensors:
+            spare += [] if _is_ignorable(state, source.name) else [source.name]
             continue
-        layers = (each.rpartition(".")[0] for each in (name, *(tied for tied, to in state.ties.items() if to == name)))
-        layer = next(each for each in layers if each in state.schemes)
-        stored = adapters.stored(
-            state.modules[layer], files.read(file, key).to(local.device, local.dtype), state.schemes[layer]
+        for name, each in source.tensors(state.model, lambda key: torch.empty(found[key][2], device="meta")).items():
+            if each.shape != state.tensors[name].shape:
+                raise Error(
+                    f"{path} is another model's: {name} is {list(each.shape)}, not {list(state.tensors[name].shape)}."
+                )
+            filled.add(state.ties.get(name, name))
+        sources.append(source)
+    if missing := {
+        name for name in state.tensors if name not in filled and name not in state.ties and HIDDEN not in name
+    }:
+        raise Error(
+            f"{path} is another model's: it lacks {listed(missing)}. If that is tied, call model.tie_weights() first."
         )
-        local.copy_(dtensors.local_part(dtensors.shard_like(stored, target)))
+    if spare:
+        raise Error(f"{path} is another model's: it also has {listed(spare)}. Build the model that was saved.")
+    return sources, {key: file for key, (file, _, _) in found.items()}
+
+
+def read(state: State, planned: Sources) -> None:
+    sources, places = planned
+    for source in sources:
+        for name, whole in source.tensors(state.model, lambda key: files.read(places[key], key)).items():
+            _fill(state, state.ties.get(name, name), whole)
+
+
+def _fill(state: State, name: str, whole: Tensor) -> None:
+    """`whole` is mapped from its file, so only the part that is used takes up memory."""
+    target = state.tensors[name]
+    local = dtensors.local_part(target).detach()
+    if not is_fp8(local):
+        local.copy_(whole[tuple(slice(span.start, span.stop) for span in dtensors.box(target))])
+        return
+    layers = (each.rpartition(".")[0] for each in (name, *(tied for tied, to in state.ties.items() if to == name)))
+    layer = next(each for each in layers if each in state.schemes)
+    stored = adapters.stored(state.modules[layer], whole.to(local.device, local.dtype), state.schemes[layer])
+    local.copy_(dtensors.local_part(dtensors.shard_like(stored, target)))
 
 
 def _weight_files(path: Path) -> list[Path]:

@@ -28,7 +28,9 @@ def load(model: nn.Module, path: str | os.PathLike[str], *, optimizer: Any = Non
     Raises:
         Error: on every rank, with the model and the optimizer unchanged.
     """
-    state, folder = State(model), Path(path)
+    state = State(model)
+    folder = state.folder(path) if state.folder(path).exists() else Path(path)
+    folder = folder.parent if folder.name == manifest.NAME else folder
     place = list(collectives.everyones(state.mesh, None))
     with torch.inference_mode(False), torch.no_grad():
         saved, extra = collectives.together(state.mesh, lambda: _plan(state, folder, optimizer, place))
@@ -90,6 +92,11 @@ def _check_model(state: State, folder: Path, content: dict[str, Any]) -> None:
             raise Error(
                 f"{folder} has another recipe: {name} was saved with {was}, and has {now}. Prepare it the same way."
             )
+    for name, layer in state.layers().items():
+        if layer["variant"] not in (None, saved := content["layers"].get(name, layer)["variant"]):
+            raise Error(
+                f"{folder} has another recipe: {name} has {layer['variant']}, and was saved with {saved or 'none'}."
+            )
     if masks := [name for name in differing if name.endswith("._weight_mask")]:
         raise Error(f"{folder} and the model differ in sparsity ({listed(masks)}). Pass prepare the same sparsity=.")
     if differing:
@@ -105,10 +112,12 @@ def _check_model(state: State, folder: Path, content: dict[str, Any]) -> None:
             state.ties[name], state.ties[name]
         ):
             raise Error(f"{folder} is another model's checkpoint: there, {name} is not tied to {state.ties[name]}.")
+        if name in content["ties"] and state.tensors[name] is not state.tensors[content["ties"][name]]:
+            raise Error(f"{name} was saved tied to {content['ties'][name]}. Call model.tie_weights() before prepare.")
 
 
 def _can_calibrate(state: State, name: str) -> bool:
-    return name.endswith(_CALIBRATED) and name.rpartition(".")[0] in state.modules
+    return name.endswith(_CALIBRATED) and bool(getattr(state.modules.get(name.rpartition(".")[0]), "is_enabled", False))
 
 
 def _read(state: State, folder: Path, saved: tuple[Any, Any], optimizer: Any) -> None:

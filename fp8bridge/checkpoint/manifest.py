@@ -35,8 +35,8 @@ def read(folder: Path) -> dict[str, Any]:
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        content: dict[str, Any] = json.loads(path.read_bytes())
-    except ValueError as error:
+        content: dict[str, Any] = {**json.loads(path.read_bytes())}
+    except (ValueError, TypeError) as error:
         raise Error(f"{path} is truncated or damaged ({error}). Copy it again.") from error
     return content
 

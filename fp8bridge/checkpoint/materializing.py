@@ -29,8 +29,8 @@ def computed_buffers(state: State) -> dict[tuple[nn.Module, str], Tensor]:
 
 def materialize(state: State, buffers: dict[tuple[nn.Module, str], Tensor]) -> None:
     """Parameters stay the same objects, and so keep their ties, and their places in FSDP and in an optimizer."""
-    default = torch.get_default_device()
-    device = state.mesh.device_type if state.mesh is not None else "cpu" if default.type == "meta" else default
+    places = (*(each.device for each in state.model.parameters()), torch.get_default_device(), torch.device("cpu"))
+    device = next(each for each in places if each.type != "meta") if state.mesh is None else state.mesh.device_type
     records = fsdp_state.records(state.model)
     for module in state.model.modules():
         for name, parameter in module._parameters.items():

@@ -56,7 +56,9 @@ def restore(optimizer: Any, state: State, saved: dict[str, Any], read: Callable[
     optimizer.state.clear()  # or the old and the new would be in memory together
     fresh = optimizer.state_dict()
     for theirs, ours, numbered in zip(saved["groups"], optimizer.param_groups, fresh["param_groups"], strict=True):
-        numbered.update(trees.decode(theirs["options"], read))
+        for key, option in trees.decode(theirs["options"], read).items():
+            is_placed = isinstance(option, Tensor) and isinstance(ours.get(key), Tensor)  # as a capturable lr is
+            numbered[key] = option.to(ours[key].device) if is_placed else option
         for number, parameter in zip(numbered["params"], ours["params"], strict=True):
             for key, value in saved["state"].get(names[parameter], {}).items():
                 decoded = trees.decode(value, lambda name, like=parameter: read(name, like))
@@ -68,6 +70,10 @@ def _checked(optimizer: Any, state: State) -> Any:
     optimizer = getattr(optimizer, "optimizer", optimizer)  # Accelerate wraps it
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise Error(f"optimizer must be a torch optimizer, not {type(optimizer).__name__}. Put other state in extra=.")
+    if hasattr(optimizer, "consolidate_state_dict"):
+        raise Error(
+            "ZeroRedundancyOptimizer keeps its state elsewhere. Consolidate it, and put its state_dict() in extra=."
+        )
     names = state.parameter_names()
     if any(each not in names for group in optimizer.param_groups for each in group["params"]):
         raise Error("The optimizer holds a parameter that the model does not. Build it after prepare, on this model.")

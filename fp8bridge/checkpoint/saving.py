@@ -32,7 +32,8 @@ def save(model: nn.Module, path: str | os.PathLike[str], *, optimizer: Any = Non
     Args:
         extra: numbers, strings, tensors, and lists and dicts of them: a step, a scheduler's state, a data position.
     """
-    state, folder = State(model), Path(path)
+    state = State(model)
+    folder = state.folder(path)
     mesh, me = state.mesh, 0 if state.mesh is None else dist.get_rank()
     tensors, content, own_extra = collectives.together(mesh, lambda: _collect(state, optimizer, extra))
     boxes = {name: tuple((span.start, len(span)) for span in dtensors.box(each)) for name, each in tensors.items()}
@@ -43,10 +44,11 @@ def save(model: nn.Module, path: str | os.PathLike[str], *, optimizer: Any = Non
     writers = {(name, box): rank for rank, offer in reversed(offers.items()) for name, box in offer[2].items()}
     mine = {name: each for name, each in tensors.items() if writers[name, boxes[name]] == me}
     extras = [offer[3] for offer in offers.values()]
+    content["ranks"] = list(offers) if mesh is not None or not dist.is_initialized() else [dist.get_rank()]
     content["extra"] = extras if any(each != extras[0] for each in extras) else extras[:1]
 
     with contextlib.ExitStack() as stack:
-        collectives.together(mesh, lambda: _claim(folder, stack) if me == leader else None)
+        collectives.together(mesh, lambda: _claim(folder, content, stack) if me == leader else None)
         writer = files.Writer(folder, lambda index: f"rank{me}-{index}-{token}.safetensors")
         written = collectives.everyones(mesh, collectives.together(mesh, lambda: _write(writer, mine)))
         collectives.together(mesh, lambda: _commit(folder, content, list(written.values())) if me == leader else None)
@@ -61,10 +63,7 @@ def _collect(state: State, optimizer: Any, extra: object) -> tuple[dict[str, Ten
         if dtensors.is_interleaved(each) or not (is_fp8(local) or type(local) in (Tensor, nn.Parameter)):
             raise Error(f"A checkpoint cannot hold {name}, a {type(local).__name__}. Use the model's own format.")
     content = {
-        "layers": {
-            name: dict(zip(("backend", "mode", "recipe"), scheme[:3], strict=True))
-            for name, scheme in state.schemes.items()
-        },
+        "layers": state.layers(),
         "model": list(tensors),
         "ties": state.ties,
         "objects": {name: trees.encode(each, name, tensors) for name, each in state.objects.items()},
@@ -79,13 +78,20 @@ def _collect(state: State, optimizer: Any, extra: object) -> tuple[dict[str, Ten
     return tensors, content, trees.encode(extra, f"extra-{hashlib.sha256(text + values).hexdigest()[:12]}", tensors)
 
 
-def _claim(folder: Path, stack: contextlib.ExitStack) -> None:
+def _claim(folder: Path, content: dict[str, Any], stack: contextlib.ExitStack) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         # Ranks that share no mesh may each be saving their whole copy here.
         stack.enter_context(FileLock(folder / ".lock"))
     except OSError as error:
         raise Error(f"Cannot save to {folder}: {error}. Choose a folder that can be written to.") from error
+    earlier = _earlier(folder) or {}
+    if (
+        earlier
+        and set(earlier.get("ranks", ())).isdisjoint(content["ranks"])
+        and earlier.get("model") != content["model"]
+    ):
+        raise Error(f"Other ranks have saved another model to {folder}. Give each part of a model a folder of its own.")
     _remove_unlisted(folder)  # what a save that was killed has left would take up the room
     stack.callback(_remove_unlisted, folder)
 
@@ -117,11 +123,16 @@ def _commit(folder: Path, content: dict[str, Any], written: list[Any]) -> None:
         raise Error(f"Cannot write {folder / manifest.NAME}: {error}. Make room, or choose another folder.") from error
 
 
-def _remove_unlisted(folder: Path) -> None:
+def _earlier(folder: Path) -> dict[str, Any] | None:
+    """The manifest that is there. None if it cannot be read."""
     try:
-        listed = manifest.read_json(folder / manifest.NAME)["files"] if (folder / manifest.NAME).exists() else ()
-    except (Error, KeyError):
-        return  # without a manifest that can be read, nothing is known to be spare
+        return manifest.read_json(folder / manifest.NAME) if (folder / manifest.NAME).exists() else {}
+    except Error:
+        return None
+
+
+def _remove_unlisted(folder: Path) -> None:
+    earlier = _earlier(folder)
     for path in folder.iterdir():
-        if _OURS.fullmatch(path.name) and path.name not in listed:
+        if _OURS.fullmatch(path.name) and earlier is not None and path.name not in earlier.get("files", ()):
             path.unlink()

@@ -1,6 +1,8 @@
 """A model's tensors and recipes, under the names that they have without any wrapper."""
 
+import os
 import re
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -10,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from fp8bridge import adapters
 from fp8bridge.adapters.protocol import Scheme
 from fp8bridge.errors import Error
-from fp8bridge.parallel import dtensors, fsdp_state
+from fp8bridge.parallel import dtensors, fsdp_state, meshes
 
 HIDDEN = "._fp8."  # joins a layer's name to that of a tensor which its backend keeps outside the state_dict
 
@@ -28,6 +30,7 @@ class State:
             raise Error("FSDP1 keeps flat parameters. Use its own state_dict, or shard with prepare(model, mesh=...).")
         fsdp_state.reshard(model)
         self.model, self.mesh = model, dtensors.mesh_of(model) or self.mesh
+        self.stage: int | None = vars(model).get(meshes.STAGE, meshes.stage(self.mesh))
         self.modules = {plain(name): module for name, module in model.named_modules(remove_duplicate=False)}
         carried = {name: adapters.carried(module) for name, module in self.modules.items() if module._parameters}
         self.schemes: dict[str, Scheme] = {name: scheme for name, scheme in carried.items() if scheme}
@@ -44,6 +47,17 @@ class State:
         self.ties = {
             name: other for name, each in self.tensors.items() if (other := first.setdefault(id(each), name)) != name
         }
+
+    def folder(self, path: str | os.PathLike[str]) -> Path:
+        """Pipeline stages hold different layers, so each has a checkpoint of its own."""
+        return Path(path) if self.stage is None else Path(path, f"stage{self.stage}")
+
+    def layers(self) -> dict[str, dict[str, str | None]]:
+        found = {}
+        for name, (backend, mode, recipe, _) in self.schemes.items():
+            variant = adapters.load(backend).variant(self.modules[name])
+            found[name] = {"backend": backend, "mode": mode, "recipe": recipe, "variant": variant}
+        return found
 
     def owner(self, name: str) -> Any:
         return self.modules[name.rpartition(".")[0]]

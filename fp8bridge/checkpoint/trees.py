@@ -29,7 +29,7 @@ def encode(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
         ]
         return {kind.__name__: pairs}
     if kind.__module__ == "numpy" and value.dtype.kind in "biuf":
-        return {"numpy": encode(torch.tensor(value), name, tensors)}
+        return {"numpy": encode(torch.tensor(value.copy()), name, tensors)}
     if kind in (Tensor, nn.Parameter):
         tensors[name] = value.detach()
         return {"tensor": name}

@@ -9,6 +9,7 @@ from fp8bridge.errors import Error
 
 _SHARDING = ("dp_shard", "fsdp", "cp")
 _NAMES = ("dp_replicate", *_SHARDING, "tp", "pp")
+STAGE = "_fp8bridge_stage"  # on a model, whose parameters need not show it
 _FLATTENED = "dp_shard_cp"  # Accelerate's and torchtitan's name for the two together
 
 
@@ -83,6 +84,14 @@ def roles(mesh: DeviceMesh) -> Roles:
 
 def ranks(mesh: DeviceMesh) -> set[int]:
     return set(mesh.mesh.flatten().tolist())
+
+
+def stage(mesh: Any) -> int | None:
+    """This rank's pipeline stage, in a mesh or in the one that it was sliced from."""
+    for each in (mesh, getattr(mesh, "_root_mesh", None)):
+        if each is not None and "pp" in (each.mesh_dim_names or ()) and each["pp"].size() > 1:
+            return int(each["pp"].get_local_rank())
+    return None
 
 
 def can_combine(first: Any, second: Any) -> bool:

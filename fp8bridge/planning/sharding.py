@@ -53,6 +53,8 @@ class Sharding:
         return layout, styles, self.fsdp_options and fsdp.comparable(self.fsdp_options), self.fsdp_options is None
 
     def apply(self, model: nn.Module) -> None:
+        if self.roles is not None and (stage := meshes.stage(self.roles.mesh)) is not None:
+            vars(model)[meshes.STAGE] = stage
         if self.tp_mesh is not None:
             tp.apply(model, self.tp_mesh, self.styles, self.ignored)
             on_shards = [model.get_submodule(n) for n, style in self.styles.items() if style == tp_plans.ON_SHARDS]

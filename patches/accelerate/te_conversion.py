@@ -4,13 +4,18 @@ That is DTensors, ties, frozen flags, hooks, eval mode and a subclass's forward.
 """
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
-from torch import nn
+import torch.distributed as dist
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
 
+from fp8bridge import adapters
 from fp8bridge.errors import NothingToConvertError, warn
 from fp8bridge.patches.ledger import Edit, Patch
 
+_HOOKED, _HISTORY = "_fp8bridge_saves_history", "fp8_history.safetensors"
 hooks: dict[str, Callable[..., Any]] = {}  # `prepare` enters itself here, as imports run only the other way
 
 
@@ -24,7 +29,11 @@ def _edits() -> list[Edit]:
     from accelerate import Accelerator
 
     def prepare_te(accelerator: Any, *args: Any) -> list[Any]:
-        for model in (each for each in args if isinstance(each, nn.Module)):
+        if not vars(accelerator).get(_HOOKED):
+            vars(accelerator)[_HOOKED] = True
+            accelerator.register_save_state_pre_hook(_save_history)
+            accelerator.register_load_state_pre_hook(_load_history)
+        for model in (each for each in args if isinstance(each, nn.Module) and not _te_layers(each)):
             try:
                 hooks["prepare"](
                     model, "te", recipe=_recipe(accelerator), include=lambda name, module: True
@@ -34,6 +43,28 @@ def _edits() -> list[Edit]:
         return list(args)
 
     return [Edit(Accelerator, "_prepare_te", prepare_te)]
+
+
+def _te_layers(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if "te_scheme" in vars(module)]
+
+
+def _histories(models: list[nn.Module]) -> dict[str, Tensor]:
+    layers = enumerate(layer for model in models for layer in _te_layers(model))
+    return {f"{n}.{key}": each for n, layer in layers for key, each in adapters.load("te").hidden_state(layer).items()}
+
+
+def _save_history(models: list[nn.Module], weights: object, folder: str) -> None:
+    """Accelerate's own conversion has the history in the state dict, as a pickle. It is the same on all ranks."""
+    if (history := _histories(models)) and not (dist.is_initialized() and dist.get_rank()):
+        save_file({key: each.cpu() for key, each in history.items()}, Path(folder, _HISTORY))
+
+
+def _load_history(models: list[nn.Module], folder: str) -> None:
+    if Path(folder, _HISTORY).exists():
+        saved = load_file(Path(folder, _HISTORY))
+        for key, each in _histories(models).items():
+            each.copy_(saved[key])
 
 
 def _recipe(accelerator: Any) -> Any:

@@ -23,15 +23,18 @@ def _edits() -> list[Edit]:
     magnitude, searcher = masks.upstream("magnitude"), masks.upstream("searcher").BaseSparseSearcher
     callers = {masks.upstream("sparsification"), importlib.import_module("modelopt.torch.sparsity.sparsification")}
     upstream_mask, upstream_search = magnitude.MagnitudeSearcher._compute_mask, searcher.run_search
-    upstream_mode = masks.upstream("sparsification").apply_mode
+    entries = [(each, name) for each in callers for name in ("apply_mode", "unwrap_model") if hasattr(each, name)]
     wrappers: Any = weakref.WeakKeyDictionary()
 
-    def apply_mode(model: Any, *args: Any, **kwargs: Any) -> Any:
-        fsdp_state.reshard(model)
-        if isinstance(model, FullyShardedDataParallel):  # the search is given only the module inside
-            wrappers[model.module] = weakref.ref(model)
-            model = model.module
-        return upstream_mode(model, *args, **kwargs)
+    def on_the_inner_module(upstream: Any) -> Any:
+        def call(model: Any, *args: Any, **kwargs: Any) -> Any:
+            fsdp_state.reshard(model)
+            if isinstance(model, FullyShardedDataParallel):  # the search is given only the module inside
+                wrappers[model.module] = weakref.ref(model)
+                model = model.module
+            return upstream(model, *args, **kwargs)
+
+        return call
 
     def compute_mask(self: Any, module: Any) -> Any:
         if not dtensors.is_sharded(module.weight):
@@ -50,7 +53,7 @@ def _edits() -> list[Edit]:
                 masks.zero_pruned(module)  # or they would still count towards a quantizer's amax
 
     return [
-        *(Edit(caller, "apply_mode", apply_mode) for caller in callers),
+        *(Edit(each, name, on_the_inner_module(getattr(each, name))) for each, name in entries),
         Edit(magnitude.MagnitudeSearcher, "_compute_mask", compute_mask),
         Edit(searcher, "run_search", search),
     ]

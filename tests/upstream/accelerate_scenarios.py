@@ -6,6 +6,7 @@ from pathlib import Path
 
 import accelerated
 import torch
+import torch.distributed as dist
 from ranks import device, values
 from scripts import cures
 from sharded_checks import assert_each_parameter_trains
@@ -38,7 +39,7 @@ def nothing_is_lost():
     exact[6].weight = exact[4].weight
     exact[9].requires_grad_(False).register_forward_hook(lambda layer, args, out: -out)
     model, x = copy.deepcopy(exact.to(device())), data(16, 32, device=device())
-    wrapped, optimizer = prepared(with_te(), model)
+    wrapped, optimizer = prepared(accelerator := with_te(), model)
     assert model[6].weight is model[4].weight and not model[9].weight.requires_grad and not model[10].training
     model.load_state_dict(exact.state_dict())
     exact.load_state_dict(model.state_dict())
@@ -47,6 +48,13 @@ def nothing_is_lost():
         (out := wrapped(x)).square().sum().backward()
     assert CALLS["generic_gemm"] == 11 and 0.01 < error(out, exact(x)) < 0.15, "four of the six layers fit"
     assert_each_parameter_trains(model, optimizer, optimizer.step)
+    dist.broadcast_object_list(folders := [tempfile.mkdtemp()])
+    accelerator.save_state(folders[0], safe_serialization=False)
+    dist.barrier()
+    want = wrapped(x)
+    wrapped(100 * x)
+    accelerator.load_state(folders[0])
+    assert torch.equal(wrapped(x), want), "the history of amaxes"
     with torch.device("meta"):
         empty = nn.TransformerEncoderLayer(32, 2, 64)
     assert with_te()._prepare_te(empty, torch.optim.SGD(empty.parameters()))[0] is empty

@@ -13,8 +13,9 @@ from modelopt_scenarios import X, quantize, sparsify
 from ranks import mesh, values
 from scripts import needs_cpu_fsdp
 from sharded_checks import SUMS_GRADIENTS, assert_llama_matches, assert_same_step, both, refused
-from support import FP8_OUTPUT, data, error, forward_backward, held_bytes, llama, mlp, tokens
+from support import FP8_OUTPUT, data, error, forward_backward, held_bytes, label, llama, mlp, tokens
 from torch import nn
+from wrapped_checks import WAYS, trains_alike
 
 import fp8bridge
 
@@ -167,28 +168,38 @@ def test_ranks_with_different_batches(four, check):
     four.run(check)
 
 
-def layers_match(mode, sizes):
-    fp8bridge.patch()
+def layers_match(options, sizes):
     x = data(2, 5, 144) * torch.linspace(3, 1, 144)
-    for recipe in recipes(mode):
-        static = (
-            {"calibration": [x], "sparsity": "2:4"}
-            if mode == "train" or recipe == "tensorwise"
-            else {"sparsity": "2:4"}
-        )
-        for style in ("colwise_gather_output", "rowwise_split_input"):
-            for more in ({}, static):
-                options = {"backend": "modelopt", "mode": mode, "recipe": recipe} | more
-                sharded, whole = both(mlp(144, 144), options, mesh(**sizes), {"0": style})
-                assert_same_step(sharded, whole, x)
-                assert torch.equal(values(sharded[0]._parameters["weight"]), values(whole[0]._parameters["weight"]))
-                assert mode == "train" or held_bytes(sharded[0].weight) <= 1.1 * 144 * 144 / mesh(**sizes).size()
+    can_calibrate = options["mode"] == "train" or options["recipe"] == "tensorwise"
+    for style in ("colwise_gather_output", "rowwise_split_input"):
+        for more in ({}, {"sparsity": "2:4", "calibration": [x] if can_calibrate else None}):
+            sharded, whole = both(mlp(144, 144), options | more, mesh(**sizes), {"0": style})
+            assert_same_step(sharded, whole, x)
+            assert torch.equal(values(sharded[0]._parameters["weight"]), values(whole[0]._parameters["weight"]))
+            assert options["mode"] == "train" or held_bytes(sharded[0].weight) <= 1.1 * 144 * 144 / mesh(**sizes).size()
+
+
+MODELOPT = [
+    {"backend": "modelopt", "mode": mode, "recipe": name}
+    for mode in ("train", "inference")
+    for name in ("tensorwise", "rowwise")
+]
+MODELOPT += [{"backend": "modelopt", "mode": "inference", "recipe": "weight_only"}]
 
 
 @exact_gradients
-@pytest.mark.parametrize("mode", ["train", "inference"])
-def test_one_layer_on_two_dimensions(four, mode):
-    four.run(layers_match, mode, {"dp_shard": 2, "tp": 2})
+@pytest.mark.covers("TP", "TP + FSDP2")
+@pytest.mark.parametrize("options", MODELOPT, ids=label)
+def test_one_layer_under_tp(four, options):
+    for sizes in ({"tp": 4}, {"dp_shard": 2, "tp": 2}):
+        four.run(layers_match, options, sizes)
+
+
+@needs_cpu_fsdp
+@pytest.mark.covers(*WAYS)
+@pytest.mark.parametrize("options", MODELOPT, ids=label)
+def test_data_parallel_training(four, options):
+    four.run(trains_alike, options)
 
 
 def sparse_llama_matches(sizes, more):
@@ -223,6 +234,24 @@ def test_checkpoints_keep_amaxes_and_masks(three, four, more, tmp_path):
     if "sparsity" in more:
         with pytest.raises(fp8bridge.Error, match="differ in sparsity"):
             fp8bridge.load(prepare(llama()), tmp_path / "run")
+
+
+def test_a_sparse_run_resumes_from_the_meta_device(tmp_path):
+    fp8bridge.save(source := prepare(mlp(32, 64, 32), sparsity="2:4", calibration=[X]), tmp_path)
+    with torch.device("meta"):
+        model = mlp(32, 64, 32)
+    fp8bridge.load(prepare(model, sparsity="2:4"), tmp_path)
+    assert torch.equal(model(X), source(X))
+    fp8bridge.save(prepare(mlp(32, 64, 32), mode="inference"), tmp_path)
+    with pytest.raises(fp8bridge.Error, match="has 2:4 sparsity, and was saved with none"):
+        fp8bridge.load(prepare(mlp(32, 64, 32), mode="inference", sparsity="2:4"), tmp_path)
+
+
+def test_a_smoothed_model_is_not_exported(tmp_path):
+    model = prepare(mlp(32, 32), calibration=[X])
+    model[0].input_quantizer.pre_quant_scale = torch.full((32,), 2.0)
+    with pytest.raises(fp8bridge.Error, match="No serving format holds"):
+        fp8bridge.export(model, tmp_path)
 
 
 def cut_groups():

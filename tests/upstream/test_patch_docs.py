@@ -1,23 +1,18 @@
-"""docs/patches.md is generated: the patches from their records, and each stack's row from a run on that stack."""
+"""Each stack's row in docs/patches.md comes from a run on that stack."""
 
 import importlib
-import re
 from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
+from generated_docs import DOCS, hold, row, with_table
 
 import fp8bridge
 import stacks
 from fp8bridge import patches
 from fp8bridge.patches import ledger
 
-PAGE = Path(__file__).parents[2] / "docs" / "patches.md"
-
-
-def row(*cells):
-    return f"| {' | '.join(cells)} |"
+PAGE = DOCS / "patches.md"
 
 
 def installed_stack():
@@ -41,24 +36,9 @@ def stack_row(name):
     return row(name, *(wanted or "" for wanted in stacks.STACKS[name]), ", ".join(off))
 
 
-def with_table(page, header, rows):
-    table = "\n".join([row(*header), row(*["---"] * len(header)), *rows])
-    page, count = re.subn(rf"^\| {header[0]} \|.*(\n\|.*)*", lambda _: table, page, flags=re.MULTILINE)
-    assert count == 1
-    return page
-
-
 def test_the_page_is_current(request):
     page, current = PAGE.read_text(encoding="utf-8"), installed_stack()
-    records = [
-        row(f"[`{p.name}`]({p.report_url})" if p.report_url else f"`{p.name}`", p.error)
-        for p in patches.REGISTRY.values()
-    ]
     known = {line.split(" | ")[0][2:]: line for line in page.splitlines()} | {current: stack_row(current)}
     runs = [known.get(name, row(name, "not run yet")) for name in stacks.STACKS]
-    wanted = with_table(page, ("Patch", "What you see without it"), records)
-    wanted = with_table(wanted, ("Stack", *stacks.PACKAGES, "Patches not needed"), runs)
-    if request.config.getoption("--update-docs"):
-        PAGE.write_text(wanted, encoding="utf-8")
-    else:
-        assert page == wanted, f"run: nox -s {current} -- --update-docs"
+    wanted = with_table(page, ("Stack", *stacks.PACKAGES, "Patches not needed"), runs)
+    hold(PAGE, wanted, request, f"nox -s {current} -- -k patch_docs")

@@ -20,6 +20,7 @@ from torch import nn
 from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.checkpoint import checkpoint
+from wrapped_checks import WAYS, trains_alike
 
 import fp8bridge
 from fp8bridge import adapters
@@ -27,6 +28,7 @@ from fp8bridge.parallel import fsdp_state
 from stacks import TE_FOLDER
 
 pytestmark = needs_cpu_fsdp
+CURRENT = {"backend": "te", "mode": "train", "recipe": "tensorwise"}
 
 
 def prepare(model, **options):
@@ -107,6 +109,15 @@ def history_advances_once():
     assert history(model[0])["scaling_fwd.amax_history"].max() == 2 * data(16, 32).abs().max(), "that of both ranks"
 
 
+def history_survives_validation_and_copying():
+    model, x = prepare(mlp(32, 32), recipe=delayed()), data(16, 32, device=device()) * 2000
+    with torch.inference_mode():
+        model(x)
+    model(x).sum().backward()
+    assert torch.equal(copy.deepcopy(model)(x), model(x)) and error(model(x), mlp(32, 32)(x.cpu())) < FP8_GRADIENT
+    model.load_state_dict(model.state_dict() | {"0._extra_state": torch.empty(0)})
+
+
 class Checkpointed(nn.Module):
     def __init__(self, reentrant):
         super().__init__()
@@ -149,8 +160,16 @@ def sequence_parallel():
 
 
 @pytest.mark.parametrize(
-    "check", [matches_its_own_linear, history_advances_once, checkpointing_changes_nothing, sequence_parallel]
+    "check",
+    [
+        matches_its_own_linear,
+        history_advances_once,
+        history_survives_validation_and_copying,
+        checkpointing_changes_nothing,
+        sequence_parallel,
+    ],
 )
+@pytest.mark.covers("TP", options=CURRENT)
 def test_on_two_ranks(te_two, check):
     te_two.run(check)
 
@@ -179,8 +198,14 @@ def llama_matches(folder):
 
 
 @pytest.mark.parametrize("by_transformers", [False, True])
+@pytest.mark.covers("TP + FSDP2", options=CURRENT)
 def test_a_llama_on_tp_and_fsdp(te_four, by_transformers, tmp_path):
     te_four.run(llama_matches, tmp_path if by_transformers else None)
+
+
+@pytest.mark.covers(*WAYS, options=CURRENT)
+def test_data_parallel_training(te_four):
+    te_four.run(trains_alike, CURRENT)
 
 
 def amax_stays_within_the_mesh():
@@ -209,6 +234,7 @@ def resumes_alone(folder):
 
 
 @pytest.mark.parametrize("te_device", ["cpu"], indirect=True)
+@pytest.mark.covers("one process", "FSDP2", "TP + FSDP2", options=CURRENT | {"recipe": "DelayedScaling"})
 def test_delayed_history_is_saved_and_resumed(te_four, te_three, tmp_path):
     te_four.run(saves, with_history, tmp_path)
     for sizes in (SIZES, {"dp_shard": 4}):

@@ -1,0 +1,49 @@
+"""The generated pages are current, and the README's code runs."""
+
+import collections
+import re
+import shlex
+import subprocess
+import sys
+
+import pytest
+from generated_docs import DOCS, hold, row, with_table
+
+from fp8bridge import patches
+
+PARALLELISMS = ("one process", "DDP", "FSDP1", "FSDP2", "HSDP", "TP", "TP + FSDP2")
+UPDATE = "pytest -k test_docs"
+README = (DOCS.parent / "README.md").read_text(encoding="utf-8")
+
+
+def test_the_page_of_errors(request):
+    sections = [(DOCS / "errors.md").read_text(encoding="utf-8").partition("\n## ")[0]]
+    for patch in patches.REGISTRY.values():
+        report = f" [Upstream report]({patch.report_url})." if patch.report_url else ""
+        sections.append(f"## {patch.name}\n\n```text\n{patch.error}\n```\n\n{patch.cause}{report}\n")
+    hold(DOCS / "errors.md", "\n".join(sections), request, UPDATE)
+
+
+def test_the_table_of_what_is_supported(request):
+    """conftest.py has noted what the `covers` marks say, even on tests that this run leaves out."""
+    tested = collections.defaultdict(set)
+    for options, parallelisms in request.config.covered:
+        tested[options["backend"], options["mode"], options["recipe"]].update(parallelisms)
+    if request.config.args != request.config.getini("testpaths"):
+        pytest.skip("only some test files were collected")
+    rows = [
+        row(*key, *("yes" if each in ways else "" for each in PARALLELISMS)) for key, ways in sorted(tested.items())
+    ]
+    page = (DOCS / "support.md").read_text(encoding="utf-8")
+    hold(DOCS / "support.md", with_table(page, ("Backend", "Mode", "Recipe", *PARALLELISMS), rows), request, UPDATE)
+
+
+def test_the_readmes_ways_in(tmp_path, capsys):
+    with_prepare, with_import = re.findall(r"```python\n(.*?)```", README, re.DOTALL)
+    exec(with_prepare, {})
+    assert "210 layers in FP8" in capsys.readouterr().out
+    check = "import sys; assert sys.modules['fp8bridge.patches']._wanted"
+    (tmp_path / "train.py").write_text(f"import torch; {check}")
+    command = shlex.split(re.search(r"^fp8bridge run.*", README, re.MULTILINE)[0], comments=True)
+    for arguments in (["-c", f"{with_import}{check}"], ["-m", *command]):
+        subprocess.run([sys.executable, *arguments], cwd=tmp_path, check=True)
