@@ -24,7 +24,7 @@ matrix: $(VENV)/installed
 bench: $(VENV)/installed
 	$(BIN)/python benchmarks/run.py
 
-# Installs nothing: it runs on the torch, triton and pytest that a GPU machine already has.
+# Installs nothing: it runs on the packages that a GPU machine already has.
 gpu:
 	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no CUDA GPU')"
 	$(PYTHON) -m pytest -m gpu $(PYTEST_ARGS)
