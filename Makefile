@@ -1,7 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
+# Threads that spin while they wait would starve the other worker.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n 2 --dist loadfile
 KERNEL_SOURCES := $(wildcard fp8bridge/kernels/csrc/*)
 
 .PHONY: demo test lint matrix bench gpu

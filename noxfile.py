@@ -23,6 +23,7 @@ def define(name):
         tags=["ci"] if old else [],
     )
     def stack(session):
+        session.env["OMP_WAIT_POLICY"] = "passive"
         if session.venv_backend != "venv":
             session.conda_install(f"pytorch={STACKS[name][0]}=cpu*", channel="conda-forge")
         session.run_install("python", "stacks.py", name, "numpy", "pytest", "pytest-xdist", "-e", ".")

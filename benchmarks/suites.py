@@ -51,7 +51,7 @@ def patched(step, on):
     def run():
         step()
 
-    run.set_up = lambda: (patches.enable if on else patches.disable)(patches.for_stored_weights("torchao"))
+    run.set_up = lambda: (patches.enable if on else patches.disable)(patches.needed("torchao", "inference"))
     return run
 
 

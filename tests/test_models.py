@@ -243,6 +243,9 @@ def test_the_report():
         "shape": [64, 64],
         "placement": "whole",
         "bytes": 64 * 64 + 4 * 64,
+        "gathered": None,
+        "scales": "dynamic",
+        "sparsity": None,
     }
     assert report.share == pytest.approx(86016 / (86016 + 128 * 64))
     text = str(report)

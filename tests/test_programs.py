@@ -46,7 +46,7 @@ def test_the_quickstart_runs_from_each_kind_of_install(route, source, tiny_model
     python(
         "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--no-cache-dir", "-t", site, package, **compiler
     )
-    assert [path.name for path in site.iterdir() if path.suffix != ".dist-info"] == ["fp8bridge"]
+    assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {"fp8bridge", "bin"}
     assert all((site / "fp8bridge" / name).exists() for name in ("py.typed", "adapters/torchao", "patches/torchao"))
 
     # -S leaves out the checkout's editable install, which would stand in for any file that is missing.

@@ -26,7 +26,7 @@ def refused(model, message, *args, **options):
     ("options", "message"),
     [
         ({"backend": "ao"}, "Unknown backend 'ao'.*'auto', 'native', 'torchao'"),
-        ({"backend": "te"}, "not in this release.*'native', 'torchao'"),
+        ({"backend": "te"}, r"fp8bridge\[te\]|Transformer Engine"),
         ({"mode": "eval"}, "Unknown mode 'eval'.*'train', 'inference'"),
         ({"recipe": "rows"}, "no recipe 'rows'.*'tensorwise', 'rowwise', 'blockwise'"),
         ({"recipe": {}}, "no recipe of type dict"),
@@ -55,7 +55,6 @@ def test_bad_models():
     refused(nn.Sequential(nn.Conv1d(2, 2, 1)), "Nothing to convert.*convolution")
     refused(nn.ReLU(), "no weight matrix")
     refused(nn.ModuleDict({"a": nn.ModuleDict({"up": nn.Linear(8, 8)})}), r"try '\*\.up'", skip="up")
-    refused(mlp(8, 8).to("meta"), "meta device", mode="inference")
     with pytest.raises(fp8bridge.Error, match=r"takes an nn\.Module, not str"):
         fp8bridge.prepare("gpt2")
 

@@ -26,6 +26,11 @@ assert torch.equal(model[0].weight.abs(), model[0].weight.dequantize().abs())
 AUTO = "import fp8bridge.auto"
 
 
+@pytest.fixture(autouse=True)
+def without_models_of_other_tests():
+    patches._needs.clear()
+
+
 def python(script, **env):
     return subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, env=os.environ | env)
 

@@ -169,14 +169,14 @@ def test_ranks_with_different_batches(four, check):
 
 
 def layers_match(options, sizes):
-    x = data(2, 5, 144) * torch.linspace(3, 1, 144)
+    x = data(2, 5, 192) * torch.linspace(3, 1, 192)
     can_calibrate = options["mode"] == "train" or options["recipe"] == "tensorwise"
     for style in ("colwise_gather_output", "rowwise_split_input"):
         for more in ({}, {"sparsity": "2:4", "calibration": [x] if can_calibrate else None}):
-            sharded, whole = both(mlp(144, 144), options | more, mesh(**sizes), {"0": style})
+            sharded, whole = both(mlp(192, 192), options | more, mesh(**sizes), {"0": style})
             assert_same_step(sharded, whole, x)
             assert torch.equal(values(sharded[0]._parameters["weight"]), values(whole[0]._parameters["weight"]))
-            assert options["mode"] == "train" or held_bytes(sharded[0].weight) <= 1.1 * 144 * 144 / mesh(**sizes).size()
+            assert options["mode"] == "train" or held_bytes(sharded[0].weight) <= 1.1 * 192 * 192 / mesh(**sizes).size()
 
 
 MODELOPT = [
