@@ -113,11 +113,12 @@ class ModeloptAdapter(Adapter):
             )
 
     def rewrite(self, job: Job) -> None:
-        if job.new:
-            collectives.together(job.mesh, lambda: _insert_quantizers(job))
-        layers = {name: each for name, each in (job.new | job.present).items() if self.carried(each)}
+        layers = job.new | job.present
+        # The masks come first: older versions cannot add them to a quantized model.
         if job.sparsity and job.scheme.mode == "train" and all(masks.of(each) is None for each in layers.values()):
             _choose_masks(job.model, [name for name, each in layers.items() if _fits(each)])
+        if job.new:
+            collectives.together(job.mesh, lambda: _insert_quantizers(job))
         if job.new and job.calibration is not None:
             calibration.run(job.model, job.calibration, _config(job.scheme).get("algorithm") or "max", job.mesh)
 

@@ -1,5 +1,6 @@
 """`reduce_amax` calls `torch.max`, which has no FP8 kernel."""
 
+import inspect
 import types
 from typing import Any
 
@@ -11,7 +12,7 @@ from fp8bridge.patches.ledger import Edit, Patch
 def _has_defect() -> bool:
     from modelopt.torch.quantization.utils import reduce_amax
 
-    return "_FP8_DTYPES" not in reduce_amax.__wrapped__.__code__.co_names
+    return "_FP8_DTYPES" not in inspect.unwrap(reduce_amax).__code__.co_names
 
 
 def _edits() -> list[Edit]:

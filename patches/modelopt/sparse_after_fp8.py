@@ -8,8 +8,13 @@ from fp8bridge.patches.ledger import Edit, Patch
 
 
 def _has_defect() -> bool:
+    from modelopt.torch.quantization.mode import QuantizeModeDescriptor
+
     from fp8bridge.adapters.modelopt import masks
 
+    mode = QuantizeModeDescriptor()
+    if "sparse_magnitude" not in (mode.next_modes or ["sparse_magnitude"]):
+        return False  # it refuses that order, clearly
     return "_get_registered_nn_class" not in vars(masks.upstream("module").SpDMRegistry)
 
 
