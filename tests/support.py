@@ -1,6 +1,8 @@
 """Data, models and comparisons that the tests share."""
 
+import contextlib
 import itertools
+from unittest import mock
 
 import torch
 from torch import nn
@@ -94,7 +96,22 @@ def loaded_with_tp(model, mesh, folder):
     if not transformers.__version__.startswith("4."):
         config = transformers.distributed.DistributedConfig(tp_size=size, fsdp_size=mesh.size() // size)
         options = {"distributed_config": config}
-    return type(model).from_pretrained(folder, **options).train()
+    with loading_on_any_device():
+        return type(model).from_pretrained(folder, **options).train()
+
+
+@contextlib.contextmanager
+def loading_on_any_device():
+    """Given a mesh, transformers 4 takes the local rank for the index of a GPU, even on CPU ranks."""
+    from transformers import modeling_utils
+
+    upstream = getattr(modeling_utils, "_load_state_dict_into_meta_model", None)
+    if upstream is None or torch.cuda.is_available():
+        yield
+        return
+    on_the_cpu = lambda *args, **kwargs: upstream(*args, **kwargs | {"device_map": {"": "cpu"}})  # noqa: E731
+    with mock.patch.object(modeling_utils, "_load_state_dict_into_meta_model", on_the_cpu):
+        yield
 
 
 def with_lora(model):

@@ -1,4 +1,6 @@
-"""Older ModelOpt rounds to FP8 only in a CUDA extension, which it must compile first."""
+"""Older ModelOpt rounds to FP8 only in a CUDA extension, which it must compile first, or without one
+turns values above the amax into NaN.
+"""
 
 from typing import Any
 
@@ -13,7 +15,8 @@ from fp8bridge.patches.ledger import Edit, Patch
 def _has_defect() -> bool:
     from modelopt.torch.quantization import tensor_quant
 
-    return not hasattr(tensor_quant, "fp8_eager")
+    eager = getattr(tensor_quant, "_fp8_eager", None) or getattr(tensor_quant, "fp8_eager", None)
+    return eager is None or "clamp" not in eager.__code__.co_names
 
 
 def _edits() -> list[Edit]:

@@ -37,12 +37,11 @@ def _edits() -> list[Edit]:
         return call
 
     def compute_mask(self: Any, module: Any) -> Any:
-        if not dtensors.is_sharded(module.weight):
+        weight = masks.raw_weight(module)  # older torch garbles a product of DTensors that are cut twice
+        if not dtensors.is_sharded(weight):
             return upstream_mask(self, module)
-        masks.check_layout("A sparse layer", module.weight)
-        return dtensors.through_whole(
-            module.weight, lambda whole: magnitude.create_asp_mask(whole, self.config["pattern"])
-        )
+        masks.check_layout("A sparse layer", weight)
+        return dtensors.through_whole(weight, lambda whole: magnitude.create_asp_mask(whole, self.config["pattern"]))
 
     def search(self: Any) -> None:
         root = wrappers[self.model]() if self.model in wrappers else self.model

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from ranks import device, values
 from scripts import cures
 from sharded_checks import assert_each_parameter_trains
-from support import data, error, llama, mlp, tokens
+from support import data, error, llama, loading_on_any_device, mlp, tokens
 from te_stand_in import CALLS
 from torch import nn
 
@@ -77,7 +77,7 @@ def on_two_dimensions():
     config = ParallelismConfig(dp_shard_size=2, tp_size=2)
     accelerator = with_te(parallelism_config=config, fsdp_plugin=accelerated.fsdp2())
     exact, over = llama(tie_word_embeddings=False), accelerator.torch_device_mesh
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, loading_on_any_device():
         exact.config.save_pretrained(folder)
         torch.save(exact.state_dict(), Path(folder, "pytorch_model.bin"))
         model = LlamaForCausalLM.from_pretrained(folder, tp_plan="auto", tp_size=2, device_mesh=over).train()

@@ -3,6 +3,7 @@
 import copy
 import functools
 import io
+from importlib.metadata import version
 from importlib.util import find_spec
 
 import pytest
@@ -158,6 +159,8 @@ def calibrates_over_the_mesh_alone():
 def calibrates_a_sharded_model():
     from scripts import shard
 
+    if version("nvidia-modelopt").startswith("0.31."):
+        return refused("shard the model after quantization", shard(mlp(32, 64, 32)), None, backend="modelopt")
     model = prepare(shard(mlp(32, 64, 32)), calibration=[X * (1 + index) for index in range(1 + dist.get_rank())])
     assert torch.equal(model(X), prepare(mlp(32, 64, 32), calibration=[X * index for index in (1, 2, 3, 4)])(X))
 

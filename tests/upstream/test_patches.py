@@ -7,6 +7,7 @@ the defect; if not, the patch has stayed off and the scenario still passes.
 import copy
 import importlib
 import os
+from importlib.metadata import version
 from importlib.util import find_spec
 from unittest import mock
 
@@ -299,6 +300,8 @@ def test_a_patch_is_on_exactly_where_it_cures_a_failure(name, request):
     for package in filter(None, (needs, patches.REGISTRY[name].package)):
         if not find_spec(package):
             pytest.skip(f"this stack has no {package}")
+    if name == "accelerate-efficient-loading" and version("accelerate").startswith("1.7."):
+        pytest.skip("this version loads onto CUDA alone")
     if ranks:
         request.getfixturevalue(ranks).run(check, name)
     else:
