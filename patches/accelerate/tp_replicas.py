@@ -1,7 +1,8 @@
 """Accelerate turns the parameters that tensor parallelism leaves whole into DTensors, with a class that
-transformers 5 no longer has. Older versions also leave the optimizer with the parameters that they replaced.
+transformers 5 no longer has.
 """
 
+from importlib import metadata
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from fp8bridge.patches.ledger import Edit, Patch
 def _has_defect() -> bool:
     from accelerate import Accelerator
 
+    if any(each.version.startswith("4.") for each in metadata.distributions(name="transformers")):
+        return False  # by its version, because transformers may be in the middle of importing Accelerate
     return hasattr(Accelerator, "_prepare_tp") and "ReplicateParallel" in Accelerator._prepare_tp.__code__.co_names
 
 
