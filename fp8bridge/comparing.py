@@ -57,7 +57,7 @@ def compare(model: nn.Module, reference: nn.Module, batch: Any) -> Comparison:
     overall = _energies(dtensors.whole(outputs[0][0]), outputs[1][0]) if all(outputs) else collections.Counter()
 
     total: dict[str | None, Sums] = collections.defaultdict(collections.Counter)
-    for theirs in collectives.everyones(state.mesh, {**sums, None: overall}).values():
+    for theirs in collectives.gather_objects(state.mesh, {**sums, None: overall}).values():
         for key, counts in theirs.items():
             total[key].update(counts)
     layers = [_summary(name, total[name]) for name in originals if total[name]]

@@ -1,5 +1,7 @@
 """The upstream versions that the regression matrix tests. A new release is one more line."""
 
+from importlib import metadata
+
 PACKAGES = (
     "torch",
     "torchao",
@@ -18,3 +20,7 @@ STACKS = {
     "pinned": ("2.13.0", "0.18.0", "0.49.0", "2.21.0", "1.16.0", "5.27.1", "0.43.0", "0.22.0"),
     "newest": ("2.16.0", "0.18.0", "0.49.0", "2.21.0", "1.16.0", "5.27.1", "0.43.0", "0.22.0"),
 }
+
+
+def installed(package: str) -> str | None:
+    return next((each.version for each in metadata.distributions(name=package)), None)

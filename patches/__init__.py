@@ -16,32 +16,10 @@ from typing import Any
 import wrapt
 
 from fp8bridge.errors import Error, warn
-from fp8bridge.patches import ddp_broadcast, fsdp1_stored, fsdp_gather, ledger, modelopt, peft_lora, transformers_mesh
-from fp8bridge.patches.accelerate import efficient_loading, te_autocast, te_conversion, tp_replicas
+from fp8bridge.patches import catalogue, fsdp_gather, ledger, modelopt
+from fp8bridge.patches.accelerate import tp_replicas
+from fp8bridge.patches.catalogue import REGISTRY as REGISTRY
 from fp8bridge.patches.ledger import Patch
-from fp8bridge.patches.torchao import (
-    all_gather,
-    device_check,
-    double_cast,
-    fsdp_hooks,
-    offloading,
-    sharded_weights,
-    stale_scale,
-    tensor_ops,
-    ties,
-    token_count,
-    training_ops,
-    zero_amax,
-)
-
-_ESSENTIAL = (tensor_ops.PATCH, fsdp_hooks.PATCH, zero_amax.PATCH)
-_FOR_DATA_PARALLEL = (ddp_broadcast.PATCH, fsdp1_stored.PATCH, efficient_loading.PATCH)
-_FOR_STORED_WEIGHTS = (*_ESSENTIAL, offloading.PATCH, peft_lora.PATCH, *_FOR_DATA_PARALLEL)
-_FOR_SCRIPTS = (device_check.PATCH, sharded_weights.PATCH)
-_FOR_TRAINING = tuple(file.PATCH for file in (all_gather, stale_scale, ties, double_cast, token_count, training_ops))
-_FOR_ACCELERATE = tuple(file.PATCH for file in (te_conversion, te_autocast, tp_replicas, transformers_mesh))
-_ALL = (*_FOR_STORED_WEIGHTS, *_FOR_SCRIPTS, fsdp_gather.PATCH, *_FOR_TRAINING, *modelopt.PATCHES, *_FOR_ACCELERATE)
-REGISTRY = {each.name: each for each in _ALL}
 
 BEFORE_MODELOPT = (modelopt.jit_script.PATCH.name,)  # without it, the import fails
 
@@ -90,7 +68,7 @@ def needed(backend: str, mode: str) -> tuple[str, ...]:
     if backend == "modelopt":
         essential = wanted = modelopt.PATCHES
     elif (backend, mode) == ("torchao", "inference"):
-        essential, wanted = _ESSENTIAL, _FOR_STORED_WEIGHTS
+        essential, wanted = catalogue.FOR_TORCHAO_WEIGHTS, catalogue.FOR_STORED_WEIGHTS
     if missing := [each.name for each in essential if each.name in _disabled()]:
         raise Error(f"backend='{backend}' needs the patch {missing[0]}. Take it out of FP8BRIDGE_DISABLE.")
     return tuple(each.name for each in wanted) if essential else ()
@@ -98,7 +76,7 @@ def needed(backend: str, mode: str) -> tuple[str, ...]:
 
 def enable_data_parallel(mode: str) -> None:
     """For any backend. A model may never be sharded or wrapped, so it does not hold these against `unpatch`."""
-    enable(each.name for each in (_FOR_DATA_PARALLEL if mode == "inference" else [fsdp_gather.PATCH]))
+    enable(each.name for each in (catalogue.FOR_DATA_PARALLEL if mode == "inference" else [fsdp_gather.PATCH]))
     enable([tp_replicas.PATCH.name])
 
 

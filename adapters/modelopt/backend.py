@@ -1,17 +1,13 @@
-"""`mtq.quantize` and `mts.sparsify`, on the layers that `prepare` has chosen."""
+"""The steps of `prepare` with ModelOpt."""
 
-import contextlib
-import glob
-import io
 from collections.abc import Mapping
 from typing import Any
 
 import torch
-from modelopt.torch import quantization as mtq
 from torch import Tensor, nn
 
 from fp8bridge import kernels
-from fp8bridge.adapters.modelopt import calibration, masks, quantizers
+from fp8bridge.adapters.modelopt import calibration, inserting, masks, pruning, quantizers
 from fp8bridge.adapters.protocol import Adapter, Job, Scheme, Site, check_recipe
 from fp8bridge.errors import Error, warn
 from fp8bridge.parallel import collectives, dtensors
@@ -38,7 +34,7 @@ class ModeloptAdapter(Adapter):
 
     def carried(self, module: nn.Module) -> Scheme | None:
         recipe, weight = quantizers.recipe_of(module), dtensors.local_weight(module)
-        if recipe is None or not (is_fp8(weight) or module.weight_quantizer.is_enabled):  # type: ignore[union-attr]
+        if recipe is None or not (is_fp8(weight) or quantizers.rounds_weight(module)):
             return None
         return Scheme("modelopt", "inference" if is_fp8(weight) else "train", recipe)
 
@@ -97,11 +93,16 @@ class ModeloptAdapter(Adapter):
                 )
             if weight.is_meta and given is not None:
                 raise Error(f"{name} is on the meta device. Load its weights to calibrate it.")
-            if job.sparsity and is_fp8(dtensors.local_part(weight)) and not vars(module).get(_PRUNED) and _fits(module):
+            if (
+                job.sparsity
+                and is_fp8(dtensors.local_part(weight))
+                and not vars(module).get(_PRUNED)
+                and pruning.fits(module)
+            ):
                 raise Error(f"{name} is stored in FP8 already, and cannot be pruned. Prepare a fresh float copy.")
-            if name in job.input_shards and (masks.of(module) is not None or (job.sparsity and _fits(module))):
+            if name in job.input_shards and (masks.of(module) is not None or (job.sparsity and pruning.fits(module))):
                 masks.check_columns(name, weight.shape[1], job.input_shards[name])
-        algorithm = _config(scheme).get("algorithm", "max")
+        algorithm = inserting.config_of(scheme).get("algorithm", "max")
         if (
             job.new
             and algorithm not in ("max", None)
@@ -116,18 +117,25 @@ class ModeloptAdapter(Adapter):
         layers = job.new | job.present
         # The masks come first: older versions cannot add them to a quantized model.
         if job.sparsity and job.scheme.mode == "train" and all(masks.of(each) is None for each in layers.values()):
-            _choose_masks(job.model, [name for name, each in layers.items() if _fits(each)])
+            pruning.choose_masks(job.model, [name for name, each in layers.items() if pruning.fits(each)])
         if job.new:
-            collectives.together(job.mesh, lambda: _insert_quantizers(job))
+            collectives.together(job.mesh, lambda: inserting.insert_quantizers(job))
         if job.new and job.calibration is not None:
-            calibration.run(job.model, job.calibration, _config(job.scheme).get("algorithm") or "max", job.mesh)
+            calibration.run(
+                job.model, job.calibration, inserting.config_of(job.scheme).get("algorithm") or "max", job.mesh
+            )
 
     def commit(self, job: Job) -> None:
         for module in (job.new | job.present).values():
             masks.zero_pruned(module)
-            if job.sparsity and job.scheme.mode == "inference" and _fits(module) and not vars(module).get(_PRUNED):
+            if (
+                job.sparsity
+                and job.scheme.mode == "inference"
+                and pruning.fits(module)
+                and not vars(module).get(_PRUNED)
+            ):
                 weight, vars(module)[_PRUNED] = module._parameters["weight"], True
-                mask = dtensors.through_whole(weight, _mask)  # type: ignore[arg-type]
+                mask = dtensors.through_whole(weight, pruning.mask_for)  # type: ignore[arg-type]
                 dtensors.local_part(weight).data.masked_fill_(~dtensors.local_part(mask), 0)
 
     def quantize(self, weight: Tensor, scheme: Scheme, module: Any) -> Tensor:
@@ -148,82 +156,6 @@ class ModeloptAdapter(Adapter):
             split_heads = splits.get(module._modules.get("to_q"))  # type: ignore[arg-type]
             for name in quantizers.ATTENTION if split_heads and hasattr(module, "q_bmm_quantizer") else ():
                 quantizers.SPLITS[getattr(module, name)] = [split_heads._replace(dim=1)]  # type: ignore[union-attr]
-
-
-def _config(scheme: Scheme) -> dict[str, Any]:
-    return scheme.config or (quantizers.config_for(scheme.recipe) if scheme.recipe in quantizers.RECIPES else {})
-
-
-def _insert_quantizers(job: Job) -> None:
-    is_own_config, chosen = job.scheme.config is not None, set(job.new.values())
-    try:
-        with contextlib.redirect_stdout(io.StringIO()):
-            mtq.quantize(job.model, _config(job.scheme) | {"algorithm": None})
-    except Exception as error:
-        raise Error(f"ModelOpt refuses this model or config: {error}") from error
-    follows_config = is_own_config and job.scheme.mode == "train"
-    for module in job.model.modules():
-        has_matrix = any(each.dim() > 1 for each in module.parameters(recurse=False))
-        if module in job.unwanted or (
-            module not in chosen and not (follows_config or (is_own_config and not has_matrix))
-        ):
-            for quantizer in quantizers.own(module):
-                quantizer.disable()
-        if not is_own_config:
-            _complete_recipe(module, job.scheme.recipe, chosen)
-    for name, quantizer in quantizers.enabled(job.model):
-        if quantizer.num_bits != quantizers.E4M3:
-            raise Error(f"The config gives {name} num_bits={quantizer.num_bits}, which is not FP8. Use (4, 3).")
-    recipes = {quantizers.recipe_of(module) for module in chosen if ADAPTER.carried(module)}
-    if not recipes:
-        raise Error(
-            "Nothing to convert: the ModelOpt config enables no weight quantizer on a layer that is not skipped."
-        )
-    if job.scheme.mode == "inference" and "custom" in recipes:
-        raise Error("mode='inference' stores one scale per tensor or per row. Use such a config, or backend='native'.")
-
-
-def _complete_recipe(module: Any, recipe: str, chosen: set[nn.Module]) -> None:
-    """What a pattern of names cannot say."""
-    if module in chosen and recipe == "rowwise" and isinstance(module, nn.modules.conv._ConvNd):
-        module.input_quantizer = type(module.input_quantizer)(
-            mtq.config.QuantizerAttributeConfig(**quantizers.PER_TENSOR)
-        )
-    if recipe != "weight_only" and module._modules.get("to_q") in chosen and hasattr(module, "q_bmm_quantizer"):
-        for name in quantizers.ATTENTION:
-            getattr(module, name).set_from_attribute_config(quantizers.PER_TENSOR | {"enable": True})
-
-
-def _fits(module: Any) -> bool:
-    """ModelOpt's rule, which is that of sparse tensor cores."""
-    if not isinstance(module, (nn.Linear, nn.Conv2d)):
-        return False
-    rows, columns = masks.shape_of(module)[:2]
-    return rows % 8 == 0 and columns % 16 == 0
-
-
-def _mask(weight: Tensor) -> Tensor:
-    if weight.is_meta:  # a checkpoint will fill it
-        return torch.ones_like(weight, dtype=torch.bool)
-    mask: Tensor = masks.upstream("magnitude").create_asp_mask(weight, "2:4 sparsity")
-    return mask
-
-
-def _choose_masks(model: nn.Module, names: list[str]) -> None:
-    """Without ModelOpt's search, which would zero the pruned weights while calibration can still be refused."""
-    from modelopt.torch.opt import apply_mode
-
-    if not names:
-        raise Error("No layer can be pruned: 2:4 needs outputs in multiples of 8, and inputs in multiples of 16.")
-    masks.upstream("mode")  # importing it registers the mode
-    rules: dict[str, Any] = {"*": None} | {glob.escape(name): {} for name in names}
-    try:
-        apply_mode(model, [("sparse_magnitude", {"nn.Linear": rules, "nn.Conv2d": rules})])
-    except AssertionError as error:
-        raise Error(f"ModelOpt refuses to prune this model: {error}") from error
-    for module in map(model.get_submodule, names):
-        if not masks.raw_weight(module).is_meta:
-            module.set_mask(dtensors.through_whole(masks.raw_weight(module), _mask))  # type: ignore[operator]
 
 
 ADAPTER = ModeloptAdapter()

@@ -64,3 +64,7 @@ def recipe_of(module: Any) -> str | None:
         if (weight.axis, weight.block_sizes, activation.axis, activation.block_sizes) == (None,) * 4
         else "custom"
     )
+
+
+def rounds_weight(module: Any) -> bool:
+    return recipe_of(module) is not None and bool(module.weight_quantizer.is_enabled)

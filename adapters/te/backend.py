@@ -15,6 +15,7 @@ from fp8bridge.errors import Error, warn
 from fp8bridge.kernels.formats import ALIGNMENT, E4M3
 from fp8bridge.layers import classes
 from fp8bridge.parallel import collectives, forwards
+from fp8bridge.scaled import backward
 from fp8bridge.scaled.activations import as_tokens, shaped_like
 from fp8bridge.scaled.splits import Split
 
@@ -72,7 +73,7 @@ def _checked_obstacle(scheme: Scheme, device: torch.device) -> str | None:
 def _in_autocast(model: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     layers = getattr(model, _LAYERS)
     scheme = layers[0].te_scheme
-    if passes.in_backward() or not _has_kernels(scheme):
+    if backward.is_running() or not _has_kernels(scheme):
         return forward(*args, **kwargs)
     with passes.begin(recipes.theirs(scheme), _groups.get(layers[0]), is_root=True):
         if package.state().is_fp8_enabled() and package.state().get_fp8_recipe().delayed():

@@ -6,10 +6,12 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fp8bridge.adapters.te import package, passes
-from fp8bridge.kernels.formats import ALIGNMENT, round_up
+from fp8bridge.kernels.formats import ALIGNMENT
+from fp8bridge.scaled import backward
+from fp8bridge.scaled.activations import with_padding
 
 _REMEMBERED = 256  # forwards that may wait for their backward, as a pipeline's microbatches do
 _HISTORY = [(side, name) for side in ("scaling_fwd", "scaling_bwd") for name in ("scale", "amax_history")]
@@ -27,7 +29,7 @@ class Engine:
         self.calls: collections.deque[_Call] = collections.deque(maxlen=_REMEMBERED)
 
     def multiply(self, x: Tensor, weight: Tensor, recipe: Any, group: Any) -> Tensor:
-        if passes.in_backward() and self.calls:
+        if backward.is_running() and self.calls:
             return self._recompute(x, weight)
         with passes.begin(recipe, group, is_root=False) as during:
             state = package.state()
@@ -76,20 +78,17 @@ class Engine:
         return self.linear.fp8_meta["scaling_fwd"]
 
     def _run(self, x: Tensor, weight: Tensor) -> Tensor:
-        # Each of the three sizes is an inner dimension in some matmul. Zeros change no scale.
-        shape, lent, linear = (x.shape[0], weight.shape[0]), _aligned(weight), self.linear
-        own, linear._parameters["weight"] = linear._parameters["weight"], lent
-        vars(linear).update(out_features=lent.shape[0], in_features=lent.shape[1])
+        return with_padding(self._with_lent_weight, _Plain.apply(x), weight)  # type: ignore[no-untyped-call]
+
+    def _with_lent_weight(self, x: Tensor, weight: Tensor) -> Tensor:
+        linear = self.linear
+        own, linear._parameters["weight"] = linear._parameters["weight"], weight.contiguous()
+        vars(linear).update(out_features=weight.shape[0], in_features=weight.shape[1])
         try:
-            out: Tensor = _Plain.apply(linear(_aligned(_Plain.apply(x))))  # type: ignore[no-untyped-call]
+            out: Tensor = _Plain.apply(linear(x.contiguous()))  # type: ignore[no-untyped-call]
         finally:
             linear._parameters["weight"] = own
-        return out if out.shape == shape else out[: shape[0], : shape[1]].contiguous()
-
-
-def _aligned(matrix: Tensor) -> Tensor:
-    rows, columns = (round_up(max(size, 1), ALIGNMENT) - size for size in matrix.shape)
-    return nn.functional.pad(matrix, (0, columns, 0, rows)) if rows or columns else matrix.contiguous()
+        return out
 
 
 class _Plain(torch.autograd.Function):

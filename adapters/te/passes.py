@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from fp8bridge.adapters.te import package
+from fp8bridge.scaled import backward
 
 
 @dataclass
@@ -22,11 +23,7 @@ class _Now(threading.local):
 
 
 _now = _Now()
-_updated_by = [-1]
-
-
-def in_backward() -> bool:
-    return bool(torch._C._current_graph_task_id() != -1)
+_updated_by: list[int | None] = [None]
 
 
 @contextlib.contextmanager
@@ -54,8 +51,8 @@ def replay(enabled: bool, recipe: Any, group: Any) -> Iterator[None]:
 
 
 def update_after_backward(*unused: object) -> None:
-    if _updated_by[0] != torch._C._current_graph_task_id():
-        _updated_by[0] = torch._C._current_graph_task_id()
+    if _updated_by[0] != backward.running():
+        _updated_by[0] = backward.running()
         torch.autograd.Variable._execution_engine.queue_callback(
             lambda: package.state().reduce_and_update_fp8_tensors(forward=False)
         )

@@ -13,9 +13,9 @@ from fp8bridge.adapters.protocol import Scheme, check_recipe
 from fp8bridge.adapters.torchao import training_tensor  # noqa: F401  its parallel styles send these
 from fp8bridge.adapters.torchao.weights import NO_FP8_CORES, PER_SHARD
 from fp8bridge.kernels import devices
-from fp8bridge.kernels.formats import ALIGNMENT, PER_ROW, PER_TENSOR, POWER_OF_TWO, RECIPROCAL, Cast
+from fp8bridge.kernels.formats import PER_ROW, PER_TENSOR, POWER_OF_TWO, RECIPROCAL, Cast
 from fp8bridge.layers import classes
-from fp8bridge.scaled.activations import as_tokens, shaped_like
+from fp8bridge.scaled.activations import as_tokens, shaped_like, with_padding
 from fp8bridge.scaled.recipes import Product, TrainingRecipe
 from fp8bridge.scaled.splits import Split
 
@@ -76,22 +76,12 @@ class TorchaoLayer(classes.Fp8Layer):
         if obstacle(self.config, x.device, split is not None) or x.numel() == 0 or x.shape[-1] != weight.shape[1]:
             out = super().local_linear(x, weight, None, split)
         else:
-            out = self._on_torchao(as_tokens(x), weight)
-            out = shaped_like(out, x)
+            out = shaped_like(with_padding(self._on_torchao, as_tokens(x), weight), x)
         return out if bias is None else out + bias.to(out.dtype)  # after the rounding, as torchao adds it
 
     def _on_torchao(self, tokens: Tensor, weight: Tensor) -> Tensor:
-        # Each of the three sizes is an inner dimension or an output width in some matmul. Zeros change no scale.
-        out: Tensor = matmul_with_hp_or_float8_args.apply(
-            _aligned(tokens), _aligned(weight).t(), self.linear_mm_config, self.config
-        )
-        shape = (tokens.shape[0], weight.shape[0])
-        return out if out.shape == shape else out[: shape[0], : shape[1]].contiguous()
-
-
-def _aligned(matrix: Tensor) -> Tensor:
-    rows, columns = -matrix.shape[0] % ALIGNMENT, -matrix.shape[1] % ALIGNMENT
-    return nn.functional.pad(matrix, (0, columns, 0, rows)) if rows or columns else matrix
+        out: Tensor = matmul_with_hp_or_float8_args.apply(tokens, weight.t(), self.linear_mm_config, self.config)
+        return out
 
 
 def _scheme(config: Any) -> Scheme:

@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import re
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from fp8bridge import adapters, kernels
-from fp8bridge.checkpoint import files, manifest, serving_formats
+from fp8bridge.checkpoint import export_folders, files, serving_formats
 from fp8bridge.checkpoint.serving_formats import Served
 from fp8bridge.checkpoint.state import HIDDEN, State, listed
 from fp8bridge.errors import Error, warn
@@ -26,8 +25,6 @@ from fp8bridge.scaled.recipes import STORAGE
 from fp8bridge.scaled.wrappers import dequantized, is_fp8, unpack
 
 _INTERNAL = re.compile(rf"{re.escape(HIDDEN)}|quantizers?\.|\._weight_mask$")
-_INDEX = "model.safetensors.index.json"
-_WEIGHT_FILE = re.compile(r"model(-\d+(-of-\d+)?)?\.safetensors")
 
 
 def export(model: nn.Module, path: str | os.PathLike[str], format: str = "compressed-tensors") -> None:
@@ -43,7 +40,9 @@ def export(model: nn.Module, path: str | os.PathLike[str], format: str = "compre
     is_leader = state.mesh is None or dist.get_rank() == min(collectives.gather_objects(state.mesh, None))
     names = [name for name in state.tensors if not _INTERNAL.search(name) and not _is_tied_in_config(state, name)]
     with contextlib.ExitStack() as stack, torch.no_grad():
-        draft = collectives.together(state.mesh, lambda: _make_draft(folder, stack) if is_leader else folder)
+        draft = collectives.together(
+            state.mesh, lambda: export_folders.make_draft(folder, stack) if is_leader else folder
+        )
         writer = files.Writer(draft, lambda index: f"model-{index + 1:05}.safetensors")
         places: dict[str, str] = {}
 
@@ -55,7 +54,9 @@ def export(model: nn.Module, path: str | os.PathLike[str], format: str = "compre
         for name in track(names, "Exporting", disable=not is_leader):
             whole = _masked(state, name)
             collectives.together(state.mesh, lambda: write(name, whole) if is_leader else None)  # noqa: B023
-        collectives.together(state.mesh, lambda: _publish(writer, places, configs, folder) if is_leader else None)
+        collectives.together(
+            state.mesh, lambda: export_folders.publish(writer, places, configs, folder) if is_leader else None
+        )
 
 
 def _plan(state: State, format: str) -> tuple[dict[str, Served], dict[str, Any]]:
@@ -150,40 +151,3 @@ def _served(state: State, layer: str, served: Served, whole: Tensor, format: str
     if served.is_static:
         tensors["input_scale"] = amaxes["input"].float().reshape(1).clamp(min=cast.least_amax) / torch.finfo(E4M3).max
     return {f"{layer}.{key}": value for key, value in tensors.items()}
-
-
-def _make_draft(folder: Path, stack: contextlib.ExitStack) -> Path:
-    """An earlier export stays whole until this one is written."""
-    index = folder / _INDEX
-    is_ours = index.is_file() and "fp8bridge" in manifest.read_json(index).get("metadata", {})
-    if (
-        not is_ours
-        and (folder / "config.json").exists()
-        and any(each.suffix in (".safetensors", ".bin") for each in folder.iterdir())
-    ):
-        raise Error(f"{folder} holds another model, which the export would replace. Choose another folder.")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        draft = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=folder, prefix=".exporting-")))
-        draft.chmod(folder.stat().st_mode)
-    except OSError as error:
-        raise Error(f"Cannot export to {folder}: {error}. Choose a folder that can be written to.") from error
-    return draft
-
-
-def _publish(writer: files.Writer, places: dict[str, Any], configs: dict[str, Any], folder: Path) -> None:
-    writer.flush()
-    final = {name: name.replace(".", f"-of-{len(writer.sizes):05}.") for name in writer.sizes}
-    index = {
-        "metadata": {"total_size": writer.total_bytes, "fp8bridge": manifest.versions().get("fp8bridge", "")},
-        "weight_map": {key: final[file] for key, file in places.items()},
-    }
-    for name, content in (configs | {_INDEX: index}).items():
-        (writer.folder / name).write_text(json.dumps(content, indent=2), encoding="utf-8")
-        final[name] = name
-    (folder / _INDEX).unlink(missing_ok=True)  # it comes back last, so that a mix of two exports cannot be loaded
-    for name, target in final.items():
-        (writer.folder / name).replace(folder / target)
-    for path in folder.iterdir():
-        if _WEIGHT_FILE.fullmatch(path.name) and path.name not in final.values():
-            path.unlink()  # of an earlier export

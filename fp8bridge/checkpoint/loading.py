@@ -31,7 +31,7 @@ def load(model: nn.Module, path: str | os.PathLike[str], *, optimizer: Any = Non
     state = State(model)
     folder = state.folder(path) if state.folder(path).exists() else Path(path)
     folder = folder.parent if folder.name == manifest.NAME else folder
-    place = list(collectives.everyones(state.mesh, None))
+    place = list(collectives.gather_objects(state.mesh, None))
     with torch.inference_mode(False), torch.no_grad():
         saved, extra = collectives.together(state.mesh, lambda: _plan(state, folder, optimizer, place))
         buffers = collectives.together(state.mesh, lambda: materializing.computed_buffers(state))

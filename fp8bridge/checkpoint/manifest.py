@@ -2,24 +2,21 @@
 
 import json
 import os
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from fp8bridge.errors import Error
+from fp8bridge.tested_versions import installed
 
 NAME = "fp8bridge.json"
 FORMAT = 1
 _UPSTREAM = ("fp8bridge", "torch", "torchao", "nvidia-modelopt", "transformer-engine", "transformers")
 
 
-def versions() -> dict[str, str]:
-    return {name: each.version for name in _UPSTREAM for each in metadata.distributions(name=name)}
-
-
 def write(folder: Path, content: dict[str, Any]) -> None:
     draft = folder / f"{NAME}.tmp"
-    draft.write_text(json.dumps({"format": FORMAT, "versions": versions()} | content), encoding="utf-8")
+    versions = {name: version for name in _UPSTREAM if (version := installed(name))}
+    draft.write_text(json.dumps({"format": FORMAT, "versions": versions} | content), encoding="utf-8")
     sync(draft)
     draft.replace(folder / NAME)
     sync(folder)

@@ -37,7 +37,7 @@ def save(model: nn.Module, path: str | os.PathLike[str], *, optimizer: Any = Non
     mesh, me = state.mesh, 0 if state.mesh is None else dist.get_rank()
     tensors, content, own_extra = collectives.together(mesh, lambda: _collect(state, optimizer, extra))
     boxes = {name: tuple((span.start, len(span)) for span in dtensors.box(each)) for name, each in tensors.items()}
-    offers = collectives.everyones(mesh, (str(folder), uuid.uuid4().hex[:8], boxes, own_extra))
+    offers = collectives.gather_objects(mesh, (str(folder), uuid.uuid4().hex[:8], boxes, own_extra))
     leader, (_, token, _, _) = next(iter(offers.items()))
     if len({offer[0] for offer in offers.values()}) > 1:
         raise Error("The ranks were given different paths. Give all of them the same folder.")
@@ -50,7 +50,7 @@ def save(model: nn.Module, path: str | os.PathLike[str], *, optimizer: Any = Non
     with contextlib.ExitStack() as stack:
         collectives.together(mesh, lambda: _claim(folder, content, stack) if me == leader else None)
         writer = files.Writer(folder, lambda index: f"rank{me}-{index}-{token}.safetensors")
-        written = collectives.everyones(mesh, collectives.together(mesh, lambda: _write(writer, mine)))
+        written = collectives.gather_objects(mesh, collectives.together(mesh, lambda: _write(writer, mine)))
         collectives.together(mesh, lambda: _commit(folder, content, list(written.values())) if me == leader else None)
 
 

@@ -5,7 +5,6 @@ import json
 import platform
 import sys
 import warnings
-from importlib import metadata
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ import torch
 from fp8bridge import kernels, patches, tables
 from fp8bridge.cli import self_check
 from fp8bridge.scaled.recipes import STORAGE
-from fp8bridge.tested_versions import PACKAGES, STACKS
+from fp8bridge.tested_versions import PACKAGES, STACKS, installed
 
 _MODULES = {"nvidia-modelopt": "modelopt.torch.quantization", "transformer-engine": "transformer_engine.pytorch"}
 
@@ -29,10 +28,10 @@ def main(as_json: bool) -> int:
 def examine() -> dict[str, Any]:
     patches.patch()
     packages = [_package(name) for name in PACKAGES]
-    installed = [(index, each["version"].partition("+")[0]) for index, each in enumerate(packages) if each["version"]]
-    stacks = [name for name, versions in STACKS.items() if all(versions[index] == own for index, own in installed)]
+    present = [(index, each["version"].partition("+")[0]) for index, each in enumerate(packages) if each["version"]]
+    stacks = [name for name, versions in STACKS.items() if all(versions[index] == own for index, own in present)]
     return {
-        "fp8bridge": _version("fp8bridge"),
+        "fp8bridge": installed("fp8bridge"),
         "python": platform.python_version(),
         "packages": packages,
         "stack": stacks[0] if stacks else None,
@@ -48,12 +47,8 @@ def examine() -> dict[str, Any]:
     }
 
 
-def _version(name: str) -> str | None:
-    return next((each.version for each in metadata.distributions(name=name)), None)
-
-
 def _package(name: str) -> dict[str, Any]:
-    version, tested = _version(name), {versions[PACKAGES.index(name)] for versions in STACKS.values()}
+    version, tested = installed(name), {versions[PACKAGES.index(name)] for versions in STACKS.values()}
     return {
         "name": name,
         "version": version,

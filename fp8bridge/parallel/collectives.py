@@ -40,8 +40,10 @@ def working_dimensions(mesh: DeviceMesh) -> list[int]:
     return [dim for dim, name in enumerate(names) if mesh.size(dim) > 1 and name != "pp"]
 
 
-def gather_objects(mesh: DeviceMesh, value: _Value) -> dict[int, _Value]:
-    """Each rank's value, by global rank."""
+def gather_objects(mesh: DeviceMesh | None, value: _Value) -> dict[int, _Value]:
+    """Each rank's value, by global rank. Without a mesh, this process counts as rank 0."""
+    if mesh is None:
+        return {0: value}
     values = {dist.get_rank(): value}
     for dim in working_dimensions(mesh):
         parts: list[Any] = [None] * mesh.size(dim)
@@ -50,15 +52,8 @@ def gather_objects(mesh: DeviceMesh, value: _Value) -> dict[int, _Value]:
     return dict(sorted(values.items()))
 
 
-def everyones(mesh: DeviceMesh | None, value: _Value) -> dict[int, _Value]:
-    """`gather_objects`, for code that also runs without a mesh."""
-    return {0: value} if mesh is None else gather_objects(mesh, value)
-
-
 def together(mesh: DeviceMesh | None, step: Callable[[], _Value]) -> _Value:
     """Runs a step that makes no collective. If it raises on one rank, this raises on all."""
-    if mesh is None:
-        return step()
     try:
         result = step()
     except Exception as error:

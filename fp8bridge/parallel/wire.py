@@ -16,6 +16,7 @@ from fp8bridge.kernels import reference
 from fp8bridge.kernels.formats import Cast, Scaled, pad_codes
 from fp8bridge.parallel import dtensors, fsdp_state
 from fp8bridge.parallel.collectives import Peers
+from fp8bridge.scaled import backward
 from fp8bridge.scaled.gathered import GatheredWeight
 from fp8bridge.scaled.splits import Split
 
@@ -123,7 +124,7 @@ class _Sender:
         return amax.to(self.record.param_dtype or shard.dtype).to(self.record.device, torch.float32)
 
     def fsdp_pre_all_gather(self, mesh: object) -> tuple[tuple[Tensor], Tensor]:
-        in_forward, in_backward = self.batch and self.batch.is_running, torch._C._current_graph_task_id() != -1
+        in_forward, in_backward = self.batch and self.batch.is_running, backward.is_running()
         if self.batch and in_forward and self.batch.is_due:
             self.batch.is_due = False
             _measure(self.batch.senders)

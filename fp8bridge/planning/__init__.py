@@ -1,1 +1,1 @@
-"""Everything that `prepare` decides or refuses, before it changes anything."""
+"""Deciding what becomes of each layer, on all ranks alike, and then carrying that out."""

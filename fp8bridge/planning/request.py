@@ -21,16 +21,16 @@ class Default(str):
 @dataclass(frozen=True)
 class Request:
     backend: str
-    mesh: Any
-    mode: str
-    recipe: object
-    tp_plan: object
-    fsdp: Mapping[str, Any] | bool | None
-    skip: Patterns
-    include: Patterns
-    calibration: object
-    sparsity: object
-    fallback: bool
+    mesh: Any = None
+    mode: str = "train"
+    recipe: object = None
+    tp_plan: object = "auto"
+    fsdp: Mapping[str, Any] | bool | None = None
+    skip: Patterns = None
+    include: Patterns = None
+    calibration: object = None
+    sparsity: object = None
+    fallback: bool = True
 
     def check(self) -> None:
         backends = ", ".join(map(repr, ("auto", *adapters.NAMES)))

@@ -1,9 +1,11 @@
 """Turning a layer's input into the matrix that the kernels take."""
 
 import math
+from collections.abc import Callable
 
-from torch import Tensor
+from torch import Tensor, nn
 
+from fp8bridge.kernels.formats import ALIGNMENT, round_up
 from fp8bridge.kernels.reference import autocast_dtype
 
 
@@ -17,3 +19,15 @@ def as_tokens(x: Tensor) -> Tensor:
 
 def shaped_like(out: Tensor, x: Tensor) -> Tensor:
     return out if x.dim() == 2 else out.view(*x.shape[:-1], out.shape[1])
+
+
+def with_padding(multiply: Callable[[Tensor, Tensor], Tensor], tokens: Tensor, weight: Tensor) -> Tensor:
+    """`tokens @ weight.T` on a backend's own kernel, in whose three matmuls each size must suit tensor cores once."""
+    out, shape = multiply(_padded(tokens), _padded(weight)), (tokens.shape[0], weight.shape[0])
+    return out if out.shape == shape else out[: shape[0], : shape[1]].contiguous()
+
+
+def _padded(matrix: Tensor) -> Tensor:
+    """Zeros change no scale."""
+    rows, columns = (round_up(max(size, 1), ALIGNMENT) - size for size in matrix.shape)
+    return nn.functional.pad(matrix, (0, columns, 0, rows)) if rows or columns else matrix

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map
 
 from fp8bridge.errors import Error
 from fp8bridge.kernels.formats import FLOAT_DTYPES, Scaled
-from fp8bridge.scaled import blocks, gathering, stored, writes
+from fp8bridge.scaled import backward, blocks, gathering, stored, writes
 from fp8bridge.scaled.gathering import PADDED_ROWS
 from fp8bridge.scaled.wrappers import WRAPPERS, dequantized, is_fp8, repack, unpack
 
@@ -256,7 +256,7 @@ def _on_values(func: Any, *args: Any, **kwargs: Any) -> Any:
 @_implements("mm.default addmm.default")
 def _multiply(func: Any, *args: Any, **kwargs: Any) -> Any:
     """Reached from inside torch's own functions, as in `nn.MultiheadAttention`. torch records the gradient."""
-    if torch._C._current_graph_task_id() != -1 and not torch.is_grad_enabled():
+    if backward.is_running() and not torch.is_grad_enabled():
         return _on_values(func, *args, **kwargs)  # in the backward: a gradient does not get the activation's cast
     with torch.no_grad():
         return stored.PRODUCTS[torch.mm if func is aten.mm.default else torch.addmm](*args, **kwargs)

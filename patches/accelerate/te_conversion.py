@@ -1,9 +1,8 @@
 """Accelerate copies each layer into a new `te.Linear`, and loses what it replaces.
 
-That is DTensors, ties, frozen flags, hooks, eval mode and a subclass's forward. `prepare` converts in place instead.
+That is DTensors, ties, frozen flags, hooks, eval mode and a subclass's forward. Here it converts in place instead.
 """
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +13,10 @@ from torch import Tensor, nn
 from fp8bridge import adapters
 from fp8bridge.errors import NothingToConvertError, warn
 from fp8bridge.patches.ledger import Edit, Patch
+from fp8bridge.planning import applying, deciding
+from fp8bridge.planning.request import Request
 
 _HOOKED, _HISTORY = "_fp8bridge_saves_history", "fp8_history.safetensors"
-hooks: dict[str, Callable[..., Any]] = {}  # `prepare` enters itself here, as imports run only the other way
 
 
 def _has_defect() -> bool:
@@ -34,10 +34,10 @@ def _edits() -> list[Edit]:
             accelerator.register_save_state_pre_hook(_save_history)
             accelerator.register_load_state_pre_hook(_load_history)
         for model in (each for each in args if isinstance(each, nn.Module) and not _te_layers(each)):
+            # Accelerate leaves out neither heads nor routers.
+            request = Request("te", recipe=_recipe(accelerator), include=lambda name, module: True)
             try:
-                hooks["prepare"](
-                    model, "te", recipe=_recipe(accelerator), include=lambda name, module: True
-                )  # as Accelerate does
+                applying.apply(model, deciding.agreed(model, request))
             except NothingToConvertError as error:  # the model may be made of Transformer Engine's own layers
                 warn(str(error))
         return list(args)

@@ -2,7 +2,6 @@
 transformers 5 no longer has.
 """
 
-from importlib import metadata
 from typing import Any
 
 import torch
@@ -10,12 +9,13 @@ from torch import nn
 
 from fp8bridge.parallel import fsdp_state, replicas, tp
 from fp8bridge.patches.ledger import Edit, Patch
+from fp8bridge.tested_versions import installed
 
 
 def _has_defect() -> bool:
     from accelerate import Accelerator
 
-    if any(each.version.startswith("4.") for each in metadata.distributions(name="transformers")):
+    if (installed("transformers") or "").startswith("4."):
         return False  # by its version, because transformers may be in the middle of importing Accelerate
     return hasattr(Accelerator, "_prepare_tp") and "ReplicateParallel" in Accelerator._prepare_tp.__code__.co_names
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from fp8bridge.parallel import dtensors
 from fp8bridge.patches.ledger import Edit, Patch
+from fp8bridge.scaled import backward
 
 _GATHERED = "_fp8bridge_gathered_mask"
 
@@ -43,7 +44,7 @@ def _edits() -> list[Edit]:
             vars(module).pop(_GATHERED, None)
         if mask is not None and _mesh_dims(parameter) > _mesh_dims(mask):
             module._buffers["_weight_mask"] = masks.laid_out_like(mask, parameter)
-        elif mask is not None and _mesh_dims(parameter) < _mesh_dims(mask) and torch._C._current_graph_task_id() == -1:
+        elif mask is not None and _mesh_dims(parameter) < _mesh_dims(mask) and not backward.is_running():
             vars(module)[_GATHERED] = masks.laid_out_like(mask, parameter)
         nn.Module.register_parameter(module, name, parameter)
 

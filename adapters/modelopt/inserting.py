@@ -1,0 +1,56 @@
+"""`mtq.quantize`, held to the layers that `prepare` has chosen."""
+
+import contextlib
+import io
+from typing import Any
+
+from modelopt.torch import quantization as mtq
+from torch import nn
+
+from fp8bridge.adapters.modelopt import quantizers
+from fp8bridge.adapters.protocol import Job, Scheme
+from fp8bridge.errors import Error
+
+
+def config_of(scheme: Scheme) -> dict[str, Any]:
+    return scheme.config or (quantizers.config_for(scheme.recipe) if scheme.recipe in quantizers.RECIPES else {})
+
+
+def insert_quantizers(job: Job) -> None:
+    is_own_config, chosen = job.scheme.config is not None, set(job.new.values())
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):
+            mtq.quantize(job.model, config_of(job.scheme) | {"algorithm": None})
+    except Exception as error:
+        raise Error(f"ModelOpt refuses this model or config: {error}") from error
+    follows_config = is_own_config and job.scheme.mode == "train"
+    for module in job.model.modules():
+        has_matrix = any(each.dim() > 1 for each in module.parameters(recurse=False))
+        if module in job.unwanted or (
+            module not in chosen and not (follows_config or (is_own_config and not has_matrix))
+        ):
+            for quantizer in quantizers.own(module):
+                quantizer.disable()
+        if not is_own_config:
+            _complete_recipe(module, job.scheme.recipe, chosen)
+    for name, quantizer in quantizers.enabled(job.model):
+        if quantizer.num_bits != quantizers.E4M3:
+            raise Error(f"The config gives {name} num_bits={quantizer.num_bits}, which is not FP8. Use (4, 3).")
+    recipes = {quantizers.recipe_of(module) for module in chosen if quantizers.rounds_weight(module)}
+    if not recipes:
+        raise Error(
+            "Nothing to convert: the ModelOpt config enables no weight quantizer on a layer that is not skipped."
+        )
+    if job.scheme.mode == "inference" and "custom" in recipes:
+        raise Error("mode='inference' stores one scale per tensor or per row. Use such a config, or backend='native'.")
+
+
+def _complete_recipe(module: Any, recipe: str, chosen: set[nn.Module]) -> None:
+    """What a pattern of names cannot say."""
+    if module in chosen and recipe == "rowwise" and isinstance(module, nn.modules.conv._ConvNd):
+        module.input_quantizer = type(module.input_quantizer)(
+            mtq.config.QuantizerAttributeConfig(**quantizers.PER_TENSOR)
+        )
+    if recipe != "weight_only" and module._modules.get("to_q") in chosen and hasattr(module, "q_bmm_quantizer"):
+        for name in quantizers.ATTENTION:
+            getattr(module, name).set_from_attribute_config(quantizers.PER_TENSOR | {"enable": True})
