@@ -10,7 +10,7 @@ from typing import Any
 from fp8bridge.errors import Error
 
 # Two e4m3 operands give about 29 dB. Twice that noise is 3 dB less.
-_POOR_DB, _BELOW_MEDIAN_DB = 20, 3
+_POOR_DB, _SOUND_DB, _BELOW_MEDIAN_DB = 20, 26, 3
 _ROWS = 20
 
 
@@ -34,9 +34,8 @@ class Comparison:
     def skip(self) -> list[str]:
         """The layers that stand out, as globs for `prepare`."""
         typical = statistics.median([layer.snr_db for layer in self.layers] or [0])
-        return [
-            glob.escape(each.name) for each in self.layers if each.snr_db < max(_POOR_DB, typical - _BELOW_MEDIAN_DB)
-        ]
+        least = min(max(_POOR_DB, typical - _BELOW_MEDIAN_DB), _SOUND_DB)
+        return [glob.escape(each.name) for each in self.layers if each.snr_db < least]
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self) | {"skip": self.skip}

@@ -30,7 +30,10 @@ def _edits() -> list[Edit]:
 PATCH = Patch(
     name="torch-ddp-broadcast",
     module="torch.distributed.utils",
-    error="DistributedDataParallel fails on FP8 weights, or rounds them again",
+    errors=[
+        "Only support reshaping from 2D to 3D or from 3D to 2D",
+        "dimensionality of sizes (1) must match dimensionality of strides (2)",
+    ],
     report_url=None,
     has_defect=_has_defect,
     edits=_edits,

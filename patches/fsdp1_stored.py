@@ -63,7 +63,10 @@ def _stored(module: nn.Module, own: bool = False) -> list[nn.Parameter]:
 PATCH = Patch(
     name="torch-fsdp1-stored",
     module="torch.distributed.fsdp",
-    error="Must flatten tensors with uniform `requires_grad`; or no error, and the FP8 weights turn into floats",
+    errors=[
+        "Must flatten tensors with uniform `requires_grad` when `use_orig_params=False`",
+        "No error: under FSDP1, FP8 weights turn into floats",
+    ],
     report_url=None,
     has_defect=_has_defect,
     edits=_edits,

@@ -28,7 +28,7 @@ def _edits() -> list[Edit]:
 PATCH = Patch(
     name="torch-fsdp-fp8-gather",
     module="torch.distributed.fsdp",
-    error="No error: FSDP2 gathers the weights of a prepared model as floats",
+    errors=["No error: FSDP2 gathers the weights of a prepared model as floats"],
     report_url=None,
     has_defect=_has_defect,
     edits=_edits,

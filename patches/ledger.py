@@ -1,7 +1,7 @@
 """Patch records, and the one ledger of what they replaced."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ class Edit(NamedTuple):
 class Patch:
     name: str
     module: str  # the patch applies once this has been imported
-    error: str  # what users see without the patch
+    errors: Sequence[str]  # what users see without the patch, to the letter. … stands for what varies.
     report_url: str | None
     has_defect: Callable[[], bool]  # judged by structure, with no process group, CUDA or RNG
     edits: Callable[[], list[Edit]]

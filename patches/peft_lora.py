@@ -27,7 +27,11 @@ def _edits() -> list[Edit]:
 PATCH = Patch(
     name="peft-lora",
     module="peft",
-    error="TorchaoLoraLinear: get_apply_tensor_subclass is missing, or it only supports int8 weights",
+    errors=[
+        "TorchaoLoraLinear.__init__() missing 1 required keyword-only argument: 'get_apply_tensor_subclass'",
+        "TorchaoLoraLinear was instantiated without `get_apply_tensor_subclass`",
+        "TorchaoLoraLinear only supports int8 weights for now",
+    ],
     report_url=None,
     has_defect=_has_defect,
     edits=_edits,

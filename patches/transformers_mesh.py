@@ -35,7 +35,7 @@ def _edits() -> list[Edit]:
 PATCH = Patch(
     name="transformers-tp-mesh",
     module="transformers.modeling_utils",
-    error="The parallel mesh requires 2 processes, but world_size is 4",
+    errors=["The parallel mesh requires … processes, but world_size is …"],
     report_url=None,
     has_defect=_has_defect,
     edits=_edits,

@@ -101,6 +101,24 @@ def test_ddp_and_an_extra_for_each_rank(two, tmp_path):
     two.run(under_wrappers, tmp_path)
 
 
+def with_a_pending_sum(folder):
+    from torch.distributed.tensor import DTensor, Partial
+
+    model = fp8bridge.prepare(mlp(16, 16), mesh=mesh())
+    optimizer = torch.optim.SGD(model.parameters())
+    term = torch.full((1,), 1.0 + dist.get_rank())
+    optimizer.state[model[0].weight]["norm"] = DTensor.from_local(term, mesh(), [Partial()])
+    with pytest.raises(fp8bridge.Error, match="must be a torch optimizer"):
+        fp8bridge.save(model, folder, optimizer=optimizer if dist.get_rank() else "AdamW")
+    fp8bridge.save(model, folder, optimizer=optimizer)
+    fp8bridge.load(model, folder, optimizer=optimizer)
+    assert optimizer.state[model[0].weight]["norm"] == 3
+
+
+def test_optimizer_state_that_is_a_sum_over_ranks(two, tmp_path):
+    two.run(with_a_pending_sum, tmp_path)
+
+
 def with_torchs_own_checkpoints(options, folder):
     import torch.distributed.checkpoint as dcp
 

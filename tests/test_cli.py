@@ -17,7 +17,7 @@ WITHOUT_EXTRAS = """
 import sys
 sys.modules.update(dict.fromkeys(["torchao", "modelopt", "accelerate", "peft", "transformers", "matplotlib"]))
 import pytest, torch, fp8bridge
-from fp8bridge.cli import doctor
+from fp8bridge import cli
 for backend in ("torchao", "modelopt", "te"):
     with pytest.raises(fp8bridge.Error, match=rf"fp8bridge\\[{backend}\\]"):
         fp8bridge.prepare(torch.nn.Linear(16, 16), backend)
@@ -25,7 +25,8 @@ for mode in ("train", "inference"):
     model, x = fp8bridge.prepare(torch.nn.Linear(16, 16), mode=mode), torch.ones(2, 16, requires_grad=True)
     model(x).sum().backward()
     assert x.grad.any()
-sys.exit(doctor.main(False))
+sys.argv[1:] = ["doctor"]
+sys.exit(cli.main())
 """
 
 
@@ -36,7 +37,9 @@ def run(*command, cwd=None, **env):
 def test_doctor_reports_a_broken_package_as_a_finding(tmp_path):
     for name in ("peft", "modelopt", "diffusers"):
         (tmp_path / f"{name}.py").write_text("print('noise'); raise OSError('libcudart.so is missing')")
-    result = run(COMMAND, "doctor", "--json", PYTHONPATH=str(tmp_path), FP8BRIDGE_DISABLE="torchao-ties")
+    result = run(
+        sys.executable, "-m", "fp8bridge", "--json", PYTHONPATH=str(tmp_path), FP8BRIDGE_DISABLE="torchao-ties"
+    )
     findings = json.loads(result.stdout)
     packages, cures = ({each["name"]: each for each in findings[key]} for key in ("packages", "patches"))
     assert (
@@ -79,8 +82,8 @@ def test_run_behaves_as_python_does(tmp_path):
     (tmp_path / "site" / "sitecustomize.py").write_text("print('the site is customized')")
     for target in (["script.py", "--help", "-m", "a b"], ["-m", "script", "--json"], ["missing.py"]):
         options = {"cwd": tmp_path, "PYTHONPATH": str(tmp_path / "site"), "PYTHONUNBUFFERED": "1"}
-        ours = run(sys.executable, "-O", "-m", "fp8bridge", "run", *target, **options)
-        theirs = run(sys.executable, "-O", *target, **options)
+        ours = run(sys.executable, "-b", "-m", "fp8bridge", "run", *target, **options)
+        theirs = run(sys.executable, "-b", *target, **options)
         assert ours.returncode == theirs.returncode > 0 and ours.stdout == "the site is customized\n" + theirs.stdout
     assert "name a script" in run(COMMAND, "run").stderr
 

@@ -39,6 +39,14 @@ def test_an_outlier_shows_and_its_skip_list_cures_it():
     assert cured.output_snr_db > result.output_snr_db + 10
 
 
+def test_a_sound_layer_is_not_skipped_because_others_are_better():
+    reference = mlp(64, 64, 64, 64)
+    for index in (0, 4):
+        reference[index].bias.data += 1  # exact, and larger than the product
+    result = fp8bridge.compare(fp8bridge.prepare(copy.deepcopy(reference)), reference, data(9, 64))
+    assert 26 < result.layers[0].snr_db < result.layers[1].snr_db - 3 and result.skip == []
+
+
 def test_refusals():
     model = fp8bridge.prepare(mlp(16, 16))
     for pair, message in (

@@ -20,7 +20,8 @@ def test_the_page_of_errors(request):
     sections = [(DOCS / "errors.md").read_text(encoding="utf-8").partition("\n## ")[0]]
     for patch in patches.REGISTRY.values():
         report = f" [Upstream report]({patch.report_url})." if patch.report_url else ""
-        sections.append(f"## {patch.name}\n\n```text\n{patch.error}\n```\n\n{patch.cause}{report}\n")
+        errors = "\n".join(patch.errors)
+        sections.append(f"## {patch.name}\n\n```text\n{errors}\n```\n\n{patch.cause}{report}\n")
     hold(DOCS / "errors.md", "\n".join(sections), request, UPDATE)
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import io
+from pathlib import Path
 
 import pytest
 import torch
@@ -160,6 +161,15 @@ def test_copies_are_equal_and_independent(options):
     for other in copies:
         assert torch.equal(other(x), want)
         assert fp8bridge.report(other) == fp8bridge.report(model)
+
+
+@pytest.mark.parametrize("layout", [1, 2])
+def test_models_that_earlier_releases_pickled_whole(layout):
+    saved = torch.load(Path(__file__).parent / "data" / f"pickled_models_{layout}.pt", weights_only=False)
+    for (backend, mode), (model, x, want) in saved.items():
+        (layer,) = fp8bridge.report(fp8bridge.prepare(model)).layers
+        assert (layer.backend, layer.mode, layer.recipe) == (backend, mode, "rowwise") and error(model(x), want) < 1e-6
+    assert len(saved) == 4
 
 
 @every

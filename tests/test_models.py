@@ -199,6 +199,7 @@ def test_default_skips_each_have_a_reason():
     model = nn.ModuleDict({"first": nn.Linear(64, 256), "embed": nn.Embedding(10, 8), "conv": nn.Conv2d(2, 2, 1)})
     model["moe"] = nn.ModuleDict({"gate": nn.Linear(8, 2), "experts": nn.Module(), "gate_proj": nn.Linear(8, 8)})
     model["moe"]["experts"].up = nn.Parameter(torch.zeros(2, 8, 8))
+    model["moe"]["router"] = nn.Bilinear(2, 2, 2)
     model["lora_A"], model["gate"] = nn.ModuleDict({"default": nn.Linear(8, 2)}), nn.Linear(8, 8)
     model["normed"], model["wide"] = nn.utils.parametrizations.weight_norm(nn.Linear(8, 8)), nn.Linear(8, 8).double()
     model["norm"], model["output"] = nn.LayerNorm(8), nn.Linear(8, 10)
@@ -209,6 +210,7 @@ def test_default_skips_each_have_a_reason():
         "conv": "convolution",
         "moe.gate": "mixture-of-experts router",
         "moe.experts": "stacked experts",
+        "moe.router": "mixture-of-experts router, and not a linear layer",
         "lora_A.default": "LoRA adapter",
         "normed": "its weight is computed, by a parametrization or by pruning",
         "normed.parametrizations.weight": "ParametrizationList is not a linear layer",

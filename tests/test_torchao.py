@@ -9,6 +9,7 @@ from support import FP8_OUTPUT, data, error, forward_backward, mlp
 
 import fp8bridge
 from fp8bridge import patches
+from fp8bridge.kernels import devices
 
 float8 = pytest.importorskip("torchao.float8")
 q = pytest.importorskip("torchao.quantization")
@@ -42,6 +43,17 @@ def test_training_on_our_kernels_matches_torchaos_emulation(name):
     assert all(error(got[key], want[key]) < 1e-6 for key in want)
     assert len(warned) == 1 and record.recipe == name and "fallback" in record.kernel
     assert isinstance(model[0], float8.float8_linear.Float8Linear) and model[0].config == config
+
+
+def test_a_model_on_the_meta_device_is_judged_by_the_machines_gpu(monkeypatch):
+    with pytest.raises(fp8bridge.Error, match="sm89"), monkeypatch.context() as machine:
+        machine.setattr(torch.cuda, "is_available", lambda: False)
+        fp8bridge.prepare(mlp(32, 32).to("meta"), "torchao", fallback=False)
+    model = mlp(32, 32).to("meta")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(devices, "_read_capability", lambda index: 90)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *device: (9, 0))
+    assert fp8bridge.report(fp8bridge.prepare(model, "torchao", fallback=False)).converted == ["0"]
 
 
 def test_emulation_runs_torchaos_own_code():

@@ -21,7 +21,7 @@ def describe(optimizer: Any, state: State, tensors: dict[str, Tensor]) -> dict[s
         for key, value in values.items():
             name = f"optimizer/{names[parameter]}/{key}"
             if dtensors.is_sharded(value):
-                tensors[name] = dtensors.settled(value)
+                tensors[name] = value
             encoded = {"tensor": name} if name in tensors else trees.encode(value, name, tensors)
             moments.setdefault(names[parameter], {})[key] = encoded
     groups = [

@@ -36,6 +36,7 @@ def save(model: nn.Module, path: str | os.PathLike[str], *, optimizer: Any = Non
     folder = state.folder(path)
     mesh, me = state.mesh, 0 if state.mesh is None else dist.get_rank()
     tensors, content, own_extra = collectives.together(mesh, lambda: _collect(state, optimizer, extra))
+    tensors = {name: dtensors.settled(each) for name, each in tensors.items()}
     boxes = {name: tuple((span.start, len(span)) for span in dtensors.box(each)) for name, each in tensors.items()}
     offers = collectives.gather_objects(mesh, (str(folder), uuid.uuid4().hex[:8], boxes, own_extra))
     leader, (_, token, _, _) = next(iter(offers.items()))

@@ -8,19 +8,22 @@ from fp8bridge.cli import running
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="fp8bridge", description="FP8 for PyTorch models, sharded or not.")
-    commands = parser.add_subparsers(dest="command", required=True)
-    doctor = commands.add_parser("doctor", help="check the installed packages, the kernels and the patches")
+    commands = parser.add_subparsers(dest="command")
+    doctor = commands.add_parser(
+        "doctor", help="the default: check the installed packages, the kernels and the patches"
+    )
     doctor.add_argument("--json", action="store_true", help="print JSON")
     usage = "%(prog)s (script.py | -m module) [ARGS ...]"
     run = commands.add_parser("run", usage=usage, help="run an unedited script with the patches on")
-    command, *rest = sys.argv[1:] or [""]
+    arguments = sys.argv[1:]
+    command, *rest = arguments = ["doctor", *arguments] if arguments in ([], ["--json"]) else arguments
     if command == "run" and rest[:1] not in (["-h"], ["--help"]):  # argparse would take the script's options for ours
         if rest in ([], ["-m"]):
             run.error("name a script, or a module after -m")
         if sys.flags.no_site or sys.flags.ignore_environment:
             run.error("python's -S, -E and -I would leave the script unpatched. Start python without them.")
         running.become(rest)
-    as_json = parser.parse_args().json
+    as_json = parser.parse_args(arguments).json
     from fp8bridge.cli import doctor as examination
 
     return examination.main(as_json)

@@ -40,7 +40,7 @@ def examine() -> dict[str, Any]:
             {
                 "name": each.name,
                 **dict(zip(("state", "problem"), patches.state_of(each), strict=True)),
-                "cures": each.error,
+                "cures": "\n".join(each.errors),
             }
             for each in patches.REGISTRY.values()
         ],
@@ -71,7 +71,7 @@ def _text(findings: dict[str, Any]) -> str:
         finding = each["problem"] or ("tested" if each["tested"] else "not in the test matrix")
         packages.add_row(each["name"], each["version"] or "not installed", finding if each["version"] else "")
     for each in findings["patches"]:
-        cures.add_row(each["name"], each["state"], each["cures"])
+        cures.add_row(each["name"], each["state"], each["cures"].partition("\n")[0])
     lines = [
         f"Tested together as the stack {findings['stack']}."
         if findings["stack"]

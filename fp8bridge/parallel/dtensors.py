@@ -84,12 +84,22 @@ def with_local(like: Any, local: Tensor) -> Tensor:
     return out
 
 
+def on_local(tensor: Any, change: Callable[[Tensor], Tensor]) -> Tensor:
+    """Differentiable, and keeps the shape. The ops of torch 2.8 lose the order of two cuts along one dimension."""
+    if not is_sharded(tensor):
+        return change(tensor)
+    sizes = {"shape": tensor.shape, "stride": torch.empty(tensor.shape, device="meta").stride()}
+    out: Tensor = type(tensor).from_local(change(tensor.to_local()), tensor.device_mesh, tensor.placements, **sizes)
+    return out
+
+
 def settled(tensor: Any) -> Tensor:
     """With any pending sum made, which is a collective."""
+    if not is_sharded(tensor) or not any(part.is_partial() for part in tensor.placements):
+        return cast(Tensor, tensor)
     from torch.distributed.tensor import Replicate
 
-    placements = [Replicate() if part.is_partial() else part for part in tensor.placements]
-    out: Tensor = tensor if placements == list(tensor.placements) else tensor.redistribute(placements=placements)
+    out: Tensor = tensor.redistribute(placements=[Replicate() if p.is_partial() else p for p in tensor.placements])
     return out
 
 

@@ -20,6 +20,7 @@ from fp8bridge.scaled.wrappers import is_fp8
 
 BY_USER = "matched skip="
 EMBEDDING = "embedding"
+_ROUTER = "mixture-of-experts router"
 _HEAD_NAMES = ("head", "output", "decoder", "embed_out", "proj_out")
 _ROUTER_NAMES = ("gate", "shared_expert_gate")
 
@@ -53,7 +54,9 @@ def _obstacle(owner: Owner, mode: str) -> str | None:
         return "convolution"
     if not (owner.is_linear or owner.is_convolution):
         stacked = any(matrix.dim() > 2 for matrix in owner.matrices()) and "expert" in owner.name
-        return "stacked experts" if stacked else f"{type(module).__name__} is not a linear layer"
+        if stacked or _is_router(owner):
+            return "stacked experts" if stacked else f"{_ROUTER}, and not a linear layer"
+        return f"{type(module).__name__} is not a linear layer"
     if module._parameters.get("weight") is None:
         return "its weight is computed, by a parametrization or by pruning"
     if is_lazy(owner.weight):
@@ -91,14 +94,20 @@ def _read_by_parent(owner: Owner, also_called: bool) -> str | None:
 def _default_skip(owner: Owner, heads: set[nn.Module], mode: str) -> str | None:
     if owner.module in heads:
         return "output head"
+    if any(part.startswith("lora_") for name in owner.names for part in name.split(".")):
+        return "LoRA adapter"
+    if _is_router(owner):
+        return _ROUTER
+    return _read_by_parent(owner, also_called=True) if mode != "inference" else None
+
+
+def _is_router(owner: Owner) -> bool:
     for name, parent in zip(owner.names, owner.parents, strict=True):
         path = name.split(".")
-        if any(part.startswith("lora_") for part in path):
-            return "LoRA adapter"
         siblings = parent._modules if parent is not None and path[-1] in _ROUTER_NAMES else ()
         if "router" in path or any("expert" in sibling for sibling in siblings):
-            return "mixture-of-experts router"
-    return _read_by_parent(owner, also_called=True) if mode != "inference" else None
+            return True
+    return False
 
 
 def _heads(model: nn.Module, owners: list[Owner]) -> set[nn.Module]:

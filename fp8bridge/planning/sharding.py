@@ -31,7 +31,12 @@ class Sharding:
         """Where a layer will run."""
         site = owner.site(self.records)
         if self.roles is None:
-            return site
+            # A model without memory has yet to be placed, and is taken to be bound for the GPU.
+            return (
+                site._replace(device=torch.device("cuda"))
+                if site.device.type == "meta" and torch.cuda.is_available()
+                else site
+            )
         site = site._replace(device=torch.device(self.roles.mesh.device_type))
         if owner.name in self.styles and self.tp_mesh.size() > 1:
             site = site._replace(tp_dim=tp.split_dim(owner.module, self.styles[owner.name]))

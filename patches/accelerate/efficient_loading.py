@@ -47,7 +47,7 @@ def _edits() -> list[Edit]:
 PATCH = Patch(
     name="accelerate-efficient-loading",
     module="accelerate",
-    error="With FSDP2 and cpu_ram_efficient_loading, a size mismatch or a hang in broadcast",
+    errors=["No error: with FSDP2 and cpu_ram_efficient_loading, the ranks hang or abort in a broadcast"],
     report_url=None,
     has_defect=_has_defect,
     edits=_edits,

@@ -38,7 +38,7 @@ def _edits() -> list[Edit]:
 PATCH = Patch(
     name="accelerate-te-autocast",
     module="accelerate",
-    error="No error: with FSDP2, Transformer Engine's layers train without FP8",
+    errors=["No error: with FSDP2, Transformer Engine's layers train without FP8"],
     report_url=None,
     has_defect=_has_defect,
     edits=_edits,

@@ -83,7 +83,10 @@ def _recipe(accelerator: Any) -> Any:
 PATCH = Patch(
     name="accelerate-te-conversion",
     module="accelerate",
-    error="aten.copy_.default: got mixed torch.Tensor and DTensor, need to convert all torch.Tensor to DTensor",
+    errors=[
+        "aten.copy_.default… got mixed torch.Tensor and DTensor, need to convert all torch.Tensor to DTensor",
+        "No error: the layers after one that does not fit stay float, and ties, frozen flags and hooks are lost",
+    ],
     report_url=None,
     has_defect=_has_defect,
     edits=_edits,

@@ -44,7 +44,7 @@ def _edits() -> list[Edit]:
 PATCH = Patch(
     name="accelerate-tp-replicas",
     module="accelerate",
-    error="cannot import name 'ReplicateParallel' from 'transformers.integrations.tensor_parallel'",
+    errors=["cannot import name 'ReplicateParallel' from 'transformers.integrations.tensor_parallel'"],
     report_url=None,
     has_defect=_has_defect,
     edits=_edits,

@@ -27,7 +27,7 @@ def _edits() -> list[Edit]:
 PATCH = Patch(
     name="modelopt-amax-copy",
     module="modelopt.torch.quantization",
-    error="To copy construct from a tensor, it is recommended to use sourceTensor.detach().clone()",
+    errors=["To copy construct from a tensor, it is recommended to use sourceTensor"],
     report_url=None,
     has_defect=_has_defect,
     edits=_edits,

@@ -29,7 +29,7 @@ def _edits() -> list[Edit]:
 PATCH = Patch(
     name="modelopt-amax-loading",
     module="modelopt.torch.quantization",
-    error='Unexpected key(s) in state_dict: "input_quantizer._amax"',
+    errors=['Unexpected key(s) in state_dict: "….input_quantizer._amax"'],
     report_url=None,
     has_defect=_has_defect,
     edits=_edits,

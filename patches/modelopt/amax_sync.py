@@ -34,7 +34,7 @@ def _edits() -> list[Edit]:
 PATCH = Patch(
     name="modelopt-amax-sync",
     module="modelopt.torch.quantization",
-    error="Failed to synchronize amax: No backend type associated with device type cpu",
+    errors=["Failed to synchronize amax: No backend type associated with device type cpu"],
     report_url=None,
     has_defect=_has_defect,
     edits=_edits,

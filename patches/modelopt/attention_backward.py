@@ -37,7 +37,7 @@ def _edits() -> list[Edit]:
 PATCH = Patch(
     name="modelopt-attention-backward",
     module="modelopt.torch.quantization",
-    error="You must implement either the backward or vjp method for your custom autograd.Function",
+    errors=["You must implement either the backward or vjp method for your custom autograd.Function"],
     report_url=None,
     has_defect=_has_defect,
     edits=_edits,

@@ -45,7 +45,11 @@ def _edits() -> list[Edit]:
 PATCH = Patch(
     name="modelopt-compressed",
     module="modelopt.torch.quantization",
-    error="argument of type 'bool' is not iterable; self and mat2 must have the same dtype",
+    errors=[
+        "argument of type 'bool' is not iterable",
+        "QTensorWrapper.__new__() takes 2 positional arguments but 3 were given",
+        "self and mat2 must have the same dtype",
+    ],
     report_url=None,
     has_defect=_has_defect,
     edits=_edits,

@@ -37,7 +37,10 @@ def _widened(x: torch.Tensor) -> torch.Tensor:
 PATCH = Patch(
     name="modelopt-float8-amax",
     module="modelopt.torch.quantization",
-    error="\"max_all\" not implemented for 'Float8_e4m3fn'",
+    errors=[
+        "\"max_all\" not implemented for 'Float8_e4m3fn'",
+        "\"max_values_cpu\" not implemented for 'Float8_e4m3fn'",
+    ],
     report_url=None,
     has_defect=_has_defect,
     edits=_edits,

@@ -47,7 +47,11 @@ def _rounded(x: Tensor, amax: Tensor) -> Tensor:
 PATCH = Patch(
     name="modelopt-fp8-cast",
     module="modelopt.torch.quantization",
-    error="CUDA extension for FP8 quantization could not be built and loaded",
+    errors=[
+        "CUDA extension for FP8 quantization could not be built and loaded",
+        "Skipping extension modelopt_cuda_ext_fp8 because CUDA is not available",
+        "No error: on the CPU, values above the amax become NaN",
+    ],
     report_url=None,
     has_defect=_has_defect,
     edits=_edits,

@@ -31,7 +31,7 @@ def _edits() -> list[Edit]:
 PATCH = Patch(
     name="modelopt-fsdp1-attributes",
     module="modelopt.torch.opt",
-    error="No error: after .to() on an FSDP1 model, weights are no longer masked or quantized",
+    errors=["No error: after .to() on an FSDP1 model, weights are no longer masked or quantized"],
     report_url=None,
     has_defect=_has_defect,
     edits=_edits,

@@ -26,7 +26,7 @@ def _edits() -> list[Edit]:
 PATCH = Patch(
     name="modelopt-jit-script",
     module="modelopt",
-    error="module 'torch.jit' has no attribute 'script'",
+    errors=["module 'torch.jit' has no attribute 'script'"],
     report_url=None,
     has_defect=_has_defect,
     edits=_edits,

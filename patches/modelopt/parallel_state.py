@@ -37,7 +37,7 @@ def _edits() -> list[Edit]:
 PATCH = Patch(
     name="modelopt-parallel-state",
     module="modelopt.torch.quantization",
-    error="Distributed training is initialized but no parallel_state is set",
+    errors=["Distributed training is initialized but no parallel_state is set"],
     report_url=None,
     has_defect=_has_defect,
     edits=_edits,

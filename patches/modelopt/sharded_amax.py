@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fp8bridge.parallel import dtensors
@@ -35,10 +34,9 @@ def _edits() -> list[Edit]:
             return x
         known, SPLITS[quantizer] = SPLITS.get(quantizer, []), _splits(x)
         try:
-            local = upstream_forward(quantizer, x.to_local())
+            return dtensors.on_local(x, lambda local: upstream_forward(quantizer, local))
         finally:
             SPLITS[quantizer] = known
-        return type(x).from_local(local, x.device_mesh, x.placements, shape=x.shape, stride=_strides(x.shape))
 
     def amax_of(quantizer: Any, x: Tensor) -> Any:
         amax = upstream_amax(quantizer, x)
@@ -64,14 +62,10 @@ def _keeps(quantizer: Any, dim: int, dims: int) -> bool:
     return bool(quantizer.block_sizes) or any(axis is not None and axis % dims == dim % dims for axis in axes)
 
 
-def _strides(shape: torch.Size) -> tuple[int, ...]:
-    return torch.empty(shape, device="meta").stride()
-
-
 PATCH = Patch(
     name="modelopt-sharded-amax",
     module="modelopt.torch.quantization",
-    error="No error: under tensor parallelism, dynamic scales differ from those of one process",
+    errors=["No error: under tensor parallelism, dynamic scales differ from those of one process"],
     report_url=None,
     has_defect=_has_defect,
     edits=_edits,

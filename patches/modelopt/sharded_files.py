@@ -56,7 +56,7 @@ def _is_sharded(model: nn.Module) -> bool:
 PATCH = Patch(
     name="modelopt-sharded-files",
     module="modelopt.torch.opt",
-    error="No error: mto.save of a sharded model writes only one rank's part",
+    errors=["No error: mto.save of a sharded model writes only one rank's part"],
     report_url=None,
     has_defect=_has_defect,
     edits=_edits,

@@ -32,7 +32,8 @@ def _edits() -> list[Edit]:
         if mask is None or _is_flat_shard(weight):
             return weight
         gathered = vars(module).get(_GATHERED)
-        out = weight * (masks.laid_out_like(mask, weight) if gathered is None else gathered).to(weight.device)
+        keep = dtensors.local_part(masks.laid_out_like(mask, weight) if gathered is None else gathered)
+        out = dtensors.on_local(weight, lambda local: local * keep.to(local.device))
         if hasattr(weight, "main_grad"):  # Megatron accumulates there
             out.main_grad = weight.main_grad  # type: ignore[attr-defined]
         return out
@@ -96,7 +97,7 @@ def _mesh_dims(tensor: Any) -> int:
 PATCH = Patch(
     name="modelopt-sharded-masks",
     module="modelopt.torch.sparsity",
-    error="The size of tensor a must match the size of tensor b at non-singleton dimension 1",
+    errors=["The size of tensor a (…) must match the size of tensor b (…) at non-singleton dimension 1"],
     report_url=None,
     has_defect=_has_defect,
     edits=_edits,

@@ -1,4 +1,4 @@
-"""The search for a mask needs the whole weight, and meets a shard."""
+"""`mts.sparsify` on a sharded model: the search for a mask needs the whole weight, and meets a shard."""
 
 import contextlib
 import importlib
@@ -37,7 +37,7 @@ def _edits() -> list[Edit]:
         return call
 
     def compute_mask(self: Any, module: Any) -> Any:
-        weight = masks.raw_weight(module)  # older torch garbles a product of DTensors that are cut twice
+        weight = masks.raw_weight(module)
         if not dtensors.is_sharded(weight):
             return upstream_mask(self, module)
         masks.check_layout("A sparse layer", weight)
@@ -61,7 +61,7 @@ def _edits() -> list[Edit]:
 PATCH = Patch(
     name="modelopt-sharded-search",
     module="modelopt.torch.sparsity",
-    error="mts.sparsify on a sharded model: got mixed torch.Tensor and DTensor",
+    errors=["aten.mm.default… got mixed torch.Tensor and DTensor, need to convert all torch.Tensor to DTensor"],
     report_url=None,
     has_defect=_has_defect,
     edits=_edits,

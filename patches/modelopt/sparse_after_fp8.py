@@ -37,7 +37,7 @@ def _edits() -> list[Edit]:
 PATCH = Patch(
     name="modelopt-sparse-after-fp8",
     module="modelopt.torch.sparsity",
-    error="No error: mts.sparsify after mtq.quantize prunes nothing",
+    errors=["No error: mts.sparsify after mtq.quantize prunes nothing"],
     report_url=None,
     has_defect=_has_defect,
     edits=_edits,

@@ -41,7 +41,10 @@ def _edits() -> list[Edit]:
 PATCH = Patch(
     name="modelopt-tp-styles",
     module="modelopt.torch.opt",
-    error="'TensorQuantizer' object has no attribute 'weight'; distribute_tensor found non-leaf tensor",
+    errors=[
+        "'TensorQuantizer' object has no attribute 'weight'",
+        "`distribute_tensor` should be used to distribute leaf tensors! but found non-leaf tensor",
+    ],
     report_url=None,
     has_defect=_has_defect,
     edits=_edits,

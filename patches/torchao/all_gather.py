@@ -47,7 +47,11 @@ def _edits() -> list[Edit]:
 PATCH = Patch(
     name="torchao-all-gather",
     module="torchao",
-    error="Invalid scalar type; on uneven shards, a hang or a size mismatch",
+    errors=[
+        "Invalid scalar type",
+        "Received data size doesn't match expected size. Is there a distributed collective mismatch in your code?",
+        "max(): Expected reduction dim to be specified for input.numel() == 0",
+    ],
     report_url=None,
     has_defect=_has_defect,
     edits=_edits,

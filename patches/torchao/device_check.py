@@ -58,7 +58,10 @@ def _edits() -> list[Edit]:
 PATCH = Patch(
     name="torchao-device-check",
     module="torchao",
-    error="Float8 dynamic activation quantization is only supported on CUDA>=8.9 and MI300+",
+    errors=[
+        "Float8 dynamic activation quantization is only supported on CUDA>=8.9 and MI300+",
+        "Float8 dynamic quantization requires CUDA compute capability ≥8.9 or MI300+",
+    ],
     report_url=None,
     has_defect=_has_defect,
     edits=_edits,

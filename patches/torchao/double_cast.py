@@ -30,7 +30,7 @@ def _edits() -> list[Edit]:
 PATCH = Patch(
     name="torchao-double-cast",
     module="torchao",
-    error="attempting to run aten.abs.default, this is not supported",
+    errors=["attempting to run aten.abs.default, this is not supported"],
     report_url=None,
     has_defect=_has_defect,
     edits=_edits,

@@ -1,4 +1,4 @@
-"""torchao's FP8 weights have no all-gather hooks, so FSDP2 takes them for float tensors."""
+"""`fully_shard` after `quantize_`: torchao's FP8 weights can be neither cut and padded, nor gathered as FP8."""
 
 from types import MethodType
 from typing import Any
@@ -28,7 +28,10 @@ def _on_fp8_only(name: str) -> property:
 PATCH = Patch(
     name="torchao-fsdp-hooks",
     module="torchao",
-    error="fully_shard fails on quantized weights, or gathers them as floats",
+    errors=[
+        "dispatch: attempting to run unimplemented operator/function: func=<OpOverload(op='aten.split'",
+        "dispatch: attempting to run unimplemented operator/function: func=<OpOverload(op='aten.new_zeros'",
+    ],
     report_url="https://github.com/pytorch/ao/issues/1929",
     has_defect=lambda: bool(_lacking()),
     edits=lambda: [Edit(cls, name, _on_fp8_only(name)) for cls in _lacking() for name in _HOOKS],

@@ -47,7 +47,7 @@ def _edits_for(owner: Any) -> list[Edit]:
 PATCH = Patch(
     name="accelerate-offloading",
     module="torchao",
-    error="__new__() got an unexpected keyword argument 'requires_grad'",
+    errors=["__new__() got an unexpected keyword argument 'requires_grad'"],
     report_url=None,
     has_defect=_has_defect,
     edits=_edits,

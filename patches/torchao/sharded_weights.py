@@ -60,7 +60,10 @@ def _edits() -> list[Edit]:
 PATCH = Patch(
     name="torchao-sharded-weights",
     module="torchao",
-    error="'Float8Tensor' object has no attribute '_local_tensor'",
+    errors=[
+        "'Float8Tensor' object has no attribute '_local_tensor'",
+        "'AffineQuantizedTensor' object has no attribute '_local_tensor'",
+    ],
     report_url=None,
     has_defect=_has_defect,
     edits=_edits,

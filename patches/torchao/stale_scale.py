@@ -66,7 +66,7 @@ def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
 PATCH = Patch(
     name="torchao-stale-scale",
     module="torchao",
-    error="No error: weights that have grown since their scale was precomputed are clipped",
+    errors=["No error: weights that have grown since their scale was precomputed are clipped"],
     report_url=None,
     has_defect=_has_defect,
     edits=_edits,

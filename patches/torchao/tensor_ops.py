@@ -96,7 +96,12 @@ def _builds_a_stack(func: Any, args: Any) -> bool:
 PATCH = Patch(
     name="torchao-tensor-ops",
     module="torchao",
-    error="dispatch: attempting to run unimplemented operator/function",
+    errors=[
+        "Float8Tensor dispatch: attempting to run unimplemented operator/function",
+        "AffineQuantizedTensor dispatch: attempting to run unimplemented operator/function",
+        "LinearActivationQuantizedTensor dispatch: attempting to run unimplemented operator/function",
+        "No error: slices, cat, copy_ and .to(dtype) of FP8 weights give wrong values",
+    ],
     report_url="https://github.com/pytorch/ao/issues/1929",
     has_defect=_has_defect,
     edits=_edits,

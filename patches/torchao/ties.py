@@ -45,7 +45,7 @@ def _edits() -> list[Edit]:
 PATCH = Patch(
     name="torchao-ties",
     module="torchao",
-    error="No error: enable_fsdp_float8_all_gather unties tied weights",
+    errors=["No error: enable_fsdp_float8_all_gather unties tied weights"],
     report_url=None,
     has_defect=_has_defect,
     edits=_edits,

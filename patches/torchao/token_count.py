@@ -37,7 +37,11 @@ def _edits() -> list[Edit]:
 PATCH = Patch(
     name="torchao-token-count",
     module="torchao",
-    error="Expected trailing dimension of mat1 to be divisible by 16",
+    errors=[
+        "Expected trailing dimension of mat1 to be divisible by 16",
+        "Expected self.size(1) to be divisible by 16",
+        "Expected both dimensions of mat2 to be divisible by 16",
+    ],
     report_url=None,
     has_defect=_has_defect,
     edits=_edits,

@@ -50,7 +50,7 @@ def _edits() -> list[Edit]:
 PATCH = Patch(
     name="torchao-training-ops",
     module="torchao",
-    error="attempting to run aten.permute.default, this is not supported",
+    errors=["attempting to run aten.…, this is not supported"],
     report_url=None,
     has_defect=_has_defect,
     edits=_edits,

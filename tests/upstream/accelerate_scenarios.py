@@ -31,7 +31,7 @@ class Doubled(nn.Linear):
         return 2 * nn.functional.linear(x, self.weight, self.bias)
 
 
-@cures("accelerate-te-conversion", ".", ranks="te_two")
+@cures("accelerate-te-conversion", "four of the six layers fit", ranks="te_two")
 def nothing_is_lost():
     torch.manual_seed(0)
     norm = nn.LayerNorm(32, elementwise_affine=False)
@@ -98,5 +98,5 @@ def on_two_dimensions():
     assert_each_parameter_trains(model, optimizer, optimizer.step)
 
 
-cures("accelerate-tp-replicas", ".", ranks="te_four", needs="transformers")(on_two_dimensions)
-cures("transformers-tp-mesh", "requires 2 processes", ranks="te_four", needs="accelerate")(on_two_dimensions)
+cures("accelerate-tp-replicas", ranks="te_four", needs="transformers")(on_two_dimensions)
+cures("transformers-tp-mesh", ranks="te_four", needs="accelerate")(on_two_dimensions)

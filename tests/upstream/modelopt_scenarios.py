@@ -60,19 +60,22 @@ def without_warning(text):
     with warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always")
         yield
-    assert not [each for each in seen if text in str(each.message)], text
+    found = [str(each.message) for each in seen if text in str(each.message)]
+    assert not found, found[0]
 
 
-@cures("modelopt-jit-script", "no attribute 'script'")
+@cures("modelopt-jit-script")
 def importing():
     line = "import fp8bridge.auto;" * ("modelopt-jit-script" in patches._wanted)
-    if not hasattr(torch.jit, "script"):
+    if hasattr(torch.jit, "script"):
+        assert torch.jit.script is torch.jit._script.script
+    else:
         script = f"{line}import torch, modelopt.torch.quantization; assert not hasattr(torch.jit, 'script')"
         result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
         assert result.returncode == 0, result.stderr
 
 
-@cures("modelopt-attention-backward", "backward or vjp", needs="diffusers")
+@cures("modelopt-attention-backward", needs="diffusers")
 def attention_gradients():
     inputs = [data(1, 2, 3, 4, seed=seed, dtype=torch.float64).requires_grad_() for seed in range(3)]
     bias = data(3, 3, dtype=torch.float64).requires_grad_()
@@ -89,20 +92,20 @@ def attention_gradients():
         assert torch.equal(got, want)
 
 
-@cures("modelopt-parallel-state", "no parallel_state", ranks="two")
+@cures("modelopt-parallel-state", ranks="two")
 def amax_of_all_ranks():
     with without_warning("no parallel_state"):
         model = quantize(mlp(32, 32), lambda model: model(X * (1 + dist.get_rank())))
     assert model[0].input_quantizer.amax == 2 * X.abs().max()
 
 
-@cures("modelopt-amax-sync", "Failed to synchronize", ranks="two")
+@cures("modelopt-amax-sync", ranks="two")
 def amax_on_another_device_than_the_group():
     """The group says that it takes only "meta", and the all-reduce holds it to that, as NCCL would with "cuda"."""
     from modelopt.torch.quantization.nn import TensorQuantizer
 
     if "_collective_device" in TensorQuantizer.sync_amax_across_distributed_group.__code__.co_names:
-        return
+        return amax_of_all_ranks()
     quantizer, group = quantize(mlp(32, 32))[0].input_quantizer, mock.Mock(_device_types=[torch.device("meta")])
 
     def all_reduce(tensor, *args, **kwargs):
@@ -119,7 +122,7 @@ def amax_on_another_device_than_the_group():
     amax_of_all_ranks()
 
 
-@cures("modelopt-amax-copy", "To copy construct")
+@cures("modelopt-amax-copy")
 def straight_through_gradient():
     quantizer, x = quantize(mlp(32, 32))[0].input_quantizer, (2 * X).requires_grad_()
     quantizer._pass_through_bwd = False
@@ -132,7 +135,7 @@ def straight_through_gradient():
     assert torch.equal(x.grad, (x.abs() <= X.abs().max()).float())
 
 
-@cures("modelopt-fp8-cast", "CUDA|cuda|extension|NaN")
+@cures("modelopt-fp8-cast", "NaN")
 def rounding_without_the_extension():
     from modelopt.torch.quantization import tensor_quant
 
@@ -142,14 +145,14 @@ def rounding_without_the_extension():
         assert error(tensor_quant.scaled_e4m3_impl(x, amax), want) < 1e-6, "NaN"
 
 
-@cures("modelopt-amax-loading", "Unexpected key")
+@cures("modelopt-amax-loading")
 def loading_into_an_uncalibrated_model():
     source, target = quantize(mlp(32, 64, 32)), quantize(mlp(32, 64, 32, seed=1), None)
     target.load_state_dict(source.state_dict())
     assert torch.equal(target(X / 2), source(X / 2))
 
 
-@cures("modelopt-float8-amax", "not implemented for")
+@cures("modelopt-float8-amax")
 def amax_of_fp8_values():
     from modelopt.torch.quantization.utils import reduce_amax
 
@@ -158,7 +161,7 @@ def amax_of_fp8_values():
     assert reduce_amax(codes) == codes.float().abs().max()
 
 
-@cures("modelopt-compressed", "not iterable|argument|dtype")
+@cures("modelopt-compressed")
 def copying_and_casting_a_compressed_model():
     import modelopt.torch.quantization as mtq
 
@@ -180,7 +183,7 @@ def converting_a_wrapped_model():
         assert error(model(X), whole(X)) < 1e-5, "unmasked, or not quantized"
 
 
-@cures("modelopt-tp-styles", "leaf|no attribute|DTensor|Parameter", ranks="two")
+@cures("modelopt-tp-styles", ranks="two")
 def tensor_parallel_afterwards():
     for convert in (quantize, sparsify):
         got, want = (forward_backward(each, X) for each in (split(convert(mlp(32, 64, 32))), convert(mlp(32, 64, 32))))
@@ -193,14 +196,14 @@ def dynamic_scales_under_tensor_parallel():
     assert error(split(sharded)(X), whole(X)) < 1e-5, "scaled by shard"
 
 
-@cures("modelopt-sharded-masks", "must match the size|whole mask", ranks="two")
+@cures("modelopt-sharded-masks", ranks="two")
 def masks_under_fsdp():
     assert "Linear" in repr(model := fsdp1(sparsify(mlp(32, 64, 32)), use_orig_params=True))
     assert torch.equal(model(X), sparsify(mlp(32, 64, 32))(X))
     assert held_bytes(split(sparsify(mlp(32, 64, 32)))[0]._weight_mask) == 32 * 64 / 2, "whole mask"
 
 
-@cures("modelopt-sharded-search", ".", ranks="two")
+@cures("modelopt-sharded-search", ranks="two")
 def pruning_a_sharded_model():
     for sharded in (shard(mlp(32, 64, 32)), split(mlp(32, 64, 32))):
         assert error(sparsify(sharded)(X), sparsify(mlp(32, 64, 32))(X)) < 1e-6

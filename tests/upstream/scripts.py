@@ -23,7 +23,9 @@ LOADABLE_KINDS = ["weight"] if torchao.__version__.startswith("0.6.") else KINDS
 SCENARIOS = {}
 
 
-def cures(name, failure, ranks=None, needs=None):
+def cures(name, failure=None, ranks=None, needs=None):
+    """Without its patch the scenario fails with an error of the patch's record, or else with its own `failure`."""
+
     def register(scenario):
         SCENARIOS[name] = (scenario, failure, ranks, needs)
         return scenario

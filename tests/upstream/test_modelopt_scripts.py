@@ -184,6 +184,7 @@ def under_fsdp2_or_tp(order, sizes):
 
     model = sharded(sparsify(mixed())) if order == "before" else sparsify(sharded(mixed()))
     assert held_bytes(model[2]._weight_mask) == 64 * 64 / over.size()
+    assert all(torch.equal(values(model[index].weight), sparsify(mixed())[index].weight) for index in (0, 2))
     assert error(model(X), sparsify(mixed())(X)) < 1e-6
     if dist.get_rank() == 0:
         assert "Conv2d" in repr(model), "one rank may print the model by itself"

@@ -7,6 +7,8 @@ the defect; if not, the patch has stayed off and the scenario still passes.
 import copy
 import importlib
 import os
+import re
+import warnings
 from importlib.metadata import version
 from importlib.util import find_spec
 from unittest import mock
@@ -28,13 +30,13 @@ from fp8bridge import patches
 from fp8bridge.patches import ledger
 
 
-@cures("torchao-tensor-ops", "unimplemented operator")
+@cures("torchao-tensor-ops")
 def missing_ops():
     weight = quantize(mlp(32, 48))[0].weight
     assert torch.equal(weight.abs(), weight.dequantize().abs())
 
 
-@cures("torchao-fsdp-hooks", ".", ranks="two")
+@cures("torchao-fsdp-hooks", "all_gather_copy_in", ranks="two")
 def quantize_then_shard():
     model, x = shard(quantize(mlp(256, 64))), data(5, 256)
     with torch.no_grad():
@@ -50,18 +52,19 @@ def zero_row():
     assert not quantize(model)[0].weight.dequantize()[5].any(), "NaN"
 
 
-@cures("torchao-device-check", "8.9|DID NOT WARN")
+@cures("torchao-device-check", "no warning")
 def dynamic_activations_on_a_cpu():
     reference, x = mlp(32, 48, 32, dtype=torch.bfloat16), data(5, 32, dtype=torch.bfloat16)
-    with pytest.warns(UserWarning, match="fp8bridge") as warned:
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always")
         models = [quantize(copy.deepcopy(reference), kind) for kind in ("tensor", "row")]
-    assert sum("fp8bridge" in str(warning.message) for warning in warned) == 1
+    assert sum("fp8bridge" in str(warning.message) for warning in warned) == 1, "no warning"
     want = forward_backward(reference, x)
     for got in (forward_backward(model, x) for model in models):
         assert error(got["output"], want["output"]) < FP8_OUTPUT and error(got["input"], want["input"]) < FP8_GRADIENT
 
 
-@cures("accelerate-offloading", "requires_grad|positional argument|layout_tensor", needs="accelerate")
+@cures("accelerate-offloading", "positional argument|layout_tensor", needs="accelerate")
 def offloading():
     from accelerate import cpu_offload
 
@@ -72,7 +75,7 @@ def offloading():
         assert model[0].weight.is_meta and all(torch.equal(model(x), want) for _ in range(2))
 
 
-@cures("peft-lora", "get_apply_tensor_subclass", needs="peft")
+@cures("peft-lora", needs="peft")
 def lora_merge():
     import peft
 
@@ -100,7 +103,7 @@ def ddp():
     assert error(model[0].weight.grad, first[0].weight.grad) < 1e-5
 
 
-@cures("torch-fsdp1-stored", "uniform|FP8|flatten|view", ranks="two")
+@cures("torch-fsdp1-stored", ranks="two")
 def stored_weights_under_fsdp1():
     from torch.distributed.fsdp import FullyShardedDataParallel
 
@@ -110,7 +113,7 @@ def stored_weights_under_fsdp1():
     assert held_bytes(model[0].weight) < 1.2 * 32 * 64, "no longer FP8"
 
 
-@cures("torchao-sharded-weights", ".", ranks="two")
+@cures("torchao-sharded-weights", ranks="two")
 def shard_then_quantize():
     from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
@@ -159,7 +162,7 @@ def gathered_training(rows):
     return shard(fp8_train(models[0], enable_fsdp_float8_all_gather=True)), fp8_train(models[1])
 
 
-@cures("torchao-all-gather", "Invalid scalar type", ranks="two")
+@cures("torchao-all-gather", ranks="two")
 def fp8_all_gather():
     factor = gradient_factor(mesh())
     for rows in (32, 33, 1):
@@ -223,10 +226,10 @@ def with_tensor_parallel(wrap=None, **options):
         assert error(values(ours.grad) / factor, true.grad) <= 1.5 * error(theirs.grad, true.grad)
 
 
-cures("torchao-double-cast", r"aten\.abs\.default", ranks="four")(with_tensor_parallel)
+cures("torchao-double-cast", ranks="four")(with_tensor_parallel)
 
 
-@cures("torchao-token-count", "divisible by 16")
+@cures("torchao-token-count")
 def odd_sizes():
     for count, widths in ((21, (32, 48)), (1, (33, 19))):
         model, x = mlp(*widths), data(count, widths[0])
@@ -236,7 +239,7 @@ def odd_sizes():
         assert len(calls) == 3 and all(error(got[name], want[name]) < FP8_GRADIENT for name in want)
 
 
-@cures("torchao-training-ops", "not supported")
+@cures("torchao-training-ops")
 def training_tensor_ops():
     from torchao.float8.config import ScalingGranularity
     from torchao.float8.float8_scaling_utils import hp_tensor_to_float8_dynamic
@@ -259,6 +262,10 @@ def training_tensor_ops():
             assert torch.equal(values(op(got)), op(want))
 
 
+def documented(name):
+    return "|".join(re.escape(each).replace("…", ".*") for each in patches.REGISTRY[name].errors)
+
+
 def check(name):
     scenario, failure, _, _ = SCENARIOS[name]
     patches.disable(patches.REGISTRY)
@@ -271,7 +278,9 @@ def check(name):
     try:
         if was_on:
             with (
-                pytest.raises((Exception, pytest.fail.Exception), match=failure),
+                pytest.raises(
+                    (Exception, pytest.fail.Exception), match="|".join(filter(None, [documented(name), failure]))
+                ),
                 mock.patch.dict(os.environ, FP8BRIDGE_DISABLE=name),  # or prepare would switch it on again
             ):
                 scenario()
@@ -306,6 +315,18 @@ def test_a_patch_is_on_exactly_where_it_cures_a_failure(name, request):
         request.getfixturevalue(ranks).run(check, name)
     else:
         check(name)
+
+
+def with_no_patch(name):
+    patches.disable(patches.REGISTRY)
+    with pytest.raises(Exception, match=documented(name)):
+        SCENARIOS[name][0]()
+
+
+@needs_cpu_fsdp
+@pytest.mark.parametrize("name", ["torchao-fsdp-hooks", "torch-ddp-broadcast"])
+def test_the_documented_error_where_the_op_table_would_hide_it(two, name):
+    two.run(with_no_patch, name)
 
 
 def compiled_with_checkpointing():
