@@ -1,6 +1,7 @@
 """What `prepare` costs as models grow. Work is counted here; benchmarks/ has the time."""
 
 import cProfile
+import gc
 import pstats
 
 import pytest
@@ -44,6 +45,7 @@ def test_ten_times_the_layers_take_ten_times_the_calls(two, options, name):
 
 def memory_stays_low(options, name):
     prepare(stack(2, 16), options, name)
+    gc.collect()  # an earlier case's model, freed in the middle of this one, would lower the peak
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
         model = stack(12, 512)
         prepare(model, options, name)
