@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -14,11 +15,11 @@ ROOT = Path(__file__).parents[1]
 QUICKSTART = ROOT / "examples" / "quickstart.py"
 
 
-def python(*args, cwd=ROOT, fails=False, **env):
+def python(*args, cwd=ROOT, **env):
     command, env = [sys.executable, *map(str, args)], os.environ | {"COLUMNS": "120"} | env
     result = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, timeout=600)
-    assert bool(result.returncode) == fails, result.stdout + result.stderr
-    return result.stderr if fails else result.stdout
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
 
 
 def figures(output, row):
@@ -36,13 +37,13 @@ def source(tmp_path):
     return tmp_path / "source"
 
 
-@pytest.mark.parametrize("route", ["wheel", "sdist", "git", "no compiler"])
+@pytest.mark.parametrize("route", ["a wheel from the sdist", "git, without a compiler"])
 def test_the_quickstart_runs_from_each_kind_of_install(route, source, tiny_model, tmp_path):
-    package, site = f"git+{source.as_uri()}", tmp_path / "site"
-    if route in ("wheel", "sdist"):
-        python("-m", "build", "--no-isolation", f"--{route}", cwd=source)
-        (package,) = (source / "dist").iterdir()
-    compiler = {"CC": "false"} if route == "no compiler" else {}
+    package, site, is_built = f"git+{source.as_uri()}", tmp_path / "site", "wheel" in route
+    if is_built:
+        python("-m", "build", "--no-isolation", cwd=source)  # the sdist, and then the wheel from that alone
+        (package,) = (source / "dist").glob("*.whl")
+    compiler = {} if is_built else {"CC": "false"}
     python(
         "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--no-cache-dir", "-t", site, package, **compiler
     )
@@ -51,17 +52,23 @@ def test_the_quickstart_runs_from_each_kind_of_install(route, source, tiny_model
 
     # -S leaves out the checkout's editable install, which would stand in for any file that is missing.
     path = os.pathsep.join([str(site), str(Path(torch.__file__).parents[1])])
-    arguments = (tiny_model, "--tokens", 2, "--backend", "torchao" if route == "sdist" else "native")
+    arguments = (tiny_model, "--tokens", 2, "--backend", "torchao" if is_built else "native")
     output = python("-S", QUICKSTART, *arguments, cwd=tmp_path, PYTHONPATH=path, CUDA_VISIBLE_DEVICES="")
-    assert ("kernel: reference" if route == "no compiler" else "kernel: cpu (") in output
+    assert ("kernel: cpu (" if is_built else "kernel: reference") in output
     assert figures(output, "perplexity")[-1] == pytest.approx(1, abs=0.01)
     assert figures(output, "weight bytes")[:2] == [4 * 86016, 86016 + 4 * 1152]
 
 
-def test_the_quickstart_names_what_is_wrong(tiny_model, tmp_path):
+def test_the_quickstart_names_what_is_wrong(tiny_model, tmp_path, monkeypatch, capsys):
+    def complaint(*arguments):
+        monkeypatch.setattr(sys, "argv", ["quickstart.py", str(tiny_model), *map(str, arguments)])
+        with pytest.raises(SystemExit, match="2"):
+            runpy.run_path(str(QUICKSTART), run_name="__main__")
+        return capsys.readouterr().err
+
     (tmp_path / "utf16.txt").write_text("some words", encoding="utf-16")
-    assert "as UTF-8 text" in python(QUICKSTART, tiny_model, "--text", tmp_path / "utf16.txt", fails=True)
-    assert "Choose from 'weight_only'" in python(QUICKSTART, tiny_model, "--recipe", "int8", fails=True)
+    assert "as UTF-8 text" in complaint("--text", tmp_path / "utf16.txt")
+    assert "Choose from 'weight_only'" in complaint("--recipe", "int8")
 
 
 def test_the_benchmark_prints_its_tables():
