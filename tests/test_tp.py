@@ -150,7 +150,7 @@ def test_torchaos_own_styles(two):
 
 def refusals():
     over, rank, pair = mesh(tp=2), dist.get_rank(), {"0": "colwise", "2": "rowwise"}
-    refused("declares no plan.*tp_plan=", mlp(16, 16, 16), over)
+    refused("declares no plan.*tp_plan=.*end in .'0', '2'", mlp(16, 16, 16), over)
     refused("'nowhere'. matches no module", mlp(16, 16, 16), over, tp_plan={"nowhere": "colwise"})
     refused("style 'columns'.*colwise", mlp(16, 16, 16), over, tp_plan={"0": "columns"})
     refused("Two entries", mlp(16, 16, 16), over, tp_plan={"0": "colwise", "[0]": "rowwise"})

@@ -46,9 +46,11 @@ def declared(model: nn.Module) -> dict[str, Any]:
             if style is not None and _WRAPPED.isdisjoint(module._modules):
                 styles[f"{prefix}{name}"] = _style(style, module, f"The model's own plan for {name}")
     if not styles:
+        leaves = {name.rpartition(".")[2]: None for name, each in model.named_modules() if isinstance(each, nn.Linear)}
         raise Error(
             f"{type(model).__name__} declares no plan for tensor parallelism that fits its layers. "
-            "Pass one, such as tp_plan={'*.up_proj': 'colwise', '*.down_proj': 'rowwise'}."
+            "Pass one, such as tp_plan={'*.up_proj': 'colwise', '*.down_proj': 'rowwise'}. "
+            f"The names of its nn.Linear layers end in {list(leaves)[:12]}."
         )
     return styles
 
