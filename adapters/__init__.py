@@ -33,6 +33,11 @@ def carried(module: nn.Module) -> Scheme | None:
     return None
 
 
+def rounded_by(module: nn.Module) -> str | None:
+    """The backend that rounds the weights of a module that carries no scheme, such as stacked experts."""
+    return next((name for name in NAMES if _may_carry(name, module) and load(name).rounds(module)), None)
+
+
 def stored(module: nn.Module, weight: Tensor, scheme: Scheme) -> Tensor:
     """A layer's weight in FP8. A sharded one gets the codes and scales that it would get whole, by a collective."""
 

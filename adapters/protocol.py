@@ -61,6 +61,10 @@ class Adapter(ABC):
     @abstractmethod
     def carried(self, module: nn.Module) -> Scheme | None: ...
 
+    def rounds(self, module: nn.Module) -> bool:
+        """Whether the backend's own tool rounds a module's weights to FP8, be it no layer that `prepare` converts."""
+        return False
+
     def misfit(self, scheme: Scheme, site: Site, tp_size: int) -> str | None:
         """Why a layer of that size must stay float."""
         return None

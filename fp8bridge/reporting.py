@@ -54,15 +54,19 @@ def report(model: nn.Module) -> Report:
     """Describes the model as it is now, on its present device. It makes no collective."""
     if not isinstance(model, nn.Module):
         raise Error(f"report takes an nn.Module, not {type(model).__name__}. Pass the model itself.")
-    owners, converted, layers, skipped = survey.owners(model), [], [], {}
+    owners, in_fp8, layers, skipped = survey.owners(model), [], [], {}
     records = fsdp_state.records(model)
     for owner in owners:
-        if (scheme := marks.scheme_of(owner.module)) is None:
-            skipped[owner.name] = marks.skip_reason(owner.module) or "not prepared"
-        else:
-            converted.append(owner)
+        reason = marks.skip_reason(owner.module) or "not prepared"
+        if (scheme := marks.scheme_of(owner.module)) is not None:
+            in_fp8.append(owner)
             layers.append(_describe(owner, scheme, records))
-    return Report(layers, skipped, survey.element_count(converted) / max(survey.element_count(owners), 1))
+        elif backend := adapters.rounded_by(owner.module):
+            in_fp8.append(owner)
+            skipped[owner.name] = f"{reason}, but rounded to FP8 by {backend}'s config"
+        else:
+            skipped[owner.name] = reason
+    return Report(layers, skipped, survey.element_count(in_fp8) / max(survey.element_count(owners), 1))
 
 
 def _describe(owner: survey.Owner, scheme: Scheme, records: survey.Records) -> Layer:

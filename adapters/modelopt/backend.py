@@ -38,6 +38,9 @@ class ModeloptAdapter(Adapter):
             return None
         return Scheme("modelopt", "inference" if is_fp8(weight) else "train", recipe)
 
+    def rounds(self, module: nn.Module) -> bool:
+        return any(each.is_enabled and each.num_bits == quantizers.E4M3 for each in quantizers.own(module, "weight_"))
+
     def kernel(self, scheme: Scheme, site: Site) -> str:
         if scheme.mode == "train":
             return "ModelOpt, simulated in float: no speed-up"

@@ -40,9 +40,9 @@ def enabled(model: nn.Module) -> Iterator[tuple[str, Any]]:
     )
 
 
-def own(module: nn.Module) -> list[Any]:
+def own(module: nn.Module, kind: str = "") -> list[Any]:
     """A module's own quantizers. Some keep them in lists."""
-    holders = (child for name, child in module.named_children() if "quantizer" in name)
+    holders = (child for name, child in module.named_children() if f"{kind}quantizer" in name)
     return [each for holder in holders for each in holder.modules() if isinstance(each, TensorQuantizer)]
 
 

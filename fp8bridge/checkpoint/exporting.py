@@ -87,7 +87,8 @@ def _plan(state: State, format: str) -> tuple[dict[str, Served], dict[str, Any]]
         name for name, each in state.modules.items() if name.endswith("_bmm_quantizer") and each.is_enabled
     ]:
         warn(f"An export leaves attention's inputs in float, and drops {listed(attention)}.")
-    if as_floats := state.schemes.keys() - layers.keys():
+    rounded = {name for name, module in state.modules.items() if adapters.rounded_by(module)}
+    if as_floats := (state.schemes.keys() | rounded) - layers.keys():
         message = f"Serving formats hold only untied nn.Linear layers in FP8, so {listed(as_floats)} will be float."
         warn(message)
     owners = (

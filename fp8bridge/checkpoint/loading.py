@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,8 @@ from fp8bridge.layers import storing
 from fp8bridge.parallel import collectives, dtensors
 from fp8bridge.scaled.wrappers import is_fp8, repack, unpack
 
-_CALIBRATED = "quantizer._amax"  # a model gets these from the checkpoint, whether or not it has been calibrated
+# A model gets these from the checkpoint, whether or not it has been calibrated. Stacked experts have a list of them.
+_CALIBRATED = re.compile(r"quantizer(s\.\d+)?\._amax$")
 
 
 def load(model: nn.Module, path: str | os.PathLike[str], *, optimizer: Any = None) -> Any:
@@ -104,7 +106,7 @@ def _check_model(state: State, folder: Path, content: dict[str, Any]) -> None:
         raise Error(f"{folder} is another model's checkpoint: it {cause}. Build the model that was saved.")
     for name in theirs & state.tensors.keys():
         shape = content["tensors"][content["ties"].get(name, name)]["shape"]
-        if shape != list(state.tensors[name].shape) and not name.endswith(_CALIBRATED):
+        if shape != list(state.tensors[name].shape) and not _CALIBRATED.search(name):
             raise Error(
                 f"{folder} is another model's checkpoint: {name} is {shape}, not {list(state.tensors[name].shape)}."
             )
@@ -117,7 +119,8 @@ def _check_model(state: State, folder: Path, content: dict[str, Any]) -> None:
 
 
 def _can_calibrate(state: State, name: str) -> bool:
-    return name.endswith(_CALIBRATED) and bool(getattr(state.modules.get(name.rpartition(".")[0]), "is_enabled", False))
+    quantizer = state.modules.get(name.rpartition(".")[0])
+    return bool(_CALIBRATED.search(name) and getattr(quantizer, "is_enabled", False))
 
 
 def _read(state: State, folder: Path, saved: tuple[Any, Any], optimizer: Any) -> None:
@@ -136,7 +139,7 @@ def _read(state: State, folder: Path, saved: tuple[Any, Any], optimizer: Any) ->
 
 def _read_model(state: State, folder: Path, content: dict[str, Any]) -> None:
     device = next(state.model.parameters()).device if state.mesh is None else state.mesh.device_type
-    for name in (name for name in {*state.tensors, *content["model"]} if name.endswith(_CALIBRATED)):
+    for name in filter(_CALIBRATED.search, {*state.tensors, *content["model"]}):
         state.owner(name)._buffers.pop("_amax", None)
         if name in content["model"]:
             state.owner(name).register_buffer("_amax", _tensor(folder, content, name).to(device))

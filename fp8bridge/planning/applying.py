@@ -7,8 +7,8 @@ from torch import nn
 
 from fp8bridge import adapters
 from fp8bridge.layers import storing
-from fp8bridge.parallel import dtensors, fsdp_state
-from fp8bridge.planning import marks, undo
+from fp8bridge.parallel import collectives, dtensors, fsdp_state
+from fp8bridge.planning import checks, marks, undo
 from fp8bridge.planning.plan import Plan
 from fp8bridge.scaled.wrappers import is_fp8
 
@@ -24,8 +24,9 @@ def apply(model: nn.Module, plan: Plan, need: object = None) -> None:
     if adapter.rewrites_model:
         with undo.on_failure(model):
             adapter.rewrite(plan.job)
+            plan.follow(adapter.carried)
+            collectives.together(plan.job.mesh, lambda: checks.warn_of_small_share(plan))
         adapter.commit(plan.job)
-        plan.follow(adapter.carried)
     carried = [(owner, plan.scheme) for owner in plan.convert]
     carried += [(owner, marks.scheme_of(owner.module) or plan.scheme) for owner in plan.adopt]
     if plan.scheme.mode == "train":

@@ -24,7 +24,8 @@ def check(plan: Plan, fallback: bool) -> None:
             raise Error(f"{style.__name__} needs backend='torchao' and its tensorwise training. Use torch's own style.")
     _check_kernels(plan, fallback)
     # Still part of the plan, because warnings may have been turned into errors, and on some ranks only.
-    _warn_of_small_share(plan)
+    if not adapters.load(plan.scheme.backend).rewrites_model:  # else the share is known only afterwards
+        warn_of_small_share(plan)
     _warn_of_cut_blocks(plan)
 
 
@@ -42,9 +43,10 @@ def _check_something_converts(plan: Plan) -> None:
         )
 
 
-def _warn_of_small_share(plan: Plan) -> None:
+def warn_of_small_share(plan: Plan) -> None:
     left = [owner for owner, reason in plan.skipped if reason != selection.BY_USER]
-    share = survey.element_count(plan.in_fp8) / survey.element_count(plan.in_fp8 + left)
+    rounded = [owner for owner in left if adapters.rounded_by(owner.module)]
+    share = survey.element_count(plan.in_fp8 + rounded) / survey.element_count(plan.in_fp8 + left)
     if share < 0.5 and (plan.convert or plan.adopt):
         warn(f"Only {share:.0%} of the weights are in FP8. Skipped: {_reasons(plan)}. See fp8bridge.report().")
 

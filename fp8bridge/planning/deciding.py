@@ -54,9 +54,9 @@ def _make(model: nn.Module, request: Request, mesh: object, needs: Needs) -> Pla
 
     for owner in owners:
         reason, earlier = reasons[owner.module], marks.skip_reason(owner.module)
+        if reason == selection.BY_USER and (carried.get(owner.module) or adapters.rounded_by(owner.module)):
+            raise Error(f"{owner.name} is in FP8 already, so skip= cannot leave it out. {_START_OVER}")
         if carried.get(owner.module):
-            if reason == selection.BY_USER:
-                raise Error(f"{owner.name} is in FP8 already, so skip= cannot leave it out. {_START_OVER}")
             (plan.kept if marks.is_marked(owner.module) else plan.adopt).append(owner)
         elif earlier and reselected and reason is None:
             raise Error(f"An earlier prepare skipped {owner.name} ({earlier}), and this one would not. {_START_OVER}")
