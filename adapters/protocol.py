@@ -62,7 +62,7 @@ class Adapter(ABC):
     def carried(self, module: nn.Module) -> Scheme | None: ...
 
     def rounds(self, module: nn.Module) -> bool:
-        """Whether the backend's own tool rounds a module's weights to FP8, be it no layer that `prepare` converts."""
+        """Whether the backend's own tool rounds a module's weights to FP8. It need not be a linear layer."""
         return False
 
     def misfit(self, scheme: Scheme, site: Site, tp_size: int) -> str | None:
@@ -83,6 +83,9 @@ class Adapter(ABC):
 
     def rewrite(self, job: Job) -> None:
         """May still refuse, on all ranks. Modules are then restored, so it must not write to tensors."""
+
+    def calibrate(self, job: Job) -> None:
+        """The last step that may refuse, because some algorithms end by editing the weights."""
 
     def commit(self, job: Job) -> None:
         """Makes the writes that `rewrite` could not."""

@@ -123,6 +123,8 @@ class ModeloptAdapter(Adapter):
             pruning.choose_masks(job.model, [name for name, each in layers.items() if pruning.fits(each)])
         if job.new:
             collectives.together(job.mesh, lambda: inserting.insert_quantizers(job))
+
+    def calibrate(self, job: Job) -> None:
         if job.new and job.calibration is not None:
             calibration.run(
                 job.model, job.calibration, inserting.config_of(job.scheme).get("algorithm") or "max", job.mesh

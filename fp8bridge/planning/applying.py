@@ -26,6 +26,7 @@ def apply(model: nn.Module, plan: Plan, need: object = None) -> None:
             adapter.rewrite(plan.job)
             plan.follow(adapter.carried)
             collectives.together(plan.job.mesh, lambda: checks.warn_of_small_share(plan))
+            adapter.calibrate(plan.job)
         adapter.commit(plan.job)
     carried = [(owner, plan.scheme) for owner in plan.convert]
     carried += [(owner, marks.scheme_of(owner.module) or plan.scheme) for owner in plan.adopt]

@@ -4,6 +4,7 @@ import warnings
 
 import pytest
 import torch
+import torch.distributed as dist
 from ranks import mesh
 from sharded_checks import assert_llama_matches, refused
 from support import tokens
@@ -63,12 +64,24 @@ def test_skip_and_named_recipes_leave_them_in_float():
     refused("experts is in FP8 already", by_modelopt(), None, skip=EXPERTS)
 
 
-def test_a_warning_that_is_an_error_leaves_the_model_as_it_was():
+def refused_by_a_warning(message, **options):
     model = mixtral()
-    with warnings.catch_warnings(), pytest.raises(Fp8Warning, match="Only 11%"):
+    with warnings.catch_warnings(), pytest.raises((Fp8Warning, fp8bridge.Error), match=message) as raised:
         warnings.simplefilter("error", Fp8Warning)
-        fp8bridge.prepare(model, "modelopt")
+        fp8bridge.prepare(model, **options)
+    assert raised.type is (fp8bridge.Error if dist.is_initialized() and dist.get_rank() else Fp8Warning)
     assert not fp8bridge.report(model).converted and torch.equal(model(IDS).logits, mixtral()(IDS).logits)
+
+
+def warned_on_rank_0():
+    refused_by_a_warning("Only 11%", backend="modelopt", mesh=mesh())
+
+
+def test_a_warning_that_is_an_error_leaves_the_model_as_it_was(two):
+    refused_by_a_warning("Only 11%", backend="modelopt")
+    two.run(warned_on_rank_0)
+    edits_weights = own_config()["recipe"] | {"algorithm": "awq_lite"}
+    refused_by_a_warning("Only 33%", **own_config(recipe=edits_weights, skip=EXPERTS))
 
 
 def test_an_export_warns_that_they_become_float(tmp_path):
