@@ -114,3 +114,22 @@ def test_refusals_write_nothing(tmp_path):
     refuses("up_proj holds NaN", diverged)
     llama().save_pretrained(tmp_path)
     refuses("holds another model", fp8bridge.prepare(llama()))
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "model-1000.safetensors", "model-00001-of-00001.safetensors"])
+@pytest.mark.parametrize("after_an_export", [False, True])
+def test_weights_that_no_export_wrote_are_kept(tmp_path, name, after_an_export):
+    model = fp8bridge.prepare(llama())
+    if after_an_export:
+        with mock.patch.object(files, "FILE_BYTES", 10**4):
+            fp8bridge.export(model, tmp_path)
+    (tmp_path / name).write_bytes(b"the user's")
+    before = {path.name: path.read_bytes() for path in tmp_path.iterdir()}
+    with pytest.raises(fp8bridge.Error, match=f"holds {name}, which no export wrote"):
+        fp8bridge.export(model, tmp_path)
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+    (tmp_path / name).rename(tmp_path / "ema.safetensors")
+    fp8bridge.export(model, tmp_path)
+    left = sorted(path.name for path in tmp_path.glob("*.safetensors"))
+    assert left == ["ema.safetensors", "model-00001-of-00001.safetensors"]

@@ -12,18 +12,24 @@ from fp8bridge.errors import Error
 from fp8bridge.tested_versions import installed
 
 _INDEX = "model.safetensors.index.json"
-_WEIGHT_FILE = re.compile(r"model(-\d+(-of-\d+)?)?\.safetensors")
+_LOADED_AS_WEIGHTS = re.compile(r"model(-\d+(-of-\d+)?)?\.safetensors(\.index\.json)?")
+
+
+def _our_files(folder: Path) -> set[str]:
+    """What the index of an earlier export lists. No other file is ours to replace or remove."""
+    index = manifest.read_json(folder / _INDEX) if (folder / _INDEX).is_file() else {}
+    return {_INDEX, *index["weight_map"].values()} if "fp8bridge" in index.get("metadata", {}) else set()
 
 
 def make_draft(folder: Path, stack: contextlib.ExitStack) -> Path:
-    index = folder / _INDEX
-    is_ours = index.is_file() and "fp8bridge" in manifest.read_json(index).get("metadata", {})
-    if (
-        not is_ours
-        and (folder / "config.json").exists()
-        and any(each.suffix in (".safetensors", ".bin") for each in folder.iterdir())
-    ):
+    ours, present = _our_files(folder), sorted(each.name for each in folder.glob("*"))
+    if not ours and "config.json" in present and any(name.endswith((".safetensors", ".bin")) for name in present):
         raise Error(f"{folder} holds another model, which the export would replace. Choose another folder.")
+    if foreign := [name for name in present if _LOADED_AS_WEIGHTS.fullmatch(name) and name not in ours]:
+        raise Error(
+            f"{folder} holds {foreign[0]}, which no export wrote, and which loaders may read in place of this one. "
+            "Move that file, or choose another folder."
+        )
     try:
         folder.mkdir(parents=True, exist_ok=True)
         draft = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=folder, prefix=".exporting-")))
@@ -35,6 +41,7 @@ def make_draft(folder: Path, stack: contextlib.ExitStack) -> Path:
 
 def publish(writer: files.Writer, places: dict[str, Any], configs: dict[str, Any], folder: Path) -> None:
     writer.flush()
+    earlier = _our_files(folder)
     final = {name: name.replace(".", f"-of-{len(writer.sizes):05}.") for name in writer.sizes}
     index = {
         "metadata": {"total_size": writer.total_bytes, "fp8bridge": installed("fp8bridge") or ""},
@@ -47,5 +54,5 @@ def publish(writer: files.Writer, places: dict[str, Any], configs: dict[str, Any
     for name, target in final.items():
         (writer.folder / name).replace(folder / target)
     for path in folder.iterdir():
-        if _WEIGHT_FILE.fullmatch(path.name) and path.name not in final.values():
-            path.unlink()  # of an earlier export
+        if path.name in earlier and path.name not in final.values():
+            path.unlink()
