@@ -64,10 +64,12 @@ class Ranks:
 
     def _start(self):
         self.starts += 1
+        # The server's imports may have touched CUDA, which a forked process then cannot use.
+        context = CONTEXT if self.setting[0] == "cpu" else multiprocessing.get_context("spawn")
         for rank in range(self.size):
-            ours, theirs = CONTEXT.Pipe()
+            ours, theirs = context.Pipe()
             store = f"file://{self.folder}/store{self.starts}"
-            process = CONTEXT.Process(target=_serve, args=(rank, self.size, store, theirs, *self.setting), daemon=True)
+            process = context.Process(target=_serve, args=(rank, self.size, store, theirs, *self.setting), daemon=True)
             process.start()
             theirs.close()
             self.workers.append((process, ours))
