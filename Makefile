@@ -5,13 +5,16 @@ BIN := $(VENV)/bin
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n 2 --dist loadfile
 KERNEL_SOURCES := $(wildcard fp8bridge/kernels/csrc/*)
 
-.PHONY: demo test lint matrix bench gpu
+.PHONY: demo test sweep lint matrix bench gpu
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/quickstart.py
 
 test: $(VENV)/installed
-	$(PYTEST) -m "not upstream"
+	$(PYTEST) -m "not upstream and not sweep"
+
+sweep: $(VENV)/installed
+	$(PYTEST) -m sweep
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
@@ -31,7 +34,7 @@ gpu:
 	$(PYTHON) -m pytest -m gpu $(PYTEST_ARGS)
 	PYTHONPATH=.:$$PYTHONPATH $(PYTHON) benchmarks/run.py
 
-$(VENV)/installed: stacks.py fp8bridge/tested_versions.py pyproject.toml setup.py $(KERNEL_SOURCES)
+$(VENV)/installed: stacks.py patches/tested_versions.py pyproject.toml setup.py $(KERNEL_SOURCES)
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python stacks.py pinned -e ".[torchao,export,plot,examples,dev]"
 	touch $@

@@ -8,7 +8,7 @@ import nox
 sys.path.insert(0, str(Path(__file__).parent))
 from stacks import ON_CONDA_FORGE, STACKS
 
-NATIVE_TESTS = ("tests/test_cpu_kernels.py", "tests/test_layers.py", "tests/test_op_table.py")
+NATIVE_TESTS = ("tests/kernel/test_cpu_kernels.py", "tests/layers/test_layers.py", "tests/tensor/test_op_table.py")
 
 nox.options.reuse_venv = "yes"
 
@@ -28,7 +28,7 @@ def define(name):
             session.conda_install(f"pytorch={STACKS[name][0]}=cpu*", channel="conda-forge")
         session.run_install("python", "stacks.py", name, "numpy", "pytest", "pytest-xdist", "-e", ".")
         pytest = ("python", "-m", "pytest", "--stack", name, "-m", "not gpu", "-n", "2", "--dist", "loadfile")
-        session.run(*pytest, "tests/upstream", *session.posargs)
+        session.run(*pytest, "tests/_torch", "tests/upstream", *session.posargs)
         if not session.posargs:
             session.run(*pytest, "-k", "native or cpu_kernels", *NATIVE_TESTS)
 

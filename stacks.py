@@ -1,4 +1,4 @@
-"""How to install the stacks of fp8bridge/tested_versions.py.
+"""How to install the stacks of patches/tested_versions.py.
 
 `python stacks.py NAME` installs a stack into the environment that runs it.
 """
@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 # By path, because this runs before fp8bridge and torch are installed.
-_VERSIONS = runpy.run_path(str(Path(__file__).with_name("fp8bridge") / "tested_versions.py"))
+_VERSIONS = runpy.run_path(str(Path(__file__).with_name("patches") / "tested_versions.py"))
 PACKAGES, STACKS = _VERSIONS["PACKAGES"], _VERSIONS["STACKS"]
 # What their ModelOpt and Transformer Engine import without declaring it.
 _OLD_MODELOPT = ("pulp", "regex", "scipy", "pynvml")

@@ -4,13 +4,19 @@ import importlib
 
 from torch import Tensor, nn
 
+from fp8bridge._torch.modules import own_buffers, own_parameters
+from fp8bridge.adapters import native
 from fp8bridge.adapters.protocol import Adapter, Scheme
 from fp8bridge.errors import Error
-from fp8bridge.layers.classes import is_conv1d
+from fp8bridge.layers import kinds
 from fp8bridge.parallel.dtensors import local_part, through_whole
 
 _MODULES = {"native": "native", "torchao": "torchao.backend", "modelopt": "modelopt.backend", "te": "te.backend"}
 NAMES = tuple(_MODULES)
+DISTRIBUTIONS = ("torchao", "nvidia-modelopt", "transformer-engine")
+DEFAULT = "native"
+WEIGHT_ONLY = Scheme(DEFAULT, "inference", "weight_only")
+MASK = "_weight_mask"  # the buffer that ModelOpt multiplies a sparse weight by
 
 
 def load(name: str) -> Adapter:
@@ -24,33 +30,58 @@ def load(name: str) -> Adapter:
     return adapter
 
 
-def carried(module: nn.Module) -> Scheme | None:
-    """The FP8 scheme that a layer has, whoever gave it that."""
-    for name in reversed(NAMES):  # another backend may hold its weight as a native tensor
-        scheme = load(name).carried(module) if _may_carry(name, module) else None
-        if scheme is not None:
+def existing_scheme(module: nn.Module, parameter: str = "weight") -> Scheme | None:
+    """The FP8 scheme that a weight has, whoever gave it that."""
+    for name in _owners(module) if parameter == "weight" else ():  # they may hold their weight as a native tensor
+        if (scheme := load(name).existing_scheme(module)) is not None:
             return scheme
-    return None
+    return native.ADAPTER.existing_scheme(module, parameter)
 
 
 def rounded_by(module: nn.Module) -> str | None:
-    """The backend that rounds the weights of a module that carries no scheme, such as stacked experts."""
-    return next((name for name in NAMES if _may_carry(name, module) and load(name).rounds(module)), None)
+    """The backend that rounds the weights of a module that has no scheme, such as stacked experts."""
+    return next((name for name in _owners(module) if load(name).rounds(module)), None)
 
 
-def stored(module: nn.Module, weight: Tensor, scheme: Scheme) -> Tensor:
+def concerned_with(module: nn.Module) -> list[Adapter]:
+    """The backends that a module or its weights come from."""
+    return [load(name) for name in _owners(module)]
+
+
+def is_backends_class(cls: type) -> bool:
+    return _backend_of(cls) is not None
+
+
+def convert(module: nn.Module, scheme: Scheme) -> None:
+    load(scheme.backend).convert(module, scheme)
+    if MASK in own_buffers(module):  # it is applied before the cast, so FSDP must gather floats
+        vars(module).pop("gathered_cast", None)
+
+
+def stored(module: nn.Module, parameter: str, weight: Tensor, scheme: Scheme) -> Tensor:
     """A layer's weight in FP8. A sharded one gets the codes and scales that it would get whole, by a collective."""
+    kind = kinds.claimed(module)[parameter]
 
     def quantize(whole: Tensor) -> Tensor:
-        if is_conv1d(type(module)):
-            return load(scheme.backend).quantize(whole.t(), scheme, module).t()
-        return load(scheme.backend).quantize(whole, scheme, module)
+        return kind.from_matrix(load(scheme.backend).quantize(kind.as_matrix(whole), scheme, module), whole.shape)
 
     return through_whole(weight, quantize)
 
 
-def _may_carry(backend: str, module: nn.Module) -> bool:
-    if backend == "native":
-        return True
-    classes = (*type(module).__mro__, *(type(local_part(weight)) for weight in module.parameters(recurse=False)))
-    return any(backend in cls.__module__.split(".") for cls in classes)
+def check_parallel_style(style: object, scheme: Scheme) -> None:
+    is_fit = (scheme.backend, scheme.mode, scheme.recipe) == ("torchao", "train", "tensorwise")
+    if _backend_of(type(style)) == "torchao" and not is_fit:
+        raise Error(
+            f"{type(style).__name__} needs backend='torchao' and its tensorwise training. Use torch's own style."
+        )
+
+
+def _owners(module: nn.Module) -> list[str]:
+    classes = (*type(module).__mro__, *(type(local_part(weight)) for weight in own_parameters(module).values()))
+    found = set(map(_backend_of, classes))
+    return [name for name in reversed(NAMES) if name in found]
+
+
+def _backend_of(cls: type) -> str | None:
+    package = cls.__module__.removeprefix(f"{__name__}.").partition(".")[0]
+    return package if package in ("torchao", "modelopt") or cls.__module__.startswith(f"{__name__}.te.") else None

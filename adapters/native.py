@@ -6,30 +6,31 @@ from fp8bridge import kernels
 from fp8bridge.adapters.protocol import Adapter, Scheme, Site, check_recipe
 from fp8bridge.layers import classes
 from fp8bridge.parallel.dtensors import local_weight
-from fp8bridge.scaled.recipes import STORAGE, TRAINING
-from fp8bridge.scaled.tensor import Fp8Tensor
+from fp8bridge.tensor.native import Fp8Tensor
+from fp8bridge.tensor.recipes import STORAGE, TRAINING, name_of
 
 
 class NativeAdapter(Adapter):
     def resolve(self, mode: str, recipe: object) -> Scheme:
         return Scheme("native", mode, check_recipe("native", mode, recipe, TRAINING if mode == "train" else STORAGE))
 
-    def carried(self, module: nn.Module) -> Scheme | None:
-        if isinstance(module, classes.Fp8Layer) and module.fp8_origin[1] is classes.Fp8Layer:
-            return Scheme("native", "train", next(name for name in TRAINING if TRAINING[name] == module.fp8_recipe))
-        weight = local_weight(module)
-        return Scheme("native", "inference", weight.recipe) if isinstance(weight, Fp8Tensor) else None
+    def existing_scheme(self, module: nn.Module, parameter: str = "weight") -> Scheme | None:
+        if parameter == "weight" and isinstance(module, classes.Fp8Layer) and module.fp8_origin[1] is classes.Fp8Layer:
+            return Scheme("native", "train", name_of(module.fp8_recipe))
+        weight = local_weight(module, parameter)
+        return Scheme("native", "inference", name_of(weight.recipe)) if isinstance(weight, Fp8Tensor) else None
 
     def kernel(self, scheme: Scheme, site: Site) -> str:
-        cast = TRAINING[scheme.recipe].output.a if scheme.mode == "train" else STORAGE[scheme.recipe].activation
-        return kernels.describe(site.device, cast)
+        if scheme.mode == "train":
+            return site.kernel(TRAINING[scheme.recipe].output.a, TRAINING[scheme.recipe].output.b)
+        return site.kernel(site.activation)
 
     def convert(self, module: nn.Module, scheme: Scheme) -> None:
         classes.convert(module, classes.Fp8Layer, TRAINING[scheme.recipe])
 
     def quantize(self, weight: Tensor, scheme: Scheme, module: nn.Module) -> Tensor:
         matrix = kernels.quantize(weight, STORAGE[scheme.recipe].weight)
-        return Fp8Tensor(matrix, scheme.recipe, weight.dtype, weight.shape)
+        return Fp8Tensor(matrix, STORAGE[scheme.recipe], weight.dtype)
 
 
 ADAPTER = NativeAdapter()

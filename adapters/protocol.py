@@ -1,5 +1,7 @@
 """What `prepare` and `report` ask of a backend."""
 
+import contextlib
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
@@ -7,8 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from fp8bridge import kernels
 from fp8bridge.errors import Error
-from fp8bridge.scaled.splits import Split
+from fp8bridge.kernels.formats import Cast, block_count
+from fp8bridge.tensor.splits import Split
 
 DEFAULT_RECIPES = {"train": "tensorwise", "inference": "weight_only"}
 
@@ -31,8 +35,23 @@ class Site(NamedTuple):
     device: torch.device
     dtype: torch.dtype
     shape: tuple[int, int]  # outputs, inputs
-    shard_dim: int | None  # the one of those that FSDP splits
+    shard_dim: int | None = None  # the one of those that FSDP splits
     tp_dim: int | None = None  # and the one that tensor parallelism splits
+    tp_size: int = 1
+    stored: Cast | None = None  # the blocks and codes of a stored weight, as its forward meets them
+    activation: Cast | None = None  # and how that weight has its input cast
+
+    def kernel(self, activation: Cast | None, weight: Cast | None = None) -> str:
+        """The name of the kernel of ours that such operands get here."""
+        if (weight := weight or self.stored) is None:
+            return "torch, in float"
+        return kernels.choose(self.device, activation and self._cut(activation), self._cut(weight)).name
+
+    def _cut(self, cast: Cast) -> Cast:
+        height, width = cast.block
+        if self.tp_dim == 1 and width:
+            width = math.gcd(width, block_count(self.shape[1], self.tp_size))
+        return Cast((height, width), cast.dtype)
 
 
 class Job(NamedTuple):
@@ -53,23 +72,25 @@ class Adapter(ABC):
     """The steps of `prepare`, in their order. A backend fills in those that it needs."""
 
     rewrites_model = False  # the backend's own tool converts the whole model, convolutions too
+    mixes_recipes = False  # one config may give each layer another recipe
+    scales_each_shard = False  # under tensor parallelism, in place of the whole tensor
 
     @abstractmethod
     def resolve(self, mode: str, recipe: object) -> Scheme:
         """Checks a recipe's name or a config object, and raises `Error` if the backend cannot honour it."""
 
     @abstractmethod
-    def carried(self, module: nn.Module) -> Scheme | None: ...
+    def existing_scheme(self, module: nn.Module) -> Scheme | None: ...
 
     def rounds(self, module: nn.Module) -> bool:
         """Whether the backend's own tool rounds a module's weights to FP8. It need not be a linear layer."""
         return False
 
-    def misfit(self, scheme: Scheme, site: Site, tp_size: int) -> str | None:
+    def unsupported_shape_reason(self, scheme: Scheme, site: Site) -> str | None:
         """Why a layer of that size must stay float."""
         return None
 
-    def obstacle(self, scheme: Scheme, site: Site) -> str | None:
+    def fallback_reason(self, scheme: Scheme, site: Site) -> str | None:
         """Why the backend's own kernels cannot run there, so that ours stand in."""
         return None
 
@@ -80,6 +101,10 @@ class Adapter(ABC):
                 raise Error(
                     f"backend='{job.scheme.backend}' has no {name}=. Use backend='modelopt', or leave it unset."
                 )
+
+    def undoing_on_failure(self, model: nn.Module) -> contextlib.AbstractContextManager[None]:
+        """Around `rewrite` and `calibrate`."""
+        return contextlib.nullcontext()
 
     def rewrite(self, job: Job) -> None:
         """May still refuse, on all ranks. Modules are then restored, so it must not write to tensors."""
@@ -98,7 +123,7 @@ class Adapter(ABC):
         raise NotImplementedError
 
     def adopt(self, weight: Tensor) -> None:
-        """Takes over a weight that the user has already stored in FP8."""
+        """Takes over a weight that is stored in FP8 already."""
 
     def finish(self, job: Job, splits: Mapping[nn.Module, Split]) -> None:
         """After sharding. `splits` has the layers that are tensor parallel."""
@@ -106,6 +131,22 @@ class Adapter(ABC):
     def hidden_state(self, module: nn.Module) -> dict[str, Tensor]:
         """What a checkpoint must hold of a layer beyond its `state_dict`. The tensors can be written to."""
         return {}
+
+    def is_bookkeeping(self, module: nn.Module, key: str) -> bool:
+        """Whether an entry of a module's own `state_dict` is the backend's, and means nothing to other programs."""
+        return False
+
+    def calibration_buffers(self, module: nn.Module) -> tuple[str, ...]:
+        """The buffers that calibration gives a module. A checkpoint may add them, or take them away."""
+        return ()
+
+    def rounds_attention(self, module: nn.Module, name: str) -> bool:
+        """Whether a module of that name rounds an input of attention, which no serving format can say."""
+        return False
+
+    def served_recipe(self, scheme: Scheme) -> str:
+        """The stored recipe that comes closest, for an export."""
+        return scheme.recipe
 
     def variant(self, module: nn.Module) -> str | None:
         """What a checkpoint must have in common with a layer, beyond its recipe's name."""

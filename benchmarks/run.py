@@ -10,6 +10,7 @@ from timing import DEVICE, ON_GPU
 
 from fp8bridge import kernels
 from fp8bridge.errors import Fp8Warning
+from fp8bridge.tensor.recipes import STORAGE
 
 
 def main():
@@ -24,7 +25,8 @@ def main():
     torch.manual_seed(0)
 
     hardware = torch.cuda.get_device_name() if ON_GPU else f"CPU, {torch.get_num_threads()} threads"
-    print(f"{hardware}; torch {torch.__version__}; kernel: {kernels.describe(DEVICE, None)}")
+    kernel = kernels.choose(DEVICE, None, STORAGE["weight_only"].weight)
+    print(f"{hardware}; torch {torch.__version__}; kernel: {kernel.name}")
     if not HAS_TORCHAO:
         print("torchao is not installed, so its columns are empty.")
     for name in args.suites or SUITES:

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+
+from fp8bridge._torch.pytree import tree_map_only
 
 
 def run(model: nn.Module, batch: Any, device: torch.device | str) -> Any:

@@ -19,6 +19,14 @@ class NothingToConvertError(Error):
     """The model has no layer that could run in FP8."""
 
 
+class UnsupportedOpError(Error, NotImplementedError):
+    def __init__(self, what: object) -> None:
+        super().__init__(
+            f"{what} is not supported on an FP8 tensor. Call .dequantize() on it first, "
+            "or pass its layer to prepare() in skip=."
+        )
+
+
 def warn(message: str) -> None:
     """On rank 0 alone, and pointing at the first caller outside fp8bridge and torch."""
     has_group = dist.is_available() and dist.is_initialized()

@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from fp8bridge import patches
 from fp8bridge.errors import Error
-from fp8bridge.parallel import wire
+from fp8bridge.parallel.fsdp import gather_training
 from fp8bridge.planning import applying, deciding
 from fp8bridge.planning.request import Default, Patterns, Request
 
@@ -44,7 +44,8 @@ def prepare(
         tp_plan: "auto" for a transformers model's own plan, or a dict from globs to styles.
         fsdp: options for `fully_shard`. False leaves FSDP to the caller.
         skip: globs or `predicate(name, module)` for layers that stay float.
-        include: the same form, for layers that the defaults would skip.
+        include: the same form, for layers that the defaults would skip. In inference, a pattern that matches no linear
+            layer takes embeddings and convolutions.
         fallback: False refuses a device or a layer that the backend's own kernels cannot take.
         calibration: for "modelopt": batches, or a function that runs the model.
         sparsity: for "modelopt": "2:4".
@@ -57,11 +58,10 @@ def prepare(
     if isinstance(model, torch.jit.ScriptModule):
         raise Error("A scripted model cannot be changed. Pass the model before torch.jit.script.")
     request = Request(backend, mesh, mode, recipe, tp_plan, fsdp, skip, include, calibration, sparsity, fallback)
-    if backend == "modelopt":
-        patches.enable(patches.BEFORE_MODELOPT)
+    patches.enable_before_import(backend)
     plan = deciding.agreed(model, request, patches.needed)
+    patches.enable_for_mode(plan.scheme.mode)
     applying.apply(model, plan, patches.Need(plan.needs) if plan.needs else None)
-    patches.enable_data_parallel(plan.scheme.mode)
     if plan.scheme.mode == "train" and patches.gathers_fp8():
-        wire.connect(model)
+        gather_training.connect(model)
     return model

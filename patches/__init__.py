@@ -16,12 +16,12 @@ from typing import Any
 import wrapt
 
 from fp8bridge.errors import Error, warn
-from fp8bridge.patches import catalogue, fsdp_gather, ledger, modelopt
-from fp8bridge.patches.accelerate import tp_replicas
+from fp8bridge.patches import catalogue, ledger, modelopt
 from fp8bridge.patches.catalogue import REGISTRY as REGISTRY
 from fp8bridge.patches.ledger import Patch
-
-BEFORE_MODELOPT = (modelopt.jit_script.PATCH.name,)  # without it, the import fails
+from fp8bridge.patches.torch import fsdp_gather, fsdp_stored, tp_stored
+from fp8bridge.tensor import serialization
+from fp8bridge.tensor.native import Fp8Tensor
 
 _wanted: set[str] = set()
 _misfits: dict[str, str] = {}
@@ -40,13 +40,15 @@ def patch() -> None:
 
 
 def unpatch() -> None:
-    """Gives upstream its own objects back."""
-    if _needs:
-        gc.collect()  # a model that was dropped may still sit in a reference cycle
+    """Gives upstream its own objects back, but for the few without which a living FP8 weight would go wrong."""
+    gc.collect()  # a model that was dropped may still sit in a reference cycle
     if _needs:
         names = ", ".join(sorted({name for need in _needs for name in need.names}))
         raise Error(f"A model that prepare() converted is still alive, and needs {names}. Delete it first.")
-    disable(REGISTRY)
+    has_weights = any(type(each) is Fp8Tensor for each in gc.get_objects())
+    disable(
+        name for name, each in REGISTRY.items() if not (has_weights and each in catalogue.WHILE_STORED_WEIGHTS_LIVE)
+    )
 
 
 def enable(names: Iterable[str]) -> None:
@@ -62,22 +64,43 @@ def disable(names: Iterable[str]) -> None:
         ledger.undo(REGISTRY[name])
 
 
-def needed(backend: str, mode: str) -> tuple[str, ...]:
-    """The patches that a prepared model needs for as long as it lives."""
-    essential: tuple[Patch, ...] = ()
+def enable_before_import(backend: str) -> None:
     if backend == "modelopt":
-        essential = wanted = modelopt.PATCHES
-    elif (backend, mode) == ("torchao", "inference"):
-        essential, wanted = catalogue.FOR_TORCHAO_WEIGHTS, catalogue.FOR_STORED_WEIGHTS
+        enable([modelopt.jit_script.PATCH.name])  # without it, the import fails
+
+
+def needed(backend: str, mode: str, under_fsdp: bool) -> tuple[str, ...]:
+    """The patches that a prepared model holds against `unpatch` for as long as it lives."""
+    essential, held = _for_backend(backend, mode)
+    if mode == "inference":
+        essential += (tp_stored.PATCH, *[fsdp_stored.PATCH] * under_fsdp)
     if missing := [each.name for each in essential if each.name in _disabled()]:
         raise Error(f"backend='{backend}' needs the patch {missing[0]}. Take it out of FP8BRIDGE_DISABLE.")
-    return tuple(each.name for each in wanted) if essential else ()
+    if fsdp_stored.PATCH in essential:
+        enable([fsdp_stored.PATCH.name])
+        if cause := state_of(fsdp_stored.PATCH)[1]:
+            raise Error(f"This torch's FSDP2 cannot be made to shard FP8 weights ({cause}). Use a tested version.")
+    return tuple(each.name for each in held)
 
 
-def enable_data_parallel(mode: str) -> None:
+def enable_for_mode(mode: str) -> None:
     """For any backend. A model may never be sharded or wrapped, so it does not hold these against `unpatch`."""
-    enable(each.name for each in (catalogue.FOR_DATA_PARALLEL if mode == "inference" else [fsdp_gather.PATCH]))
-    enable([tp_replicas.PATCH.name])
+    enable(each.name for each in catalogue.FOR_MODE[mode])
+
+
+def serving(schemes: Iterable[tuple[str, str]]) -> tuple[str, ...]:
+    """The patches that `prepare` switches on for these pairs of a backend and a mode, and that are on now."""
+    wanted = {each.name for pair in schemes for each in (*_for_backend(*pair)[1], *catalogue.FOR_MODE[pair[1]])}
+    return tuple(name for name, each in REGISTRY.items() if name in wanted and ledger.is_on(each))
+
+
+def _for_backend(backend: str, mode: str) -> tuple[tuple[Patch, ...], tuple[Patch, ...]]:
+    """Those that it cannot do without, and all that it gets."""
+    if backend == "modelopt":
+        return modelopt.PATCHES, modelopt.PATCHES
+    if (backend, mode) == ("torchao", "inference"):
+        return catalogue.FOR_TORCHAO_WEIGHTS, (*catalogue.FOR_STORED_WEIGHTS, *catalogue.FOR_MODE[mode])
+    return (), ()
 
 
 def gathers_fp8() -> bool:
@@ -130,3 +153,6 @@ def _apply(chosen: Patch, imported: object) -> None:
         _misfits[chosen.name] = repr(error)
         message = f"Patch {chosen.name} does not fit the installed {chosen.package}, and stays off: {error!r}"
         warn(message)
+
+
+serialization.on_unpickling.append(lambda: enable(each.name for each in catalogue.WHILE_STORED_WEIGHTS_LIVE))

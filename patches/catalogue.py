@@ -1,7 +1,17 @@
 """Every patch, in the order of applying, and the groups that `prepare` needs."""
 
-from fp8bridge.patches import ddp_broadcast, fsdp1_stored, fsdp_gather, modelopt, peft_lora, transformers_mesh
+from fp8bridge.patches import modelopt, peft_lora
 from fp8bridge.patches.accelerate import efficient_loading, te_autocast, te_conversion, tp_replicas
+from fp8bridge.patches.torch import (
+    async_save,
+    ddp_broadcast,
+    fsdp1_stored,
+    fsdp_gather,
+    fsdp_stored,
+    full_state_dict,
+    map_location,
+    tp_stored,
+)
 from fp8bridge.patches.torchao import (
     all_gather,
     device_check,
@@ -16,12 +26,18 @@ from fp8bridge.patches.torchao import (
     training_ops,
     zero_amax,
 )
+from fp8bridge.patches.transformers import resizing, tp_mesh
 
+# Without these a stored weight is silently wrong, whoever made it.
+WHILE_STORED_WEIGHTS_LIVE = (fsdp_stored.PATCH, tp_stored.PATCH, async_save.PATCH)
 FOR_TORCHAO_WEIGHTS = (tensor_ops.PATCH, fsdp_hooks.PATCH, zero_amax.PATCH)
-FOR_DATA_PARALLEL = (ddp_broadcast.PATCH, fsdp1_stored.PATCH, efficient_loading.PATCH)
-FOR_STORED_WEIGHTS = (*FOR_TORCHAO_WEIGHTS, offloading.PATCH, peft_lora.PATCH, *FOR_DATA_PARALLEL)
+_FOR_LOADING = (full_state_dict.PATCH, map_location.PATCH, efficient_loading.PATCH)
+_FOR_ANY_STORED = (*WHILE_STORED_WEIGHTS_LIVE, ddp_broadcast.PATCH, fsdp1_stored.PATCH, *_FOR_LOADING)
+FOR_STORED_WEIGHTS = (*FOR_TORCHAO_WEIGHTS, offloading.PATCH, peft_lora.PATCH)
+_FOR_ANY_MODEL = (tp_replicas.PATCH, resizing.PATCH)
+FOR_MODE = {"inference": (*_FOR_ANY_STORED, *_FOR_ANY_MODEL), "train": (fsdp_gather.PATCH, *_FOR_ANY_MODEL)}
 _FOR_SCRIPTS = (device_check.PATCH, sharded_weights.PATCH)
 _FOR_TRAINING = tuple(file.PATCH for file in (all_gather, stale_scale, ties, double_cast, token_count, training_ops))
-_FOR_ACCELERATE = tuple(file.PATCH for file in (te_conversion, te_autocast, tp_replicas, transformers_mesh))
-_ALL = (*FOR_STORED_WEIGHTS, *_FOR_SCRIPTS, fsdp_gather.PATCH, *_FOR_TRAINING, *modelopt.PATCHES, *_FOR_ACCELERATE)
-REGISTRY = {each.name: each for each in _ALL}
+_FOR_ACCELERATE = tuple(file.PATCH for file in (te_conversion, te_autocast, tp_replicas, tp_mesh))
+_FOR_TORCHAO = (*FOR_STORED_WEIGHTS, *_FOR_ANY_STORED, *_FOR_SCRIPTS, fsdp_gather.PATCH, *_FOR_TRAINING)
+REGISTRY = {each.name: each for each in (*_FOR_TORCHAO, *modelopt.PATCHES, *_FOR_ACCELERATE, resizing.PATCH)}

@@ -1,5 +1,6 @@
 """Patch records, and the one ledger of what they replaced."""
 
+import operator
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple
 
 
 class Edit(NamedTuple):
-    owner: Any
+    owner: Any  # an object, or a dict, in which the attribute is a key
     attribute: str
     value: Any
 
@@ -18,7 +19,9 @@ class Patch:
     module: str  # the patch applies once this has been imported
     errors: Sequence[str]  # what users see without the patch, to the letter. … stands for what varies.
     report_url: str | None
-    has_defect: Callable[[], bool]  # judged by structure, with no process group, CUDA or RNG
+    has_defect: Callable[
+        [], bool
+    ]  # judged by behaviour where that is cheap, else by structure; with no process group, CUDA or RNG
     edits: Callable[[], list[Edit]]
 
     @property
@@ -40,9 +43,9 @@ def apply(patch: Patch) -> None:
     if patch.name in _originals or not patch.has_defect():
         return
     edits = patch.edits()
-    _originals[patch.name] = [edit._replace(value=vars(edit.owner).get(edit.attribute, _ABSENT)) for edit in edits]
+    _originals[patch.name] = [edit._replace(value=_table(edit.owner).get(edit.attribute, _ABSENT)) for edit in edits]
     for edit in edits:
-        setattr(*edit)
+        _make(edit)
 
 
 def is_on(patch: Patch) -> bool:
@@ -51,7 +54,16 @@ def is_on(patch: Patch) -> bool:
 
 def undo(patch: Patch) -> None:
     for original in reversed(_originals.pop(patch.name, [])):
-        if original.value is _ABSENT:
-            delattr(original.owner, original.attribute)
-        else:
-            setattr(*original)
+        _make(original)
+
+
+def _table(owner: Any) -> Any:
+    return owner if isinstance(owner, dict) else vars(owner)
+
+
+def _make(edit: Edit) -> None:
+    write, remove = (operator.setitem, operator.delitem) if isinstance(edit.owner, dict) else (setattr, delattr)
+    if edit.value is _ABSENT:
+        remove(edit.owner, edit.attribute)
+    else:
+        write(*edit)

@@ -9,8 +9,9 @@ from ranks import Ranks
 from support import SMOLLM, llama
 
 import stacks
+from fp8bridge.kernels import choice
 
-pytest.register_assert_rewrite("op_checks", "kernel_checks")
+pytest.register_assert_rewrite("aliasing", "op_checks", "kernel_checks")
 # `pytest -m gpu` also runs in a checkout that was never built, with nothing but torch, triton and pytest.
 collect_ignore = [] if find_spec("torchao") else ["upstream"]
 
@@ -54,24 +55,30 @@ def device(request):
 
 
 @pytest.fixture(autouse=True)
+def fresh_kernel_choices():
+    """Some tests let the CPU pass for a GPU."""
+    choice.remembered_choice.cache_clear()
+
+
+@pytest.fixture(autouse=True)
 def skip_absent_backend(request):
     if "gpu" in request.keywords and "torchao" in request.node.name:
         pytest.importorskip("torchao")
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def two(tmp_path_factory):
     yield (ranks := Ranks(2, tmp_path_factory.mktemp("ranks")))
     ranks.stop()
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def four(tmp_path_factory):
     yield (ranks := Ranks(4, tmp_path_factory.mktemp("ranks")))
     ranks.stop()
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def three(tmp_path_factory):
     yield (ranks := Ranks(3, tmp_path_factory.mktemp("ranks")))
     ranks.stop()

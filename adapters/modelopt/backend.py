@@ -1,5 +1,6 @@
 """The steps of `prepare` with ModelOpt."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,21 +8,24 @@ import torch
 from torch import Tensor, nn
 
 from fp8bridge import kernels
-from fp8bridge.adapters.modelopt import calibration, inserting, masks, pruning, quantizers
+from fp8bridge._torch.modules import own_buffers, own_children, own_parameters
+from fp8bridge.adapters import MASK
+from fp8bridge.adapters.modelopt import calibration, inserting, masks, pruning, quantizers, undo
 from fp8bridge.adapters.protocol import Adapter, Job, Scheme, Site, check_recipe
 from fp8bridge.errors import Error, warn
+from fp8bridge.layers import kinds
 from fp8bridge.parallel import collectives, dtensors
-from fp8bridge.scaled.recipes import STORAGE
-from fp8bridge.scaled.splits import Split
-from fp8bridge.scaled.tensor import Fp8Tensor
-from fp8bridge.scaled.wrappers import is_fp8, unpack
+from fp8bridge.tensor.native import Fp8Tensor
+from fp8bridge.tensor.recipes import STORAGE, StorageRecipe
+from fp8bridge.tensor.splits import Split
+from fp8bridge.tensor.wrappers import is_fp8, unpack
 
 _TRAINING = ("tensorwise", "rowwise")
 _PRUNED = "_fp8bridge_pruned"
 
 
 class ModeloptAdapter(Adapter):
-    rewrites_model = True
+    rewrites_model = mixes_recipes = True
 
     def resolve(self, mode: str, recipe: object) -> Scheme:
         if isinstance(recipe, Mapping) and "quant_cfg" in recipe:
@@ -32,10 +36,12 @@ class ModeloptAdapter(Adapter):
         quantizers.config_for(name)
         return Scheme("modelopt", mode, name)
 
-    def carried(self, module: nn.Module) -> Scheme | None:
+    def existing_scheme(self, module: nn.Module) -> Scheme | None:
         recipe, weight = quantizers.recipe_of(module), dtensors.local_weight(module)
         if recipe is None or not (is_fp8(weight) or quantizers.rounds_weight(module)):
             return None
+        if is_fp8(weight) and not (kinds.of(module) or kinds.EMBEDDING).is_linear:
+            return None  # stored by fp8bridge, with its quantizers off
         return Scheme("modelopt", "inference" if is_fp8(weight) else "train", recipe)
 
     def rounds(self, module: nn.Module) -> bool:
@@ -45,7 +51,7 @@ class ModeloptAdapter(Adapter):
         if scheme.mode == "train":
             return "ModelOpt, simulated in float: no speed-up"
         rounding = "" if scheme.recipe == "weight_only" else ", on an input that ModelOpt rounds to FP8"
-        return kernels.describe(site.device, None) + rounding
+        return site.kernel(None) + rounding
 
     def scales(self, module: Any) -> str:
         return "calibrated" if hasattr(module.input_quantizer, "_amax") else "dynamic"
@@ -56,6 +62,19 @@ class ModeloptAdapter(Adapter):
             return masks.pruned_share(module)
         codes = unpack(weight).codes.view(torch.uint8)  # type: ignore[arg-type]
         return 1 - int(torch.count_nonzero(codes & 0x7F)) / max(codes.numel(), 1)
+
+    def is_bookkeeping(self, module: nn.Module, key: str) -> bool:
+        return key == MASK or isinstance(module, quantizers.TensorQuantizer)
+
+    def calibration_buffers(self, module: nn.Module) -> tuple[str, ...]:
+        is_quantizer = isinstance(module, quantizers.TensorQuantizer)
+        return ("_amax",) if is_quantizer and (module.is_enabled or hasattr(module, "_amax")) else ()
+
+    def rounds_attention(self, module: nn.Module, name: str) -> bool:
+        return name.endswith("_bmm_quantizer") and bool(module.is_enabled)
+
+    def undoing_on_failure(self, model: nn.Module) -> contextlib.AbstractContextManager[None]:
+        return undo.on_failure(model)
 
     def variant(self, module: nn.Module) -> str | None:
         return "2:4 sparsity" if vars(module).get(_PRUNED) or masks.of(module) is not None else None
@@ -89,7 +108,7 @@ class ModeloptAdapter(Adapter):
         if given is not None and not job.new:
             warn("The model is calibrated already, and keeps its scales. To calibrate again, prepare a float copy.")
         for name, module in (job.new | job.present).items():
-            weight: Any = module._parameters["weight"]
+            weight: Any = own_parameters(module)["weight"]
             if hasattr(weight, "metadata"):
                 raise Error(
                     f"mtq.compress has packed {name}, which cannot be sharded. Use mode='inference' in its place."
@@ -139,17 +158,18 @@ class ModeloptAdapter(Adapter):
                 and pruning.fits(module)
                 and not vars(module).get(_PRUNED)
             ):
-                weight, vars(module)[_PRUNED] = module._parameters["weight"], True
-                mask = dtensors.through_whole(weight, pruning.mask_for)  # type: ignore[arg-type]
+                weight, vars(module)[_PRUNED] = own_parameters(module)["weight"], True
+                mask = dtensors.through_whole(weight, pruning.mask_for)
                 dtensors.local_part(weight).data.masked_fill_(~dtensors.local_part(mask), 0)
 
     def quantize(self, weight: Tensor, scheme: Scheme, module: Any) -> Tensor:
         """Held as the native tensor, which shards. The weight that `mtq.compress` makes does not."""
         by_row = module.weight_quantizer.axis is not None
-        matrix = kernels.quantize(weight, STORAGE["rowwise" if by_row else "tensorwise"].weight)
+        cast = STORAGE["rowwise" if by_row else "tensorwise"].weight
+        matrix = kernels.quantize(weight, cast)
         module.weight_quantizer.disable()
-        module.weight_quantizer._buffers.pop("_amax", None)
-        return Fp8Tensor(matrix, "weight_only", weight.dtype, weight.shape)
+        own_buffers(module.weight_quantizer).pop("_amax", None)
+        return Fp8Tensor(matrix, StorageRecipe(cast, None), weight.dtype)
 
     def finish(self, job: Job, splits: Mapping[nn.Module, Split]) -> None:
         """Tells the quantizers that will be handed plain shards how those were cut."""
@@ -158,7 +178,7 @@ class ModeloptAdapter(Adapter):
             if split.dim == 1:
                 quantizers.SPLITS[module.input_quantizer] = [split._replace(dim=-1)]  # type: ignore[index]
         for module in job.model.modules():
-            split_heads = splits.get(module._modules.get("to_q"))  # type: ignore[arg-type]
+            split_heads = splits.get(own_children(module).get("to_q"))  # type: ignore[arg-type]
             for name in quantizers.ATTENTION if split_heads and hasattr(module, "q_bmm_quantizer") else ():
                 quantizers.SPLITS[getattr(module, name)] = [split_heads._replace(dim=1)]  # type: ignore[union-attr]
 

@@ -10,9 +10,11 @@ from modelopt.torch.quantization import model_calib
 from torch import Tensor, nn
 
 from fp8bridge import batches
+from fp8bridge._torch import fsdp
+from fp8bridge._torch.modules import own_children, own_parameters
 from fp8bridge.adapters.modelopt import masks, quantizers
 from fp8bridge.errors import Error
-from fp8bridge.parallel import collectives, dtensors, fsdp_state
+from fp8bridge.parallel import collectives, dtensors
 
 _END = object()
 
@@ -56,7 +58,7 @@ def run(model: nn.Module, calibration: Any, algorithm: Any, mesh: Any) -> None:
             else:
                 mtq.calibrate(model, algorithm, checked)
     finally:
-        fsdp_state.reshard(model)
+        fsdp.reshard(model)
 
 
 def _by_maximum(model: nn.Module, feed: Callable[[], None]) -> None:
@@ -64,9 +66,9 @@ def _by_maximum(model: nn.Module, feed: Callable[[], None]) -> None:
     model_calib.enable_stats_collection(model)
     weights = {each for name, each in quantizers.enabled(model) if name.rpartition(".")[2] == "weight_quantizer"}
     for module in model.modules():
-        quantizer: Any = module._modules.get("weight_quantizer")
-        if quantizer in weights and "weight" in module._parameters:
-            weight, mask = dtensors.whole(module._parameters["weight"]), masks.of(module)
+        quantizer: Any = own_children(module).get("weight_quantizer")
+        if quantizer in weights and "weight" in own_parameters(module):
+            weight, mask = dtensors.whole(own_parameters(module)["weight"]), masks.of(module)
             quantizer(weight if mask is None else weight * dtensors.whole(mask))
             quantizer.disable_calib()
     feed()

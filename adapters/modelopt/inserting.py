@@ -7,6 +7,7 @@ from typing import Any
 from modelopt.torch import quantization as mtq
 from torch import nn
 
+from fp8bridge._torch.modules import Convolution, own_children
 from fp8bridge.adapters.modelopt import quantizers
 from fp8bridge.adapters.protocol import Job, Scheme
 from fp8bridge.errors import Error
@@ -47,10 +48,10 @@ def insert_quantizers(job: Job) -> None:
 
 def _complete_recipe(module: Any, recipe: str, chosen: set[nn.Module]) -> None:
     """What a pattern of names cannot say."""
-    if module in chosen and recipe == "rowwise" and isinstance(module, nn.modules.conv._ConvNd):
+    if module in chosen and recipe == "rowwise" and isinstance(module, Convolution):
         module.input_quantizer = type(module.input_quantizer)(
             mtq.config.QuantizerAttributeConfig(**quantizers.PER_TENSOR)
         )
-    if recipe != "weight_only" and module._modules.get("to_q") in chosen and hasattr(module, "q_bmm_quantizer"):
+    if recipe != "weight_only" and own_children(module).get("to_q") in chosen and hasattr(module, "q_bmm_quantizer"):
         for name in quantizers.ATTENTION:
             getattr(module, name).set_from_attribute_config(quantizers.PER_TENSOR | {"enable": True})

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fp8bridge._torch.modules import own_buffers, own_parameters
 from fp8bridge.errors import Error
 from fp8bridge.kernels.formats import block_count
 from fp8bridge.parallel import dtensors
@@ -22,13 +23,13 @@ def upstream(name: str) -> Any:
 
 
 def of(module: nn.Module) -> Tensor | None:
-    mask = module._buffers.get("_weight_mask")
+    mask = own_buffers(module).get("_weight_mask")
     return mask if mask is not None and module.is_sparse else None
 
 
 def raw_weight(module: Any) -> Any:
     """Without the mask and the quantizer. With flat parameters, FSDP1 keeps it outside `_parameters`."""
-    weight = module._parameters.get("weight")
+    weight = own_parameters(module).get("weight")
     return module._get_dm_attribute_manager().get_da_value("weight") if weight is None else weight
 
 

@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from modelopt.torch import quantization as mtq
-from modelopt.torch.quantization.nn import TensorQuantizer
+from modelopt.torch.quantization.nn import TensorQuantizer as TensorQuantizer
 from torch import nn
 
+from fp8bridge._torch.modules import own_children
 from fp8bridge.errors import Error
-from fp8bridge.scaled.splits import Split
+from fp8bridge.tensor.splits import Split
 
 E4M3 = (4, 3)
 PER_TENSOR = {"num_bits": E4M3, "axis": None}
@@ -48,7 +49,8 @@ def own(module: nn.Module, kind: str = "") -> list[Any]:
 
 def recipe_of(module: Any) -> str | None:
     """By its quantizers. A layer whose weight is stored has only the input's."""
-    weight, activation = (module._modules.get(name) for name in ("weight_quantizer", "input_quantizer"))
+    weight: Any = own_children(module).get("weight_quantizer")
+    activation: Any = own_children(module).get("input_quantizer")
     if not isinstance(weight, TensorQuantizer) or weight.num_bits != E4M3:
         return None
     if hasattr(activation, "_pre_quant_scale") or getattr(activation, "rotate_is_enabled", False):

@@ -7,17 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fp8bridge import kernels
+from fp8bridge._torch import autograd
 from fp8bridge.adapters.protocol import Adapter, Job, Scheme, Site
 from fp8bridge.adapters.te import package, passes, recipes
 from fp8bridge.adapters.te.engine import Engine
 from fp8bridge.errors import Error, warn
+from fp8bridge.functional.activations import as_tokens, shaped_like
 from fp8bridge.kernels.formats import ALIGNMENT, E4M3
 from fp8bridge.layers import classes
 from fp8bridge.parallel import collectives, forwards
-from fp8bridge.scaled import backward
-from fp8bridge.scaled.activations import as_tokens, shaped_like
-from fp8bridge.scaled.splits import Split
+from fp8bridge.tensor.splits import Split
 
 _INHERITED = "_fp8bridge_te_history"
 _LAYERS = "_fp8bridge_te_layers"
@@ -30,7 +29,7 @@ class TeLayer(classes.Fp8Layer):
     te_scheme: Scheme
 
     def local_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, split: Split | None) -> Tensor:
-        if _checked_obstacle(self.te_scheme, x.device) or x.shape[-1] != weight.shape[1]:
+        if _checked_fallback_reason(self.te_scheme, x.device) or x.shape[-1] != weight.shape[1]:
             return super().local_linear(x, weight, bias, None)  # it too scales each shard by itself
         out = shaped_like(self._multiply(as_tokens(x), weight), x)
         return out if bias is None else out + bias.to(out.dtype)
@@ -60,20 +59,20 @@ def _engine(layer: nn.Module) -> Engine:
     return _engines[layer]
 
 
-def _checked_obstacle(scheme: Scheme, device: torch.device) -> str | None:
-    obstacle = package.obstacle(device.type, scheme.recipe == "blockwise")
-    if obstacle and scheme.recipe not in recipes.PORTABLE:
+def _checked_fallback_reason(scheme: Scheme, device: torch.device) -> str | None:
+    reason = package.fallback_reason(device.type, scheme.recipe == "blockwise")
+    if reason and scheme.recipe not in recipes.PORTABLE:
         raise Error(
-            f"{obstacle}, and {type(scheme.config).__name__} runs on no others. "
+            f"{reason}, and {type(scheme.config).__name__} runs on no others. "
             "Move the model to a GPU with FP8, or use recipe='tensorwise' or 'blockwise'."
         )
-    return obstacle
+    return reason
 
 
 def _in_autocast(model: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     layers = getattr(model, _LAYERS)
     scheme = layers[0].te_scheme
-    if backward.is_running() or not _has_kernels(scheme):
+    if autograd.in_backward() or not _has_kernels(scheme):
         return forward(*args, **kwargs)
     with passes.begin(recipes.theirs(scheme), _groups.get(layers[0]), is_root=True):
         if package.state().is_fp8_enabled() and package.state().get_fp8_recipe().delayed():
@@ -84,31 +83,34 @@ def _in_autocast(model: nn.Module, forward: Callable[..., Any], /, *args: Any, *
 
 def _has_kernels(scheme: Scheme) -> bool:
     """On some device of this machine."""
-    return any(package.obstacle(kind, scheme.recipe == "blockwise") is None for kind in ("cuda", "cpu"))
+    return any(package.fallback_reason(kind, scheme.recipe == "blockwise") is None for kind in ("cuda", "cpu"))
 
 
 class TeAdapter(Adapter):
+    scales_each_shard = True
+
     def resolve(self, mode: str, recipe: object) -> Scheme:
         return recipes.resolve(mode, recipe)
 
-    def carried(self, module: nn.Module) -> Scheme | None:
+    def existing_scheme(self, module: nn.Module) -> Scheme | None:
         return module.te_scheme if isinstance(module, TeLayer) else None
 
-    def misfit(self, scheme: Scheme, site: Site, tp_size: int) -> str | None:
-        multiples = [ALIGNMENT * (tp_size if dim == site.tp_dim else 1) for dim in range(2)]
+    def unsupported_shape_reason(self, scheme: Scheme, site: Site) -> str | None:
+        multiples = [ALIGNMENT * (site.tp_size if dim == site.tp_dim else 1) for dim in range(2)]
         if any(size % multiple for size, multiple in zip(site.shape, multiples, strict=True)):
-            return f"Transformer Engine needs widths in multiples of {ALIGNMENT}{' on each rank' * (tp_size > 1)}"
+            return f"Transformer Engine needs widths in multiples of {ALIGNMENT}{' on each rank' * (site.tp_size > 1)}"
         return None
 
-    def obstacle(self, scheme: Scheme, site: Site) -> str | None:
+    def fallback_reason(self, scheme: Scheme, site: Site) -> str | None:
         if _has_kernels(scheme) and (site.device.type == "meta" or scheme.recipe not in recipes.PORTABLE):
             return None  # the model may have yet to be moved
-        return _checked_obstacle(scheme, site.device)
+        return _checked_fallback_reason(scheme, site.device)
 
     def kernel(self, scheme: Scheme, site: Site) -> str:
-        obstacle = package.obstacle(site.device.type, scheme.recipe == "blockwise")
-        if obstacle and scheme.recipe in recipes.PORTABLE:
-            return f"{kernels.describe(site.device, recipes.ours(scheme).output.a)}, as a fallback: {obstacle}"
+        reason = package.fallback_reason(site.device.type, scheme.recipe == "blockwise")
+        if reason and scheme.recipe in recipes.PORTABLE:
+            output = recipes.ours(scheme).output
+            return f"{site.kernel(output.a, output.b)}, as a fallback: {reason}"
         return "Transformer Engine"
 
     def scales(self, module: Any) -> str:
@@ -125,6 +127,9 @@ class TeAdapter(Adapter):
         if _LAYERS not in vars(job.model):
             forwards.wrap(job.model, _in_autocast)
         vars(job.model)[_LAYERS] = layers
+
+    def served_recipe(self, scheme: Scheme) -> str:
+        return "tensorwise" if scheme.recipe == "delayed" else scheme.recipe
 
     def variant(self, module: Any) -> str | None:
         scheme = module.te_scheme

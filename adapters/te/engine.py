@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fp8bridge._torch import autograd
+from fp8bridge._torch.modules import own_parameters
 from fp8bridge.adapters.te import package, passes
+from fp8bridge.functional.activations import with_padding
 from fp8bridge.kernels.formats import ALIGNMENT
-from fp8bridge.scaled import backward
-from fp8bridge.scaled.activations import with_padding
 
 _REMEMBERED = 256  # forwards that may wait for their backward, as a pipeline's microbatches do
 _HISTORY = [(side, name) for side in ("scaling_fwd", "scaling_bwd") for name in ("scale", "amax_history")]
@@ -29,7 +30,7 @@ class Engine:
         self.calls: collections.deque[_Call] = collections.deque(maxlen=_REMEMBERED)
 
     def multiply(self, x: Tensor, weight: Tensor, recipe: Any, group: Any) -> Tensor:
-        if backward.is_running() and self.calls:
+        if autograd.in_backward() and self.calls:
             return self._recompute(x, weight)
         with passes.begin(recipe, group, is_root=False) as during:
             state = package.state()
@@ -57,8 +58,7 @@ class Engine:
         return {f"{side}.{name}": getattr(self.linear.fp8_meta[side], name) for side, name in _HISTORY}
 
     def _recompute(self, x: Tensor, weight: Tensor) -> Tensor:
-        node = torch._C._current_autograd_node()
-        number = -1 if node is None else node._sequence_nr()
+        number = autograd.running_node_number()
         call = next((each for each in reversed(self.calls) if each.during.first_node <= number), self.calls[-1])
         if call.scale is not None and call.during.updates_gradient_history:
             passes.update_after_backward()
@@ -82,12 +82,12 @@ class Engine:
 
     def _with_lent_weight(self, x: Tensor, weight: Tensor) -> Tensor:
         linear = self.linear
-        own, linear._parameters["weight"] = linear._parameters["weight"], weight.contiguous()
+        own, own_parameters(linear)["weight"] = own_parameters(linear)["weight"], weight.contiguous()
         vars(linear).update(out_features=weight.shape[0], in_features=weight.shape[1])
         try:
             out: Tensor = _Plain.apply(linear(x.contiguous()))  # type: ignore[no-untyped-call]
         finally:
-            linear._parameters["weight"] = own
+            own_parameters(linear)["weight"] = own
         return out
 
 

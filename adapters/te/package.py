@@ -26,7 +26,7 @@ def module(name: str = "pytorch") -> Any:
 
 
 @functools.cache
-def obstacle(device_type: str, by_blocks: bool) -> str | None:
+def fallback_reason(device_type: str, by_blocks: bool) -> str | None:
     if failure := import_failure():
         return failure
     if torch.device(inspect.signature(module().Linear.__init__).parameters["device"].default).type != device_type:

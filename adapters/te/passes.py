@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
+from fp8bridge._torch import autograd
 from fp8bridge.adapters.te import package
-from fp8bridge.scaled import backward
 
 
 @dataclass
@@ -34,7 +34,7 @@ def begin(recipe: Any, group: Any, is_root: bool) -> Iterator[Pass]:
             stack.enter_context(package.autocast(True, recipe, group))
         if _now.running is None:
             # A reentrant checkpoint makes its node first, and then runs the forward without grad.
-            first_node = torch._C._autograd._get_sequence_nr() - (not torch.is_grad_enabled())
+            first_node = autograd.next_node_number() - (not torch.is_grad_enabled())
             _now.running = Pass(first_node if is_root else -1)
             stack.callback(setattr, _now, "running", None)
         # Transformer Engine gives this duty to its first layer, which a reentrant checkpoint runs without a graph.
@@ -51,8 +51,6 @@ def replay(enabled: bool, recipe: Any, group: Any) -> Iterator[None]:
 
 
 def update_after_backward(*unused: object) -> None:
-    if _updated_by[0] != backward.running():
-        _updated_by[0] = backward.running()
-        torch.autograd.Variable._execution_engine.queue_callback(
-            lambda: package.state().reduce_and_update_fp8_tensors(forward=False)
-        )
+    if _updated_by[0] != autograd.current_backward():
+        _updated_by[0] = autograd.current_backward()
+        autograd.after_backward(lambda: package.state().reduce_and_update_fp8_tensors(forward=False))

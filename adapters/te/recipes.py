@@ -7,7 +7,7 @@ from fp8bridge.adapters.protocol import Scheme, check_recipe
 from fp8bridge.adapters.te import package
 from fp8bridge.errors import Error
 from fp8bridge.kernels.formats import E4M3, E5M2, PER_STRIP, PER_TENSOR, PER_TILE, POWER_OF_TWO, RECIPROCAL, Cast
-from fp8bridge.scaled.recipes import TRAINING, Product, TrainingRecipe
+from fp8bridge.tensor.recipes import TRAINING, Product, TrainingRecipe
 
 _CLASSES = {"tensorwise": "Float8CurrentScaling", "blockwise": "Float8BlockScaling", "delayed": "DelayedScaling"}
 PORTABLE = ("tensorwise", "blockwise")

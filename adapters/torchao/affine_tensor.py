@@ -13,8 +13,8 @@ from torchao.quantization.linear_activation_quantized_tensor import LinearActiva
 
 from fp8bridge.adapters.torchao.weights import WeightWrapper, block_of, remember_block, rounded_by, sizes_of
 from fp8bridge.kernels.formats import PER_ROW, PER_TENSOR, Scaled, block_count
-from fp8bridge.scaled.splits import Split
-from fp8bridge.scaled.wrappers import WRAPPERS, is_fp8
+from fp8bridge.tensor.splits import Split
+from fp8bridge.tensor.wrappers import WRAPPERS, is_fp8
 
 _FLAT_SCALES = not hasattr(quant_primitives, "_choose_scale_float8")
 

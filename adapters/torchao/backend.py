@@ -5,14 +5,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fp8bridge import kernels
 from fp8bridge.adapters.protocol import Adapter, Scheme, Site
 from fp8bridge.adapters.torchao import weights
 from fp8bridge.errors import Error
 from fp8bridge.kernels.formats import PER_TENSOR
 from fp8bridge.parallel.dtensors import local_weight
-from fp8bridge.scaled.recipes import STORAGE
-from fp8bridge.scaled.wrappers import is_fp8, unpack
+from fp8bridge.tensor.wrappers import is_fp8, unpack
 
 try:
     from fp8bridge.adapters.torchao import float8_tensor, inference, training
@@ -27,22 +25,27 @@ class TorchaoAdapter(Adapter):
     def resolve(self, mode: str, recipe: object) -> Scheme:
         return training.resolve(recipe) if mode == "train" else inference.resolve(recipe)
 
-    def carried(self, module: nn.Module) -> Scheme | None:
-        return training.carried(module) or inference.carried(module)
+    def existing_scheme(self, module: nn.Module) -> Scheme | None:
+        return training.existing_scheme(module) or inference.existing_scheme(module)
 
-    def obstacle(self, scheme: Scheme, site: Site) -> str | None:
+    def fallback_reason(self, scheme: Scheme, site: Site) -> str | None:
         if scheme.mode == "train":
-            return training.obstacle(scheme.config, site.device, site.tp_dim is not None)
-        return None if scheme.recipe == "weight_only" else float8_tensor.obstacle(scheme.recipe, site)
+            return training.fallback_reason(scheme.config, site.device, site.tp_dim is not None)
+        return None if scheme.recipe == "weight_only" else float8_tensor.fallback_reason(scheme.recipe, site)
 
     def kernel(self, scheme: Scheme, site: Site) -> str:
+        if scheme.mode == "inference" and not weights.is_in_op_table(float8_tensor.Float8Tensor):
+            return "torchao"
         if scheme.recipe == "weight_only":
-            return kernels.describe(site.device, None)
-        if obstacle := self.obstacle(scheme, site):
-            train = scheme.mode == "train"
-            cast = training.as_recipe(scheme.config).output.a if train else STORAGE[scheme.recipe].activation
-            return f"{kernels.describe(site.device, cast)}, as a fallback: {obstacle}"
+            return site.kernel(None)
+        if reason := self.fallback_reason(scheme, site):
+            casts = training.as_recipe(scheme.config).output if scheme.mode == "train" else None
+            ours = site.kernel(site.activation) if casts is None else site.kernel(casts.a, casts.b)
+            return f"{ours}, as a fallback: {reason}"
         return "torchao (emulated)" if getattr(scheme.config, "emulate", False) else "torchao"
+
+    def served_recipe(self, scheme: Scheme) -> str:
+        return scheme.recipe.removesuffix("_with_gw_hp")
 
     def convert(self, module: nn.Module, scheme: Scheme) -> None:
         training.convert(module, scheme.config)
@@ -66,7 +69,7 @@ class OldTorchaoAdapter(Adapter):
     def check(self, job: Any) -> None:
         self.resolve(job.scheme.mode, None)
 
-    def carried(self, module: Any) -> Scheme | None:
+    def existing_scheme(self, module: Any) -> Scheme | None:
         if hasattr(module, "linear_mm_config"):
             by_row = "AXISWISE" in str(getattr(module.config.cast_config_weight, "scaling_granularity", ""))
             return Scheme("torchao", "train", "rowwise" if by_row else "tensorwise")

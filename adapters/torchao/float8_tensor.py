@@ -1,5 +1,6 @@
 """`Float8Tensor`, torchao's FP8 weight from 0.13 on."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -31,15 +32,15 @@ from fp8bridge.kernels.formats import (
     Cast,
     Scaled,
 )
-from fp8bridge.scaled import splits
-from fp8bridge.scaled.recipes import STORAGE
-from fp8bridge.scaled.wrappers import WRAPPERS
+from fp8bridge.tensor import splits
+from fp8bridge.tensor.recipes import STORAGE
+from fp8bridge.tensor.wrappers import BASE, WRAPPERS
 
 Float8Tensor = upstream.Float8Tensor
 RECIPES = {PER_TENSOR: "tensorwise", PER_ROW: "rowwise", PER_STRIP: "blockwise"}  # by the activation's block
 
 
-def obstacle(recipe: str, site: Site) -> str | None:
+def fallback_reason(recipe: str, site: Site) -> str | None:
     """Why torchao's own kernel cannot multiply by such a weight."""
     multiple = BLOCK_WIDTH if recipe == "blockwise" else ALIGNMENT
     if not devices.has_fp8_cores(site.device):
@@ -65,6 +66,10 @@ def block_for(granularity: Any) -> Block:
     return (WHOLE, 1) if getattr(granularity, "dim", -1) in (0, -2) else PER_ROW
 
 
+def _settings(tensor: Any) -> dict[str, Any]:
+    return {name: getattr(tensor, name) for name in tensor.optional_tensor_attribute_names}
+
+
 class _Float8TensorWrapper(WeightWrapper):
     def holds(self, tensor: Any) -> bool:
         return bool(tensor.qdata.dim() == 2)
@@ -74,18 +79,36 @@ class _Float8TensorWrapper(WeightWrapper):
         return Scaled(tensor.qdata, scale, block_of(tensor, tensor.qdata))
 
     def pack(self, matrix: Scaled, like: Any, dtype: torch.dtype) -> Tensor:
-        settings = {name: getattr(like, name) for name in like.optional_tensor_attribute_names if name != "dtype"}
-        settings |= {"block_size": list(sizes_of(matrix)), "dtype": dtype}
+        settings = _settings(like) | {"block_size": list(sizes_of(matrix)), "dtype": dtype}
         return remember_block(Float8Tensor(matrix.codes, matrix.scale, **settings), matrix)
 
     def round_input(self, x: Tensor, tensor: Any, split: splits.Split | None) -> Tensor | Scaled:
         settings = tensor.act_quant_kwargs
-        if settings is None:
-            return x
-        if settings.hp_value_ub is not None and x.numel():
+        if settings is not None and settings.hp_value_ub is not None and x.numel():
             return rounded_by(lambda x: upstream._choose_quant_func_and_quantize_tensor(x, settings), x, split)
-        cast = Cast(block_for(settings.granularity), settings.float8_dtype, QUOTIENT, settings.hp_value_lb or 0.0)
-        return splits.quantize(x, cast, split)
+        cast = self.activation_cast(tensor)
+        return x if cast is None else splits.quantize(x, cast, split)
+
+    def activation_cast(self, tensor: Any) -> Cast | None:
+        if (settings := tensor.act_quant_kwargs) is None:
+            return None
+        return Cast(block_for(settings.granularity), settings.float8_dtype, QUOTIENT, settings.hp_value_lb or 0.0)
+
+    def reshape(self, tensor: Any, shape: Sequence[int]) -> Tensor | None:
+        """Upstream makes a stack of experts from a matrix whose blocks are whole, and so does this."""
+        codes, scale, (height, _) = self.unpack(tensor)
+        if len(shape) != 3 or shape[2] != codes.shape[1] or not (codes.numel() and codes.is_contiguous()):
+            return None
+        width = sizes_of(self.unpack(tensor))[1]
+        if shape[2] % width or (height and shape[1] % height):
+            return None
+        stack: Tensor = Float8Tensor(
+            codes.view(*shape),
+            scale.unflatten(0, (shape[0] if height else 1, -1)),
+            **_settings(tensor) | {"block_size": [1, height, width] if height else [*shape[:2], width]},
+        )
+        setattr(stack, BASE, tensor)
+        return stack
 
     def sums_fast(self, tensor: Any) -> bool:
         return tensor.mm_config is not None and bool(tensor.mm_config.use_fast_accum)
@@ -110,7 +133,7 @@ class _Float8TensorWrapper(WeightWrapper):
         recipe = RECIPES.get(block_for(tensor.act_quant_kwargs.granularity))
         if recipe is None or block != STORAGE[recipe].weight.block or codes.stride(1) != 1 or x.numel() == 0:
             return False
-        return obstacle(recipe, Site(x.device, x.dtype, (codes.shape[0], codes.shape[1]), None)) is None
+        return fallback_reason(recipe, Site(x.device, x.dtype, (codes.shape[0], codes.shape[1]))) is None
 
 
 WRAPPER = WRAPPERS[Float8Tensor] = _Float8TensorWrapper()

@@ -21,7 +21,8 @@ from fp8bridge.adapters.torchao.float8_tensor import RECIPES, WRAPPER, block_for
 from fp8bridge.errors import Error
 from fp8bridge.kernels.formats import PER_STRIP, PER_TILE, QUOTIENT, Cast, element_scales
 from fp8bridge.parallel.dtensors import local_weight
-from fp8bridge.scaled.recipes import STORAGE
+from fp8bridge.tensor.recipes import STORAGE
+from fp8bridge.tensor.wrappers import unpack
 
 _GRANULARITIES = {
     "tensorwise": [PerTensor(), PerTensor()],
@@ -50,7 +51,7 @@ def resolve(recipe: Any) -> Scheme:
     )
 
 
-def carried(module: nn.Module) -> Scheme | None:
+def existing_scheme(module: nn.Module) -> Scheme | None:
     weight: Any = local_weight(module)
     if type(weight) is not Float8Tensor or weight.dim() != 2:
         return None
@@ -74,7 +75,7 @@ def quantize(weight: Tensor, config: Any) -> Tensor:
 
 def mend_zero_blocks(weight: Tensor) -> None:
     """Unpatched, torchao divides an all-zero block by a scale of zero, and stores NaN."""
-    codes, scale, block = WRAPPER.unpack(weight)
+    codes, scale, block = unpack(weight)
     codes.view(torch.uint8).masked_fill_(element_scales(scale, block, codes.shape) == 0, 0)
 
 

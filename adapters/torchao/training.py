@@ -12,12 +12,12 @@ from torchao.float8.float8_utils import EPS
 from fp8bridge.adapters.protocol import Scheme, check_recipe
 from fp8bridge.adapters.torchao import training_tensor  # noqa: F401  its parallel styles send these
 from fp8bridge.adapters.torchao.weights import NO_FP8_CORES, PER_SHARD
+from fp8bridge.functional.activations import as_tokens, shaped_like, with_padding
 from fp8bridge.kernels import devices
 from fp8bridge.kernels.formats import PER_ROW, PER_TENSOR, POWER_OF_TWO, RECIPROCAL, Cast
 from fp8bridge.layers import classes
-from fp8bridge.scaled.activations import as_tokens, shaped_like, with_padding
-from fp8bridge.scaled.recipes import Product, TrainingRecipe
-from fp8bridge.scaled.splits import Split
+from fp8bridge.tensor.recipes import Product, TrainingRecipe
+from fp8bridge.tensor.splits import Split
 
 RECIPES = ("tensorwise", "rowwise")
 
@@ -29,11 +29,11 @@ def resolve(recipe: Any) -> Scheme:
     return _scheme(recipe)
 
 
-def carried(module: Any) -> Scheme | None:
+def existing_scheme(module: Any) -> Scheme | None:
     return _scheme(module.config) if isinstance(module, (Float8Linear, TorchaoLayer)) else None
 
 
-def obstacle(config: Any, device: torch.device, is_split: bool) -> str | None:
+def fallback_reason(config: Any, device: torch.device, is_split: bool) -> str | None:
     if not (config.emulate or devices.has_fp8_cores(device)):
         return NO_FP8_CORES
     return PER_SHARD if is_split else None
@@ -73,7 +73,11 @@ class TorchaoLayer(classes.Fp8Layer):
     linear_mm_config: Any
 
     def local_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, split: Split | None) -> Tensor:
-        if obstacle(self.config, x.device, split is not None) or x.numel() == 0 or x.shape[-1] != weight.shape[1]:
+        if (
+            fallback_reason(self.config, x.device, split is not None)
+            or x.numel() == 0
+            or x.shape[-1] != weight.shape[1]
+        ):
             out = super().local_linear(x, weight, None, split)
         else:
             out = shaped_like(with_padding(self._on_torchao, as_tokens(x), weight), x)

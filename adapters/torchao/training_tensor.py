@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 from torchao.float8 import float8_ops
 
-from fp8bridge.kernels.formats import PER_ROW, PER_TENSOR, WHOLE, Cast, Scaled, element_scales
-from fp8bridge.scaled.ops import UnsupportedOpError
-from fp8bridge.scaled.wrappers import WRAPPERS, Wrapper, dequantized
+from fp8bridge.errors import UnsupportedOpError
+from fp8bridge.kernels.formats import PER_ROW, PER_TENSOR, WHOLE, Scaled, element_scales
+from fp8bridge.tensor.recipes import StorageRecipe
+from fp8bridge.tensor.wrappers import WRAPPERS, Wrapper, dequantized
 
 TrainingTensor = getattr(float8_ops, "Float8TrainingTensor", None) or float8_ops.Float8Tensor
 _AXES = {PER_TENSOR: None, PER_ROW: -1, (WHOLE, 1): 0}
@@ -45,10 +46,13 @@ class _TrainingWrapper(Wrapper):
     def reshape(self, tensor: Any, shape: Sequence[int]) -> Tensor:
         return dequantized(tensor).reshape(shape)
 
+    def with_layout(self, tensor: Tensor, stride: Sequence[int], offset: int) -> Tensor:
+        return tensor  # it has the strides of its codes
+
     def round_input(self, x: Tensor, tensor: Any, split: object) -> Tensor | Scaled:
         raise UnsupportedOpError("Multiplying a float tensor by torchao's training tensor")
 
-    def weight_cast(self, matrix: Scaled) -> Cast:
+    def recipe(self, tensor: Any) -> StorageRecipe:
         raise UnsupportedOpError("Writing floats into torchao's training tensor")
 
 

@@ -1,30 +1,39 @@
 """What torchao's FP8 weight classes share, and which of them the installed version has."""
 
 import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fp8bridge.kernels.formats import QUOTIENT, WHOLE, Block, Cast, Scaled
-from fp8bridge.scaled.splits import Split
-from fp8bridge.scaled.tensor import Fp8Tensor
-from fp8bridge.scaled.wrappers import WRAPPERS, Wrapper, unpack
+from fp8bridge.kernels.formats import PER_STRIP, PER_TILE, QUOTIENT, WHOLE, Block, Cast, Scaled
+from fp8bridge.tensor.recipes import StorageRecipe
+from fp8bridge.tensor.splits import Split
+from fp8bridge.tensor.wrappers import WRAPPERS, Wrapper, unpack
 
 NO_FP8_CORES = "torchao's kernels need an NVIDIA GPU from sm89 on"
 PER_SHARD = "torchao's kernels would scale each tensor-parallel shard by itself"
+IN_OP_TABLE = "_fp8bridge_in_op_table"
 _EXACT_BLOCK = "_fp8bridge_block"  # block_size cannot tell a one-row shard with row scales from one with a single scale
 
 
 class WeightWrapper(Wrapper):
-    def reshape(self, tensor: Any, shape: Sequence[int]) -> Tensor:
-        # torchao's classes always have the shape of their codes.
-        return Fp8Tensor(self.unpack(tensor), "weight_only", tensor.dtype, shape)
+    def recipe(self, tensor: Any) -> StorageRecipe:
+        codes, _, block = self.unpack(tensor)
+        activation = self.activation_cast(tensor)
+        # A shard may have cut the tiles, which the weight itself does not remember.
+        block = PER_TILE if activation is not None and activation.block == PER_STRIP else block
+        return StorageRecipe(Cast(block, codes.dtype, QUOTIENT, 0.0), activation)
 
-    def weight_cast(self, matrix: Scaled) -> Cast:
-        return Cast(matrix.block, matrix.codes.dtype, QUOTIENT, 0.0)
+    def activation_cast(self, tensor: Any) -> Cast | None:
+        return None
+
+
+def is_in_op_table(cls: type) -> bool:
+    """Whether a class's ops and products come to us, as they do while the patch `torchao-tensor-ops` is on."""
+    return bool(vars(cls).get(IN_OP_TABLE))
 
 
 def rounded_by(upstream: Callable[[Tensor], Tensor], x: Tensor, split: Split | None) -> Scaled:

@@ -2,7 +2,6 @@
 
 import functools
 import os
-import re
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +9,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from fp8bridge.checkpoint import files, float_folders, manifest, materializing, optimizers, pieces, trees
-from fp8bridge.checkpoint.state import State, listed, plain
+from fp8bridge import adapters
+from fp8bridge._torch.modules import own_buffers
+from fp8bridge.checkpoint import manifest, materializing, optimizers, pieces, trees
 from fp8bridge.errors import Error, warn
+from fp8bridge.formats import files, float_folders
+from fp8bridge.formats.state import State, listed, plain
 from fp8bridge.kernels.formats import Scaled
 from fp8bridge.layers import storing
 from fp8bridge.parallel import collectives, dtensors
-from fp8bridge.scaled.wrappers import is_fp8, repack, unpack
-
-# A model gets these from the checkpoint, whether or not it has been calibrated. Stacked experts have a list of them.
-_CALIBRATED = re.compile(r"quantizer(s\.\d+)?\._amax$")
+from fp8bridge.tensor.wrappers import is_fp8, repack, unpack
 
 
 def load(model: nn.Module, path: str | os.PathLike[str], *, optimizer: Any = None) -> Any:
@@ -48,6 +47,8 @@ def _plan(state: State, folder: Path, optimizer: Any, ranks: list[int]) -> tuple
             f"{folder} does not exist. Pass a folder on this machine; a model from a hub must be downloaded first."
         )
     if not (folder / manifest.NAME).exists():
+        if any(folder.glob("rank0-*.safetensors")) and not any(folder.glob("*model.safetensors*")):
+            raise Error(f"{folder / manifest.NAME} is missing: the save did not finish, or the file was not copied.")
         sources = float_folders.plan(state, folder)
         if optimizer is not None:
             optimizers.check(optimizer, state, None)
@@ -85,10 +86,10 @@ def _check_pieces(folder: Path, content: dict[str, Any]) -> None:
 
 def _check_model(state: State, folder: Path, content: dict[str, Any]) -> None:
     theirs = {*content["model"], *content["ties"], *content["objects"]}
-    differing = {name for name in theirs ^ {*state.tensors, *state.objects} if not _can_calibrate(state, name)}
+    differing = {name for name in theirs ^ {*state.tensors, *state.objects} if not state.is_calibrated(name)}
     for name in sorted(content["layers"].keys() | state.schemes.keys()):
         saved, own = content["layers"].get(name), state.schemes.get(name)
-        recipes = [saved and (saved["mode"], saved["recipe"]), own and own[1:3]]
+        recipes = [saved and (saved["mode"], saved["recipe"]), own and (own.mode, own.recipe)]
         if recipes[0] != recipes[1] and f"{name}.weight".lstrip(".") not in differing:
             was, now = ("float" if each is None else "mode={!r}, recipe={!r}".format(*each) for each in recipes)
             raise Error(
@@ -99,14 +100,14 @@ def _check_model(state: State, folder: Path, content: dict[str, Any]) -> None:
             raise Error(
                 f"{folder} has another recipe: {name} has {layer['variant']}, and was saved with {saved or 'none'}."
             )
-    if masks := [name for name in differing if name.endswith("._weight_mask")]:
+    if masks := [name for name in differing if name.endswith(f".{adapters.MASK}")]:
         raise Error(f"{folder} and the model differ in sparsity ({listed(masks)}). Pass prepare the same sparsity=.")
     if differing:
         cause = f"lacks {listed(differing - theirs)}" if differing - theirs else f"also has {listed(differing)}"
         raise Error(f"{folder} is another model's checkpoint: it {cause}. Build the model that was saved.")
     for name in theirs & state.tensors.keys():
         shape = content["tensors"][content["ties"].get(name, name)]["shape"]
-        if shape != list(state.tensors[name].shape) and not _CALIBRATED.search(name):
+        if shape != list(state.tensors[name].shape) and not state.is_calibrated(name):
             raise Error(
                 f"{folder} is another model's checkpoint: {name} is {shape}, not {list(state.tensors[name].shape)}."
             )
@@ -116,11 +117,6 @@ def _check_model(state: State, folder: Path, content: dict[str, Any]) -> None:
             raise Error(f"{folder} is another model's checkpoint: there, {name} is not tied to {state.ties[name]}.")
         if name in content["ties"] and state.tensors[name] is not state.tensors[content["ties"][name]]:
             raise Error(f"{name} was saved tied to {content['ties'][name]}. Call model.tie_weights() before prepare.")
-
-
-def _can_calibrate(state: State, name: str) -> bool:
-    quantizer = state.modules.get(name.rpartition(".")[0])
-    return bool(_CALIBRATED.search(name) and getattr(quantizer, "is_enabled", False))
 
 
 def _read(state: State, folder: Path, saved: tuple[Any, Any], optimizer: Any) -> None:
@@ -139,10 +135,10 @@ def _read(state: State, folder: Path, saved: tuple[Any, Any], optimizer: Any) ->
 
 def _read_model(state: State, folder: Path, content: dict[str, Any]) -> None:
     device = next(state.model.parameters()).device if state.mesh is None else state.mesh.device_type
-    for name in filter(_CALIBRATED.search, {*state.tensors, *content["model"]}):
-        state.owner(name)._buffers.pop("_amax", None)
+    for name in list(filter(state.is_calibrated, {*state.tensors, *content["model"]})):
+        own_buffers(state.owner(name)).pop(key := name.rpartition(".")[2], None)
         if name in content["model"]:
-            state.owner(name).register_buffer("_amax", _tensor(folder, content, name).to(device))
+            state.owner(name).register_buffer(key, _tensor(folder, content, name).to(device))
     state.refresh()
     weights = storing.Weights(state.model)
     for name, target in state.tensors.items():
@@ -155,15 +151,14 @@ def _read_model(state: State, folder: Path, content: dict[str, Any]) -> None:
             continue
         codes, scale, block = unpack(local)
         saved_scale, saved_block = pieces.scales(folder, key, entry, target, block)
-        if (saved_block, pieces.dtype_of(entry)) == (block, codes.dtype):
-            pieces.fill(codes, dtensors.box(target), folder, key, entry)
+        has_same_form = (saved_block, pieces.dtype_of(entry)) == (block, codes.dtype) and scale.dtype == torch.float32
+        codes = codes if has_same_form else torch.empty_like(codes, dtype=pieces.dtype_of(entry))
+        pieces.fill(codes.view(local.shape), dtensors.box(target), folder, key, entry)
+        if has_same_form:
             scale.copy_(saved_scale)
         else:  # its shards were scaled one by one, as when an adapter is merged into them
-            codes = pieces.fill(
-                torch.empty_like(codes, dtype=pieces.dtype_of(entry)), dtensors.box(target), folder, key, entry
-            )
-            local = repack(Scaled(codes, saved_scale.to(scale.device), saved_block), local)
-            parameter = weights.replace(state.owner(name), dtensors.with_local(target, local))
+            local = repack(Scaled(codes, saved_scale.to(scale.device), saved_block), local, shape=local.shape)
+            parameter = weights.replace(state.owner(name), name.rpartition(".")[2], dtensors.with_local(target, local))
             state.raw |= {each: parameter for each, value in state.raw.items() if value is target}
 
 

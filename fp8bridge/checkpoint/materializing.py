@@ -6,16 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fp8bridge.checkpoint.state import State
+from fp8bridge._torch import fsdp
+from fp8bridge._torch.modules import own_buffers, own_parameters, replace_tables, unsaved_buffers
 from fp8bridge.errors import Error
-from fp8bridge.parallel import dtensors, fsdp_state
+from fp8bridge.formats.state import State
+from fp8bridge.parallel import dtensors
 
 
 def computed_buffers(state: State) -> dict[tuple[nn.Module, str], Tensor]:
     """Buffers that no file holds, such as rotary frequencies. It leaves the model as it is."""
     found: dict[tuple[nn.Module, str], Tensor] = {}
     for path, module in state.modules.items():
-        buffers = {name: module._buffers.get(name) for name in module._non_persistent_buffers_set}
+        buffers = {name: own_buffers(module).get(name) for name in unsaved_buffers(module)}
         if names := [name for name, buffer in buffers.items() if buffer is not None and buffer.is_meta]:
             values = _initialized(state, module, names)
             if values is None:
@@ -31,9 +33,9 @@ def materialize(state: State, buffers: dict[tuple[nn.Module, str], Tensor]) -> N
     """Parameters stay the same objects, and so keep their ties, and their places in FSDP and in an optimizer."""
     places = (*(each.device for each in state.model.parameters()), torch.get_default_device(), torch.device("cpu"))
     device = next(each for each in places if each.type != "meta") if state.mesh is None else state.mesh.device_type
-    records = fsdp_state.records(state.model)
+    records = fsdp.records(state.model)
     for module in state.model.modules():
-        for name, parameter in module._parameters.items():
+        for name, parameter in own_parameters(module).items():
             if parameter is not None and parameter.is_meta:
                 record = records.get((module, name))
                 local = torch.empty_like(
@@ -41,11 +43,11 @@ def materialize(state: State, buffers: dict[tuple[nn.Module, str], Tensor]) -> N
                 )
                 fresh = nn.Parameter(dtensors.with_local(parameter, local.detach()), parameter.requires_grad)
                 torch.utils.swap_tensors(parameter, fresh)
-        for name, buffer in module._buffers.items():
+        for name, buffer in own_buffers(module).items():
             if buffer is not None and buffer.is_meta:
-                module._buffers[name] = torch.empty_like(buffer, device=device)
+                own_buffers(module)[name] = torch.empty_like(buffer, device=device)
                 if (module, name) in buffers:
-                    module._buffers[name].copy_(buffers[module, name])  # type: ignore[union-attr]
+                    own_buffers(module)[name].copy_(buffers[module, name])
     state.refresh()
 
 
@@ -55,15 +57,16 @@ def _initialized(state: State, module: Any, names: list[str]) -> dict[str, Tenso
     for initialise in initialisers:
         attempts = [copy.copy(module), copy.copy(module)]
         for start, attempt in enumerate(attempts):
-            attempt._parameters = {
+            parameters = {
                 name: None if p is None else nn.Parameter(torch.empty(p.shape, device="meta"))
-                for name, p in module._parameters.items()
+                for name, p in own_parameters(module).items()
             }
-            attempt._buffers = module._buffers | {
-                n: torch.full_like(module._buffers[n], start, device="cpu") for n in names
+            buffers = own_buffers(module) | {
+                n: torch.full_like(own_buffers(module)[n], start, device="cpu") for n in names
             }
+            replace_tables(attempt, parameters, buffers)
             with torch.device("cpu"):
                 initialise(attempt)
-        if all(attempts[0]._buffers[name].equal(attempts[1]._buffers[name]) for name in names):
-            return {name: attempts[0]._buffers[name] for name in names}
+        if all(own_buffers(attempts[0])[name].equal(own_buffers(attempts[1])[name]) for name in names):
+            return {name: own_buffers(attempts[0])[name] for name in names}
     return None

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from fp8bridge.checkpoint import trees
-from fp8bridge.checkpoint.state import State, listed
 from fp8bridge.errors import Error
+from fp8bridge.formats.state import State, listed
 from fp8bridge.parallel import dtensors
 
 _IMPLEMENTATION = ("params", "param_names", "foreach", "fused", "capturable")  # these stay the loading optimizer's own

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8bridge.checkpoint import files
+from fp8bridge.formats import files
 from fp8bridge.kernels.formats import BLOCK_WIDTH, WHOLE, Block, Scaled, block_count
 from fp8bridge.parallel import dtensors
-from fp8bridge.scaled import blocks
+from fp8bridge.tensor import blocks
 
 Entry = dict[str, Any]
 SCALE = ":scale"  # ends the key of a piece's scales
@@ -45,7 +45,8 @@ def scales(folder: Path, name: str, entry: Entry, like: Tensor, block: Block) ->
     """For this rank's part of `like`: in `block`, unless the saved scales are finer than that."""
     grid, wanted = _all_scales(folder, name, entry), list(block)
     scale = grid.scale
-    for dim, span in enumerate(dtensors.box(like)):
+    rows, *columns = dtensors.box(like)
+    for dim, span in enumerate([rows, columns[0] if len(columns) == 1 else range(grid.codes.shape[1])]):
         if grid.block[dim] != WHOLE:
             wanted[dim] = math.gcd(block[dim], grid.block[dim], dtensors.grain(like, dim))
         corners = span.start + torch.arange(block_count(len(span), wanted[dim])) * wanted[dim]
@@ -53,15 +54,20 @@ def scales(folder: Path, name: str, entry: Entry, like: Tensor, block: Block) ->
     return scale, (wanted[0], wanted[1])
 
 
+def _as_matrix(shape: list[int]) -> tuple[int, int]:
+    """Blocks are counted in the matrix that has a row for each index of the first dimension."""
+    return shape[0], math.prod(shape[1:])
+
+
 def _all_scales(folder: Path, name: str, entry: Entry) -> Scaled:
     """In the largest blocks that lose nothing. Every rank reads them all, and so arrives at the same blocks."""
-    pieces, shape = entry["pieces"], entry["shape"]
+    pieces, shape = entry["pieces"], _as_matrix(entry["shape"])
     height, width = (math.gcd(*(p[key][dim] for p in pieces for key in ("block", "offset"))) for dim in range(2))
     scale = torch.empty(block_count(shape[0], height), block_count(shape[1], width))
     for piece in pieces:
         saved = files.read(folder / piece["file"], name + SCALE)
         part = blocks.refine(
-            Scaled(torch.empty(piece["shape"], device="meta"), saved, piece["block"]), (height, width)
+            Scaled(torch.empty(_as_matrix(piece["shape"]), device="meta"), saved, piece["block"]), (height, width)
         ).scale
         top, left = piece["offset"][0] // (height or 1), piece["offset"][1] // (width or 1)
         scale[top : top + part.shape[0], left : left + part.shape[1]] = part

@@ -15,11 +15,13 @@ import torch.distributed as dist
 from filelock import FileLock
 from torch import Tensor, nn
 
-from fp8bridge.checkpoint import files, manifest, optimizers, pieces, trees
-from fp8bridge.checkpoint.state import State
+from fp8bridge.checkpoint import manifest, optimizers, pieces, trees
 from fp8bridge.errors import Error
+from fp8bridge.formats import files
+from fp8bridge.formats.state import State
+from fp8bridge.kernels.formats import with_float_scales
 from fp8bridge.parallel import collectives, dtensors
-from fp8bridge.scaled.wrappers import is_fp8, unpack
+from fp8bridge.tensor.wrappers import is_fp8, unpack
 
 _OURS = re.compile(r"rank\d+-\d+-[0-9a-f]{8}\.safetensors")
 
@@ -61,7 +63,8 @@ def _collect(state: State, optimizer: Any, extra: object) -> tuple[dict[str, Ten
         local = dtensors.local_part(each)
         if local.is_meta:
             raise Error(f"{name} is on the meta device, so it has no values to save. Load the model's weights first.")
-        if dtensors.is_interleaved(each) or not (is_fp8(local) or type(local) in (Tensor, nn.Parameter)):
+        is_matrix = is_fp8(local) and unpack(local).codes.shape == (*local.shape[:1], local.shape[1:].numel())
+        if dtensors.is_interleaved(each) or not (is_matrix or type(local) in (Tensor, nn.Parameter)):
             raise Error(f"A checkpoint cannot hold {name}, a {type(local).__name__}. Use the model's own format.")
     content = {
         "layers": state.layers(),
@@ -103,7 +106,8 @@ def _write(writer: files.Writer, tensors: dict[str, Tensor]) -> tuple[dict[str, 
         local, parts = dtensors.local_part(tensor), {}
         piece: dict[str, Any] = {"offset": [span.start for span in dtensors.box(tensor)], "shape": list(local.shape)}
         if is_fp8(local):
-            local, parts[name + pieces.SCALE], piece["block"] = unpack(local)
+            codes, parts[name + pieces.SCALE], piece["block"] = with_float_scales(unpack(local))
+            local = codes.reshape(local.shape)
         entries[name] = {"dtype": str(local.dtype).removeprefix("torch."), "shape": list(tensor.shape), "pieces": []}
         if local.numel():
             entries[name]["pieces"] = [piece | {"file": writer.add({name: local} | parts)}]
@@ -127,7 +131,7 @@ def _commit(folder: Path, content: dict[str, Any], written: list[Any]) -> None:
 def _earlier(folder: Path) -> dict[str, Any] | None:
     """The manifest that is there. None if it cannot be read."""
     try:
-        return manifest.read_json(folder / manifest.NAME) if (folder / manifest.NAME).exists() else {}
+        return files.read_json(folder / manifest.NAME) if (folder / manifest.NAME).exists() else {}
     except Error:
         return None
 

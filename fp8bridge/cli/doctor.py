@@ -11,10 +11,9 @@ import torch
 
 from fp8bridge import kernels, patches, tables
 from fp8bridge.cli import self_check
-from fp8bridge.scaled.recipes import STORAGE
-from fp8bridge.tested_versions import PACKAGES, STACKS, installed
-
-_MODULES = {"nvidia-modelopt": "modelopt.torch.quantization", "transformer-engine": "transformer_engine.pytorch"}
+from fp8bridge.patches.tested_versions import IMPORT_NAMES, PACKAGES, STACKS
+from fp8bridge.tensor.recipes import STORAGE
+from fp8bridge.versions import installed
 
 
 def main(as_json: bool) -> int:
@@ -53,14 +52,14 @@ def _package(name: str) -> dict[str, Any]:
         "name": name,
         "version": version,
         "tested": version and version.partition("+")[0] in tested,
-        "problem": version and patches.import_failure(_MODULES.get(name, name)),
+        "problem": version and patches.import_failure(IMPORT_NAMES.get(name, name)),
     }
 
 
 def _device(device: torch.device) -> dict[str, Any]:
     return {
         "name": torch.cuda.get_device_name() if device.type == "cuda" else f"CPU ({platform.machine()})",
-        "kernels": kernels.describe(device, STORAGE["tensorwise"].activation),
+        "kernels": kernels.choose(device, STORAGE["tensorwise"].activation, STORAGE["tensorwise"].weight).name,
         "differences": self_check.differences(device),
     }
 

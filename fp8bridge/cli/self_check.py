@@ -9,7 +9,7 @@ from torch import Tensor
 from fp8bridge import kernels
 from fp8bridge.kernels import devices, reference
 from fp8bridge.kernels.formats import Cast, Scaled
-from fp8bridge.scaled.recipes import STORAGE, TRAINING
+from fp8bridge.tensor.recipes import STORAGE, TRAINING
 
 _ROUNDING = {torch.float32: 1e-5, torch.bfloat16: 6e-3}  # of one result, in relative L2
 _TENSOR_CORES = 6e-3  # they add with fewer bits, and give row-scaled results only in bf16

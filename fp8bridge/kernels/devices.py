@@ -5,6 +5,8 @@ from importlib.util import find_spec
 
 import torch
 
+from fp8bridge._torch.dispatch import constant_when_compiled
+
 _FIRST_WITH_TRITON, _FIRST_WITH_FP8_CORES = 80, 89
 _HAS_C_KERNELS = find_spec("fp8bridge.kernels._cpu") is not None
 _HAS_TRITON = find_spec("triton") is not None
@@ -26,12 +28,9 @@ def tier(device: torch.device) -> str:
     return "gpu" if _HAS_TRITON and capability(device) >= _FIRST_WITH_TRITON else "reference"
 
 
+@constant_when_compiled
 def _capability(index: int | None) -> int:
     return _read_capability(index)
-
-
-# What torch.compiler.assume_constant_result does, without the second that it takes to import the compiler.
-vars(_capability)["_dynamo_marked_constant"] = True
 
 
 @functools.cache

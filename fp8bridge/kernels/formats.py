@@ -5,8 +5,12 @@ from typing import Final, NamedTuple
 import torch
 from torch import Tensor
 
+from fp8bridge.errors import Error
+
 E4M3: Final = torch.float8_e4m3fn
 E5M2: Final = torch.float8_e5m2
+E8M0: Final = torch.uint8  # a scale of 2 ** (byte - 127), or NaN for 255. Older torch has no such dtype.
+FAST_CODES: Final = (E4M3, E5M2)
 FLOAT_DTYPES: Final = (torch.float32, torch.bfloat16, torch.float16)
 
 Block = tuple[int, int]
@@ -38,7 +42,7 @@ class Cast(NamedTuple):
 
 
 class Scaled(NamedTuple):
-    """A matrix whose values are `codes` times the `scale` of their block.
+    """A matrix whose values are `codes` times the `scale` of their block, which is fp32 or E8M0.
 
     A block with a NaN or infinite code has a non-finite scale. The fast matmuls rely on that: they decode by shifting
     bits, which reads e4m3's NaN as a number.
@@ -50,6 +54,43 @@ class Scaled(NamedTuple):
 
     def t(self) -> "Scaled":
         return Scaled(self.codes.t(), self.scale.t(), (self.block[1], self.block[0]))
+
+
+def check_scales(matrix: Scaled) -> None:
+    """A stored matrix may come from a file."""
+    (rows, columns), (height, width), scale = matrix.codes.shape, matrix.block, matrix.scale
+    fits = scale.shape == (block_count(rows, height), block_count(columns, width))
+    if scale.dtype not in (torch.float32, E8M0) or scale.device != matrix.codes.device or not fits:
+        raise Error(
+            f"An FP8 matrix of {rows} x {columns} in blocks of {matrix.block} on {matrix.codes.device} cannot have "
+            f"{scale.dtype} scales of shape {tuple(scale.shape)} on {scale.device}. "
+            "Quantize it again from the float weight."
+        )
+
+
+def check_float(dtype: torch.dtype) -> None:
+    if dtype in FLOAT_DTYPES:
+        return
+    if dtype.is_floating_point and dtype.itemsize == 1:
+        raise Error(
+            f"An FP8 layer got an input or bias in raw {dtype}, with no scale. If FSDP's MixedPrecisionPolicy has that "
+            "param_dtype, give it cast_forward_inputs=False, and list the float parameters in ignored_params."
+        )
+    raise Error(f"FP8 layers take float32, bfloat16 or float16, not {dtype}. Convert the model and its input.")
+
+
+def with_float_scales(matrix: Scaled) -> Scaled:
+    if matrix.scale.dtype != E8M0:
+        return matrix
+    exponent = matrix.scale.to(torch.int32)
+    # An fp32 with that exponent. The first mantissa bit makes 2 ** -127 of the least, and NaN of the greatest.
+    bits = (exponent << 23) | (((exponent == 0) | (exponent == 255)).to(torch.int32) << 22)
+    return Scaled(matrix.codes, bits.view(torch.float32), matrix.block)
+
+
+def scales_as(scale: Tensor, dtype: torch.dtype) -> Tensor:
+    """To become E8M0, float scales must be powers of two."""
+    return (scale.view(torch.int32) >> 23).to(E8M0) if (scale.dtype, dtype) == (torch.float32, E8M0) else scale
 
 
 def block_count(size: int, extent: int) -> int:

@@ -10,6 +10,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
+from fp8bridge._torch.dispatch import is_intercepted
 from fp8bridge.kernels.formats import PER_TENSOR, Block, Cast, Scaled, allocate
 
 _SCHEMAS = {
@@ -62,7 +63,7 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 def _is_plain_eager(x: Tensor) -> bool:
     if torch.compiler.is_compiling():
         return False
-    return type(x) in _PLAIN and not (x.is_neg() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing())
+    return type(x) in _PLAIN and not (x.is_neg() or is_intercepted())
 
 
 @functools.cache

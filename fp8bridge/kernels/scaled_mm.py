@@ -3,11 +3,12 @@
 import torch
 from torch import Tensor
 
-from fp8bridge.kernels.formats import ALIGNMENT, E5M2, PER_TENSOR, WHOLE, Scaled, pad_codes, round_up, spread
+from fp8bridge._torch.dispatch import scaled_mm
+from fp8bridge.kernels.formats import ALIGNMENT, E5M2, PER_TENSOR, WHOLE, Cast, Scaled, pad_codes, round_up, spread
 
 
-def takes(a: Scaled, b: Scaled) -> bool:
-    return a.block[1] == WHOLE and b.block[1] == WHOLE and not (a.codes.dtype == E5M2 and b.codes.dtype == E5M2)
+def takes(a: Cast, b: Cast) -> bool:
+    return a.block[1] == WHOLE and b.block[1] == WHOLE and not (a.dtype == E5M2 and b.dtype == E5M2)
 
 
 def matmul(a: Scaled, b: Scaled, bias: Tensor | None, dtype: torch.dtype, fast_accumulation: bool) -> Tensor:
@@ -59,4 +60,4 @@ def _call(
     else:
         assert a_scale.numel() == 1, "both scales must be scalars, or neither"
     assert bias is None or bias.dtype == dtype != torch.float32, "a bias needs a 16-bit result of its own dtype"
-    return torch._scaled_mm(a, b, a_scale, b_scale, bias=bias, out_dtype=dtype, use_fast_accum=fast)
+    return scaled_mm(a, b, a_scale, b_scale, bias=bias, out_dtype=dtype, use_fast_accum=fast)

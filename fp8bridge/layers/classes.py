@@ -6,12 +6,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from fp8bridge._torch import fsdp
+from fp8bridge.functional import training
 from fp8bridge.kernels.formats import Cast
-from fp8bridge.layers import interception
+from fp8bridge.layers import bypass, interception
+from fp8bridge.layers.kinds.transposed import is_conv1d
 from fp8bridge.parallel import dtensors, forwards, sharded
-from fp8bridge.scaled import training
-from fp8bridge.scaled.recipes import TrainingRecipe
-from fp8bridge.scaled.splits import Split
+from fp8bridge.tensor.recipes import TrainingRecipe
+from fp8bridge.tensor.splits import Split
 
 
 class Fp8Layer(nn.Module):
@@ -31,23 +33,24 @@ class Fp8Layer(nn.Module):
 
     def local_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, split: Split | None) -> Tensor:
         # FSDP frees the gathered weight after the forward. A kept FP8 copy would undo that saving.
-        keep_weight = not getattr(self, "_is_fsdp_managed_module", False)
+        keep_weight = not fsdp.is_managed(self)
         return training.linear(x, weight, bias, self.fp8_recipe, keep_weight, split)
+
+    def __getattr__(self, name: str) -> Any:
+        value = super().__getattr__(name)
+        if name == "weight":
+            bypass.note_read(self, value)
+        return value
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         # The class is made at run time, so pickle cannot find it by name.
         return _new_layer, self.fp8_origin, self.__getstate__()  # type: ignore[no-untyped-call]
 
 
-def is_conv1d(cls: type) -> bool:
-    """GPT-2's linear layer, whose weight is stored transposed."""
-    return any(base.__name__ == "Conv1D" and base.__module__.startswith("transformers.") for base in cls.__mro__)
-
-
-def own_forwards(cls: type) -> list[Callable[..., Any]]:
-    """The `forward` methods that subclasses put before the plain linear one."""
-    forwards = [(base, vars(base)["forward"]) for base in cls.__mro__ if "forward" in vars(base)]
-    libraries = ("torch.nn.modules.", "torchao.float8.float8_linear", "transformers.pytorch_utils", __name__)
+def own_forwards(cls: type, plain: type = nn.Linear) -> list[Callable[..., Any]]:
+    """The `forward` methods that subclasses put before that of the `plain` linear layer."""
+    forwards = [(base, vars(base)["forward"]) for base in cls.__mro__ if "forward" in vars(base) and base is not plain]
+    libraries = ("torch.nn.modules.", "transformers.pytorch_utils", __name__)
     return [forward for base, forward in forwards if not base.__module__.startswith(libraries)]
 
 
@@ -65,8 +68,7 @@ def convert(module: nn.Module, layer: type, recipe: TrainingRecipe) -> None:
         cls = _converted_class(cls, layer)
     module.__class__ = cls
     vars(module)["fp8_recipe"] = recipe
-    if recipe.can_gather_fp8 and issubclass(cls, (_Direct, _Transposed)) and "_weight_mask" not in module._buffers:
-        # Another forward, or a mask, changes the weight before its cast.
+    if recipe.can_gather_fp8 and issubclass(cls, (_Direct, _Transposed)):  # another forward may change the weight first
         cast: Any = recipe.output.b
         vars(module)["gathered_cast"] = cast._replace(block=cast.block[::-1]) if is_conv1d(cls) else cast
 
@@ -76,7 +78,7 @@ def _converted_class(cls: type, layer: Any) -> type[nn.Module]:
     bases: list[type]
     if is_conv1d(cls):
         bases = [_Intercepting if own_forwards(cls) else _Transposed, layer, cls]
-    elif own_forwards(cls):
+    elif own_forwards(cls, layer.linear_base):
         bases = [_Intercepting, layer, cls, _PlainLinear, layer.linear_base]
     else:
         bases = [_Direct, layer, *([] if issubclass(layer.linear_base, cls) else [cls]), layer.linear_base]
@@ -89,11 +91,13 @@ def _new_layer(cls: type, layer: type) -> nn.Module:
 
 class _Direct(Fp8Layer):
     def forward(self, input: Tensor) -> Tensor:
+        bypass.note_call(self)
         return self.fp8_linear(input, self.weight, self.bias)
 
 
 class _Transposed(Fp8Layer):
     def forward(self, x: Tensor) -> Tensor:
+        bypass.note_call(self)
         return self.fp8_linear(x, self.weight.t(), self.bias)
 
 
@@ -108,8 +112,10 @@ class _Intercepting(Fp8Layer):
     """Keeps a subclass's own forward, and catches the multiplication in it."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        bypass.note_call(self)
         return interception.run(self, self.local_linear, super().forward, args, kwargs)
 
 
 def _rerouted(layer: Fp8Layer, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    bypass.note_call(layer)
     return interception.run(layer, layer.local_linear, forward, args, kwargs)

@@ -7,15 +7,20 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from fp8bridge._torch.pytree import tree_leaves
 from fp8bridge.errors import Error
+from fp8bridge.functional.stored import MATMULS
 from fp8bridge.parallel import dtensors, sharded
-from fp8bridge.scaled.stored import MATMULS
 
 
 def run(
     layer: Any, multiply: sharded.Multiply, forward: Callable[..., Any], args: Any, kwargs: Any, insist: bool = True
 ) -> Any:
-    catcher = _Catcher(layer.weight, multiply)
+    catcher = _Catcher(
+        layer.weight,
+        multiply,
+        [p for name, child in layer.named_children() if name != "parametrizations" for p in child.parameters()],
+    )
     with catcher:
         out = forward(*args, **kwargs)
     if insist and not catcher.caught:
@@ -27,11 +32,12 @@ def run(
 
 
 class _Catcher(TorchFunctionMode):
-    """Goes by shape, so that a masked, scaled or cast weight counts, and an adapter's matrices do not."""
+    """Goes by shape, so that a masked, scaled or cast weight counts. What is made from a child's weight does not."""
 
-    def __init__(self, weight: Tensor, multiply: sharded.Multiply) -> None:
+    def __init__(self, weight: Tensor, multiply: sharded.Multiply, foreign: list[Tensor]) -> None:
         super().__init__()
-        self.multiply, self.caught = multiply, False
+        self.multiply, self.caught, self.weight = multiply, False, weight
+        self.foreign = [each for each in foreign if each is not weight and each.numel() == weight.numel()]
         # Taken now: without grad, transformers 5 goes on to hand the forward plain local shards.
         self.sizes, self.split = sorted(dtensors.local_part(weight).shape), dtensors.split_of(weight)
 
@@ -39,6 +45,13 @@ class _Catcher(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        if self.foreign and (sources := [each for each in tree_leaves((args, kwargs)) if self._is_foreign(each)]):
+            out = func(*args, **kwargs)
+            is_product = func in (nn.functional.linear, torch.addmm, *MATMULS)
+            is_made_from = isinstance(out, Tensor) and out.numel() == sources[0].numel() and not is_product
+            if is_made_from and not any(each is self.weight for each in args):
+                self.foreign.append(out)
+            return out
         if func is nn.functional.linear:
             x, weight, bias = _linear_arguments(*args, **kwargs)
         elif func in MATMULS and len(args) == 2 and not kwargs and args[1].dim() == 2:
@@ -53,6 +66,9 @@ class _Catcher(TorchFunctionMode):
         if dtensors.is_sharded(weight):
             return sharded.linear(self.multiply, x, weight, bias)
         return self.multiply(x, weight, bias, self.split)
+
+    def _is_foreign(self, value: object) -> bool:
+        return any(value is each for each in self.foreign)
 
 
 def _linear_arguments(

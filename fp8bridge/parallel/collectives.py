@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from fp8bridge._torch.dtensor import all_reduce
 from fp8bridge.errors import Error
 
 _Value = TypeVar("_Value")
@@ -21,12 +22,9 @@ class Peers(NamedTuple):
     dim: int
 
     def maximum(self, amax: Tensor) -> Tensor:
-        from torch.distributed import _functional_collectives as collectives
-
         # No backend promises that a maximum keeps NaN.
         sent = amax.nan_to_num(math.inf, math.inf).to(self.mesh.device_type)
-        most: Tensor = collectives.wait_tensor(collectives.all_reduce(sent, "max", (self.mesh, self.dim)))
-        return most.to(amax.device)
+        return all_reduce(sent, "max", self.mesh, self.dim).to(amax.device)
 
     def maxima(self, grids: list[Tensor]) -> list[Tensor]:
         """Many, in one all-reduce."""

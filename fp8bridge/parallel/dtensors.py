@@ -7,23 +7,25 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from fp8bridge._torch.dtensor import local_shard, with_local_shard
+from fp8bridge._torch.modules import own_parameters
 from fp8bridge.errors import Error
 from fp8bridge.kernels.formats import block_count
 from fp8bridge.parallel.collectives import Peers
-from fp8bridge.scaled.splits import Split
+from fp8bridge.tensor.splits import Split
 
 
-def is_sharded(tensor: Tensor) -> bool:
+def is_sharded(tensor: object) -> bool:
     return hasattr(tensor, "device_mesh")
 
 
 def local_part(tensor: Any) -> Tensor:
-    part: Tensor = tensor._local_tensor if is_sharded(tensor) else tensor
+    part: Tensor = local_shard(tensor) if is_sharded(tensor) else tensor
     return part
 
 
-def local_weight(module: nn.Module) -> Tensor | None:
-    weight = module._parameters.get("weight")
+def local_weight(module: nn.Module, name: str = "weight") -> Tensor | None:
+    weight = own_parameters(module).get(name)
     return None if weight is None else local_part(weight)
 
 
@@ -76,12 +78,7 @@ def shard_like(values: Tensor, like: Any) -> Tensor:
 
 
 def with_local(like: Any, local: Tensor) -> Tensor:
-    if not is_sharded(like):
-        return local
-    spec = like._spec
-    spec = type(spec)(spec.mesh, spec.placements, spec.tensor_meta._replace(dtype=local.dtype))
-    out: Tensor = type(like)(local, spec, requires_grad=False)
-    return out
+    return with_local_shard(like, local) if is_sharded(like) else local
 
 
 def on_local(tensor: Any, change: Callable[[Tensor], Tensor]) -> Tensor:
@@ -115,7 +112,7 @@ def empty_beside(like: Any, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return empty(shape, dtype=dtype, device_mesh=like.device_mesh, placements=kept)
 
 
-def through_whole(tensor: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
+def through_whole(tensor: Any, change: Callable[[Tensor], Tensor]) -> Tensor:
     """Gives a sharded tensor exactly what one process would compute, at the price of holding it whole for a moment."""
     return shard_like(change(whole(tensor)), tensor)
 

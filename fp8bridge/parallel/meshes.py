@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from torch.distributed.device_mesh import DeviceMesh
 
+from fp8bridge._torch import dtensor
 from fp8bridge.errors import Error
 
 _SHARDING = ("dp_shard", "fsdp", "cp")
@@ -58,7 +59,7 @@ class Roles(NamedTuple):
     def data_parallel(self) -> DeviceMesh:
         """The part of the mesh that FSDP takes. Flattening two dimensions is a collective."""
         if len(self.sharding) > 1:
-            self.mesh[self.sharding]._flatten("_".join(self.sharding))
+            dtensor.flatten(self.mesh[self.sharding], "_".join(self.sharding))
         names = (*self.replicating, *["_".join(self.sharding)] * bool(self.sharding))
         return self.mesh[names] if names else self.mesh
 
@@ -88,16 +89,7 @@ def ranks(mesh: DeviceMesh) -> set[int]:
 
 def stage(mesh: Any) -> int | None:
     """This rank's pipeline stage, in a mesh or in the one that it was sliced from."""
-    for each in (mesh, getattr(mesh, "_root_mesh", None)):
-        if each is not None and "pp" in (each.mesh_dim_names or ()) and each["pp"].size() > 1:
+    for each in () if mesh is None else (mesh, dtensor.root_mesh(mesh)):
+        if "pp" in (each.mesh_dim_names or ()) and each["pp"].size() > 1:
             return int(each["pp"].get_local_rank())
     return None
-
-
-def can_combine(first: Any, second: Any) -> bool:
-    """Whether FSDP can shard over one mesh what is tensor parallel over the other."""
-    if hasattr(first, "_flatten_rank_map"):
-        return bool(first._flatten_rank_map == second._flatten_rank_map)
-    from torch.distributed.device_mesh import _mesh_resources
-
-    return bool(_mesh_resources.get_root_mesh(first) == _mesh_resources.get_root_mesh(second))

@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from fp8bridge._torch.modules import backward_hooks, forward_pre_hooks, own_buffers, own_parameters
 from fp8bridge.parallel import dtensors, forwards
 
 _OWNERS = "_fp8bridge_replica_owners"
@@ -23,20 +24,20 @@ def replicate(model: nn.Module, mesh: DeviceMesh, on_shards: Collection[nn.Modul
     changed = set()
     for module in model.modules():
         partial = _drop_transformers_hook(module) or module in on_shards
-        for name, old in list(module._parameters.items()):
+        for name, old in list(own_parameters(module).items()):
             if old is None or dtensors.is_sharded(old):
                 continue
             if id(old) not in done:
                 done[id(old)] = nn.Parameter(distribute_tensor(old.detach(), mesh, [Replicate()]), old.requires_grad)
-            module._parameters[name] = done[id(old)]
+            own_parameters(module)[name] = done[id(old)]
             vars(module).setdefault(_REPLICAS, {})[name] = partial
             changed.add(module)
             if old in ignored:
                 ignored.remove(old)
                 ignored.add(done[id(old)])
-        for name, buffer in module._buffers.items():
+        for name, buffer in own_buffers(module).items():
             if buffer is not None and not buffer.is_meta:
-                module._buffers[name] = buffer.to(mesh.device_type)
+                own_buffers(module)[name] = buffer.to(mesh.device_type)
     for module in model.modules():
         # A parent may read a child's parameters without calling it, and the root anything outside its blocks.
         near = _outside_blocks(module) if module is model else [module, *module.children()]
@@ -55,16 +56,16 @@ def _with_plain_parameters(module: nn.Module, forward: Callable[..., Any], /, *a
     lent = []
     for owner in getattr(module, _OWNERS):
         for name, partial in getattr(owner, _REPLICAS).items():
-            replica: Any = owner._parameters[name]
+            replica: Any = own_parameters(owner)[name]
             if dtensors.is_sharded(replica) and replica.device_mesh.ndim == 1:  # else FSDP has not gathered it yet
-                owner._parameters[name] = plain = _plain(replica, partial)
+                own_parameters(owner)[name] = plain = _plain(replica, partial)
                 lent.append((owner, name, replica, plain))
     try:
         return forward(*args, **kwargs)
     finally:
         for owner, name, replica, plain in lent:
-            if owner._parameters[name] is plain:
-                owner._parameters[name] = replica
+            if own_parameters(owner)[name] is plain:
+                own_parameters(owner)[name] = replica
 
 
 def _plain(replica: Any, partial: bool) -> Any:
@@ -77,7 +78,7 @@ def _plain(replica: Any, partial: bool) -> Any:
 
 def _drop_transformers_hook(module: nn.Module) -> bool:
     """transformers sums such gradients with a hook that cannot take a DTensor."""
-    for hooks in (module._forward_pre_hooks, module._backward_hooks):
+    for hooks in (forward_pre_hooks(module), backward_hooks(module)):
         for key, hook in list(hooks.items()):
             if getattr(hook, "__qualname__", "").startswith("ReplicatedWithGradAllReduce."):
                 del hooks[key]

@@ -1,14 +1,15 @@
 """Tensor parallelism: what would fail halfway or be silently wrong is refused first, then torch's styles apply."""
 
-import collections
 import re
 from typing import Any
 
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from fp8bridge import ties
+from fp8bridge._torch import fsdp
 from fp8bridge.errors import Error
-from fp8bridge.parallel import dtensors, fsdp, fsdp_state, tp_plans
+from fp8bridge.parallel import dtensors, tp_plans
 
 _HEAD_WIDTHS = ("head_dim", "head_size", "attention_head_size", "key_value_proj_dim", "dim_head")
 _ON_SHARDS_NAMES = re.compile(r"[qk]_(layer)?norm|norm_[qk]|act(_fn)?|activation(_fn)?")
@@ -16,7 +17,7 @@ _ON_SHARDS_NAMES = re.compile(r"[qk]_(layer)?norm|norm_[qk]|act(_fn)?|activation
 
 def present_mesh(model: nn.Module) -> Any:
     """The mesh of the tensor parallelism that a model has already, or None."""
-    specs = [fsdp_state.tp_spec(record) for record in fsdp_state.records(model).values()]
+    specs = [fsdp.tp_spec(record) for record in fsdp.records(model).values()]
     unmanaged = (module for module in model.modules() if not fsdp.is_managed(module))
     tensors: list[Any] = [each for module in unmanaged for each in module.parameters(recurse=False)]
     found = [each.device_mesh for each in specs + tensors if each is not None and dtensors.is_sharded(each)]
@@ -30,7 +31,8 @@ def plan(model: nn.Module, size: int, tp_plan: Any) -> dict[str, Any]:
         _check_style(name, modules, style, size)
     for name in {name.rpartition(".")[0]: None for name in styles}:
         styles |= _between_shards(name, modules[name], styles)
-    for names in _ties(model):
+    for holders in ties.holders(model).values():
+        names = list(dict.fromkeys(holder.path for holder in holders if holder.path in modules))
         dims = {split_dim(modules[name], styles.get(name)) for name in names}
         if len(dims) > 1 and tp_plan == "auto" and all(_is_self_contained(styles.get(name)) for name in names):
             styles = {name: style for name, style in styles.items() if name not in names}  # a tied head stays whole
@@ -53,10 +55,7 @@ def apply(model: nn.Module, mesh: DeviceMesh, styles: dict[str, Any], ignored: s
     from torch.distributed.tensor.parallel import parallelize_module
 
     modules = dict(model.named_modules())
-    holders = collections.defaultdict(list)
-    for module in modules.values():
-        for name, key in [(name, id(each)) for name, each in module.named_parameters(recurse=False)]:
-            holders[key].append((module, name))
+    holders = ties.holders(model)
     for path, style in styles.items():
         if isinstance(style, str):
             continue
@@ -67,9 +66,9 @@ def apply(model: nn.Module, mesh: DeviceMesh, styles: dict[str, Any], ignored: s
         after = dict(modules[path].named_parameters())
         for name, old in before.items():
             new = after[name].requires_grad_(old.requires_grad)
-            for module, attribute in holders.pop(id(old), []) if new is not old else []:
-                module.register_parameter(attribute, new)
-                holders[id(new)].append((module, attribute))
+            for holder in holders.pop(id(old), []) if new is not old else []:
+                holder.module.register_parameter(holder.parameter, new)
+                holders.setdefault(id(new), []).append(holder)
             if old in ignored:
                 ignored.remove(old)
                 ignored.add(new)
@@ -136,11 +135,3 @@ def _is_self_contained(style: Any) -> bool:
         return True
     plain_output = style.use_local_output and style.output_layouts[0].is_shard(-1)
     return not (plain_output or style.input_layouts[0].is_shard(-1))
-
-
-def _ties(model: nn.Module) -> list[list[str]]:
-    sharing = collections.defaultdict(list)
-    for name, module in model.named_modules():
-        for parameter in module.parameters(recurse=False):
-            sharing[id(parameter)].append(name)
-    return [names for names in sharing.values() if len(names) > 1]

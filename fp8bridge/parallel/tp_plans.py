@@ -8,12 +8,12 @@ from typing import Any
 
 from torch import nn
 
+from fp8bridge._torch.modules import WRAPPED, own_children
 from fp8bridge.errors import Error
 
 WHOLE = "replicate"
 # Whole on each rank, but fed only that rank's heads, so that each rank computes one term of its gradient.
 ON_SHARDS = "replicated_with_grad_allreduce"
-_WRAPPED = {"_orig_mod", "_checkpoint_wrapped_module"}
 _OWN_PLAN = "Pass a tp_plan= of your own, or let transformers shard the model before prepare."
 
 
@@ -43,7 +43,7 @@ def declared(model: nn.Module) -> dict[str, Any]:
                 raise Error(f"The model's own plan gives the parameter {name} the style {style!r}. {_OWN_PLAN}")
         for name, module in inner.named_modules():
             style = plan.get(_unwrapped(name), plan.get(_generic(name)))
-            if style is not None and _WRAPPED.isdisjoint(module._modules):
+            if style is not None and set(WRAPPED).isdisjoint(own_children(module)):
                 styles[f"{prefix}{name}"] = _style(style, module, f"The model's own plan for {name}")
     if not styles:
         leaves = {name.rpartition(".")[2]: None for name, each in model.named_modules() if isinstance(each, nn.Linear)}
@@ -65,7 +65,7 @@ def _plan_holders(prefix: str, module: nn.Module) -> Iterator[tuple[str, nn.Modu
 
 
 def _unwrapped(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part not in _WRAPPED)
+    return ".".join(part for part in name.split(".") if part not in WRAPPED)
 
 
 def _generic(name: str) -> str:

@@ -1,16 +1,22 @@
 """Carrying out a plan that all ranks have agreed on."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import nn
 
 from fp8bridge import adapters
+from fp8bridge._torch import fsdp
+from fp8bridge._torch.modules import own_parameters
+from fp8bridge.adapters.protocol import Scheme
 from fp8bridge.layers import storing
-from fp8bridge.parallel import collectives, dtensors, fsdp_state
-from fp8bridge.planning import checks, marks, undo
+from fp8bridge.parallel import collectives, dtensors
+from fp8bridge.planning import checks, marks, watching
 from fp8bridge.planning.plan import Plan
-from fp8bridge.scaled.wrappers import is_fp8
+from fp8bridge.planning.targets import Target
+from fp8bridge.tensor.wrappers import is_fp8
+from fp8bridge.tensor.writes import quantize_like
 
 _LOADS_WHOLE = "_fp8bridge_loads_whole"
 
@@ -22,53 +28,57 @@ def apply(model: nn.Module, plan: Plan, need: object = None) -> None:
     """Each converted layer keeps `need` alive."""
     adapter = adapters.load(plan.scheme.backend)
     if adapter.rewrites_model:
-        with undo.on_failure(model):
+        with adapter.undoing_on_failure(model):
             adapter.rewrite(plan.job)
-            plan.follow(adapter.carried)
+            plan.follow(adapter.existing_scheme)
             collectives.together(plan.job.mesh, lambda: checks.warn_of_small_share(plan))
             adapter.calibrate(plan.job)
         adapter.commit(plan.job)
-    carried = [(owner, plan.scheme) for owner in plan.convert]
-    carried += [(owner, marks.scheme_of(owner.module) or plan.scheme) for owner in plan.adopt]
-    if plan.scheme.mode == "train":
-        for owner, scheme in carried:
-            adapter.convert(owner.module, scheme)
-    else:
-        _store_weights(model, plan)
-        for owner in plan.adopt:
-            adapter.adopt(dtensors.local_part(owner.weight))
-    for owner, scheme in carried:
-        marks.leave(owner.module, scheme, need)
-    for owner, reason in plan.skipped:
-        marks.leave(owner.module, reason)
-    _close_fast_paths(model, {owner.module for owner, _ in carried})
+    schemes = {target: plan.scheme_for(target) for target in plan.convert}
+    schemes |= {target: marks.scheme_of(target) or plan.scheme for target in plan.adopt}
+    convert(model, schemes, need, plan.sharding.ignored)
+    for target, reason in plan.skipped:
+        if not marks.lapse(target):
+            marks.leave(target, reason)
+    _close_fast_paths(model, {target.module for target in schemes})
 
     plan.sharding.apply(model)
-    records = fsdp_state.records(model)
-    splits = {owner.module: dtensors.split_of(owner.tp_layout(records)) for owner in plan.in_fp8}
+    checks.confirm(plan)
+    records = fsdp.records(model)
+    splits = {target.module: dtensors.split_of(target.tp_layout(records)) for target in plan.for_backend(plan.in_fp8)}
     adapter.finish(plan.job, {module: split for module, split in splits.items() if split})
-    for owner in plan.in_fp8 if plan.scheme.mode == "inference" and plan.job.mesh is not None else ():
-        if not vars(owner.module).get(_LOADS_WHOLE):
-            vars(owner.module)[_LOADS_WHOLE] = True
-            owner.module._register_load_state_dict_pre_hook(quantize_on_load, with_module=True)
+    for target in plan.in_fp8 if plan.scheme.mode == "inference" and plan.job.mesh is not None else ():
+        if not vars(target.module).get(_LOADS_WHOLE):
+            vars(target.module)[_LOADS_WHOLE] = True
+            target.module.register_load_state_dict_pre_hook(quantize_on_load)
+    watching.watch(model, {target.module for target in plan.in_fp8})
 
 
-def _store_weights(model: nn.Module, plan: Plan) -> None:
-    weights, ignored = storing.Weights(model), plan.sharding.ignored
-    for owner in plan.convert:
-        if not is_fp8(dtensors.local_part(owner.weight)):  # else it is tied to one that is done
-            original: Any = owner.weight
-            parameter = weights.replace(owner.module, adapters.stored(owner.module, original, plan.scheme))
+def convert(model: nn.Module, schemes: dict[Target, Scheme], need: object, ignored: set[nn.Parameter]) -> None:
+    """Keeps FSDP's set of `ignored` parameters up to date."""
+    weights = storing.Weights(model)
+    # Linear layers first, so that a weight that is tied to an embedding gets their recipe.
+    for target, scheme in sorted(schemes.items(), key=lambda pair: not pair[0].is_linear):
+        original: Any = target.weight
+        if scheme.mode == "train":
+            adapters.convert(target.module, scheme)
+        elif is_fp8(dtensors.local_part(original)):
+            adapters.load(scheme.backend).adopt(dtensors.local_part(original))
+        else:
+            stored = adapters.stored(target.module, target.parameter, original, scheme)
+            parameter = weights.replace(target.module, target.parameter, stored)
             if original in ignored:
                 ignored.remove(original)
                 ignored.add(parameter)
+        marks.leave(target, scheme, need)
 
 
 def quantize_on_load(module: nn.Module, state: dict[str, Any], prefix: str, *unused: object) -> None:
     """Floats that were copied into FP8 shards would be scaled shard by shard."""
-    value, scheme = state.get(f"{prefix}weight"), marks.scheme_of(module)
-    if scheme and value is not None and dtensors.is_sharded(value) and not is_fp8(dtensors.local_part(value)):
-        state[f"{prefix}weight"] = adapters.stored(module, value.detach().to(module.weight.dtype), scheme)
+    for name, parameter in own_parameters(module).items():
+        value, local = state.get(prefix + name), dtensors.local_part(parameter)
+        if is_fp8(local) and dtensors.is_sharded(value) and not is_fp8(dtensors.local_part(value)):
+            state[prefix + name] = dtensors.through_whole(value, functools.partial(quantize_like, part=local))
 
 
 def _close_fast_paths(model: nn.Module, converted: set[nn.Module]) -> None:

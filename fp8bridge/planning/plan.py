@@ -5,30 +5,36 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
+from fp8bridge.adapters import WEIGHT_ONLY
 from fp8bridge.adapters.protocol import Job, Scheme
 from fp8bridge.planning.sharding import Sharding
-from fp8bridge.planning.survey import Owner
+from fp8bridge.planning.targets import Target
 
 
 @dataclass
 class Plan:
     scheme: Scheme
-    convert: list[Owner] = field(default_factory=list)
-    adopt: list[Owner] = field(default_factory=list)  # already in FP8, by the backend's own tools
-    kept: list[Owner] = field(default_factory=list)  # already in FP8, by an earlier prepare
-    skipped: list[tuple[Owner, str]] = field(default_factory=list)
+    convert: list[Target] = field(default_factory=list)
+    adopt: list[Target] = field(default_factory=list)  # already in FP8, by the backend's own tools
+    kept: list[Target] = field(default_factory=list)  # already in FP8, by an earlier prepare
+    skipped: list[tuple[Target, str]] = field(default_factory=list)
     sharding: Sharding = field(default_factory=Sharding)
     job: Job = field(init=False)
     needs: tuple[str, ...] = ()  # the names of patches
 
     @property
-    def in_fp8(self) -> list[Owner]:
+    def in_fp8(self) -> list[Target]:
         return self.convert + self.adopt + self.kept
 
-    def follow(self, carried: Callable[[nn.Module], Scheme | None]) -> None:
+    def for_backend(self, targets: list[Target]) -> list[Target]:
+        """Those that take the plan's scheme. Stored embeddings and convolutions have one of their own."""
+        return [target for target in targets if target.is_linear or self.scheme.mode == "train"]
+
+    def scheme_for(self, target: Target) -> Scheme:
+        return self.scheme if self.for_backend([target]) else WEIGHT_ONLY
+
+    def follow(self, existing_scheme: Callable[[nn.Module], Scheme | None]) -> None:
         """A backend's own tool has the last word on which layers it converts."""
-        left = [
-            (owner, f"left in float by {self.scheme.backend}") for owner in self.convert if not carried(owner.module)
-        ]
-        self.convert = [owner for owner in self.convert if carried(owner.module)]
-        self.skipped += left
+        left = {target: None for target in self.for_backend(self.convert) if not existing_scheme(target.module)}
+        self.convert = [target for target in self.convert if target not in left]
+        self.skipped += [(target, f"left in float by {self.scheme.backend}") for target in left]

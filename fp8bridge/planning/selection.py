@@ -1,164 +1,77 @@
-"""Which layers are converted, and why the others are not."""
+"""Which weights are converted: the defaults, `skip=` and `include=`, and what ties make of them."""
 
-import collections
-import contextlib
 import difflib
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
+from typing import NamedTuple
 
-from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
+from torch import nn
 
+from fp8bridge import ties
 from fp8bridge.errors import Error
-from fp8bridge.kernels.formats import FLOAT_DTYPES
-from fp8bridge.parallel.dtensors import is_sharded, local_part
-from fp8bridge.parallel.forwards import is_replaced
-from fp8bridge.planning import forwards
+from fp8bridge.layers import kinds
+from fp8bridge.planning import reasons
+from fp8bridge.planning.reasons import Skip, Way
 from fp8bridge.planning.request import Pattern, Patterns
-from fp8bridge.planning.survey import Owner
-from fp8bridge.scaled.wrappers import is_fp8
-
-BY_USER = "matched skip="
-EMBEDDING = "embedding"
-_ROUTER = "mixture-of-experts router"
-_HEAD_NAMES = ("head", "output", "decoder", "embed_out", "proj_out")
-_ROUTER_NAMES = ("gate", "shared_expert_gate")
-
-Reasons = dict[nn.Module, str | None]  # None for a layer to convert
+from fp8bridge.planning.targets import Target
 
 
-def select(model: nn.Module, owners: list[Owner], mode: str, skip: Patterns, include: Patterns) -> Reasons:
-    """`mode` may also be "rewrite": training, with a backend whose own tool converts the layers."""
-    obstacles = {owner.module: _obstacle(owner, mode) for owner in owners}
-    skipped = set().union(*_matches(model, owners, skip, "skip").values())
-    included = _matches(model, owners, include, "include")
-    for pattern, modules in included.items():
-        if isinstance(pattern, str) and all(obstacles[module] for module in modules):
-            cause = next((obstacles[module] for module in modules), "it has no weight matrix")
-            raise Error(f"include={pattern!r} matches no layer that can be converted: {cause}. Remove the pattern.")
-    wanted, heads = set().union(*included.values()), _heads(model, owners)
-    reasons: Reasons = {}
-    for owner in owners:
-        default = None if owner.module in wanted else _default_skip(owner, heads, mode)
-        reasons[owner.module] = BY_USER if owner.module in skipped else obstacles[owner.module] or default
-    if mode == "inference":
-        _keep_ties(owners, reasons)
-    return reasons
+class Selection(NamedTuple):
+    reasons: dict[Target, str | None]  # None for a weight to convert
+    included: set[Target]
 
 
-def _obstacle(owner: Owner, mode: str) -> str | None:
-    module = owner.module
-    if isinstance(module, (nn.Embedding, nn.EmbeddingBag)):
-        return EMBEDDING
-    if owner.is_convolution and mode != "rewrite":
-        return "convolution"
-    if not (owner.is_linear or owner.is_convolution):
-        stacked = any(matrix.dim() > 2 for matrix in owner.matrices()) and "expert" in owner.name
-        if stacked or _is_router(owner):
-            return "stacked experts" if stacked else f"{_ROUTER}, and not a linear layer"
-        return f"{type(module).__name__} is not a linear layer"
-    if module._parameters.get("weight") is None:
-        return "its weight is computed, by a parametrization or by pruning"
-    if is_lazy(owner.weight):
-        return "a lazy layer that has not run yet"
-    local = local_part(owner.weight)
-    if type(local) not in (nn.Parameter, Tensor) and not is_fp8(local):
-        return f"its weight is a {type(local).__name__}"
-    if owner.weight.dtype not in FLOAT_DTYPES:
-        return f"its weight is {owner.weight.dtype}, not float32, bfloat16 or float16"
-    if owner.weight.dim() < 2 or owner.weight.numel() == 0:
-        return "its weight is empty or flattened"
-    if mode == "inference" and module._buffers.get("_weight_mask") is not None:
-        return "ModelOpt masks its weight at every call"
-    if mode == "rewrite":
-        return _read_by_parent(owner, also_called=False)
-    return _training_obstacle(owner) if mode == "train" else None
+def select(model: nn.Module, targets: list[Target], way: Way, skip: Patterns, include: Patterns) -> Selection:
+    skipped = {target for found in _matches(model, targets, skip, "skip").values() for target in found}
+    barred = {target: Skip.BY_USER if target in skipped else reasons.unconvertible(target, way) for target in targets}
+    included = set()
+    for pattern, found in _matches(model, targets, include, "include").items():
+        if any(target.is_linear for target in found):  # so that "*" does not take embeddings and convolutions
+            found = [target for target in found if target.kind is None or reasons.is_default(target.kind, way)]
+        if isinstance(pattern, str) and all(reasons.unconvertible(target, way) for target in found):
+            raise Error(f"include={pattern!r} matches no layer that can be converted: {_cause(found, way)}")
+        included.update(found)
+    heads = reasons.heads(model, targets)
+    chosen = {
+        target: barred[target] or (None if target in included else reasons.default_skip(target, heads, way))
+        for target in targets
+    }
+    if way is Way.STORING:
+        _keep_ties(chosen, barred)
+    return Selection(chosen, included)
 
 
-def _training_obstacle(owner: Owner) -> str | None:
-    if is_replaced(owner.module) and not is_sharded(owner.weight):
-        return "its forward has been replaced on the instance"
-    if not forwards.multiplies_catchably(type(owner.module)):
-        return f"{type(owner.module).__name__}.forward multiplies without F.linear or matmul"
-    return _read_by_parent(owner, also_called=False)
+def _cause(found: list[Target], way: Way) -> str:
+    if found and (kind := found[0].kind) is not None and not reasons.converts(kind, way):
+        return f"{kind.name}, which is converted only with mode='inference'. Remove the pattern, or use that mode."
+    return f"{reasons.unconvertible(found[0], way) if found else 'it has no weight matrix'}. Remove the pattern."
 
 
-def _read_by_parent(owner: Owner, also_called: bool) -> str | None:
-    for name, parent in zip(owner.names, owner.parents, strict=True):
-        child = name.rpartition(".")[2]
-        if parent is not None and forwards.reads_weight(parent, child) and forwards.calls(parent, child) == also_called:
-            return f"its parent, a {type(parent).__name__}, reads the weight directly{' on some paths' * also_called}"
-    return None
+def _keep_ties(chosen: dict[Target, str | None], barred: dict[Target, str | None]) -> None:
+    """A stored weight is replaced in all of its targets or in none. A head and its embedding take each other along."""
+    for group in ties.by_identity((target, target.matrix) for target in chosen if target.matrix is not None).values():
+        if all(chosen[target] for target in group):
+            continue
+        if any(target.kind is kinds.EMBEDDING for target in group):
+            chosen.update({target: barred[target] for target in group})
+        if staying := [target for target in group if chosen[target]]:
+            chosen.update({each: chosen[each] or f"tied to {staying[0].name}, which stays float" for each in group})
 
 
-def _default_skip(owner: Owner, heads: set[nn.Module], mode: str) -> str | None:
-    if owner.module in heads:
-        return "output head"
-    if any(part.startswith("lora_") for name in owner.names for part in name.split(".")):
-        return "LoRA adapter"
-    if _is_router(owner):
-        return _ROUTER
-    return _read_by_parent(owner, also_called=True) if mode != "inference" else None
-
-
-def _is_router(owner: Owner) -> bool:
-    for name, parent in zip(owner.names, owner.parents, strict=True):
-        path = name.split(".")
-        siblings = parent._modules if parent is not None and path[-1] in _ROUTER_NAMES else ()
-        if "router" in path or any("expert" in sibling for sibling in siblings):
-            return True
-    return False
-
-
-def _heads(model: nn.Module, owners: list[Owner]) -> set[nn.Module]:
-    """What the model declares as its head, what is tied to an embedding, and what is named and sized like a head."""
-    heads = set()
-    for declare in (getattr(module, "get_output_embeddings", None) for module in model.modules()):
-        with contextlib.suppress(NotImplementedError):
-            heads |= {declare()} if declare else set()
-    tables = [table for owner in owners if isinstance(owner.module, nn.Embedding) for table in owner.matrices()]
-    for owner in owners:
-        leaf = owner.name.rpartition(".")[2]
-        named = leaf in _HEAD_NAMES and owner.module is owners[-1].module
-        if leaf == "lm_head" or any(
-            matrix is table or (named and matrix.shape == table.shape)
-            for matrix in owner.matrices()
-            for table in tables
-        ):
-            heads.add(owner.module)
-    return heads
-
-
-def _keep_ties(owners: list[Owner], reasons: Reasons) -> None:
-    """A stored weight is replaced in all of its owners or in none."""
-    sharing = collections.defaultdict(list)
-    for owner in owners:
-        for matrix in owner.matrices():
-            sharing[id(matrix)].append(owner)
-    for group in sharing.values():
-        converted = [owner for owner in group if reasons[owner.module] is None]
-        staying = [owner for owner in group if reasons[owner.module] not in (None, EMBEDDING)]
-        for owner in group if converted else ():
-            if staying:
-                reasons[owner.module] = reasons[owner.module] or f"tied to {staying[0].name}, which stays float"
-            elif reasons[owner.module] == EMBEDDING:
-                reasons[owner.module] = f"embedding, which reads the FP8 weight of {converted[0].name}"
-
-
-def _matches(model: nn.Module, owners: list[Owner], patterns: Patterns, option: str) -> dict[Pattern, set[nn.Module]]:
+def _matches(model: nn.Module, targets: list[Target], patterns: Patterns, option: str) -> dict[Pattern, list[Target]]:
     """A glob takes the modules whose name it matches, with everything inside them."""
     if patterns is None:
         return {}
     names = [name for name, _ in model.named_modules(remove_duplicate=False)]
-    matches: dict[Pattern, set[nn.Module]] = {}
+    matches: dict[Pattern, list[Target]] = {}
     for pattern in patterns if isinstance(patterns, Iterable) and not isinstance(patterns, str) else [patterns]:
         if isinstance(pattern, str):
             roots = {name for name in names if fnmatchcase(name, pattern)}
             if not roots:
-                raise Error(f"{option}={pattern!r} matches no module. {_suggestion(pattern, names, owners)}")
-            matches[pattern] = {o.module for o in owners if any(roots.intersection(_lineage(n)) for n in o.names)}
+                raise Error(f"{option}={pattern!r} matches no module. {_suggestion(pattern, names, targets)}")
+            matches[pattern] = [t for t in targets if any(roots.intersection(_lineage(path)) for path in t.paths)]
         elif callable(pattern) and not isinstance(pattern, (nn.Module, type)):
-            matches[pattern] = {o.module for o in owners if any(pattern(name, o.module) for name in o.names)}
+            matches[pattern] = [t for t in targets if any(pattern(path, t.module) for path in t.paths)]
         else:
             raise Error(f"{option} takes globs or a predicate(name, module), not {pattern!r}.")
     return matches
@@ -169,9 +82,9 @@ def _lineage(name: str) -> list[str]:
     return [".".join(path[:length]) for length in range(1, len(path) + 1)]
 
 
-def _suggestion(pattern: str, names: list[str], owners: list[Owner]) -> str:
+def _suggestion(pattern: str, names: list[str], targets: list[Target]) -> str:
     if any(fnmatchcase(name, f"*.{pattern}") for name in names):
         return f"A glob must match the whole name: try '*.{pattern}'."
-    layers = [owner.name for owner in owners]
+    layers = [target.name for target in targets]
     examples = difflib.get_close_matches(pattern, layers) or layers[:5]
     return f"Layers are named like {', '.join(map(repr, examples))}."

@@ -8,11 +8,13 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from fp8bridge._torch import dtensor, fsdp
 from fp8bridge.adapters.protocol import Site
 from fp8bridge.errors import Error
-from fp8bridge.parallel import dtensors, fsdp, fsdp_state, meshes, replicas, tp, tp_plans
+from fp8bridge.parallel import meshes, replicas, tp, tp_plans
+from fp8bridge.parallel.fsdp import sharding as fsdp_sharding
 from fp8bridge.planning.request import Request
-from fp8bridge.planning.survey import Owner
+from fp8bridge.planning.targets import Target, tp_layout
 
 
 @dataclass
@@ -27,9 +29,9 @@ class Sharding:
     def ignored(self) -> set[nn.Parameter]:
         return (self.fsdp_options or {}).get("ignored_params") or set()
 
-    def site(self, owner: Owner) -> Site:
+    def site(self, target: Target) -> Site:
         """Where a layer will run."""
-        site = owner.site(self.records)
+        site = target.site(self.records)
         if self.roles is None:
             # A model without memory has yet to be placed, and is taken to be bound for the GPU.
             return (
@@ -38,24 +40,25 @@ class Sharding:
                 else site
             )
         site = site._replace(device=torch.device(self.roles.mesh.device_type))
-        if owner.name in self.styles and self.tp_mesh.size() > 1:
-            site = site._replace(tp_dim=tp.split_dim(owner.module, self.styles[owner.name]))
+        if target.name in self.styles and self.tp_mesh.size() > 1:
+            site = site._replace(
+                tp_dim=tp.split_dim(target.module, self.styles[target.name]), tp_size=self.tp_mesh.size()
+            )
         if self.fsdp_options is not None and self.roles.shard_count > 1:
-            site = site._replace(shard_dim=int(owner.is_transposed))
+            site = site._replace(shard_dim=target.kind.matrix_dim(0) if target.kind else 0)
         return site
-
-    def tp_size(self, owner: Owner) -> int:
-        if owner.name in self.styles:
-            return int(self.tp_mesh.size())
-        cuts = dtensors.cuts(owner.tp_layout(self.records))
-        return int(owner.tp_layout(self.records).device_mesh.size(cuts[0][0])) if cuts else 1
 
     def comparable(self) -> object:
         styles = {
             name: (type(style).__name__, str(getattr(style, "__dict__", style))) for name, style in self.styles.items()
         }
         layout = self.roles and (self.roles.mesh.mesh_dim_names, self.roles.mesh.shape)
-        return layout, styles, self.fsdp_options and fsdp.comparable(self.fsdp_options), self.fsdp_options is None
+        return (
+            layout,
+            styles,
+            self.fsdp_options and fsdp_sharding.comparable(self.fsdp_options),
+            self.fsdp_options is None,
+        )
 
     def apply(self, model: nn.Module) -> None:
         if self.roles is not None and (stage := meshes.stage(self.roles.mesh)) is not None:
@@ -65,11 +68,11 @@ class Sharding:
             on_shards = [model.get_submodule(n) for n, style in self.styles.items() if style == tp_plans.ON_SHARDS]
             replicas.replicate(model, self.tp_mesh, {m for each in on_shards for m in each.modules()}, self.ignored)
         if self.roles is not None and self.fsdp_options is not None:
-            fsdp.shard(model, self.roles, self.fsdp_options)
+            fsdp_sharding.shard(model, self.roles, self.fsdp_options)
 
 
 def plan(model: nn.Module, request: Request, stores_fp8: bool) -> Sharding:
-    sharding = Sharding(records=fsdp_state.records(model))
+    sharding = Sharding(records=fsdp.records(model))
     if request.mesh is None:
         return sharding
     if lazy := [name for name, parameter in model.named_parameters() if is_lazy(parameter)]:
@@ -90,7 +93,7 @@ def plan(model: nn.Module, request: Request, stores_fp8: bool) -> Sharding:
         sharding.tp_mesh, sharding.styles = roles.tp, tp.plan(model, roles.tp.size(), request.tp_plan)
     options = dict(request.fsdp) if isinstance(request.fsdp, Mapping) else {}
     if wants_fsdp:
-        sharding.fsdp_options = fsdp.plan(model, roles, options, stores_fp8)
+        sharding.fsdp_options = fsdp_sharding.plan(model, roles, options, stores_fp8)
     elif request.fsdp:
         raise Error("fsdp= has no effect on a mesh without 'dp_shard' or 'dp_replicate'. Add one, or leave fsdp unset.")
     return sharding
@@ -101,16 +104,16 @@ def _check_adoption(model: nn.Module, present: Any, roles: meshes.Roles, request
         raise Error(f"The model is tensor parallel over {present}, and cannot move to {roles.tp}. Pass that mesh.")
     if adds_fsdp:
         overlap = len(roles.data_parallel_ranks & meshes.ranks(present)) > 1
-        if overlap or not meshes.can_combine(present, roles.mesh):
+        if overlap or not dtensor.can_combine(present, roles.mesh):
             raise Error(
                 f"The model is tensor parallel over {present}, which is not a dimension of the mesh that FSDP would "
                 "use. Make one mesh with both dimensions, and shard the model over its mesh['tp']."
             )
     if isinstance(request.tp_plan, Mapping):
-        records = fsdp_state.records(model)
+        records = fsdp.records(model)
         for name, style in tp_plans.given(model, request.tp_plan).items():
             module = model.get_submodule(name)
             wanted = tp.split_dim(module, style)
-            layout = None if wanted is None else Owner(module, [name], []).tp_layout(records)
+            layout = None if wanted is None else tp_layout(module, "weight", records)
             if wanted is not None and not any(part.is_shard(wanted) for part in getattr(layout, "placements", ())):
                 raise Error(f"The model is tensor parallel already, and tp_plan would change {name}. Leave it unset.")

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from fp8bridge.parallel import dtensors
 from fp8bridge.patches.ledger import Edit, Patch
-from fp8bridge.scaled.wrappers import is_fp8
+from fp8bridge.tensor.wrappers import is_fp8
 
 
 def _has_defect() -> bool:

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import nn
 
+from fp8bridge._torch.modules import COMPILED
 from fp8bridge.patches.ledger import Edit, Patch
 
 
@@ -26,7 +27,7 @@ def _edits() -> list[Edit]:
         result = upstream(accelerator, *args)
         for model in result if accelerator.fp8_backend == "TE" else ():
             if isinstance(model, nn.Module):
-                inner = getattr(model, "_orig_mod", model)
+                inner = getattr(model, COMPILED, model)
                 apply_fp8_autowrap(
                     inner, accelerator.te_recipe_handler or getattr(accelerator, "fp8_recipe_handler", None)
                 )

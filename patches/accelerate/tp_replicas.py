@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from fp8bridge.parallel import fsdp_state, replicas, tp
+from fp8bridge._torch import fsdp
+from fp8bridge.parallel import replicas, tp
 from fp8bridge.patches.ledger import Edit, Patch
-from fp8bridge.tested_versions import installed
+from fp8bridge.versions import installed
 
 
 def _has_defect() -> bool:
@@ -29,7 +30,7 @@ def _edits() -> list[Edit]:
         models = [each for each in args if isinstance(each, nn.Module) and tp.present_mesh(each) is not None]
         if not models:
             return upstream(accelerator, *args)
-        for model in (model for model in models if not fsdp_state.records(model)):
+        for model in (model for model in models if not fsdp.records(model)):
             before = dict(model.named_parameters())
             replicas.replicate(model, tp.present_mesh(model), (), set())
             successors = {before[name]: parameter for name, parameter in model.named_parameters()}

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from fp8bridge._torch.dtensor import device_types
 from fp8bridge.patches.ledger import Edit, Patch
 
 
@@ -23,7 +24,7 @@ def _edits() -> list[Edit]:
         amax = getattr(quantizer, "_amax", None)
         if ranks.is_initialized() and amax is not None:
             group: Any = ranks.group or dist.group.WORLD
-            devices = [device.type for device in group._device_types]
+            devices = device_types(group)
             sent = amax if amax.device.type in devices else amax.to(torch.device(devices[0]))
             dist.all_reduce(sent, dist.ReduceOp.MAX, ranks.group)
             amax.copy_(sent)

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from fp8bridge._torch.modules import own_parameters
 from fp8bridge.patches.ledger import Edit, Patch
 
 
@@ -25,7 +26,7 @@ def _edits() -> list[Edit]:
         return QTensorWrapper(metadata["qtensor_class"](metadata["shape"], metadata["dtype"], weight.data.clone()))
 
     def apply(layer: Any, convert: Any, *args: Any, **kwargs: Any) -> Any:
-        weight = layer._parameters.get("weight")
+        weight = own_parameters(layer).get("weight")
         if not isinstance(weight, QTensorWrapper):
             return upstream(layer, convert, *args, **kwargs)
         dtype = convert(torch.empty(0, dtype=weight.metadata["dtype"], device=weight.device)).dtype

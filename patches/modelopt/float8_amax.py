@@ -1,6 +1,5 @@
 """`reduce_amax` calls `torch.max`, which has no FP8 kernel."""
 
-import inspect
 import types
 from typing import Any
 
@@ -12,7 +11,11 @@ from fp8bridge.patches.ledger import Edit, Patch
 def _has_defect() -> bool:
     from modelopt.torch.quantization.utils import reduce_amax
 
-    return "_FP8_DTYPES" not in inspect.unwrap(reduce_amax).__code__.co_names
+    codes = torch.ones(2, 2, device="cpu").to(torch.float8_e4m3fn)
+    try:
+        return any(bool((reduce_amax(codes, axis).float() != 1).any()) for axis in (None, 0))
+    except RuntimeError:
+        return True
 
 
 def _edits() -> list[Edit]:

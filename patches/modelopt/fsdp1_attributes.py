@@ -1,8 +1,10 @@
 """When FSDP1 takes a weight off its module, ModelOpt forgets to mask or quantize that weight from then on."""
 
-import sys
+import importlib
 from typing import Any
 
+from fp8bridge._torch.fsdp import FSDP1_PARAMETER_MODULE
+from fp8bridge._torch.modules import own_parameters
 from fp8bridge.patches.ledger import Edit, Patch
 
 
@@ -15,17 +17,16 @@ def _has_defect() -> bool:
 def _edits() -> list[Edit]:
     from modelopt.torch.opt import dynamic
 
-    upstream = dynamic.DynamicModule.__delattr__
-
     def delete(module: Any, name: str) -> None:
-        manager = module._get_dm_attribute_manager(use_default=True)
-        if name in manager.da_keys() and sys._getframe(1).f_globals["__name__"].startswith("torch.distributed.fsdp."):
-            module._parameters.pop(name, None)
+        is_dynamic = isinstance(module, dynamic.DynamicModule)
+        if is_dynamic and name in (manager := module._get_dm_attribute_manager(use_default=True)).da_keys():
+            own_parameters(module).pop(name, None)
             manager.set_da(name, dynamic._pytorch_managed)
         else:
-            upstream(module, name)
+            delattr(module, name)
 
-    return [Edit(dynamic.DynamicModule, "__delattr__", delete)]
+    # It hides the builtin in that file alone, so anyone else who deletes a weight is still taken at their word.
+    return [Edit(importlib.import_module(FSDP1_PARAMETER_MODULE), "delattr", delete)]
 
 
 PATCH = Patch(

@@ -7,7 +7,7 @@ from torch import Tensor
 from fp8bridge.parallel import dtensors
 from fp8bridge.parallel.collectives import Peers
 from fp8bridge.patches.ledger import Edit, Patch
-from fp8bridge.scaled.splits import Split
+from fp8bridge.tensor.splits import Split
 
 
 def _has_defect() -> bool:

@@ -4,8 +4,10 @@ from typing import Any
 
 from torch import nn
 
+from fp8bridge._torch import fsdp
+from fp8bridge._torch.modules import FSDP1_WRAPPED, own_children
 from fp8bridge.errors import Error
-from fp8bridge.parallel import dtensors, fsdp_state
+from fp8bridge.parallel import dtensors
 from fp8bridge.patches.ledger import Edit, Patch
 
 
@@ -31,23 +33,23 @@ def _edits() -> list[Edit]:
     def restore(model: Any, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(model, nn.Module) or not _is_sharded(model):
             return upstream_restore(model, *args, **kwargs)
-        fsdp_state.reshard(model)
+        fsdp.reshard(model)
         model = upstream_restore(model, *args, **kwargs)
 
-        def take_own_part(state: dict[str, Any], prefix: str, *unused: object) -> None:
+        def take_own_part(module: nn.Module, state: dict[str, Any], prefix: str, *unused: object) -> None:
             hook.remove()
             for name, own in model.state_dict(prefix=prefix).items():
                 if name in state and dtensors.is_sharded(own) and not dtensors.is_sharded(state[name]):
                     state[name] = dtensors.shard_like(state[name].to(own.device), own)
 
-        hook = model._register_load_state_dict_pre_hook(take_own_part)
+        hook = model.register_load_state_dict_pre_hook(take_own_part)
         return model
 
     return [Edit(conversion, "unwrap_model", unwrap), Edit(conversion, "restore_from_modelopt_state", restore)]
 
 
 def _is_sharded(model: nn.Module) -> bool:
-    wrappers: list[Any] = [module for module in model.modules() if "_fsdp_wrapped_module" in module._modules]
+    wrappers: list[Any] = [module for module in model.modules() if FSDP1_WRAPPED in own_children(module)]
     if wrappers:
         return any(each.training_state.name != "SUMMON_FULL_PARAMS" for each in wrappers)
     return any(dtensors.cuts(each) for each in model.state_dict().values())

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fp8bridge._torch import autograd
+from fp8bridge._torch.modules import own_buffers
 from fp8bridge.parallel import dtensors
 from fp8bridge.patches.ledger import Edit, Patch
-from fp8bridge.scaled import backward
 
 _GATHERED = "_fp8bridge_gathered_mask"
 
@@ -40,12 +41,12 @@ def _edits() -> list[Edit]:
 
     def register_parameter(module: Any, name: str, parameter: Any) -> None:
         """Whoever shards or gathers a weight sets it here, on all ranks at once."""
-        mask = module._buffers.get("_weight_mask") if name == "weight" and parameter is not None else None
+        mask = own_buffers(module).get("_weight_mask") if name == "weight" and parameter is not None else None
         if mask is not None:
             vars(module).pop(_GATHERED, None)
         if mask is not None and _mesh_dims(parameter) > _mesh_dims(mask):
-            module._buffers["_weight_mask"] = masks.laid_out_like(mask, parameter)
-        elif mask is not None and _mesh_dims(parameter) < _mesh_dims(mask) and not backward.is_running():
+            own_buffers(module)["_weight_mask"] = masks.laid_out_like(mask, parameter)
+        elif mask is not None and _mesh_dims(parameter) < _mesh_dims(mask) and not autograd.in_backward():
             vars(module)[_GATHERED] = masks.laid_out_like(mask, parameter)
         nn.Module.register_parameter(module, name, parameter)
 
@@ -73,7 +74,7 @@ def _edits() -> list[Edit]:
 
     def load(module: Any, state: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         vars(module).pop(_GATHERED, None)
-        mask, key = module._buffers.get("_weight_mask"), f"{prefix}_weight_mask"
+        mask, key = own_buffers(module).get("_weight_mask"), f"{prefix}_weight_mask"
         if mask is not None and key in state and state[key].shape == mask.shape:
             state[key] = masks.laid_out_like(state[key], mask)
         nn.Module._load_from_state_dict(module, state, prefix, *args, **kwargs)

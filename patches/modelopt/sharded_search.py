@@ -5,7 +5,8 @@ import importlib
 import weakref
 from typing import Any
 
-from fp8bridge.parallel import dtensors, fsdp_state
+from fp8bridge._torch import fsdp
+from fp8bridge.parallel import dtensors
 from fp8bridge.patches.ledger import Edit, Patch
 
 
@@ -28,7 +29,7 @@ def _edits() -> list[Edit]:
 
     def on_the_inner_module(upstream: Any) -> Any:
         def call(model: Any, *args: Any, **kwargs: Any) -> Any:
-            fsdp_state.reshard(model)
+            fsdp.reshard(model)
             if isinstance(model, FullyShardedDataParallel):  # the search is given only the module inside
                 wrappers[model.module] = weakref.ref(model)
                 model = model.module

@@ -3,6 +3,7 @@
 import contextlib
 from typing import Any
 
+from fp8bridge._torch.modules import own_children
 from fp8bridge.patches.ledger import Edit, Patch
 
 
@@ -26,8 +27,8 @@ def _edits() -> list[Edit]:
                 masks.check_columns("A sparse layer", module.in_features, mesh.size())
             with contextlib.ExitStack() as stack:
                 stack.enter_context(module.reset_dynamic_attributes())
-                stack.callback(module._modules.update, dict(module._modules))
-                module._modules.clear()
+                stack.callback(own_children(module).update, dict(own_children(module)))
+                own_children(module).clear()
                 return upstream(style, module, mesh)
 
         return apply

@@ -3,24 +3,22 @@
 from types import MethodType
 from typing import Any
 
+from fp8bridge.parallel.fsdp.gather_stored import HOOKS
 from fp8bridge.patches.ledger import Edit, Patch
-from fp8bridge.scaled import gathering
-from fp8bridge.scaled.wrappers import is_fp8
-
-_HOOKS = ("fsdp_pre_all_gather", "fsdp_post_all_gather")
+from fp8bridge.tensor.wrappers import is_fp8
 
 
 def _lacking() -> list[Any]:
     from fp8bridge.adapters.torchao import weights
 
-    return [cls for cls in weights.classes() if not hasattr(cls, _HOOKS[0])]
+    return [cls for cls in weights.classes() if not all(hasattr(cls, name) for name in HOOKS)]
 
 
 def _on_fp8_only(name: str) -> property:
     def hook(tensor: Any) -> MethodType:
         if not is_fp8(tensor):
             raise AttributeError(name)  # FSDP asks with hasattr
-        return MethodType(getattr(gathering, name), tensor)
+        return MethodType(HOOKS[name], tensor)
 
     return property(hook)
 
@@ -34,5 +32,5 @@ PATCH = Patch(
     ],
     report_url="https://github.com/pytorch/ao/issues/1929",
     has_defect=lambda: bool(_lacking()),
-    edits=lambda: [Edit(cls, name, _on_fp8_only(name)) for cls in _lacking() for name in _HOOKS],
+    edits=lambda: [Edit(cls, name, _on_fp8_only(name)) for cls in _lacking() for name in HOOKS],
 )

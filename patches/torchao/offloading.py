@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from fp8bridge.patches.ledger import Edit, Patch
-from fp8bridge.scaled.wrappers import is_fp8
+from fp8bridge.tensor.wrappers import is_fp8
 
 
 def _has_defect() -> bool:

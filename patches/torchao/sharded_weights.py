@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from fp8bridge._torch import fsdp
 from fp8bridge.layers import storing
-from fp8bridge.parallel import dtensors, fsdp_state
+from fp8bridge.parallel import dtensors
 from fp8bridge.patches.ledger import Edit, Patch
-from fp8bridge.scaled.wrappers import is_fp8
+from fp8bridge.tensor.wrappers import is_fp8
 
 _walking = contextvars.ContextVar("walking", default=False)
 
@@ -29,9 +30,9 @@ def _edits() -> list[Edit]:
     classes.classes()
 
     def walk(model: nn.Module, quantize: Any, *args: Any, **kwargs: Any) -> Any:
-        if _walking.get() or not (dtensors.mesh_of(model) or fsdp_state.records(model)):  # it calls itself
+        if _walking.get() or not (dtensors.mesh_of(model) or fsdp.records(model)):  # it calls itself
             return upstream(model, quantize, *args, **kwargs)
-        fsdp_state.reshard(model)
+        fsdp.reshard(model)
         weights = storing.Weights(model)
 
         def quantize_whole(module: Any, *options: Any) -> Any:
@@ -45,7 +46,7 @@ def _edits() -> list[Edit]:
             if not is_fp8(stored):
                 return quantize(module, *options)
             with torch.no_grad():
-                weights.replace(module, dtensors.shard_like(stored, module.weight))
+                weights.replace(module, "weight", dtensors.shard_like(stored, module.weight))
             return module
 
         token = _walking.set(True)

@@ -5,13 +5,14 @@ retires the scales of all: a rank without a scale all-reduces for it, so ranks m
 that weight is empty.
 """
 
+import inspect
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
+from fp8bridge._torch.dispatch import written_arguments
 from fp8bridge.patches.ledger import Edit, Patch
-from fp8bridge.scaled.gathering import called_by_fsdp
+from fp8bridge.tensor.padding import is_by_fsdp
 
 aten = torch.ops.aten
 _SCALE, _COMPUTED_AT = "_precomputed_scale", "_fp8bridge_computed_at"
@@ -20,7 +21,13 @@ _SCALE, _COMPUTED_AT = "_precomputed_scale", "_fp8bridge_computed_at"
 def _has_defect() -> bool:
     from torchao.float8.fsdp_utils import WeightWithDynamicFloat8CastTensor as Weight
 
-    return _SCALE not in Weight.__torch_dispatch__.__func__.__code__.co_names
+    one = torch.ones(1, 1, device="cpu")
+    weight = Weight(
+        one.clone(), None, *[torch.float8_e4m3fn] * ("dtype" in inspect.signature(Weight.__new__).parameters)
+    )
+    setattr(weight, _SCALE, one)
+    weight.mul_(2)
+    return getattr(weight, _SCALE) is one
 
 
 def _edits() -> list[Edit]:
@@ -45,9 +52,11 @@ def _edits() -> list[Edit]:
             )
         out = upstream(cls, func, types, args, kwargs)
         # Before its first forward FSDP pads each short shard anew, on those ranks alone. That changes no value.
-        if func in (aten.new_zeros.default, aten.slice.Tensor) and get_scale(args[0]) is not None and called_by_fsdp():
+        if func in (aten.new_zeros.default, aten.slice.Tensor) and get_scale(args[0]) is not None and is_by_fsdp():
             set_scale(out, get_scale(args[0]))
-        elif any(isinstance(value, Weight) for value in _written(func, args, kwargs or {})) and not called_by_fsdp():
+        elif (
+            any(isinstance(value, Weight) for value in written_arguments(func, args, kwargs or {})) and not is_by_fsdp()
+        ):
             writes[0] += 1
         return out
 
@@ -55,12 +64,6 @@ def _edits() -> list[Edit]:
         Edit(Weight, _SCALE, property(get_scale, set_scale)),
         Edit(Weight, "__torch_dispatch__", classmethod(dispatch)),
     ]
-
-
-def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
-    arguments = func._schema.arguments
-    values = dict(zip((argument.name for argument in arguments), args, strict=False)) | kwargs
-    return tree_leaves([values.get(each.name) for each in arguments if each.alias_info and each.alias_info.is_write])
 
 
 PATCH = Patch(

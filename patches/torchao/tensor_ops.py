@@ -1,79 +1,92 @@
 """torchao's FP8 weights lack many ops, get some wrong, and have no backward. Their matrices go to our op table."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
+from fp8bridge._torch.pytree import tree_leaves
+from fp8bridge.functional.stored import PRODUCTS
 from fp8bridge.kernels import devices
 from fp8bridge.patches.ledger import Edit, Patch
-from fp8bridge.scaled import ops
-from fp8bridge.scaled.functions import FUNCTIONS
-from fp8bridge.scaled.stored import PRODUCTS
-from fp8bridge.scaled.wrappers import dequantized, is_fp8, unpack
+from fp8bridge.tensor import functions, ops, serialization
+from fp8bridge.tensor.wrappers import dequantized, is_fp8, is_view, reads_fp8, unpack, with_layout
 
-aten = torch.ops.aten
+_PROBES: tuple[Callable[[Any], Any], ...] = (
+    lambda weight: weight.abs(),
+    lambda weight: weight.cumsum(0),
+    lambda weight: weight.new_zeros(2, 2) + weight[1:3, 1:3],
+    lambda weight: weight.T.contiguous().view(-1)[3:],
+    lambda weight: torch.cat([weight[1:], weight]).to(torch.bfloat16),
+    lambda weight: (weight[1:].zero_(), weight)[1],
+)
 
 
 def _has_defect() -> bool:
+    """Unless all of a range of ops are right. The classes before `Float8Tensor` will never be mended."""
     from fp8bridge.adapters.torchao import weights
 
-    def implemented(cls: Any) -> Any:
-        table = cls._ATEN_OP_TABLE if hasattr(cls, "_ATEN_OP_TABLE") else cls._ATEN_OP_OR_TORCH_FN_TABLE
-        return table.get(cls, table)
+    return any(
+        not hasattr(cls, "from_hp") or not all(_is_right(cls, op) for op in _PROBES) for cls in weights.classes()
+    )
 
-    return any(aten.new_zeros.default not in implemented(cls) for cls in weights.classes())
+
+def _is_right(cls: Any, op: Callable[[Any], Any]) -> bool:
+    try:
+        weight = cls.from_hp(torch.arange(1.0, 17.0, device="cpu").view(4, 4))
+        want, got = op(weight.dequantize()), op(weight)
+        return bool(torch.allclose(got.dequantize() if isinstance(got, cls) else got, want, rtol=0.01))
+    except Exception:  # whichever way it fails
+        return False
 
 
 def _edits() -> list[Edit]:
     from fp8bridge.adapters.torchao import weights
 
-    return [edit for cls in weights.classes() for edit in _edits_for(cls)]
+    classes = weights.classes()
+    return [
+        edit
+        for cls in classes
+        for edit in (*_op_edits(cls), *_copying_edits(cls), Edit(cls, weights.IN_OP_TABLE, True))
+    ]
 
 
-def _edits_for(owner: Any) -> list[Edit]:
+def _op_edits(owner: Any) -> list[Edit]:
     from torchao.utils import TorchAOBaseTensor
 
     upstream_dispatch, upstream_function = owner.__torch_dispatch__.__func__, owner.__torch_function__.__func__
     upstream_dequantize, upstream_to = owner.dequantize, owner.to
 
     def all_fp8(values: Any) -> bool:
-        """Other dtypes, and stacks of matrices, stay torchao's."""
-        return all(is_fp8(value) for value in values if isinstance(value, TorchAOBaseTensor))
+        """Other dtypes, and stacks of matrices that were quantized as stacks, stay torchao's."""
+        return all(reads_fp8(value) for value in values if isinstance(value, TorchAOBaseTensor))
 
     def dispatch(cls: type, func: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
-        if not all_fp8(tree_leaves((args, kwargs))):
+        joins_stacks = func is torch.ops.aten.cat.default and all(
+            type(each) is cls and is_view(each) for each in args[0]
+        )
+        if joins_stacks or not all_fp8(tree_leaves((args, kwargs))):
             return upstream_dispatch(cls, func, types, args, kwargs or {})
-        if ops.handler(func) and not _builds_a_stack(func, args):
-            return ops.dispatch(func, args, kwargs or {})
-        try:
-            return upstream_dispatch(cls, func, types, args, kwargs or {})
-        except NotImplementedError:
-            return ops.dispatch(func, args, kwargs or {})
+        return ops.dispatch(func, args, kwargs or {})
 
     def function(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # Older torchao keeps functions and ops in one table, and would answer these before they are dispatched.
-        passes = isinstance(func, torch._ops.OpOverload) or func is torch.nn.functional.embedding
-        found = func if passes else FUNCTIONS.get(func)
-        if found is not None and len(args) > 1 and func in PRODUCTS and isinstance(args[0], TorchAOBaseTensor):
+        if func in PRODUCTS and len(args) > 1 and is_fp8(args[1]) and isinstance(args[0], TorchAOBaseTensor):
             # An input that was quantized beforehand, as with static scales. torchao multiplies it where it can.
-            if is_fp8(args[1]) and devices.has_fp8_cores(unpack(args[1]).codes.device):
-                found = None
-            elif is_fp8(args[1]):
-                args = (args[0].dequantize(), *args[1:])
-        if found is None or not all_fp8((*args, *(kwargs or {}).values())):
+            if devices.has_fp8_cores(unpack(args[1]).codes.device):
+                return upstream_function(cls, func, types, args, kwargs)
+            args = (args[0].dequantize(), *args[1:])
+        if not all_fp8((*args, *(kwargs or {}).values())):
             return upstream_function(cls, func, types, args, kwargs)
-        with torch._C.DisableTorchFunctionSubclass():
-            return found(*args, **kwargs or {})
+        return functions.call(func, args, kwargs or {})
 
     def dequantize(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if not is_fp8(self):
+        if not reads_fp8(self):
             return upstream_dequantize(self, *args, **kwargs)
         return dequantized(self, args[0] if args else kwargs.get("output_dtype"))
 
     def to(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return (Tensor.to if is_fp8(self) else upstream_to)(self, *args, **kwargs)
+        return (Tensor.to if reads_fp8(self) else upstream_to)(self, *args, **kwargs)
 
     return [
         Edit(owner, "__torch_dispatch__", classmethod(dispatch)),
@@ -83,14 +96,26 @@ def _edits_for(owner: Any) -> list[Edit]:
     ]
 
 
-def _builds_a_stack(func: Any, args: Any) -> bool:
-    """`Float8Tensor`'s views from a matrix to a stack of experts are right, as long as its blocks are whole."""
-    if func is not aten.unsqueeze.default and not (func is aten.view.default and len(args[1]) == 3):
-        return False
-    if not hasattr(args[0], "qdata") or args[0].numel() == 0:
-        return False
-    whole_blocks = not any(size % extent for size, extent in zip(args[0].shape, args[0].block_size, strict=True))
-    return whole_blocks and (func is aten.unsqueeze.default or args[1][-1] == args[0].shape[-1])
+def _copying_edits(owner: Any) -> list[Edit]:
+    """A view keeps its strides and its shared scales through a pickle, which still loads without fp8bridge."""
+    upstream_set, upstream_unflatten = owner.__setstate__, owner.__tensor_unflatten__
+
+    def set_state(self: Any, state: dict[str, Any]) -> None:
+        if upstream_set is Tensor.__setstate__:
+            vars(self).update(state)
+        else:
+            upstream_set(self, state)
+        serialization.settle(self)
+
+    def unflatten(parts: Any, attributes: Any, shape: Any, stride: Any) -> Any:
+        out = upstream_unflatten(parts, attributes, shape, stride)
+        return with_layout(out, stride) if stride is not None and is_fp8(out) else out
+
+    return [
+        Edit(owner, "__getstate__", serialization.state_of),
+        Edit(owner, "__setstate__", set_state),
+        Edit(owner, "__tensor_unflatten__", staticmethod(unflatten)),
+    ]
 
 
 PATCH = Patch(

@@ -3,11 +3,11 @@
 A tied weight stays as it was: it is gathered in float, as its other owners need it, and cast afterwards.
 """
 
-import collections
 from typing import Any
 
 from torch import nn
 
+from fp8bridge import ties
 from fp8bridge.patches.ledger import Edit, Patch
 
 
@@ -29,11 +29,11 @@ def _edits() -> list[Edit]:
     upstream = float8_linear_utils.swap_linear_layers
 
     def swap_linear_layers(module: nn.Module, from_float_func: Any, *args: Any, **kwargs: Any) -> Any:
-        uses = collections.Counter(id(parameter) for _, parameter in module.named_parameters(remove_duplicate=False))
+        holders = ties.holders(module)
 
         def keeping_ties(layer: nn.Linear) -> Any:
             converted = from_float_func(layer)
-            if uses[id(layer.weight)] > 1 and hasattr(converted.weight, "fsdp_pre_all_gather"):
+            if len(holders.get(id(layer.weight), ())) > 1 and hasattr(converted.weight, "fsdp_pre_all_gather"):
                 converted.weight = layer.weight
             return converted
 

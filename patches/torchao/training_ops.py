@@ -4,9 +4,10 @@ from typing import Any
 
 import torch
 
+from fp8bridge._torch.dispatch import collective_ops
 from fp8bridge.patches.ledger import Edit, Patch
-from fp8bridge.scaled import ops
-from fp8bridge.scaled.wrappers import dequantized
+from fp8bridge.tensor import ops
+from fp8bridge.tensor.wrappers import dequantized
 
 aten = torch.ops.aten
 _ONE_SCALE_ONLY = (aten.slice.Tensor, aten.split.Tensor, aten.clone.default, aten.transpose.int, aten.sum.dim_IntList)
@@ -15,7 +16,10 @@ _ONE_SCALE_ONLY = (aten.slice.Tensor, aten.split.Tensor, aten.clone.default, ate
 def _has_defect() -> bool:
     from torchao.float8.float8_ops import FLOAT8_OPS_TABLE
 
-    return aten.abs.default not in FLOAT8_OPS_TABLE
+    return (
+        not {aten.abs.default, aten.permute.default, aten.select.int, aten.constant_pad_nd.default}
+        <= FLOAT8_OPS_TABLE.keys()
+    )
 
 
 def _edits() -> list[Edit]:
@@ -24,13 +28,12 @@ def _edits() -> list[Edit]:
     from fp8bridge.adapters.torchao.training_tensor import TrainingTensor, with_codes
 
     upstream = TrainingTensor.__torch_dispatch__.__func__
-    collectives = torch.ops._c10d_functional
 
     def dispatch(cls: type, func: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
         first = args[0] if args and isinstance(args[0], TrainingTensor) else None
         one_scale = first is not None and first._axiswise_dim is None
-        if func is collectives.all_gather_into_tensor.default and first is not None and one_scale and first.is_cpu:
-            gathered = collectives.wait_tensor(func(first._data.contiguous().view(torch.uint8), *args[1:]))
+        if func is collective_ops.all_gather_into_tensor.default and first is not None and one_scale and first.is_cpu:
+            gathered = collective_ops.wait_tensor(func(first._data.contiguous().view(torch.uint8), *args[1:]))
             return with_codes(first, gathered.view(first._data.dtype))
         if func in FLOAT8_OPS_TABLE and (one_scale or func not in _ONE_SCALE_ONLY):
             return upstream(cls, func, types, args, kwargs)

@@ -11,7 +11,7 @@ from support import tokens
 
 import fp8bridge
 from fp8bridge.errors import Fp8Warning
-from fp8bridge.tested_versions import installed
+from fp8bridge.versions import installed
 
 pytestmark = pytest.mark.skipif(
     not installed("nvidia-modelopt") or (installed("transformers") or "4.").startswith("4."),

@@ -19,6 +19,7 @@ import modelopt_scenarios
 import pytest
 import torch
 import torch.distributed as dist
+import torch_scenarios  # noqa: F401
 from cuda_rules import strict_scaled_mm
 from ranks import mesh, values
 from scripts import GENERATIONS, SCENARIOS, cures, fp8_train, gradient_factor, needs_cpu_fsdp, quantize, shard

@@ -24,7 +24,7 @@ from wrapped_checks import WAYS, trains_alike
 
 import fp8bridge
 from fp8bridge import adapters
-from fp8bridge.parallel import fsdp_state
+from fp8bridge._torch import fsdp
 from stacks import TE_FOLDER
 
 pytestmark = needs_cpu_fsdp
@@ -187,7 +187,7 @@ def llama_matches(folder):
     tolerance, factor = 1e-5 if device() == "cpu" else 1e-2, 2 if SUMS_GRADIENTS and device() == "cpu" else 1
     assert error(logits[0], want_logits[replica(SIZES)[0]]) < tolerance
     assert all(error(got[name] / factor, want[name]) < tolerance for name in want)
-    fsdp_state.reshard(model)
+    fsdp.reshard(model)
     if folder is None:
         norm = values(torch.nn.utils.clip_grad_norm_(model.parameters(), float("inf"))) / factor
         assert error(norm, torch.cat([each.flatten() for each in want.values()]).double().norm()) < tolerance
@@ -276,7 +276,7 @@ def on_a_gpu_without_fp8():
     x = data(16, 32, device=device())
     for recipe in (Float8CurrentScaling(), Float8CurrentScaling(fp8_format=Format.E4M3)):
         want = forward_backward(prepare(mlp(32, 48), recipe=recipe), x)
-        with mock.patch.object(package, "obstacle", return_value="no FP8 here"), counting(0, in_fp8=False):
+        with mock.patch.object(package, "reason", return_value="no FP8 here"), counting(0, in_fp8=False):
             got = forward_backward(fp8bridge.prepare(mlp(32, 48).to(device()), "te", recipe=recipe), x)
             refused(
                 "no FP8 here, and DelayedScaling runs on no others", mlp(32, 32), None, backend="te", recipe=delayed()

@@ -1,13 +1,11 @@
 """A checkpoint outlives a torchao upgrade. tests/data holds those that torchao 0.9 wrote."""
 
-from pathlib import Path
-
 import pytest
 import torch
 import torchao
 from packaging.version import Version
 from scripts import quantize
-from support import mlp
+from support import DATA, mlp
 
 import fp8bridge
 
@@ -17,7 +15,7 @@ RECIPES = {"weight": "weight_only", "tensor": "tensorwise"}
 @pytest.mark.parametrize("kind", RECIPES)
 def test_weights_saved_on_0_9_load_on_this_version(kind, tmp_path):
     fp8bridge.patch()
-    source, old = quantize(mlp(32, 16), kind), Path(__file__).parents[1] / "data" / f"torchao_0.9_{kind}"
+    source, old = quantize(mlp(32, 16), kind), DATA / f"torchao_0.9_{kind}"
     fp8bridge.save(source, tmp_path)
     want = mlp(32, 16)[0].weight
     for folder in (tmp_path, old):

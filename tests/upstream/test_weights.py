@@ -17,7 +17,7 @@ from torch import nn
 
 import fp8bridge
 from fp8bridge import patches
-from fp8bridge.scaled.wrappers import is_fp8
+from fp8bridge.tensor.wrappers import is_fp8
 
 BF16 = torch.bfloat16
 FORMS = [(kind, options) for kind in KINDS for options in GENERATIONS]

@@ -9,7 +9,7 @@ from pathlib import Path
 from types import ModuleType
 
 _HERE = Path(__file__).parent
-_PACKAGES = ("torch", "torchao", "modelopt", "accelerate", "peft", "transformers", "fp8bridge")
+_PACKAGES = os.environ.get("FP8BRIDGE_RUN_PACKAGES", "").split()  # those that are patched, and fp8bridge
 
 
 def _patch(imported: ModuleType) -> None:

@@ -1,0 +1,55 @@
+"""Tensor subclasses, and the ops that they are handed."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from fp8bridge._torch.pytree import tree_leaves
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+without_torch_function = torch._C.DisableTorchFunctionSubclass
+below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
+COLLECTIVES = "_c10d_functional"  # the namespace of the ops that DTensor communicates by
+collective_ops = getattr(torch.ops, COLLECTIVES)
+
+
+def shell(
+    cls: Any, shape: Sequence[int], stride: Sequence[int] | None, dtype: torch.dtype, device: torch.device
+) -> Any:
+    """An instance of a tensor subclass, with no memory and no attributes."""
+    return Tensor._make_wrapper_subclass(cls, shape, stride, dtype=dtype, device=device)
+
+
+def is_composite(op: Any) -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd")
+
+
+def written_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """The tensors that an op's schema says it writes to."""
+    arguments = op._schema.arguments
+    values = dict(zip((argument.name for argument in arguments), args, strict=False)) | kwargs
+    return tree_leaves([values.get(each.name) for each in arguments if each.alias_info and each.alias_info.is_write])
+
+
+def is_intercepted() -> bool:
+    """Whether a dispatch mode or a trace must see each op."""
+    return bool(torch._C._len_torch_dispatch_stack() or torch._C._is_tracing())
+
+
+def constant_when_compiled(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, without the second that it takes to import the compiler."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+def scaled_mm(*args: Any, **options: Any) -> Tensor:
+    return torch._scaled_mm(*args, **options)
+
+
+def is_parameter_attribute(name: str) -> bool:
+    """Whether it is the attribute by which an instance of a tensor subclass counts as an `nn.Parameter`."""
+    return name == "_is_param"

@@ -1,0 +1,91 @@
+"""A model's tensors and recipes, under the names that they have without any wrapper."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.nn.parallel import DistributedDataParallel
+
+from fp8bridge import adapters, ties
+from fp8bridge._torch import fsdp
+from fp8bridge._torch.modules import COMPILED, WRAPPED, has_fsdp1, own_children, own_parameters
+from fp8bridge.adapters.protocol import Adapter, Scheme
+from fp8bridge.errors import Error
+from fp8bridge.parallel import dtensors, meshes
+
+HIDDEN = "._fp8."  # joins a layer's name to that of a tensor which its backend keeps outside the state_dict
+
+
+class State:
+    def __init__(self, model: nn.Module) -> None:
+        if not isinstance(model, nn.Module):
+            raise Error(f"The first argument must be the model, not {type(model).__name__}.")
+        self.mesh = None
+        while isinstance(model, DistributedDataParallel) or COMPILED in own_children(model):
+            if isinstance(model, DistributedDataParallel):
+                self.mesh = DeviceMesh.from_group(model.process_group, model.device_type)
+            model = next(model.children())
+        if has_fsdp1(model):
+            raise Error("FSDP1 keeps flat parameters. Use its own state_dict, or shard with prepare(model, mesh=...).")
+        fsdp.reshard(model)
+        self.model, self.mesh = model, dtensors.mesh_of(model) or self.mesh
+        self.stage: int | None = vars(model).get(meshes.STAGE, meshes.stage(self.mesh))
+        self.modules = {plain(name): module for name, module in model.named_modules(remove_duplicate=False)}
+        existing = {
+            name: adapters.existing_scheme(module) for name, module in self.modules.items() if own_parameters(module)
+        }
+        self.schemes: dict[str, Scheme] = {name: scheme for name, scheme in existing.items() if scheme}
+        self.refresh()
+
+    def refresh(self) -> None:
+        self.raw: dict[str, Any] = self.model.state_dict(keep_vars=True)
+        self.objects = {plain(key): value for key, value in self.raw.items() if key.endswith("_extra_state")}
+        self.tensors = {plain(key): value for key, value in self.raw.items() if plain(key) not in self.objects}
+        for name, scheme in self.schemes.items():
+            hidden = adapters.load(scheme.backend).hidden_state(self.modules[name])
+            self.tensors |= {f"{name}{HIDDEN}{key}": value for key, value in hidden.items()}
+        self.ties = {name: first for first, *rest in ties.by_identity(self.tensors.items()).values() for name in rest}
+
+    def is_bookkeeping(self, name: str) -> bool:
+        """Whether a tensor is a backend's own, and means nothing to other programs."""
+        module, key, backends = self._place(name)
+        return HIDDEN in name or any(each.is_bookkeeping(module, key) for each in backends)
+
+    def is_calibrated(self, name: str) -> bool:
+        """Whether calibration makes a tensor of that name. The model need not have it yet."""
+        module, key, backends = self._place(name)
+        return any(key in each.calibration_buffers(module) for each in backends)
+
+    def _place(self, name: str) -> tuple[Any, str, list[Adapter]]:
+        path, _, key = name.rpartition(".")
+        module = self.modules.get(path)
+        return module, key, [] if module is None else adapters.concerned_with(module)
+
+    def folder(self, path: str | os.PathLike[str]) -> Path:
+        """Pipeline stages hold different layers, so each has a checkpoint of its own."""
+        return Path(path) if self.stage is None else Path(path, f"stage{self.stage}")
+
+    def layers(self) -> dict[str, dict[str, str | None]]:
+        found = {}
+        for name, (backend, mode, recipe, _) in self.schemes.items():
+            variant = adapters.load(backend).variant(self.modules[name])
+            found[name] = {"backend": backend, "mode": mode, "recipe": recipe, "variant": variant}
+        return found
+
+    def owner(self, name: str) -> Any:
+        return self.modules[name.rpartition(".")[0]]
+
+    def parameter_names(self) -> dict[nn.Parameter, str]:
+        return {parameter: plain(name) for name, parameter in self.model.named_parameters()}
+
+
+def plain(name: str) -> str:
+    return re.sub(rf"(^|\.)({'|'.join(WRAPPED)})(?![^.])", "", name).lstrip(".")
+
+
+def listed(names: Any) -> str:
+    names = sorted(names)
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

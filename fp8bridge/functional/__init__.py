@@ -1,0 +1,1 @@
+"""The FP8 products, with their gradients."""

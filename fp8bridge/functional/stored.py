@@ -1,0 +1,93 @@
+"""The linear of inference, and the torch functions that lead to it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp8bridge import kernels
+from fp8bridge._torch import autograd
+from fp8bridge.errors import Error
+from fp8bridge.functional import dequantizing
+from fp8bridge.functional.activations import as_tokens, shaped_like
+from fp8bridge.kernels.formats import Scaled, check_float
+from fp8bridge.tensor import ops
+from fp8bridge.tensor.splits import Split
+from fp8bridge.tensor.wrappers import WRAPPERS, as_floats, is_fp8, reads_fp8, unpack
+
+
+def linear(
+    input: Tensor, weight: Tensor, bias: Tensor | None = None, transposed: bool = False, split: Split | None = None
+) -> Tensor:
+    """`split` says how the input is divided among ranks."""
+    if reads_fp8(input) or not is_fp8(weight) or weight.shape != unpack(weight).codes.shape:
+        x, right = as_floats(input), dequantizing.operand(weight)
+        out: Tensor = x @ (right if transposed else right.t())
+        return out if bias is None else out + bias
+    if bias is not None and bias.shape != (weight.shape[transposed],):
+        out = linear(input, weight, None, transposed, split)
+        return out + bias.to(out.dtype)
+    tokens = as_tokens(input)
+    check_float(tokens.dtype)
+    differentiated = torch.is_grad_enabled() and (
+        tokens.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
+    )
+    if differentiated or autograd.in_forward_mode():
+        out = _FrozenLinear.apply(tokens, weight, bias, transposed, split)  # type: ignore[no-untyped-call]
+    else:
+        out = WRAPPERS[type(weight)].multiply(tokens, weight, transposed, bias, split)
+    return shaped_like(out, input)
+
+
+class _FrozenLinear(torch.autograd.Function):
+    """Gradients pass straight through the activation's rounding, and are not themselves rounded."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, split: Split | None
+    ) -> Tensor:
+        # Its parts, because Module.to cannot swap a parameter that a graph still holds.
+        codes, scale, ctx.block = unpack(weight)
+        ctx.save_for_backward(codes, scale)
+        ctx.transposed = transposed
+        return WRAPPERS[type(weight)].multiply(x, weight, transposed, bias, split)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        for_input, for_weight, for_bias = ctx.needs_input_grad[:3]
+        if for_weight:
+            raise Error(dequantizing.UNTRAINABLE)
+        grad_x = None
+        if for_input:
+            codes, scale = ctx.saved_tensors
+            weight = kernels.dequantize(Scaled(codes, scale, ctx.block), grad.dtype)
+            grad_x = grad @ (weight.t() if ctx.transposed else weight)
+        return grad_x, None, grad.sum(0) if for_bias else None, None, None
+
+
+def _matmul(input: Tensor, other: Tensor, out: Tensor | None = None) -> Tensor:
+    product = linear(input, other, None, True)
+    return product if out is None else out.resize_(product.shape).copy_(product)
+
+
+def _addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    if beta == alpha == 1:
+        return linear(mat1, mat2, input, True)
+    product = linear(mat1, mat2, None, True) * alpha
+    return product if beta == 0 else product + beta * input.to(product.dtype)
+
+
+MATMULS = (torch.matmul, torch.mm, Tensor.matmul, Tensor.__matmul__, Tensor.mm)
+PRODUCTS: dict[Any, Callable[..., Tensor]] = dict.fromkeys(MATMULS, _matmul)
+PRODUCTS |= {torch.nn.functional.linear: linear, torch.addmm: _addmm, Tensor.addmm: _addmm}
+PRODUCTS |= {torch.einsum: dequantizing.einsum}
+
+
+@ops.implements("mm.default addmm.default")
+def _inside_a_function(func: Any, *args: Any, **kwargs: Any) -> Any:
+    """Reached from inside torch's own functions, as in `nn.MultiheadAttention`. torch records the gradient."""
+    if autograd.in_backward() and not torch.is_grad_enabled():
+        return NotImplemented  # a gradient does not get the activation's cast
+    with torch.no_grad():
+        return PRODUCTS[torch.mm if func is torch.ops.aten.mm.default else torch.addmm](*args, **kwargs)

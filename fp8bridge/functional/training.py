@@ -1,0 +1,121 @@
+"""The linear of training: float weights, and all three matmuls in FP8."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp8bridge import kernels
+from fp8bridge.errors import Error
+from fp8bridge.functional.activations import as_tokens, shaped_like
+from fp8bridge.kernels.formats import Block, Scaled, pad_codes, round_up
+from fp8bridge.kernels.reference import float_matmul
+from fp8bridge.tensor import splits, training_weight
+from fp8bridge.tensor.recipes import Product, TrainingRecipe
+from fp8bridge.tensor.splits import Split
+from fp8bridge.tensor.wrappers import dequantized, is_fp8
+
+
+def linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, recipe: TrainingRecipe, keep_weight: bool, split: Split | None
+) -> Tensor:
+    """`keep_weight` holds the weight's FP8 copy until the backward, which otherwise casts it again.
+
+    With a `split`, the weight is one rank's part of a larger one, and the input and the result match that part.
+    """
+    if x.shape[-1] != weight.shape[1]:  # checked here, because padding could make the two agree
+        raise Error(f"An input of width {x.shape[-1]} reached a layer that takes {weight.shape[1]}. Make them agree.")
+    tokens = as_tokens(x)
+    for_input = torch.is_grad_enabled() and tokens.requires_grad
+    for_weight = torch.is_grad_enabled() and weight.requires_grad
+    keep = for_input and keep_weight
+    out = _Linear.apply(tokens, weight, bias, (recipe, split), keep, for_weight)  # type: ignore[no-untyped-call]
+    return shaped_like(out, x)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, how: Any, keep: bool, for_weight: bool
+    ) -> Tensor:
+        recipe, split = ctx.how = how
+        x, x_split = _floats(x), split if split and split.dim == 1 else None
+        x8, x8_t = splits.operands(x, recipe.output.a, recipe.weight_gradient.b if for_weight else None, x_split)
+        weight8, weight8_t = _weight_operands(weight, recipe, split, True, keep)
+        ctx.blocks = [matrix and matrix.block for matrix in (x8_t, weight8_t)]
+        ctx.bias_dtype = None if bias is None else bias.dtype
+        float_x = x if for_weight and x8_t is None else None
+        ctx.save_for_backward(weight, float_x, *_parts(x8_t), *_parts(weight8_t))
+        return _multiply(recipe.output, x8, weight8, x, weight, bias, x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            raise Error("A layer that trains in FP8 has no second derivative (create_graph=True). Pass it in skip=.")
+        weight, x, x_codes, x_scale, weight_codes, weight_scale = ctx.saved_tensors
+        recipe, split = ctx.how
+        _, to_input, to_weight = recipe
+        for_input, for_weight, for_bias = ctx.needs_input_grad[:3]
+        grad, grad_split = _floats(grad), split.t() if split and split.dim == 0 else None
+        casts = (to_input.a if for_input else None, to_weight.a if for_weight else None)
+        grad8, grad8_t = splits.operands(grad, *casts, grad_split)
+        grad_x = grad_weight = grad_bias = None
+        if for_input:
+            kept = _whole(weight_codes, weight_scale, ctx.blocks[1])
+            weight8_t = kept or _weight_operands(weight, recipe, split, False, True)[1]
+            grad_x = _multiply(to_input, grad8, weight8_t, grad, weight.t(), None, grad.dtype)
+        if for_weight:
+            x8_t, x_t = _whole(x_codes, x_scale, ctx.blocks[0]), None if x is None else x.t()
+            grad_weight = _multiply(to_weight, grad8_t, x8_t, grad.t(), x_t, None, weight.dtype)
+        if for_bias:
+            grad_bias = grad.sum(0, dtype=ctx.bias_dtype)
+        return grad_x, grad_weight, grad_bias, None, None, None
+
+
+def _weight_operands(
+    weight: Tensor, recipe: TrainingRecipe, split: Split | None, plain: bool, transposed: bool
+) -> tuple[Scaled | None, Scaled | None]:
+    backward = recipe.input_gradient.b if transposed else None
+    if not isinstance(weight, training_weight.GatheredWeight):
+        return splits.operands(_floats(weight), recipe.output.b if plain else None, backward, split)
+    matrix, turned = training_weight.unpack(weight), None
+    if transposed and recipe.casts_weight_once:
+        turned = _aligned(matrix.t())
+    elif transposed:
+        turned = splits.operands(kernels.dequantize(matrix, weight.dtype), None, backward, split)[1]
+    return _aligned(matrix) if plain else None, turned
+
+
+def _aligned(matrix: Scaled) -> Scaled:
+    rows, columns = matrix.codes.shape
+    codes = pad_codes(matrix.codes, rows, round_up(columns, splits.alignment(matrix.block)))
+    # Tensor cores read along the inner dimension. The C kernels have a faster transpose than torch.
+    return Scaled(codes if codes.is_cpu else codes.contiguous(), matrix.scale, matrix.block)
+
+
+def _floats(x: Tensor) -> Tensor:
+    """torchao's parallel styles send operands in FP8. Cast again, they get the same codes."""
+    return dequantized(x) if is_fp8(x) else x
+
+
+def _multiply(
+    product: Product,
+    a8: Scaled | None,
+    b8: Scaled | None,
+    a: Tensor,
+    b: Tensor | None,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    if a8 is not None and b8 is not None:
+        return kernels.matmul(a8, b8, bias, dtype, product.fast_accumulation)
+    assert b is not None
+    return float_matmul(a, b.to(a.dtype), bias, dtype)
+
+
+def _parts(matrix: Scaled | None) -> tuple[Tensor | None, Tensor | None]:
+    return (None, None) if matrix is None else (matrix.codes, matrix.scale)
+
+
+def _whole(codes: Tensor | None, scale: Tensor, block: Block) -> Scaled | None:
+    return None if codes is None else Scaled(codes, scale, block)

@@ -1,0 +1,22 @@
+"""`nn.Linear` and its subclasses."""
+
+from typing import Any
+
+from torch import nn
+
+from fp8bridge.functional import stored
+from fp8bridge.layers.kinds.protocol import Kind
+
+
+class _Linear(Kind):
+    name = "linear"
+    products = stored.PRODUCTS
+
+    def parameters(self, module: nn.Module) -> tuple[str, ...]:
+        return ("weight",) if isinstance(module, nn.Linear) else ()
+
+    def declared_shape(self, module: Any) -> tuple[int, ...]:
+        return module.out_features, module.in_features
+
+
+LINEAR = _Linear()

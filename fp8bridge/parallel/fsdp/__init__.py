@@ -1,0 +1,1 @@
+"""Sharding with FSDP2, and gathering its weights as FP8 bytes."""

@@ -1,0 +1,132 @@
+"""Why a weight cannot be converted, or by default is not."""
+
+import contextlib
+import enum
+
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from fp8bridge import adapters
+from fp8bridge._torch.modules import own_buffers, own_children, own_parameters
+from fp8bridge.kernels.formats import FLOAT_DTYPES
+from fp8bridge.layers import kinds
+from fp8bridge.parallel.dtensors import is_sharded, local_part
+from fp8bridge.parallel.forwards import is_replaced
+from fp8bridge.planning import bytecode
+from fp8bridge.planning.targets import Target
+from fp8bridge.tensor.wrappers import is_fp8
+
+_HEAD_NAMES = ("head", "output", "decoder", "embed_out", "proj_out")
+_ROUTER_NAMES = ("gate", "shared_expert_gate")
+
+
+class Skip(str, enum.Enum):
+    """The reasons that code acts on. The others are only printed."""
+
+    BY_USER = "matched skip="
+    ROUTER = "mixture-of-experts router"
+
+    def __str__(self) -> str:
+        return self.value
+
+
+class Way(enum.Enum):
+    """How the weights get to FP8."""
+
+    STORING = enum.auto()
+    SWAPPING_CLASSES = enum.auto()
+    REWRITING = enum.auto()  # training, with a backend whose own tool converts the layers
+
+
+def unconvertible(target: Target, way: Way) -> str | None:
+    module, kind = target.module, target.kind
+    if kind is None:
+        return _unclaimed(target)
+    if not converts(kind, way):
+        return kind.name
+    if own_parameters(module).get(target.parameter) is None:
+        return "its weight is computed, by a parametrization or by pruning"
+    if is_lazy(weight := target.weight):
+        return "a lazy layer that has not run yet"
+    local = local_part(weight)
+    if type(local) not in (nn.Parameter, Tensor) and not is_fp8(local):
+        return f"its weight is a {type(local).__name__}"
+    if weight.dtype not in FLOAT_DTYPES:
+        return f"its weight is {weight.dtype}, not float32, bfloat16 or float16"
+    if weight.dim() < 2 or weight.numel() == 0:
+        return "its weight is empty or flattened"
+    if way is Way.STORING:
+        is_masked = own_buffers(module).get(adapters.MASK) is not None
+        return (
+            "a sparsity mask is applied to its weight at every call" if is_masked else kind.unsupported_reason(module)
+        )
+    if way is Way.SWAPPING_CLASSES and is_replaced(module) and not is_sharded(weight):
+        return "its forward has been replaced on the instance"
+    if way is Way.SWAPPING_CLASSES and not (
+        adapters.existing_scheme(module) or bytecode.multiplies_catchably(type(module))
+    ):
+        return f"{type(module).__name__}.forward multiplies without F.linear or matmul"
+    return _read_by_parent(target, also_called=False)
+
+
+def converts(kind: kinds.Kind, way: Way) -> bool:
+    return way is Way.STORING or is_default(kind, way)
+
+
+def is_default(kind: kinds.Kind, way: Way) -> bool:
+    return kind.is_linear or (kind is kinds.CONVOLUTION and way is Way.REWRITING)
+
+
+def default_skip(target: Target, heads: set[nn.Module], way: Way) -> str | None:
+    if target.kind is not None and not is_default(target.kind, way):
+        return target.kind.name
+    if target.module in heads:
+        return "output head"
+    if any(part.startswith("lora_") for path in target.paths for part in path.split(".")):
+        return "LoRA adapter"
+    if _is_router(target):
+        return Skip.ROUTER
+    return None if way is Way.STORING else _read_by_parent(target, also_called=True)
+
+
+def heads(model: nn.Module, targets: list[Target]) -> set[nn.Module]:
+    """What the model declares as its head, what is tied to an embedding, and what is named and sized like a head."""
+    found = set()
+    for declare in (getattr(module, "get_output_embeddings", None) for module in model.modules()):
+        with contextlib.suppress(NotImplementedError):
+            found |= {declare()} if declare else set()
+    tables = [table for each in targets if each.kind is kinds.EMBEDDING and (table := each.matrix) is not None]
+    for target in targets:
+        leaf, matrix = target.name.rpartition(".")[2], target.matrix
+        is_named = leaf in _HEAD_NAMES and target.module is targets[-1].module and matrix is not None
+        if leaf == "lm_head" or any(matrix is each or (is_named and target.shape == each.shape) for each in tables):
+            found.add(target.module)
+    return found
+
+
+def _unclaimed(target: Target) -> str:
+    if isinstance(target.module, nn.EmbeddingBag):
+        return "embedding"
+    if len(target.shape) > 2 and "expert" in target.name:
+        return "stacked experts"
+    if _is_router(target):
+        return f"{Skip.ROUTER}, and not a linear layer"
+    name = type(target.module).__name__
+    return f"not the weight of its {name}" if target.suffix else f"{name} is not a linear layer"
+
+
+def _read_by_parent(target: Target, also_called: bool) -> str | None:
+    for path, parent in zip(target.paths, target.parents, strict=True):
+        child = path.rpartition(".")[2]
+        if parent is not None and bytecode.reads_weight(parent, child) and bytecode.calls(parent, child) == also_called:
+            return f"its parent, a {type(parent).__name__}, reads the weight directly{' on some paths' * also_called}"
+    return None
+
+
+def _is_router(target: Target) -> bool:
+    for name, parent in zip(target.paths, target.parents, strict=True):
+        path = name.split(".")
+        siblings = own_children(parent) if parent is not None and path[-1] in _ROUTER_NAMES else ()
+        if "router" in path or any("expert" in sibling for sibling in siblings):
+            return True
+    return False

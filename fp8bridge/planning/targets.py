@@ -1,0 +1,119 @@
+"""The weights of a model that could be in FP8: each a module, the name of a parameter, and its kind."""
+
+import collections
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+from fp8bridge._torch import fsdp
+from fp8bridge._torch.modules import own_parameters
+from fp8bridge.adapters.protocol import Site
+from fp8bridge.kernels.formats import Cast, block_count
+from fp8bridge.layers import kinds
+from fp8bridge.parallel import dtensors
+from fp8bridge.tensor.collectives import gathered_block
+from fp8bridge.tensor.wrappers import WRAPPERS, is_fp8, unpack
+
+Records = dict[tuple[nn.Module, str], Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    module: nn.Module
+    parameter: str
+    kind: kinds.Kind | None  # None for a matrix that no kind claims
+    paths: list[str]  # of the module: more than one if it is registered in several places
+    parents: list[nn.Module | None]
+    suffix: str = ""  # tells it from the module's main weight
+
+    @property
+    def name(self) -> str:
+        return (self.paths[0] + self.suffix).lstrip(".")
+
+    @property
+    def is_linear(self) -> bool:
+        return self.kind is not None and self.kind.is_linear
+
+    @property
+    def weight(self) -> torch.Tensor:
+        weight = own_parameters(self.module).get(self.parameter)  # the attribute may be masked or quantized
+        weight = getattr(self.module, self.parameter) if weight is None else weight
+        assert isinstance(weight, torch.Tensor)
+        return weight
+
+    @property
+    def matrix(self) -> torch.Tensor | None:
+        """The parameter, unless it is computed, lazy or flattened."""
+        return _matrices(self.module).get(self.parameter)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """FSDP1 flattens a weight between forwards."""
+        if self.weight.dim() > 1 or self.kind is None:
+            return tuple(self.weight.shape)
+        return self.kind.declared_shape(self.module)
+
+    def tp_layout(self, records: Records) -> Any:
+        return tp_layout(self.module, self.parameter, records)
+
+    def site(self, records: Records) -> Site:
+        """Where the layer runs now."""
+        kind, weight, record = self.kind or kinds.LINEAR, self.weight, records.get((self.module, self.parameter))
+        outputs, inputs = self.shape[0], math.prod(self.shape[1:])
+        site = Site(weight.device, weight.dtype, (inputs, outputs) if kind.matrix_dim(0) else (outputs, inputs))
+        if record is not None and fsdp.shard_count(record) > 1:
+            site = site._replace(shard_dim=kind.matrix_dim(record.fsdp_placement.dim))
+        for mesh_dim, dim in dtensors.cuts(layout := self.tp_layout(records))[:1]:
+            site = site._replace(tp_dim=kind.matrix_dim(dim), tp_size=layout.device_mesh.size(mesh_dim))
+        if is_fp8(local := dtensors.local_part(weight if record is None else record.sharded_param)):
+            codes, _, block = unpack(local)
+            if site.shard_dim is not None:
+                block = gathered_block(block, block_count(fsdp.gathered_shape(record)[0], fsdp.shard_count(record)))
+            stored = Cast((block[1], block[0]) if kind.matrix_dim(0) else block, codes.dtype)
+            site = site._replace(stored=stored, activation=WRAPPERS[type(local)].recipe(local).activation)
+        return site
+
+
+def find(model: nn.Module) -> list[Target]:
+    modules, paths = dict(model.named_modules(remove_duplicate=False)), collections.defaultdict(list)
+    for path, module in modules.items():
+        paths[module].append(path)
+    found = []
+    for module, own_paths in paths.items():
+        claimed, matrices = kinds.claimed(module), _matrices(module)
+        parents = [modules[path.rpartition(".")[0]] if path else None for path in own_paths]
+        has_kind = not matrices.keys().isdisjoint(claimed)
+        for name in claimed | matrices:
+            if name in matrices or claimed[name].is_linear or fsdp.is_managed(module):
+                suffix = f".{name}" if has_kind and name != "weight" else ""
+                found.append(Target(module, name, claimed.get(name), own_paths, parents, suffix))
+    return found
+
+
+def tp_layout(module: nn.Module, parameter: str, records: Records) -> Any:
+    """A weight as its forward sees it, or FSDP's description of that."""
+    if (record := records.get((module, parameter))) is not None:
+        return fsdp.tp_spec(record)
+    weight = own_parameters(module).get(parameter)
+    names = getattr(getattr(weight, "device_mesh", None), "mesh_dim_names", None)
+    return None if fsdp.is_managed(module) and names != ("tp",) else weight
+
+
+def element_count(chosen: Iterable[Target]) -> int:
+    """A tied weight counts once."""
+    counts = {}
+    for target in chosen:
+        if (matrix := target.matrix) is not None:
+            counts[id(matrix)] = matrix.numel()
+        elif target.kind is not None and fsdp.is_managed(target.module):
+            counts[id(target)] = math.prod(target.kind.declared_shape(target.module))
+    return sum(counts.values())
+
+
+def _matrices(module: nn.Module) -> dict[str, torch.Tensor]:
+    return {name: p for name, p in own_parameters(module).items() if p is not None and not is_lazy(p) and p.dim() >= 2}

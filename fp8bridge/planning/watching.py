@@ -1,0 +1,66 @@
+"""Checking at each forward that the converted layers still run in FP8. It reads no values, so it syncs no device."""
+
+import weakref
+
+import torch
+from torch import nn
+
+from fp8bridge._torch.modules import forward_pre_hooks
+from fp8bridge.errors import warn
+from fp8bridge.layers import bypass
+from fp8bridge.parallel import dtensors
+from fp8bridge.planning import marks, targets
+from fp8bridge.tensor.wrappers import is_fp8
+
+_WARNED = "_fp8bridge_warned"
+# Weak on both sides, so that neither a dropped model nor a replaced layer is kept alive.
+_stored: "weakref.WeakKeyDictionary[nn.Module, list[tuple[weakref.ref[nn.Module], str]]]" = weakref.WeakKeyDictionary()
+
+
+def watch(model: nn.Module, layers: set[nn.Module]) -> None:
+    """Its children too, because PEFT and others go round a model's hooks by calling its `forward`."""
+    around = [child for child in model.children() if child not in layers and not layers.isdisjoint(child.modules())]
+    for module in (model, *around):
+        _stored.pop(module, None)
+        if _before_forward not in forward_pre_hooks(module).values():
+            module.register_forward_pre_hook(_before_forward)
+            module.register_forward_hook(_after_forward, always_call=True)
+
+
+def warn_of_float_layers(model: nn.Module) -> None:
+    """Once for each layer that `prepare` converted, and that has since been seen in float."""
+    fresh = [
+        (target, reason)
+        for target in targets.find(model)
+        if _WARNED not in vars(target.module) and (reason := marks.lapse(target))
+    ]
+    for target, _ in fresh:
+        vars(target.module)[_WARNED] = True
+    if fresh:
+        (target, reason), others = fresh[0], f", as do {len(fresh) - 1} more layers" * (len(fresh) > 1)
+        warn(
+            f"{target.name or 'The model'} runs in float{others}: {reason}. "
+            "fp8bridge.report() now lists that under `skipped`."
+        )
+
+
+def _before_forward(module: nn.Module, args: object) -> None:
+    if torch.compiler.is_compiling() or not bypass.begin(module):
+        return
+    if module not in _stored:
+        found = [each for each in targets.find(module) if marks.was_stored(each)]
+        _stored[module] = [(weakref.ref(each.module), each.parameter) for each in found]
+    for reference, name in _stored[module]:
+        layer = reference()
+        if layer is not None and not is_fp8(dtensors.local_weight(layer, name)) and _WARNED not in vars(layer):
+            warn_of_float_layers(module)
+
+
+def _after_forward(module: nn.Module, args: object, output: object) -> None:
+    if torch.compiler.is_compiling():
+        return
+    bypassed = bypass.end(module)
+    for layer in bypassed if output is not None else ():  # a forward that raised may have been about to call it
+        vars(layer)[bypass.BYPASSED] = True
+    if output is not None and any(_WARNED not in vars(layer) for layer in bypassed):
+        warn_of_float_layers(module)

@@ -1,0 +1,76 @@
+"""Which cast each operand of a linear layer gets. The names of recipes are presets."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from fp8bridge.kernels.formats import E4M3, E5M2, PER_ROW, PER_STRIP, PER_TENSOR, PER_TILE, POWER_OF_TWO, Cast
+
+
+class Product(NamedTuple):
+    """The casts for `a @ b.T`, in which the inner dimension runs along each row. Without casts it runs in float."""
+
+    a: Cast | None
+    b: Cast | None
+    fast_accumulation: bool = False
+
+
+class TrainingRecipe(NamedTuple):
+    output: Product  # input, weight
+    input_gradient: Product  # gradient, weight.T
+    weight_gradient: Product  # gradient.T, input.T
+
+    @property
+    def casts_weight_once(self) -> bool:
+        """Whether the backward multiplies by the forward's codes, transposed."""
+        cast = self.output.b
+        return cast is not None and cast == self.input_gradient.b and cast.block[0] == cast.block[1]
+
+    @property
+    def can_gather_fp8(self) -> bool:
+        """Scales that are powers of two move only the exponent, so the backward can cast the forward's codes again."""
+        casts = (self.output.b, self.input_gradient.b)
+        return self.casts_weight_once or all(
+            cast and cast.dtype == E4M3 and cast.rule == POWER_OF_TWO for cast in casts
+        )
+
+
+class StorageRecipe(NamedTuple):
+    weight: Cast
+    activation: Cast | None
+    input_scale: float | None = None  # fixed, in place of the one that the activation's cast would measure
+
+
+_TENSOR, _STRIP, _TILE = Cast(PER_TENSOR), Cast(PER_STRIP), Cast(PER_TILE)
+_WIDE_TENSOR = Cast(PER_TENSOR, E5M2)  # one scale must cover a whole gradient, so it trades precision for range
+_EXACT_ROW = Cast(PER_ROW, rule=POWER_OF_TWO)  # a value then gets the same rounding by row as by column
+
+TRAINING = {
+    "tensorwise": TrainingRecipe(
+        Product(_TENSOR, _TENSOR, True), Product(_WIDE_TENSOR, _TENSOR), Product(_WIDE_TENSOR, _TENSOR)
+    ),
+    "rowwise": TrainingRecipe(
+        Product(_EXACT_ROW, _EXACT_ROW, True), Product(_EXACT_ROW, _EXACT_ROW), Product(_EXACT_ROW, _EXACT_ROW)
+    ),
+    "blockwise": TrainingRecipe(Product(_STRIP, _TILE), Product(_STRIP, _TILE), Product(_STRIP, _STRIP)),
+}
+
+STORAGE = {
+    "weight_only": StorageRecipe(Cast(PER_ROW), None),
+    "tensorwise": StorageRecipe(_TENSOR, _TENSOR),
+    "rowwise": StorageRecipe(Cast(PER_ROW), Cast(PER_ROW)),
+    "blockwise": StorageRecipe(_TILE, _STRIP),
+}
+
+
+def name_of(recipe: TrainingRecipe | StorageRecipe) -> str:
+    presets: Mapping[str, object] = TRAINING if isinstance(recipe, TrainingRecipe) else STORAGE
+    return next((name for name, preset in presets.items() if preset == recipe), "custom")
+
+
+def to_tuples(recipe: StorageRecipe) -> tuple[Any, ...]:
+    return tuple(recipe.weight), recipe.activation and tuple(recipe.activation), recipe.input_scale
+
+
+def from_tuples(fields: tuple[Any, ...]) -> StorageRecipe:
+    weight, activation, input_scale = fields
+    return StorageRecipe(Cast(*weight), activation and Cast(*activation), input_scale)

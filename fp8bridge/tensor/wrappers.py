@@ -1,0 +1,127 @@
+"""The tensor classes that hold an FP8 weight, as the op table sees them.
+
+Such a tensor has the shape and strides that a float tensor would have in its place. Its codes lie as the
+kernels want them, in a matrix whose elements, read row by row, are the tensor's. So a batch of matrices is held one
+below the other, and a convolution's weight has a row for each output channel.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp8bridge import kernels
+from fp8bridge._torch.dispatch import shell
+from fp8bridge.kernels.formats import Scaled
+from fp8bridge.tensor import chosen_kernels, geometry, splits
+from fp8bridge.tensor.recipes import StorageRecipe
+from fp8bridge.tensor.splits import Split
+
+BASE = "_fp8bridge_base"  # an attribute of a view that is no matrix: the FP8 tensor that it reads and writes through
+
+
+class Wrapper(ABC):
+    """Takes one tensor class apart and puts it together again."""
+
+    def holds(self, tensor: Any) -> bool:
+        """Whether this instance is an FP8 matrix. A class may also serve other formats and ranks."""
+        return True
+
+    @abstractmethod
+    def unpack(self, tensor: Any) -> Scaled: ...
+
+    @abstractmethod
+    def pack(self, matrix: Scaled, like: Any, dtype: torch.dtype) -> Tensor:
+        """A tensor with the recipe of `like`, which poses as `dtype`."""
+
+    @abstractmethod
+    def recipe(self, tensor: Any) -> StorageRecipe:
+        """How the whole weight was cast, of which this may be a part with finer blocks."""
+
+    def reshape(self, tensor: Any, shape: Sequence[int]) -> Tensor | None:
+        """The same matrix, posing as another shape. None if the class cannot."""
+        return None
+
+    def with_layout(self, tensor: Any, stride: Sequence[int], offset: int) -> Tensor:
+        out: Tensor = shell(type(tensor), tensor.shape, stride, tensor.dtype, tensor.device)
+        vars(out).update(vars(tensor) | {geometry.OFFSET: offset})
+        return out
+
+    def round_input(self, x: Tensor, tensor: Any, split: Split | None) -> Tensor | Scaled:
+        """The input as the weight's recipe multiplies it."""
+        recipe = self.recipe(tensor)
+        if recipe.activation is None:
+            return x
+        if recipe.input_scale is not None:
+            return kernels.quantize_with_scale(x, recipe.activation, recipe.input_scale)
+        return splits.quantize(x, recipe.activation, split)
+
+    def multiply(self, x: Tensor, tensor: Any, transposed: bool, bias: Tensor | None, split: Split | None) -> Tensor:
+        """`x @ tensor.T + bias`, or `x @ tensor + bias` if `transposed`."""
+        left = self.round_input(x, tensor, split)
+        return chosen_kernels.multiply(left, self.unpack(tensor), transposed, bias, x.dtype, self.sums_fast(tensor))
+
+    def dequantize(self, matrix: Scaled, dtype: torch.dtype) -> Tensor:
+        return kernels.dequantize(matrix, dtype)
+
+    def sums_fast(self, tensor: Any) -> bool:
+        return True
+
+
+WRAPPERS: dict[type, Wrapper] = {}
+
+
+def is_fp8(value: object) -> bool:
+    """Whether `unpack` can take it apart."""
+    return type(value) in WRAPPERS and WRAPPERS[type(value)].holds(value)
+
+
+def is_view(value: object) -> bool:
+    return type(value) is not Tensor and isinstance(value, Tensor) and hasattr(value, BASE)
+
+
+def reads_fp8(value: object) -> bool:
+    return is_fp8(value) or is_view(value)
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    base: Tensor = getattr(tensor, BASE, tensor)
+    return base
+
+
+def unpack(tensor: Tensor) -> Scaled:
+    return WRAPPERS[type(tensor)].unpack(tensor)
+
+
+def repack(
+    matrix: Scaled, like: Tensor, dtype: torch.dtype | None = None, shape: Sequence[int] | None = None
+) -> Tensor:
+    """A contiguous tensor with the class and recipe of `like`, and by default the shape of the matrix."""
+    wrapper = WRAPPERS[type(like)]
+    out = wrapper.pack(matrix, like, dtype or like.dtype)
+    if shape is None or tuple(shape) == out.shape:
+        return out
+    reshaped = wrapper.reshape(out, shape) if is_fp8(out) else None
+    return out.reshape(shape) if reshaped is None else reshaped
+
+
+def with_layout(tensor: Tensor, stride: Sequence[int], offset: Any = 0) -> Tensor:
+    if type(tensor) not in WRAPPERS or (tensor.stride() == tuple(stride) and geometry.offset_of(tensor) == offset):
+        return tensor
+    return WRAPPERS[type(tensor)].with_layout(tensor, stride, offset)
+
+
+def dequantized(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    if is_view(tensor):
+        base = base_of(tensor)
+        if tensor.dtype != base.dtype:  # it reinterprets the bits
+            return geometry.Memory(dequantized(base), base).window(tensor, tensor.dtype).to(dtype or tensor.dtype)
+        return geometry.Memory(dequantized(base, dtype), base).window(tensor)
+    return WRAPPERS[type(tensor)].dequantize(unpack(tensor), dtype or tensor.dtype).reshape(tensor.shape)
+
+
+def as_floats(value: Any) -> Any:
+    """The values of an FP8 tensor. Anything else is returned as it is."""
+    return dequantized(value) if reads_fp8(value) else value

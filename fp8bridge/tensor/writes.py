@@ -1,0 +1,183 @@
+"""Writing into an FP8 tensor, which may be a slice that shares its scales with the rest of a larger one."""
+
+import weakref
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.utils.weak import WeakIdKeyDictionary
+
+from fp8bridge import kernels
+from fp8bridge.errors import warn
+from fp8bridge.kernels import reference
+from fp8bridge.kernels.formats import E8M0, POWER_OF_TWO, Block, Cast, Scaled, element_scales, scales_as
+from fp8bridge.tensor import blocks, geometry
+from fp8bridge.tensor.geometry import Geometry, Memory
+from fp8bridge.tensor.wrappers import WRAPPERS, base_of, dequantized, is_fp8, is_view, reads_fp8, repack, unpack
+
+
+class _RefinedSlice(NamedTuple):
+    """A slice that holds copies of its scales, which every write must bring up to date."""
+
+    codes: Geometry
+    scale: Geometry
+    scale_storage: "weakref.ref[UntypedStorage]"
+    block: Block
+
+
+class _Origin(NamedTuple):
+    """A matrix that has been sliced."""
+
+    codes: Geometry
+    scale: Tensor
+    block: Block
+    refined: list[_RefinedSlice]
+
+
+# Keyed by the codes' storage, which every view shares. One storage may hold several matrices.
+_origins = WeakIdKeyDictionary()
+
+
+def remember_slice(matrix: Scaled, part: Scaled) -> None:
+    if type(matrix.codes) is not Tensor or not part.codes.numel():
+        return
+    if (origin := _origin(matrix)) is None:
+        origin = _Origin(geometry.of(matrix.codes), matrix.scale, matrix.block, [])
+        _origins.setdefault(matrix.codes.untyped_storage(), []).append(origin)
+    storage = part.scale.untyped_storage()
+    if storage is not origin.scale.untyped_storage():
+        new = _RefinedSlice(geometry.of(part.codes), geometry.of(part.scale), weakref.ref(storage), part.block)
+        origin.refined[:] = [
+            *(each for each in origin.refined if each.scale_storage() is not None and each != new),
+            new,
+        ]
+
+
+def origin_of(matrix: Scaled) -> Scaled | None:
+    """The whole that a matrix is a slice of, or itself if it has been sliced."""
+    origin = _origin(matrix)
+    return None if origin is None else Scaled(matrix.codes.as_strided(*origin.codes), origin.scale, origin.block)
+
+
+def write(target: Tensor, source: Tensor) -> None:
+    base = base_of(target)
+    matrix = unpack(base)
+    if target.numel() == 0 or matrix.codes.is_meta:
+        return
+    whole = origin_of(matrix) or matrix
+    owns_scales = not is_view(target) and _owns_scales(matrix, whole)
+    new = unpack(source) if is_fp8(source) and source.shape == target.shape else None
+    if owns_scales and new is not None and _fits(new, matrix):
+        _overwrite(matrix, blocks.refine(new, matrix.block))
+    elif owns_scales:
+        values = _values(source, target).reshape(matrix.codes.shape)
+        _overwrite(matrix, kernels.quantize(values, _cast(base, matrix)))
+    else:
+        values = _through_view(target, source) if is_view(target) else _values(source, target)
+        _write_part(whole, matrix.codes, values.reshape(matrix.codes.shape), _cast(base, whole))
+    if (origin := _origin(matrix)) is not None:
+        _update_copies(whole, origin.refined)
+
+
+def quantize_like(values: Tensor, part: Tensor) -> Tensor:
+    """A whole weight, as the recipe of an FP8 tensor stores it. That tensor may be one shard of such a weight."""
+    matrix, block = unpack(part), WRAPPERS[type(part)].recipe(part).weight.block
+    candidates = (block, (block[1], block[0]), matrix.block)  # it may be stored transposed
+    block = next(each for each in candidates if blocks.can_refine(matrix._replace(block=each), matrix.block))
+    flat = values.to(part.dtype).reshape(-1, values.shape[1] if part.dim() == 2 else matrix.codes.shape[1])
+    codes, scale, _ = kernels.quantize(flat, _cast(part, matrix._replace(block=block)))
+    return repack(Scaled(codes, scales_as(scale, matrix.scale.dtype), block), part, shape=values.shape)
+
+
+def update(target: Tensor, values: Tensor) -> None:
+    """A write of values close to the old ones, as when an adapter is merged. Rounding takes most of those back."""
+    before = dequantized(target, torch.float32)
+    write(target, values)
+    if not before.is_meta:
+        change = values.float() - before
+        if ((dequantized(target, torch.float32) - before) * change).sum() < change.square().sum() / 2:
+            warn(_ERASED)
+
+
+_ERASED = (
+    "Rounding to FP8 erased more than half of an update to a stored weight. To merge a LoRA adapter, load the float "
+    "model, merge it there with PeftModel.from_pretrained(model, adapter).merge_and_unload(), and prepare the result. "
+    "Or leave the adapter unmerged."
+)
+
+
+def _origin(matrix: Scaled) -> _Origin | None:
+    known = _origins.get(matrix.codes.untyped_storage(), ()) if type(matrix.codes) is Tensor else ()
+    return next((origin for origin in known if origin.codes.contains(geometry.of(matrix.codes))), None)
+
+
+def _cast(tensor: Tensor, matrix: Scaled) -> Cast:
+    cast = WRAPPERS[type(tensor)].recipe(tensor).weight._replace(block=matrix.block, dtype=matrix.codes.dtype)
+    return cast._replace(rule=POWER_OF_TWO) if matrix.scale.dtype == E8M0 else cast
+
+
+def _values(source: Tensor, target: Tensor) -> Tensor:
+    dtype = target.dtype if target.dtype in (torch.bfloat16, torch.float16) else torch.float32
+    values = dequantized(source, torch.float32) if reads_fp8(source) else source.to(dtype)
+    return values.to(target.device).expand(target.shape)
+
+
+def _through_view(view: Tensor, source: Tensor) -> Tensor:
+    """The values that the view's base has after the write."""
+    base = base_of(view)
+    if view.dtype == base.dtype:
+        memory = Memory(dequantized(base, torch.float32), base)
+        memory.window(view).copy_(_values(source, view))
+    else:
+        memory = Memory(dequantized(base), base)
+        memory.window(view, view.dtype).copy_(source)
+    return memory.window(base)
+
+
+def _write_part(whole: Scaled, part: Tensor, values: Tensor, cast: Cast) -> None:
+    """Requantizes the blocks whose values change. The others keep their codes and scales."""
+    before = kernels.dequantize(whole, torch.float32)
+    memory = Memory(before.clone(), whole.codes)
+    memory.window(part).copy_(values)
+    after = memory.window(whole.codes)
+    new, changed = kernels.quantize(after, cast), reference.block_amax((after != before).half(), whole.block) > 0
+    by_element = element_scales(changed, whole.block, whole.codes.shape)
+    codes = torch.where(by_element, new.codes.view(torch.uint8), whole.codes.view(torch.uint8))
+    scale = torch.where(changed, scales_as(new.scale, whole.scale.dtype), whole.scale)
+    _overwrite(whole, Scaled(codes.view(whole.codes.dtype), scale, whole.block))
+
+
+def _owns_scales(part: Scaled, whole: Scaled) -> bool:
+    """Whether the rest of the matrix is safe from a change to the scales of `part`."""
+    if part is whole:
+        return True
+    if part.scale.untyped_storage() is not whole.scale.untyped_storage():
+        return False
+    # Zero codes do not mind their scale, which is how FSDP's padding takes a shard exactly.
+    return whole.codes.numel() == part.codes.numel() or _nonzero(whole) == _nonzero(part)
+
+
+def _fits(new: Scaled, matrix: Scaled) -> bool:
+    forms = [(each.codes.shape, each.codes.dtype, each.scale.dtype) for each in (new, matrix)]
+    return forms[0] == forms[1] and blocks.can_refine(new, matrix.block)
+
+
+def _update_copies(whole: Scaled, slices: list[_RefinedSlice]) -> None:
+    alive = [(part, storage) for part in slices if (storage := part.scale_storage()) is not None]
+    if alive:
+        scales = element_scales(whole.scale, whole.block, whole.codes.shape).expand(whole.codes.shape)
+        memory = Memory(scales, whole.codes)
+        for part, storage in alive:
+            (rows, columns), (size, stride, offset) = part.codes.shape, part.scale
+            own = memory.window(whole.codes.as_strided(*part.codes))
+            corners = own[:: part.block[0] or rows, :: part.block[1] or columns]
+            whole.scale.new_empty(0).set_(storage, offset, size, stride).copy_(corners)
+
+
+def _overwrite(matrix: Scaled, new: Scaled) -> None:
+    matrix.codes.copy_(new.codes)
+    matrix.scale.copy_(scales_as(new.scale, matrix.scale.dtype))
+
+
+def _nonzero(matrix: Scaled) -> int:
+    return int(matrix.codes.view(torch.uint8).count_nonzero())

@@ -1,0 +1,40 @@
+"""DDP starts by broadcasting all parameters in one flat float buffer. FP8 weights go as codes and scales."""
+
+from typing import Any
+
+from torch import Tensor
+
+from fp8bridge.patches.ledger import Edit, Patch
+from fp8bridge.tensor.collectives import raw_parts
+from fp8bridge.tensor.wrappers import is_fp8
+
+
+def _has_defect() -> bool:
+    from torch.distributed import utils
+
+    return "__tensor_flatten__" not in utils._sync_module_states.__code__.co_names
+
+
+def _edits() -> list[Edit]:
+    from torch.distributed import utils
+
+    upstream = utils._sync_params_and_buffers
+
+    def broadcast(process_group: Any, module_states: list[Tensor], *args: Any, **kwargs: Any) -> None:
+        parts = [part for state in module_states for part in (raw_parts(state) if is_fp8(state) else [state])]
+        upstream(process_group, parts, *args, **kwargs)
+
+    return [Edit(utils, "_sync_params_and_buffers", broadcast)]
+
+
+PATCH = Patch(
+    name="torch-ddp-broadcast",
+    module="torch.distributed.utils",
+    errors=[
+        "Only support reshaping from 2D to 3D or from 3D to 2D",
+        "dimensionality of sizes (1) must match dimensionality of strides (2)",
+    ],
+    report_url=None,
+    has_defect=_has_defect,
+    edits=_edits,
+)

@@ -1,0 +1,1 @@
+"""Patches for transformers. They import it only when they are applied."""

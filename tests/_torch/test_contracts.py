@@ -1,0 +1,218 @@
+"""What fp8bridge relies on in torch's private names. A failure here says which one a torch release has moved."""
+
+import importlib
+import inspect
+import pkgutil
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from ranks import mesh
+from support import data, mlp
+from torch import nn
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from fp8bridge import _torch
+from fp8bridge._torch import autograd, dispatch, dtensor, fsdp, modules, pytree
+
+aten = torch.ops.aten
+needs_cpu_fsdp = pytest.mark.skipif(torch.__version__ < (2, 7), reason="FSDP2 needs a GPU before torch 2.7")
+
+
+def test_every_name_has_a_contract():
+    source = Path(__file__).read_text(encoding="utf-8")
+    for info in pkgutil.iter_modules(_torch.__path__):
+        text = inspect.getsource(importlib.import_module(f"{_torch.__name__}.{info.name}"))
+        names = re.findall(r"^(?:def )?([a-zA-Z]\w*)(?:\(|(?:: \w+)? =)", text, re.MULTILINE)
+        assert [name for name in names if not re.search(rf"\b{info.name}\.{name}\b", source)] == []
+
+
+def test_autograd():
+    x, seen, before = torch.ones(2, requires_grad=True), [], autograd.next_node_number()
+    y = x * 2
+    assert autograd.next_node_number() == before + 1
+
+    def hook(grad):
+        seen.append((autograd.in_backward(), autograd.running_node_number(), autograd.current_backward()))
+        autograd.after_backward(lambda: seen.append(x.grad.tolist()))
+
+    y.register_hook(hook)
+    for _ in range(2):
+        y.sum().backward(retain_graph=True)
+    assert seen[0][:2] == (True, before) and seen[0][2] != seen[2][2] and seen[1::2] == [[2, 2], [4, 4]]
+    assert (autograd.in_backward(), autograd.running_node_number(), autograd.in_forward_mode()) == (False, -1, False)
+    with forward_ad.dual_level():
+        assert autograd.in_forward_mode()
+
+
+def test_subclasses():
+    calls = []
+
+    class Probe(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            calls.append(func)
+            with dispatch.without_torch_function():
+                return func(*args, **kwargs or {})
+
+        @classmethod
+        def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+            calls.append(func)
+            return dispatch.shell(cls, (2, 3), (1, 2), torch.float16, torch.device("cpu"))
+
+    class Silent(Probe):
+        __torch_function__ = dispatch.no_torch_function
+
+    probe, silent = (dispatch.shell(cls, (2, 3), (1, 2), torch.half, torch.device("cpu")) for cls in (Probe, Silent))
+    torch.abs(probe), torch.abs(silent)
+    assert calls == [torch.abs, aten.abs.default, aten.abs.default]
+    assert (silent.shape, silent.stride(), silent.storage_offset(), silent.dtype) == ((2, 3), (1, 2), 0, torch.half)
+    assert [dispatch.is_parameter_attribute(name) for name in vars(nn.Parameter(silent))] == [True]
+
+
+def test_ops():
+    a, b = torch.ones(2), torch.ones(2)
+    assert dispatch.is_composite(aten.linear.default) and not dispatch.is_composite(aten.mm.default)
+    assert [each is b for each in dispatch.written_arguments(aten.add.out, (a, a), {"out": b})] == [True]
+    assert len(dispatch.written_arguments(aten._foreach_mul_.Scalar, ([a, b], 2), {})) == 2
+    assert dispatch.written_arguments(aten.view.default, (a, [2]), {}) == []
+    with dispatch.below_autograd():
+        assert not a.view(1, 2)._is_view()
+    assert str(dispatch.collective_ops.wait_tensor) == f"{dispatch.COLLECTIVES}.wait_tensor"
+    assert pytree.tree_leaves(pytree.tree_map_only(int, str, pytree.tree_map(abs, {"a": [-1, -2.0]}))) == ["1", 2.0]
+
+    class Mode(TorchDispatchMode):
+        pass
+
+    with Mode():
+        assert dispatch.is_intercepted()
+    assert not dispatch.is_intercepted()
+
+
+def test_the_compiler_and_scaled_mm():
+    def marked(mark):
+        def function():
+            pass
+
+        return vars(mark(function))
+
+    ours = marked(dispatch.constant_when_compiled)
+    assert ours and ours.items() <= marked(torch.compiler.assume_constant_result).items()
+    codes, one = torch.empty(32, 16, dtype=torch.float8_e4m3fn, device="meta"), torch.empty((), device="meta")
+    options = {"bias": None, "out_dtype": torch.bfloat16, "use_fast_accum": True}
+    assert dispatch.scaled_mm(codes, codes.t(), one, one, **options).shape == (32, 32)
+
+
+def test_modules():
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    model = nn.Sequential(layer := nn.Conv1d(2, 2, 1))
+    layer.register_buffer("passing", torch.ones(1), persistent=False)
+    layer.register_forward_pre_hook(print)
+    layer.register_full_backward_hook(repr)
+    assert isinstance(layer, modules.Convolution) and modules.own_children(model) == {"0": layer}
+    assert modules.own_parameters(layer)["weight"] is layer.weight
+    assert set(modules.own_buffers(layer)) == modules.unsaved_buffers(layer) == {"passing"}
+    assert [*modules.forward_pre_hooks(layer).values(), *modules.backward_hooks(layer).values()] == [print, repr]
+    with nn.modules.module.register_module_parameter_registration_hook(print):
+        assert print in modules.parameter_registration_hooks().values()
+    wrappers = (torch.compile(model), checkpoint_wrapper(model))
+    assert tuple(name for each in wrappers for name, _ in each.named_children()) == modules.WRAPPED
+    assert modules.WRAPPED[0] == modules.COMPILED
+    modules.replace_tables(layer, {}, {})
+    assert not [*layer.parameters(), *layer.buffers()]
+
+
+def dtensors():
+    from torch.distributed.tensor import Shard, distribute_tensor
+
+    over = mesh(first=2, second=1)
+    spread = distribute_tensor(data(4, 3), over["first"], [Shard(0)])
+    assert dtensor.local_shard(spread) is dtensor.local_shard(spread) and dtensor.local_shard(spread).shape == (2, 3)
+    halved = dtensor.with_local_shard(spread, dtensor.local_shard(spread).half())
+    assert halved.dtype == torch.float16 and torch.equal(halved.full_tensor(), data(4, 3).half())
+    assert dtensor.all_reduce(torch.tensor([dist.get_rank()]), "max", over, 0).tolist() == [1]
+    assert dtensor.root_mesh(over["first"]) == over and dtensor.can_combine(over["first"], over["second"])
+    dtensor.flatten(over, "both")
+    assert over["both"].size() == 2 and "cpu" in dtensor.device_types(dist.group.WORLD)
+
+
+def test_dtensors(two):
+    two.run(dtensors)
+
+
+def fsdp1():
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    model = mlp(4, 4)
+    assert not modules.has_fsdp1(model) and not fsdp.is_managed(model[0])
+    wrapped = FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params=True)
+    assert modules.has_fsdp1(wrapped) and getattr(wrapped, modules.FSDP1_WRAPPED) is model and fsdp.is_managed(model[0])
+    assert "delattr(" in inspect.getsource(importlib.import_module(fsdp.FSDP1_PARAMETER_MODULE))
+
+
+def test_fsdp1(two):
+    two.run(fsdp1)
+
+
+class Doubling:
+    def __init__(self, record):
+        self.record = record
+
+    def fsdp_pre_all_gather(self, mesh):
+        return (fsdp.shard(self.record).half() * 2,), None
+
+    def fsdp_post_all_gather(self, outputs, notes, dtype, *, out=None):
+        return outputs[0].float(), ()
+
+
+def fsdp2():
+    from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+
+    model = mlp(4, 4, 4)
+    model[2].weight, whole = model[0].weight, model[0].weight.detach().clone()
+    fsdp.fully_shard()(model, mesh=mesh())
+    (group,), record, root = fsdp.own_groups(model), fsdp.records(model)[model[0], "weight"], model._get_fsdp_state()
+    assert type(record) is importlib.import_module(fsdp.RECORD_MODULE).FSDPParam and fsdp.groups_of(root) == [group]
+    assert fsdp.is_wrapped(model) and not fsdp.is_wrapped(model[0]) and fsdp.is_managed(model[0])
+    assert list(fsdp.holders(record)) == [(model[0], "weight"), (model[2], "weight")] and fsdp.tp_spec(record) is None
+    assert (fsdp.shard_count(record), fsdp.gathered_shape(record), fsdp.shard(record).shape) == (2, (4, 4), (2, 4))
+    assert fsdp.reshards_in_one_step(record) and fsdp.gathered_dtypes(record) == []
+
+    seen = []
+    model[0].register_forward_pre_hook(lambda layer, _: seen.append((fsdp.is_in_forward(root), layer.weight.clone())))
+
+    def gathers():
+        with torch.no_grad():
+            model(data(1, 4))
+        fsdp.reshard(model)
+        assert seen[-1][0] and not fsdp.is_in_forward(root) and model[0].weight is record.sharded_param
+        return seen[-1][1]
+
+    assert torch.equal(gathers(), whole) and fsdp.gathered_dtypes(record) == [torch.float32]
+    assert fsdp.groups_under(root) == [group] and not fsdp.is_gathering(group)
+    handle = model.unshard(async_op=True)
+    assert fsdp.is_gathering(group)
+    handle.wait()
+    fsdp.reshard(model)
+    fsdp.forget_gathered(record)
+    assert fsdp.gathered_dtypes(record) == []
+    fsdp.replace(record, nn.Parameter(model[0].weight.detach() * 3))
+    assert torch.equal(gathers(), whole * 3) and model[2].weight is model[0].weight
+    fsdp.gather_from(record, stand_in := Doubling(record))
+    assert torch.equal(gathers(), (whole * 3).half().float() * 2) and vars(record)[fsdp.STAND_IN] is stand_in
+
+    over = mesh(dp_shard=1, tp=2)
+    split = fsdp.fully_shard()(
+        parallelize_module(nn.Linear(4, 4), over["tp"], ColwiseParallel()), mesh=over["dp_shard"]
+    )
+    assert fsdp.tp_spec(fsdp.records(split)[split, "weight"]).placements[0].is_shard(0)
+    assert fsdp.replicate() is not None or torch.__version__ < (2, 11)
+
+
+@needs_cpu_fsdp
+def test_fsdp2(two):
+    two.run(fsdp2)

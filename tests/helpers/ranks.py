@@ -1,0 +1,100 @@
+"""A group of real gloo ranks that many tests share, because starting one takes seconds."""
+
+import datetime
+import functools
+import multiprocessing
+import os
+import traceback
+import warnings
+from multiprocessing.connection import wait
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+
+from fp8bridge.tensor.wrappers import is_fp8
+
+# Ranks fork from a server that has done the slow imports once. It skips those that are not installed.
+CONTEXT = multiprocessing.get_context("forkserver")
+TORCH = ["torch._dynamo", "torch.distributed.fsdp", "torch.distributed.checkpoint", "torch.onnx", "torchao"]
+MODELS = ["transformers.models.llama.modeling_llama", "transformers.trainer", "diffusers.models.attention"]
+CONTEXT.set_forkserver_preload(["pytest", *TORCH, *MODELS, "accelerate", "networkx", "onnx", "scipy.stats"])
+
+
+def device():
+    return os.environ["RANKS_DEVICE"]
+
+
+@functools.cache
+def mesh(**sizes):
+    sizes = sizes or {"dp_shard": dist.get_world_size()}
+    return init_device_mesh(device(), tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+
+
+def values(parameter):
+    whole = parameter.full_tensor() if hasattr(parameter, "full_tensor") else parameter
+    return whole.dequantize() if is_fp8(whole) else whole
+
+
+class Ranks:
+    def __init__(self, size, folder, device="cpu", backend="gloo", setup=None):
+        self.size, self.folder, self.setting, self.workers, self.starts = size, folder, (device, backend, setup), [], 0
+
+    def run(self, function, *args):
+        """Calls a module-level function on every rank, and fails if one of them fails or hangs."""
+        if not self.workers:
+            self._start()
+        for _, pipe in self.workers:
+            pipe.send((function, args))
+        failures, waiting = [None] * self.size, {pipe: rank for rank, (_, pipe) in enumerate(self.workers)}
+        while waiting and (ready := wait(list(waiting), 3 if any(failures) else 180)):
+            for pipe in ready:
+                failures[waiting.pop(pipe)] = _outcome(pipe)
+        for rank in waiting.values():
+            failures[rank] = "it hung"
+        if any(failures):
+            self.stop()  # the ranks may be out of step
+            pytest.fail("\n".join(f"rank {rank}: {text}" for rank, text in enumerate(failures) if text), pytrace=False)
+
+    def stop(self):
+        for process, _ in self.workers:
+            process.kill()
+        self.workers = []
+
+    def _start(self):
+        self.starts += 1
+        # The server's imports may have touched CUDA, which a forked process then cannot use.
+        context = CONTEXT if self.setting[0] == "cpu" else multiprocessing.get_context("spawn")
+        for rank in range(self.size):
+            ours, theirs = context.Pipe()
+            store = f"file://{self.folder}/store{self.starts}"
+            process = context.Process(target=_serve, args=(rank, self.size, store, theirs, *self.setting), daemon=True)
+            process.start()
+            theirs.close()
+            self.workers.append((process, ours))
+
+
+def _outcome(pipe):
+    try:
+        return pipe.recv()
+    except (EOFError, ConnectionError):
+        return "it crashed"
+
+
+def _serve(rank, size, store, pipe, device, backend, setup):
+    os.environ.update(RANKS_DEVICE=device, RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
+    os.environ["LOCAL_RANK"] = str(rank if device == "cpu" else 0)
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    dist.init_process_group(backend, store, datetime.timedelta(seconds=60), size, rank)
+    if setup:
+        setup()
+    while True:
+        function, args = pipe.recv()
+        try:
+            function(*args)
+        except BaseException:
+            pipe.send(traceback.format_exc())
+        else:
+            pipe.send(None)

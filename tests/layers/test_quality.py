@@ -1,0 +1,70 @@
+"""Real models stay as good in FP8: a pretrained one in inference, and a small one in training."""
+
+import copy
+import functools
+import math
+
+import pytest
+import torch
+from support import ROOT, SMOLLM, TRAINED, held_bytes, label, llama
+
+import fp8bridge
+from fp8bridge import patches
+
+transformers = pytest.importorskip("transformers")
+TEXT = (ROOT / "examples" / "sample.txt").read_text(encoding="utf-8")
+
+
+@torch.no_grad()
+def test_smollm_is_as_good_as_with_torchao_alone():
+    from torchao.quantization import Float8WeightOnlyConfig, quantize_
+
+    reference = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
+    ids = transformers.AutoTokenizer.from_pretrained(SMOLLM)(TEXT, return_tensors="pt").input_ids
+
+    def perplexity(model):
+        return math.exp(model(ids, labels=ids).loss)
+
+    patches.disable(patches.REGISTRY)
+    quantize_((upstream := copy.deepcopy(reference)).model, Float8WeightOnlyConfig(set_inductor_config=False))
+    want = perplexity(upstream)
+    assert 1.001 < want / perplexity(reference) < 1.05
+
+    for backend in ("native", "torchao"):
+        model = fp8bridge.prepare(copy.deepcopy(reference), backend, mode="inference")
+        weights = [model.get_submodule(name).weight for name in fp8bridge.report(model).converted]
+        assert len(weights) == 210 and model.lm_head.weight is model.model.embed_tokens.weight
+        assert all(held_bytes(weight) == weight.numel() + 4 * len(weight) for weight in weights)
+        assert perplexity(model) == pytest.approx(want, rel=0.005)
+
+
+def final_loss(model):
+    """200 steps on a noisy Markov chain. Each batch is new, so the loss cannot fall by memorising."""
+    draw = torch.Generator().manual_seed(0)
+    successors, losses = torch.randint(128, (128, 4), generator=draw), []
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
+    for _ in range(200):
+        columns = [torch.randint(128, (8,), generator=draw)]
+        for choice in torch.randint(4, (31, 8), generator=draw):
+            columns.append(successors[columns[-1], choice])
+        batch = torch.stack(columns, 1)
+        loss = model(batch, labels=batch, use_cache=False).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    assert losses[-1] < losses[0] / 2
+    return sum(losses[-10:]) / 10
+
+
+@functools.cache
+def float_loss():
+    return final_loss(llama())
+
+
+@pytest.mark.parametrize("options", TRAINED, ids=label)
+@pytest.mark.sweep
+def test_a_mini_llama_trains_as_in_float(options):
+    got = final_loss(fp8bridge.prepare(llama(), **options))
+    print(f"{label(options)}: {got:.4f} against {float_loss():.4f}")
+    assert got != float_loss() and got == pytest.approx(float_loss(), rel=0.03)

@@ -1,0 +1,174 @@
+"""The report says what really runs, and a layer that falls out of FP8 is warned of once."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+from ranks import mesh
+from sharded_checks import warns_once
+from support import data, error, llama, mlp, tokens
+from torch import nn
+
+import fp8bridge
+
+X = data(4, 32)
+backends = pytest.mark.parametrize("backend", ["native", "torchao"])
+
+
+class Pair(nn.Module):
+    """Its `use` is out of reach of the bytecode that prepare reads."""
+
+    def __init__(self, use):
+        super().__init__()
+        torch.manual_seed(0)
+        self.a, self.b, self.use = nn.Linear(32, 32), nn.Linear(32, 32), use
+
+    def forward(self, x):
+        return self.use(self.a, self.b(x))
+
+
+def multiplies(layer, x):
+    return nn.functional.linear(x.to(layer.weight.dtype), layer.weight, layer.bias)
+
+
+BYPASSES = [multiplies, lambda layer, x: x @ layer.weight.T, lambda layer, x: x @ torch.cat([layer.weight] * 2, 1)]
+HARMLESS = [
+    lambda layer, x: x.to(layer.weight.dtype) + layer.weight.shape[0],
+    lambda layer, x: x.type_as(layer.weight) + layer.weight.new_zeros(32),
+    lambda layer, x: x + 0 * layer.weight.sum(),  # how an idle expert gets a gradient
+    lambda layer, x: layer(x @ layer.weight),
+]
+
+
+def warned(step):
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        step()
+    return [str(each.message) for each in seen if "runs in float" in str(each.message)]
+
+
+@backends
+@pytest.mark.parametrize("use", BYPASSES)
+def test_a_bypassed_layer_is_warned_of_once_and_skipped_until_it_is_called(backend, use):
+    model = fp8bridge.prepare(Pair(use), backend)
+    (message,) = warned(lambda: [model(X).sum().backward() for _ in range(3)])
+    assert message.startswith("a runs in float") and model.a.weight.grad.any() and type(model.a.weight) is nn.Parameter
+    assert fp8bridge.report(model).skipped == {"a": "a forward used its weight without calling it"}
+    model.use = lambda layer, x: layer(x)
+    assert not warned(lambda: model(X)) and fp8bridge.report(model).converted == ["a", "b"]
+
+
+@pytest.mark.parametrize("use", HARMLESS)
+def test_a_look_at_a_weight_is_no_bypass(use):
+    model = fp8bridge.prepare(Pair(use))
+    assert not warned(lambda: (model(X), X @ model.a.weight, model(X)))
+    assert fp8bridge.report(model).converted == ["a", "b"] and type(model.a.weight) is nn.Parameter
+
+
+def test_a_forward_that_raises_leaves_no_trace():
+    model = fp8bridge.prepare(Pair(lambda layer, x: [layer.weight.dtype, x @ layer.weight, layer.weight.shape, 1 / 0]))
+    with pytest.raises(ZeroDivisionError):
+        model(X)
+    assert fp8bridge.report(model).converted == ["a", "b"] and type(model.a.weight) is nn.Parameter
+
+
+def bypassed_under_fsdp():
+    model = fp8bridge.prepare(Pair(multiplies), mesh=mesh())
+    with warns_once("a runs in float"):
+        for _ in range(2):
+            model(X).sum().backward()
+    assert fp8bridge.report(model).converted == ["b"]
+
+
+def test_a_bypass_under_fsdp(two):
+    two.run(bypassed_under_fsdp)
+
+
+@backends
+@pytest.mark.parametrize("notices", [lambda model: model(X), fp8bridge.report], ids=["forward", "report"])
+def test_a_float_weight_that_is_assigned_stays_float(backend, notices):
+    model = fp8bridge.prepare(mlp(32, 32, 32), backend, mode="inference")
+    model(X)
+    model.load_state_dict({"2.weight": (floats := data(32, 32))}, strict=False, assign=True)
+    (message,) = warned(lambda: notices(model))
+    assert "2 runs in float" in message and not warned(lambda: (model(X), fp8bridge.prepare(model)))
+    assert fp8bridge.report(model).skipped == {"2": "its weight has been replaced by a float one"}
+    assert torch.equal(model[2].weight, floats)
+    assert fp8bridge.report(fp8bridge.prepare(model, include="2")).converted == ["0", "2"]
+
+
+def test_the_checks_see_through_peft():
+    from support import with_lora
+
+    model = with_lora(fp8bridge.prepare(llama(), mode="inference"))
+    model.base_model.model.model.layers[1].mlp.up_proj.weight = nn.Parameter(data(160, 64))
+    assert len(warned(lambda: model(tokens(1, 4)))) == 1
+
+
+@pytest.mark.parametrize("mode", ["train", "inference"])
+def test_the_checks_break_no_graph_and_read_no_value(mode):
+    model = fp8bridge.prepare(Pair(HARMLESS[0]), mode=mode)
+    torch.compiler.reset()
+    outer = torch.compile(lambda x: model(x) * 2, backend="aot_eager", fullgraph=True)
+    assert error(outer(X), model(X) * 2) < 1e-6
+    assert fp8bridge.prepare(Pair(multiplies), mode=mode).to("meta")(X.to("meta")).shape == X.shape
+
+
+@pytest.mark.parametrize("multiply", [lambda layer, x: layer(x), lambda layer, x: x @ layer.weight.t() + layer.bias])
+def test_a_skipped_child_of_a_converted_layer_runs_in_float(multiply):
+    class WithChild(nn.Linear):
+        def __init__(self):
+            super().__init__(32, 32)
+            self.extra = nn.Linear(32, 32)
+
+        def forward(self, x):
+            return nn.functional.linear(x, self.weight, self.bias), multiply(self.extra, x)
+
+    exact = nn.Sequential(WithChild())
+    own, child = fp8bridge.prepare(copy.deepcopy(exact), skip="0.extra")(X)
+    assert torch.equal(child, exact(X)[1]) and error(own, exact(X)[0]) > 0.005
+
+
+@pytest.mark.parametrize("package", ["project.te.encoder", "te.encoder", "lab.modelopt.layers", "lab.torchao"])
+def test_a_package_that_shares_a_backends_name(package):
+    layer = type("Encoder", (nn.Linear,), {"__module__": package})(32, 32)
+    assert [each.backend for each in fp8bridge.report(fp8bridge.prepare(layer)).layers] == ["native"]
+
+
+@backends
+@pytest.mark.parametrize("mode", ["train", "inference"])
+@pytest.mark.parametrize("tied", [False, True])
+def test_resizing_the_vocabulary_keeps_the_head_in_fp8(backend, mode, tied):
+    model = fp8bridge.prepare(llama(tie_word_embeddings=tied), backend, mode=mode, include="lm_head")
+    before, want = fp8bridge.report(model), model(tokens(2, 9)).logits
+    assert not warned(lambda: model.resize_token_embeddings(136, mean_resizing=False))
+    got, after = model(tokens(2, 9)).logits, fp8bridge.report(model)
+    assert after.converted == before.converted and after.layers[-1].shape == (136, 64)
+    assert after.layers[-1].backend == backend and (model.lm_head.weight is model.model.embed_tokens.weight) == tied
+    assert error(got[..., :128], want) < (1e-5 if mode == "inference" else 0.05)
+
+
+@backends
+def test_diffusers_layerwise_casting_keeps_the_scales(backend):
+    from diffusers.hooks import apply_layerwise_casting
+
+    model = mlp(32, 32, dtype=torch.bfloat16)
+    model[0].weight.data *= 1e-3  # in raw FP8 these would all be zero
+    model[0].bias = None
+    want = fp8bridge.prepare(model, backend, mode="inference")(X.bfloat16())
+    apply_layerwise_casting(model, torch.float8_e4m3fn, torch.bfloat16)
+    assert all(torch.equal(model(X.bfloat16()), want) for _ in range(2))
+    assert fp8bridge.report(model).converted == ["0"]
+
+
+def test_the_report_lists_the_patches_that_are_on():
+    from fp8bridge import patches
+
+    model = fp8bridge.prepare(mlp(32, 32), "torchao", mode="inference")
+    report = fp8bridge.report(model)
+    assert {"torchao-tensor-ops", "torch-tp-stored"} < set(report.patches) and "torch-tp-stored" in str(report)
+    patches.disable(["torchao-tensor-ops"])
+    report = fp8bridge.report(model)
+    assert "torchao-tensor-ops" not in report.to_dict()["patches"] and report.layers[0].kernel == "torchao"
+    patches.enable(["torchao-tensor-ops"])

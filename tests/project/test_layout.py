@@ -1,0 +1,116 @@
+"""Imports run one way, and only the adapters and the patches know the upstream packages."""
+
+import ast
+import functools
+import re
+import subprocess
+import sys
+
+import pytest
+from support import ROOT
+
+PACKAGE = ROOT / "fp8bridge"
+UPWARDS = [
+    "kernels",
+    "tensor",
+    "functional",
+    "parallel",
+    "layers",
+    "adapters",
+    "planning",
+    "formats",
+    "checkpoint",
+    "patches",
+    "diagnostics",
+    "(public)",
+    "cli",
+]
+FOR_EVERYONE = {"_torch", "errors", "versions", "batches", "tables", "ties"}
+UPSTREAM = {"torchao", "modelopt", "transformer_engine", "accelerate", "peft"}
+
+
+def level(module):
+    part = [*module.split("."), ""][1]
+    return -1 if part in FOR_EVERYONE else UPWARDS.index(part if part in UPWARDS else "(public)")
+
+
+@functools.cache
+def nodes():
+    folders = [PACKAGE, PACKAGE / "adapters", PACKAGE / "patches"]  # rglob may not follow the two links
+    return [
+        (".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts), node)
+        for path in {path for folder in folders for path in folder.rglob("*.py")}
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
+    ]
+
+
+def imports():
+    """Those inside functions too."""
+    for module, node in nodes():
+        prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+        if isinstance(node, (ast.Import, ast.ImportFrom)):
+            yield from ((module, prefix + each.name) for each in node.names)
+
+
+def words():
+    """Each module's attribute names and strings. Docstrings are for people, and may name anything."""
+    docstrings = {id(node.value) for _, node in nodes() if isinstance(node, ast.Expr)}
+    for module, node in nodes():
+        if isinstance(node, ast.Attribute):
+            yield module, node.attr
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str) and id(node) not in docstrings:
+            yield module, node.value
+
+
+@pytest.fixture(scope="module")
+def edges():
+    found = set(imports())
+    assert ("fp8bridge.adapters.native", "fp8bridge.kernels") in found
+    return found
+
+
+def test_imports_run_one_way(edges):
+    own = [(a, b) for a, b in edges if b.startswith("fp8bridge.") and a != "fp8bridge.__main__"]
+    assert [(a, b) for a, b in own if level(a) < level(b)] == []
+
+
+def test_only_adapters_and_patches_import_a_quantizer(edges):
+    assert {a.split(".")[1] for a, b in edges if b.partition(".")[0] in UPSTREAM} == {"adapters", "patches"}
+
+
+def test_nothing_else_names_a_backend_or_its_keys():
+    named = re.compile(r"torchao|modelopt|transformer.engine|^te$|quantizer|^_amax$|_weight_mask", re.IGNORECASE)
+    found = {module.split(".")[1] for module, word in words() if named.search(word)}
+    assert found == {"adapters", "patches"}
+
+
+def test_private_torch_names_live_in_one_package(edges):
+    """But for those that a patch for torch replaces: its scenario in tests/upstream holds them."""
+
+    def may_use_them(module):
+        return module.startswith(("fp8bridge._torch.", "fp8bridge.patches.torch."))
+
+    private = {word for module, word in words() if module.startswith("fp8bridge._torch.")}
+    private = {word for word in private if re.fullmatch(r"_[A-Za-z]\w*", word) and not word.startswith("_fp8bridge")}
+    assert {"_C", "_local_tensor", "_parameters"} < private
+    used = {(module, word) for module, word in words() if word in private - {"_replace"} and not may_use_them(module)}
+    assert used == {("fp8bridge.patches.modelopt.tp_styles", "_parameters")}  # its probe looks for the word
+    assert {(a, b) for a, b in edges if b.startswith("torch.") and "._" in b and not may_use_them(a)} == set()
+
+
+def test_nothing_walks_the_stack():
+    """But to point a warning at the user's line."""
+    walkers = {module for module, word in words() if word in ("_getframe", "currentframe", "walk_stack", "f_back")}
+    assert walkers == {"fp8bridge.errors"}
+
+
+def test_a_bare_import_installs_no_hook():
+    script = """
+import sys, torch
+tables = {name: each for name, each in vars(torch.nn.modules.module).items() if name.startswith("_global_")}
+finders = list(sys.meta_path)
+import fp8bridge
+assert tables and not any(tables.values()) and sys.meta_path == finders
+assert not any(map(fp8bridge.patches.ledger.is_on, fp8bridge.patches.REGISTRY.values()))
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

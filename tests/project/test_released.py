@@ -1,0 +1,95 @@
+"""What the first release stored still opens, and what it offered is still there. See data/release_1/written_by.py."""
+
+import inspect
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from ranks import Ranks, mesh
+from support import DATA, data, error, mlp, tokens
+from torch import nn
+from torch.distributed.tensor import distribute_tensor
+
+import fp8bridge
+
+FILES = DATA / "release_1"
+SIGNATURES = {
+    "prepare": "model, backend='auto', mesh=None, *, mode='train', recipe=None, tp_plan='auto', fsdp=None, skip=None, "
+    "include=None, calibration=None, sparsity=None, fallback=True",
+    "report": "model",
+    "compare": "model, reference, batch",
+    "save": "model, path, *, optimizer=None, extra=None",
+    "load": "model, path, *, optimizer=None",
+    "export": "model, path, format='compressed-tensors'",
+    "patch": "",
+    "unpatch": "",
+}
+
+
+def test_the_public_api():
+    assert sorted(fp8bridge.__all__) == sorted([*SIGNATURES, "Error"])
+    for name, wanted in SIGNATURES.items():
+        parameters = inspect.signature(getattr(fp8bridge, name)).parameters.values()
+        assert str(inspect.Signature([each.replace(annotation=each.empty) for each in parameters])) == f"({wanted})"
+
+
+@pytest.mark.parametrize("mode", ["train", "inference"])
+@pytest.mark.parametrize("name", ["mixtral", "classifier"])
+def test_a_checkpoint_a_state_dict_and_a_whole_model(name, mode):
+    folder = FILES / f"{name}_{mode}"
+    saved, whole = (
+        torch.load(folder / "state.pt", weights_only=True),
+        torch.load(folder / "model.pt", weights_only=False),
+    )
+    from_state, from_checkpoint = (fp8bridge.prepare(type(whole)(whole.config).eval(), mode=mode) for _ in range(2))
+    from_state.load_state_dict(saved["state"])
+    fp8bridge.load(from_checkpoint, folder)
+    for model in (whole, from_state, from_checkpoint):
+        assert error(model(tokens(2, 5)).logits, saved["logits"]) < 1e-5
+        assert fp8bridge.report(fp8bridge.prepare(model)).converted == saved["converted"]
+
+
+def test_an_old_pickle_opens_before_fp8bridge_is_imported():
+    script = f"import torch; print(type(torch.load({str(DATA / 'native_0.1.pt')!r}, weights_only=False)))"
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "<class 'dict'>\n"
+
+
+def pickled_hooks():
+    from torch.distributed.tensor import DTensor, Replicate
+
+    over, saved = mesh(tp=1), torch.load(FILES / "hooks.pt", weights_only=False)
+    model, want = saved["load-hook"]
+    assert error(model(data(3, 16)), want) < 1e-6
+    state = {"0.weight": distribute_tensor(mlp(16, 16, seed=1)[0].weight.detach(), over)}
+    (hook,) = model[0]._load_state_dict_pre_hooks.values()
+    hook(state, "0.")
+    assert torch.equal(state["0.weight"].to_local(), fp8bridge.prepare(mlp(16, 16, seed=1), mode="inference")[0].weight)
+    for mode in ("train", "inference"):
+        model, x = saved[f"tp-{mode}"], data(3, 16)
+        assert fp8bridge.report(model).converted == ["1", "3"]
+        whole = fp8bridge.prepare(mlp(16, 32), mode=mode)  # the seed gave the pickled layer these weights
+        spread = DTensor.from_local(x, model[1].weight.device_mesh, [Replicate()])
+        assert error(model[1](spread).to_local(), whole(x)) < 1e-6
+        assert torch.equal(model[4](x), nn.LayerNorm(16)(x)) and len(model[0]._forward_hooks) == 1
+    report, comparison = saved["results"]
+    assert report.converted == ["0"] and report.to_dict()["patches"] == [] and "1 layers in FP8" in str(report)
+    assert comparison.layers[0].snr_db == pytest.approx(29, abs=3) and dist.get_world_size() == 1
+
+
+def test_pickled_hooks_and_results(tmp_path):
+    one = Ranks(1, tmp_path)
+    one.run(pickled_hooks)
+    one.stop()
+
+
+def pickled_transformer_engine_models():
+    wanted = torch.load(FILES / "te_outputs.pt")
+    for name, model in torch.load(FILES / "te_models.pt", weights_only=False).items():
+        assert error(model(data(16, 16)), wanted[name]) < 1e-6
+        assert {(each.recipe, each.kernel) for each in fp8bridge.report(model).layers} == {(name, "Transformer Engine")}
+
+
+def test_a_pickled_transformer_engine_model(te_two):
+    te_two.run(pickled_transformer_engine_models)

@@ -1,0 +1,74 @@
+"""The failures that the patches for torch and transformers cure. test_patches.py runs them."""
+
+import io
+import tempfile
+import warnings
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from ranks import mesh
+from scripts import cures, quantize, shard
+from support import data, error, held_bytes, llama, mlp, tokens
+
+import fp8bridge
+from fp8bridge.tensor.wrappers import is_fp8
+
+X = data(5, 256)
+
+
+@cures("torch-fsdp-stored", "floats", ranks="two")
+def sharding_a_stored_weight():
+    model = shard(quantize(mlp(256, 64)))
+    assert held_bytes(model[0].weight) <= 1.1 * 256 * 64 / 2, "floats"
+    assert torch.equal(model(X), quantize(mlp(256, 64))(X))
+
+
+@cures("torch-tp-stored", "its own part", ranks="two")
+def splitting_a_stored_layer_by_hand():
+    from torch.distributed.tensor import Replicate
+    from torch.distributed.tensor.parallel import RowwiseParallel, parallelize_module
+
+    model, whole = (quantize(mlp(256, 64), "tensor") for _ in range(2))
+    parallelize_module(model, mesh(), {"0": RowwiseParallel(input_layouts=Replicate())})
+    assert error(model(X), whole(X)) < 1e-5, "each rank scaled its own part"
+
+
+@cures("torch-async-save", "not the weights", ranks="two")
+def saving_in_the_background():
+    source, target, folder = quantize(mlp(256, 64)), quantize(mlp(256, 64, seed=1)), tempfile.TemporaryDirectory()
+    source[0].weight = torch.nn.Parameter(quantize(mlp(512, 64))[0].weight[:, :256].clone(), requires_grad=False)
+    dist.broadcast_object_list(path := [folder.name])
+    writer = dcp.FileSystemWriter(path[0])
+    dcp.async_save(source.state_dict(), storage_writer=writer).result()
+    dcp.load(target.state_dict(), checkpoint_id=path[0])
+    dist.barrier()
+    assert torch.equal(target(X), source(X)), "not the weights"
+
+
+@cures("torch-full-state-dict", "floats", ranks="two")
+def loading_floats_onto_the_meta_device():
+    from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
+
+    model, how = shard(quantize(mlp(256, 64).to("meta"))), StateDictOptions(True, broadcast_from_rank0=True)
+    set_model_state_dict(model, mlp(256, 64).state_dict(), options=how)
+    assert is_fp8(model[0].weight.to_local()), "floats"
+    assert error(model(X), quantize(mlp(256, 64))(X)) < 1e-5
+
+
+@cures("torch-map-location")
+def placing_by_a_function():
+    weight = quantize(mlp(256, 64))[0].weight
+    torch.save(weight, file := io.BytesIO())
+    assert torch.equal(torch.load(io.BytesIO(file.getvalue()), lambda storage, _: storage, weights_only=False), weight)
+
+
+@cures("transformers-resize", "float")
+def resizing():
+    model = fp8bridge.prepare(llama(tie_word_embeddings=False), mode="inference", include="lm_head")
+    want = model(tokens(2, 9)).logits
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        model.resize_token_embeddings(136, mean_resizing=False)
+    assert is_fp8(model.lm_head.weight), "float"
+    assert error(model(tokens(2, 9)).logits[..., :128], want) < 1e-5
