@@ -30,16 +30,17 @@ def requirements(name):
     return [f"{package}=={version}" for package, version in versions.items() if version]
 
 
-def install(name, *more):
-    def pip(*arguments):
-        subprocess.run([sys.executable, "-m", "pip", "install", *arguments], check=True)
+def _pip(*arguments):
+    subprocess.run([sys.executable, "-m", "pip", "install", *arguments], check=True)
 
+
+def install(name, *more, pip=_pip, prefix=sys.prefix):
     undeclared = UNDECLARED.get(name, ("onnx", "einops"))
     pip(*requirements(name), *undeclared, *more)
     if "pulp" in undeclared:
         pip("--no-deps", "torchprofile==0.0.4")  # it would bring torchvision, and with that another torch
     if version := STACKS[name][PACKAGES.index("transformer-engine")]:
-        pip("--no-deps", "--upgrade", "--target", str(TE_FOLDER), f"transformer-engine=={version}")
+        pip("--no-deps", "--upgrade", "--target", str(Path(prefix, TE_FOLDER.name)), f"transformer-engine=={version}")
 
 
 if __name__ == "__main__":

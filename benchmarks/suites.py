@@ -51,7 +51,7 @@ def patched(step, on):
     def run():
         step()
 
-    run.set_up = lambda: (patches.enable if on else patches.disable)(patches.needed("torchao", "inference"))
+    run.set_up = lambda: (patches.enable if on else patches.disable)(patches.needed("torchao", "inference", False))
     return run
 
 

@@ -35,7 +35,7 @@ class Patch:
 
 
 _ABSENT = object()
-_originals: dict[str, list[Edit]] = {}
+_originals: dict[str, list[tuple[Edit, Any]]] = {}
 
 
 def apply(patch: Patch) -> None:
@@ -43,7 +43,7 @@ def apply(patch: Patch) -> None:
     if patch.name in _originals or not patch.has_defect():
         return
     edits = patch.edits()
-    _originals[patch.name] = [edit._replace(value=_table(edit.owner).get(edit.attribute, _ABSENT)) for edit in edits]
+    _originals[patch.name] = [(edit, _present(edit)) for edit in edits]
     for edit in edits:
         _make(edit)
 
@@ -53,12 +53,14 @@ def is_on(patch: Patch) -> bool:
 
 
 def undo(patch: Patch) -> None:
-    for original in reversed(_originals.pop(patch.name, [])):
-        _make(original)
+    """An edit that another library has since wrapped stays, because restoring the original would remove theirs too."""
+    for edit, original in reversed(_originals.pop(patch.name, [])):
+        if _present(edit) is edit.value:
+            _make(edit._replace(value=original))
 
 
-def _table(owner: Any) -> Any:
-    return owner if isinstance(owner, dict) else vars(owner)
+def _present(edit: Edit) -> Any:
+    return (edit.owner if isinstance(edit.owner, dict) else vars(edit.owner)).get(edit.attribute, _ABSENT)
 
 
 def _make(edit: Edit) -> None:

@@ -132,3 +132,10 @@ def test_weights_that_no_export_wrote_are_kept(tmp_path, name, after_an_export):
     fp8bridge.export(model, tmp_path)
     left = sorted(path.name for path in tmp_path.glob("*.safetensors"))
     assert left == ["ema.safetensors", "model-00001-of-00001.safetensors"]
+
+
+def test_a_module_that_is_named_like_a_quantizer_is_exported(tmp_path):
+    model = torch.nn.ModuleDict({"a": torch.nn.Linear(128, 128), "quantizer": torch.nn.Embedding(4, 8)})
+    fp8bridge.export(fp8bridge.prepare(model, mode="inference", include="quantizer"), tmp_path)
+    (file,) = tmp_path.glob("*.safetensors")
+    assert torch.equal(load_file(file)["quantizer.weight"], model["quantizer"].weight.dequantize())

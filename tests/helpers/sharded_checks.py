@@ -134,6 +134,23 @@ def gathered_bytes():
         yield sent
 
 
+def gathered_as(model, x):
+    """Returns "fp8" or "float", by the bytes that a forward sends for each element. The report must say the same."""
+
+    def reshard():
+        for module in model.modules():
+            getattr(module, "reshard", lambda: None)()
+
+    reshard()
+    with gathered_bytes() as sent, torch.no_grad():
+        model(x)
+    reshard()
+    per_element = sum(sent) * dist.get_world_size() / sum(each.numel() for each in model.parameters())
+    (reported,) = {layer.gathered for layer in fp8bridge.report(model).layers}
+    assert 1 <= per_element < 1.4 if reported == "fp8" else per_element >= 4, (reported, per_element)
+    return reported
+
+
 class AllReduces(TorchDispatchMode):
     count = 0
 

@@ -15,7 +15,7 @@ _cpu = pytest.importorskip("fp8bridge.kernels._cpu", reason="the C kernels are n
 @pytest.fixture(autouse=True, params=_cpu.instruction_sets())
 def instruction_set(request):
     _cpu.select(request.param)
-    assert kernels.describe(torch.device("cpu"), None) == f"cpu ({request.param})"
+    assert kernels.choose(torch.device("cpu"), None, Cast(PER_ROW)).name == f"cpu ({request.param})"
     yield
     _cpu.select(_cpu.instruction_sets()[-1])
 

@@ -146,6 +146,7 @@ def test_auto_adopts_training_layers():
 
 
 def test_unpatch_waits_for_prepared_models_and_their_copies():
+    patches._needs.clear()  # ModelOpt never lets go of the models of earlier tests
     model = fp8bridge.prepare(mlp(16, 16), "torchao", mode="inference")
     survivor = copy.deepcopy(model)
     del model

@@ -1,12 +1,16 @@
 """`prepare(mesh=...)` on real ranks, against one process."""
 
+import contextlib
 import copy
+import io
+import os
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from ranks import mesh, values
-from sharded_checks import assert_same_step, both, gathered_bytes, refused
+from sharded_checks import assert_same_step, both, gathered_as, gathered_bytes, refused, warns_once
 from support import (
     EVERY,
     STORED,
@@ -21,6 +25,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 
 import fp8bridge
+from fp8bridge._torch import fsdp as fsdp_records
+from fp8bridge.tensor import padding
 
 
 def layers_match(options):
@@ -130,7 +136,7 @@ def in_either_order(options):
     by_hand = fully_shard(fp8bridge.prepare(mlp(32, 48, 16), **options), mesh=mesh())
     assert_same_step(by_hand, whole, x)
     for model in (later, left_to_caller, first, by_hand):
-        assert {layer.gathered for layer in fp8bridge.report(model).layers} == {"fp8"}
+        assert gathered_as(model, x) == "fp8"
 
     for rows in (259, 1):
         uneven = fp8bridge.prepare(fully_shard(mlp(136, rows), mesh=mesh()), **options)
@@ -155,6 +161,8 @@ def refusals():
     refuses("True or False", mode="inference", fsdp={"reshard_after_forward": 2})
     refuses("divisor of 2", fsdp={"reshard_after_forward": 3})
     refuses("cannot split dimension 1", mlp(15, 16), fsdp={"shard_placement_fn": lambda p: Shard(p.dim() - 1)})
+    with mock.patch.dict(os.environ, FP8BRIDGE_DISABLE="torch-fsdp-stored"):
+        refuses("needs the patch torch-fsdp-stored", mode="inference")
     refuses("needs a model with a forward", torch.nn.ModuleList([torch.nn.Linear(8, 8)]))
 
     refuses("ranks disagree.*rank 1 has .*rowwise", recipe=("tensorwise", "rowwise")[rank])
@@ -178,6 +186,38 @@ def refusals():
 
 def test_refusals_reach_every_rank_and_change_nothing(two):
     two.run(refusals)
+
+
+def when_torch_moves_its_padding():
+    """As if FSDP padded its shards in a function that the patch does not mark."""
+    with mock.patch.object(padding, "by_fsdp", contextlib.nullcontext), pytest.raises(fp8bridge.Error, match="floats"):
+        fp8bridge.prepare(mlp(16, 16), mesh=mesh(), mode="inference")
+    fp8bridge.patches.disable(["torch-fsdp-stored"])
+    with mock.patch.object(fsdp_records, "RECORD_MODULE", "torch.distributed.fsdp"):
+        refused("cannot be made to shard FP8 weights", mlp(16, 16), mesh(), mode="inference")
+    fp8bridge.patches.disable(["torch-fsdp-stored"])
+    with mock.patch.dict(os.environ, FP8BRIDGE_DISABLE="torch-fsdp-stored"):
+        model = fully_shard(fp8bridge.prepare(mlp(16, 16), mode="inference"), mesh=mesh())
+    with warns_once("0 runs in float"):
+        model(data(2, 16))
+    assert fp8bridge.report(model).converted == []
+
+
+def test_floats_are_never_silent(two):
+    two.run(when_torch_moves_its_padding)
+
+
+def without_prepare_or_after_unpatch():
+    torch.save(fp8bridge.prepare(mlp(256, 64), mode="inference"), file := io.BytesIO())
+    fp8bridge.patches.disable(fp8bridge.patches.REGISTRY)
+    model = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    fp8bridge.patches._needs.clear()  # those of other tests' models
+    fp8bridge.unpatch()
+    assert gathered_as(fully_shard(model, mesh=mesh()), data(2, 256)) == "fp8"
+
+
+def test_a_stored_weight_shards_in_fp8_wherever_it_came_from(two):
+    two.run(without_prepare_or_after_unpatch)
 
 
 def on_the_card(options):

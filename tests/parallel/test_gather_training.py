@@ -3,7 +3,7 @@
 import pytest
 import torch
 from ranks import device, mesh, values
-from sharded_checks import ONE_LAYER, AllReduces, assert_same_step, both, gathered_bytes
+from sharded_checks import ONE_LAYER, AllReduces, assert_same_step, both, gathered_as, gathered_bytes
 from support import TRAINED, data, error, forward_backward, label, mlp
 from torch import nn
 from torch.distributed.fsdp import fully_shard
@@ -88,7 +88,7 @@ def floats_where_they_are_needed():
         (mlp(32, 32, 32), {"reshard_after_forward": 2}),
     ):
         sharded, whole = both(model, {}, **fsdp)
-        assert {layer.gathered for layer in fp8bridge.report(sharded).layers} == {"float"}
+        assert gathered_as(sharded, data(7, 32)) == "float"
         assert_same_step(sharded, whole, data(7, 32))
     clamped = mlp(32, 32)
     clamped[0].register_forward_pre_hook(lambda layer, _: [layer.weight.data.clamp_(-0.02, 0.02), None][1])
@@ -113,8 +113,9 @@ def sharded_by_hand():
         model, whole = (fp8bridge.prepare(mlp(32, 48, 32)) for _ in range(2))
         for layer in model[::2]:
             fully_shard(layer, mesh=mesh())
-        assert error(finish(model)(data(7, 32)), whole(data(7, 32))) <= ONE_LAYER
-        assert {layer.gathered for layer in fp8bridge.report(model).layers} == {"fp8"}
+        model = finish(model)
+        assert gathered_as(model, data(7, 32)) == "fp8"
+        assert error(model(data(7, 32)), whole(data(7, 32))) <= ONE_LAYER
 
 
 def test_prefetching_without_a_root_and_under_another_root(two):
@@ -126,7 +127,7 @@ def on_torchaos_own_matmul():
 
     options = {"backend": "torchao", "recipe": Float8LinearConfig(emulate=True, enable_fsdp_float8_all_gather=True)}
     sharded, whole = both(mlp(40, 33), options)
-    assert fp8bridge.report(sharded).layers[0].gathered == "fp8"
+    assert gathered_as(sharded, data(7, 40)) == "fp8"
     assert_same_step(sharded, whole, data(7, 40))
     saved, (sharded, _) = [], both(mlp(64, 48), options)
     with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each):

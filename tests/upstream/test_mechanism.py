@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import types
 
 import pytest
 import torch
@@ -92,3 +93,21 @@ def test_a_patch_that_does_not_fit_warns_and_stays_off(monkeypatch):
     assert not ledger.is_on(patches.REGISTRY["torchao-token-count"])
     assert ledger.is_on(patches.REGISTRY["torchao-tensor-ops"])
     fp8bridge.unpatch()
+
+
+def test_undoing_a_patch_keeps_what_another_library_wrapped_around_it():
+    owner = types.SimpleNamespace(first=1, second=2)
+    edits = [ledger.Edit(owner, "first", "ours"), ledger.Edit(owner, "second", "ours")]
+    ledger.apply(patch := ledger.Patch("test", "torch", [], None, lambda: True, lambda: edits))
+    owner.second = "theirs"
+    ledger.undo(patch)
+    assert vars(owner) == {"first": 1, "second": "theirs"}
+
+
+def test_one_op_that_upstream_adds_does_not_switch_off_the_table():
+    add = """
+for cls in fp8bridge.adapters.torchao.weights.classes():
+    cls.implements(torch.ops.aten.new_zeros.default)(lambda func, types, args, kwargs: torch.zeros(args[1]))
+"""
+    result = python(SCRIPT.format(before="import fp8bridge.adapters.torchao.weights", after=add + AUTO))
+    assert result.returncode == 0, result.stderr

@@ -23,6 +23,7 @@ import torch_scenarios  # noqa: F401
 from cuda_rules import strict_scaled_mm
 from ranks import mesh, values
 from scripts import GENERATIONS, SCENARIOS, cures, fp8_train, gradient_factor, needs_cpu_fsdp, quantize, shard
+from sharded_checks import gathered_bytes
 from support import FP8_GRADIENT, FP8_OUTPUT, data, error, forward_backward, held_bytes, mlp
 from torch import nn
 
@@ -37,11 +38,13 @@ def missing_ops():
     assert torch.equal(weight.abs(), weight.dequantize().abs())
 
 
-@cures("torchao-fsdp-hooks", "all_gather_copy_in", ranks="two")
+@cures("torchao-fsdp-hooks", "all_gather_copy_in|floats", ranks="two")
 def quantize_then_shard():
     model, x = shard(quantize(mlp(256, 64))), data(5, 256)
-    with torch.no_grad():
-        assert torch.equal(model(x), quantize(mlp(256, 64))(x))
+    with torch.no_grad(), gathered_bytes() as sent:
+        out = model(x)
+    assert sent and sum(sent) <= 1.1 * 256 * 64 / 2, "floats"
+    assert torch.equal(out, quantize(mlp(256, 64))(x))
     model.reshard()
     assert held_bytes(model[0].weight) <= 1.1 * 256 * 64 / 2
 
@@ -152,8 +155,9 @@ def loading_from_rank_0():
 @cures("torch-fsdp-fp8-gather", "floats", ranks="two")
 def gathering_training_weights():
     model, whole = (fp8bridge.prepare(mlp(32, 33, 32)) for _ in range(2))
-    assert error(shard(model)(data(7, 32)), whole(data(7, 32))) < 1e-5
-    assert fp8bridge.report(model).layers[0].gathered == "fp8", "floats"
+    with gathered_bytes() as sent:
+        assert error(shard(model)(data(7, 32)), whole(data(7, 32))) < 1e-5
+    assert sent == [17 * (32 + 4), 16 * (33 + 4)], "floats"  # a byte for each weight, and four for each bias
 
 
 def gathered_training(rows):

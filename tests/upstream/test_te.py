@@ -276,7 +276,7 @@ def on_a_gpu_without_fp8():
     x = data(16, 32, device=device())
     for recipe in (Float8CurrentScaling(), Float8CurrentScaling(fp8_format=Format.E4M3)):
         want = forward_backward(prepare(mlp(32, 48), recipe=recipe), x)
-        with mock.patch.object(package, "reason", return_value="no FP8 here"), counting(0, in_fp8=False):
+        with mock.patch.object(package, "fallback_reason", return_value="no FP8 here"), counting(0, in_fp8=False):
             got = forward_backward(fp8bridge.prepare(mlp(32, 48).to(device()), "te", recipe=recipe), x)
             refused(
                 "no FP8 here, and DelayedScaling runs on no others", mlp(32, 32), None, backend="te", recipe=delayed()

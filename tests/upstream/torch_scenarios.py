@@ -3,6 +3,7 @@
 import io
 import tempfile
 import warnings
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -37,13 +38,13 @@ def splitting_a_stored_layer_by_hand():
 @cures("torch-async-save", "not the weights", ranks="two")
 def saving_in_the_background():
     source, target, folder = quantize(mlp(256, 64)), quantize(mlp(256, 64, seed=1)), tempfile.TemporaryDirectory()
-    source[0].weight = torch.nn.Parameter(quantize(mlp(512, 64))[0].weight[:, :256].clone(), requires_grad=False)
     dist.broadcast_object_list(path := [folder.name])
     writer = dcp.FileSystemWriter(path[0])
     dcp.async_save(source.state_dict(), storage_writer=writer).result()
     dcp.load(target.state_dict(), checkpoint_id=path[0])
+    size = sum(each.stat().st_size for each in Path(path[0]).glob("*.distcp"))
     dist.barrier()
-    assert torch.equal(target(X), source(X)), "not the weights"
+    assert size < 2 * 256 * 64 and torch.equal(target(X), source(X)), "not the weights"
 
 
 @cures("torch-full-state-dict", "floats", ranks="two")
