@@ -1,12 +1,14 @@
 """The backends, behind one small protocol. A backend's package is imported only when it is used."""
 
 import importlib
+import re
+from typing import Any
 
 from torch import Tensor, nn
 
 from fp8bridge._torch.modules import own_buffers, own_parameters
 from fp8bridge.adapters import native
-from fp8bridge.adapters.protocol import Adapter, Scheme
+from fp8bridge.adapters.protocol import Adapter, Moment, Scheme
 from fp8bridge.errors import Error
 from fp8bridge.layers import kinds
 from fp8bridge.parallel.dtensors import local_part, through_whole
@@ -17,6 +19,7 @@ DISTRIBUTIONS = ("torchao", "nvidia-modelopt", "transformer-engine")
 DEFAULT = "native"
 WEIGHT_ONLY = Scheme(DEFAULT, "inference", "weight_only")
 MASK = "_weight_mask"  # the buffer that ModelOpt multiplies a sparse weight by
+CARRIED = "_fp8bridge_history"  # of a weight in a state dict: its layer's hidden state, which has no key there
 
 
 def load(name: str) -> Adapter:
@@ -74,6 +77,21 @@ def check_parallel_style(style: object, scheme: Scheme) -> None:
         raise Error(
             f"{type(style).__name__} needs backend='torchao' and its tensorwise training. Use torch's own style."
         )
+
+
+def moment(tensor: Tensor) -> Moment | None:
+    backend = _backend_of(type(tensor))
+    return None if backend is None else load(backend).moment(tensor)
+
+
+def new_moment(optimizer: Any, parameter: Tensor, key: str) -> Tensor | None:
+    backend = next(filter(None, map(_backend_of, type(optimizer).__mro__)), None)
+    return None if backend is None else load(backend).new_moment(optimizer, parameter, key)
+
+
+def is_calibration(name: str) -> bool:
+    """By the name in a file alone, because the backend that wrote it need not be installed."""
+    return re.search(r"_quantizer(s\.\d+)?\._amax$", name) is not None
 
 
 def _owners(module: nn.Module) -> list[str]:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from fp8bridge import kernels
 from fp8bridge.errors import Error
 from fp8bridge.kernels.formats import Cast, block_count
+from fp8bridge.layers import classes
 from fp8bridge.tensor.splits import Split
 
 DEFAULT_RECIPES = {"train": "tensorwise", "inference": "weight_only"}
@@ -68,10 +69,19 @@ class Job(NamedTuple):
     mesh: Any  # given or adopted
 
 
+class Moment(NamedTuple):
+    """An optimizer's state in one byte per element. A value is its code, or that entry of `table`, times a scale."""
+
+    codes: Tensor
+    scale: Tensor  # one for each of so many equal runs of the flattened codes
+    table: Tensor | None
+
+
 class Adapter(ABC):
     """The steps of `prepare`, in their order. A backend fills in those that it needs."""
 
     rewrites_model = False  # the backend's own tool converts the whole model, convolutions too
+    stores = True  # it has mode="inference"
     mixes_recipes = False  # one config may give each layer another recipe
     scales_each_shard = False  # under tensor parallelism, in place of the whole tensor
 
@@ -118,6 +128,14 @@ class Adapter(ABC):
     def convert(self, module: nn.Module, scheme: Scheme) -> None:
         """Makes a layer train in FP8."""
 
+    def irreversible_reason(self, module: nn.Module) -> str | None:
+        """Why `revert` cannot take a layer that trains in FP8."""
+        return classes.irreversible_reason(module)
+
+    def revert(self, module: nn.Module) -> None:
+        """Undoes `convert`, as far as is needed to store the layer's weight."""
+        classes.revert(module)
+
     def quantize(self, weight: Tensor, scheme: Scheme, module: nn.Module) -> Tensor:
         """Stores a layer's whole weight, of shape (outputs, inputs), in FP8."""
         raise NotImplementedError
@@ -131,6 +149,14 @@ class Adapter(ABC):
     def hidden_state(self, module: nn.Module) -> dict[str, Tensor]:
         """What a checkpoint must hold of a layer beyond its `state_dict`. The tensors can be written to."""
         return {}
+
+    def moment(self, tensor: Tensor) -> Moment | None:
+        """The parts of the state of one of the backend's optimizers. They can be written to."""
+        return None
+
+    def new_moment(self, optimizer: Any, parameter: Tensor, key: str) -> Tensor | None:
+        """What one of the backend's optimizers would hold under that key, for a parameter on its present mesh."""
+        return None
 
     def is_bookkeeping(self, module: nn.Module, key: str) -> bool:
         """Whether an entry of a module's own `state_dict` is the backend's, and means nothing to other programs."""

@@ -30,7 +30,7 @@ class TensorWithRecipeName(Fp8Tensor):
         self.__class__ = Fp8Tensor  # type: ignore[assignment]
         vars(self).update(state, recipe=STORAGE[state["recipe"]])
         serialization.settle(self)
-        serialization.notify_unpickled()
+        serialization.notify_unpickled(self)
 
 
 class _MovedModule(types.ModuleType):

@@ -38,7 +38,8 @@ def prepare(
     Args:
         backend: "native", "torchao", "modelopt", "te", or "auto": whatever the model already carries, else "native".
         mesh: shards the model, by tensor parallelism and FSDP2. Build the optimizer afterwards.
-        mode: "train" keeps float weights and multiplies in FP8; "inference" stores frozen weights in FP8.
+        mode: "train" keeps float weights and multiplies in FP8; "inference" stores frozen weights in FP8, also
+            those of a model that has trained.
         recipe: "tensorwise" (the default in training), "rowwise", "blockwise", "weight_only" (the default in
             inference), or one of the backend's own config objects.
         tp_plan: "auto" for a transformers model's own plan, or a dict from globs to styles.
@@ -60,7 +61,7 @@ def prepare(
     request = Request(backend, mesh, mode, recipe, tp_plan, fsdp, skip, include, calibration, sparsity, fallback)
     patches.enable_before_import(backend)
     plan = deciding.agreed(model, request, patches.needed)
-    patches.enable_for_mode(plan.scheme.mode)
+    patches.enable_for(plan.scheme.backend, plan.scheme.mode)
     applying.apply(model, plan, patches.Need(plan.needs) if plan.needs else None)
     if plan.scheme.mode == "train" and patches.gathers_fp8():
         gather_training.connect(model)

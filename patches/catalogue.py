@@ -1,10 +1,11 @@
 """Every patch, in the order of applying, and the groups that `prepare` needs."""
 
-from fp8bridge.patches import modelopt, peft_lora
+from fp8bridge.patches import modelopt, peft_lora, te_extra_state
 from fp8bridge.patches.accelerate import efficient_loading, te_autocast, te_conversion, tp_replicas
 from fp8bridge.patches.torch import (
     async_save,
     ddp_broadcast,
+    delayed_scales,
     fsdp1_stored,
     fsdp_gather,
     fsdp_stored,
@@ -40,4 +41,6 @@ _FOR_SCRIPTS = (device_check.PATCH, sharded_weights.PATCH)
 _FOR_TRAINING = tuple(file.PATCH for file in (all_gather, stale_scale, ties, double_cast, token_count, training_ops))
 _FOR_ACCELERATE = tuple(file.PATCH for file in (te_conversion, te_autocast, tp_replicas, tp_mesh))
 _FOR_TORCHAO = (*FOR_STORED_WEIGHTS, *_FOR_ANY_STORED, *_FOR_SCRIPTS, fsdp_gather.PATCH, *_FOR_TRAINING)
-REGISTRY = {each.name: each for each in (*_FOR_TORCHAO, *modelopt.PATCHES, *_FOR_ACCELERATE, resizing.PATCH)}
+_FOR_TE = (delayed_scales.PATCH, te_extra_state.PATCH)
+_ALL = (*_FOR_TORCHAO, *modelopt.PATCHES, *_FOR_ACCELERATE, *_FOR_TE, resizing.PATCH)
+REGISTRY = {each.name: each for each in _ALL}

@@ -162,6 +162,17 @@ class ModeloptAdapter(Adapter):
                 mask = dtensors.through_whole(weight, pruning.mask_for)
                 dtensors.local_part(weight).data.masked_fill_(~dtensors.local_part(mask), 0)
 
+    def irreversible_reason(self, module: nn.Module) -> str | None:
+        if masks.of(module) is not None:
+            return "ModelOpt masks its weight"
+        return "it has a config of your own" if quantizers.recipe_of(module) == "custom" else None
+
+    def revert(self, module: nn.Module) -> None:
+        """A linear layer keeps its quantizers, and so its input's calibration."""
+        for each in () if (kinds.of(module) or kinds.EMBEDDING).is_linear else quantizers.own(module):
+            each.disable()
+            own_buffers(each).pop("_amax", None)
+
     def quantize(self, weight: Tensor, scheme: Scheme, module: Any) -> Tensor:
         """Held as the native tensor, which shards. The weight that `mtq.compress` makes does not."""
         by_row = module.weight_quantizer.axis is not None

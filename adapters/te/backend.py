@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fp8bridge._torch import autograd
+from fp8bridge.adapters import CARRIED
 from fp8bridge.adapters.protocol import Adapter, Job, Scheme, Site
 from fp8bridge.adapters.te import package, passes, recipes
 from fp8bridge.adapters.te.engine import Engine
@@ -39,7 +40,19 @@ class TeLayer(classes.Fp8Layer):
         history = ADAPTER.hidden_state(self) if self in _engines else vars(self).get(_INHERITED, {})
         return super().__getstate__() | {_INHERITED: {key: each.clone() for key, each in history.items()}}  # type: ignore[no-untyped-call,no-any-return]
 
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if not keep_vars and (history := ADAPTER.hidden_state(self)) and f"{prefix}weight" in destination:
+            setattr(destination[f"{prefix}weight"], CARRIED, torch.cat([each.flatten() for each in history.values()]))
+
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+        carried = getattr(state_dict.get(f"{prefix}weight"), CARRIED, None)
+        if carried is not None and not carried.is_meta and (history := list(ADAPTER.hidden_state(self).values())):
+            if len(carried) == sum(sizes := [each.numel() for each in history]):
+                for each, saved in zip(history, carried.split(sizes), strict=True):
+                    each.copy_(saved.view_as(each))
+            else:
+                warn("The saved amax history has another amax_history_len. Delayed scaling starts a new one.")
         pickled = state_dict.pop(f"{prefix}_extra_state", None)  # a te.Linear's, which is empty without delayed scaling
         if pickled is not None and len(pickled):
             warn("Transformer Engine's pickled amax history is not loaded. Delayed scaling starts a new one.")
@@ -71,8 +84,7 @@ def _checked_fallback_reason(scheme: Scheme, device: torch.device) -> str | None
 
 def _in_autocast(model: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     layers = getattr(model, _LAYERS)
-    scheme = layers[0].te_scheme
-    if autograd.in_backward() or not _has_kernels(scheme):
+    if not isinstance(layers[0], TeLayer) or autograd.in_backward() or not _has_kernels(scheme := layers[0].te_scheme):
         return forward(*args, **kwargs)
     with passes.begin(recipes.theirs(scheme), _groups.get(layers[0]), is_root=True):
         if package.state().is_fp8_enabled() and package.state().get_fp8_recipe().delayed():
@@ -88,6 +100,7 @@ def _has_kernels(scheme: Scheme) -> bool:
 
 class TeAdapter(Adapter):
     scales_each_shard = True
+    stores = False
 
     def resolve(self, mode: str, recipe: object) -> Scheme:
         return recipes.resolve(mode, recipe)
@@ -119,6 +132,11 @@ class TeAdapter(Adapter):
     def convert(self, module: nn.Module, scheme: Scheme) -> None:
         classes.convert(module, TeLayer, recipes.ours(scheme))
         vars(module).update(te_scheme=scheme, gathered_cast=None)  # it casts the weight itself
+
+    def revert(self, module: nn.Module) -> None:
+        super().revert(module)
+        del vars(module)["te_scheme"]
+        _engines.pop(module, None)
 
     def finish(self, job: Job, splits: Mapping[nn.Module, Split]) -> None:
         layers: list[Any] = list((job.present | job.new).values())

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fp8bridge.adapters.protocol import Adapter, Scheme, Site
+from fp8bridge.adapters.protocol import Adapter, Moment, Scheme, Site
 from fp8bridge.adapters.torchao import weights
 from fp8bridge.errors import Error
 from fp8bridge.kernels.formats import PER_TENSOR
@@ -21,7 +21,21 @@ except ImportError as error:
     _TOO_OLD = str(error)
 
 
-class TorchaoAdapter(Adapter):
+class _WithOptimizers(Adapter):
+    def moment(self, tensor: Any) -> Moment | None:
+        if type(tensor).__name__ not in ("OptimState8bit", "OptimStateFp8"):
+            return None
+        return Moment(tensor.codes, tensor.scale, getattr(tensor, "qmap", None))
+
+    def new_moment(self, optimizer: Any, parameter: Tensor, key: str) -> Tensor | None:
+        """Each rank decides by the size of its own shard whether that is quantized."""
+        if not hasattr(optimizer, "_new_buffer") or key not in ("exp_avg", "exp_avg_sq", "max_exp_avg_sq"):
+            return None
+        buffer: Tensor = optimizer._new_buffer(parameter, key == "exp_avg")
+        return buffer
+
+
+class TorchaoAdapter(_WithOptimizers):
     def resolve(self, mode: str, recipe: object) -> Scheme:
         return training.resolve(recipe) if mode == "train" else inference.resolve(recipe)
 
@@ -50,6 +64,9 @@ class TorchaoAdapter(Adapter):
     def convert(self, module: nn.Module, scheme: Scheme) -> None:
         training.convert(module, scheme.config)
 
+    def revert(self, module: nn.Module) -> None:
+        training.revert(module)
+
     def quantize(self, weight: Tensor, scheme: Scheme, module: nn.Module) -> Tensor:
         return inference.quantize(weight, scheme.config)
 
@@ -57,7 +74,7 @@ class TorchaoAdapter(Adapter):
         inference.mend_zero_blocks(weight)
 
 
-class OldTorchaoAdapter(Adapter):
+class OldTorchaoAdapter(_WithOptimizers):
     """It can read what a script has converted by itself, which is all that reports, checkpoints and exports need."""
 
     def resolve(self, mode: str, recipe: object) -> Scheme:

@@ -41,10 +41,20 @@ def fallback_reason(config: Any, device: torch.device, is_split: bool) -> str | 
 
 def convert(module: nn.Module, config: Any) -> None:
     classes.convert(module, TorchaoLayer, as_recipe(config))
-    # Takes whatever torchao's conversion adds to a Linear. It also steers the compiler around a Triton bug.
+    vars(module).update(_attributes(config))
+
+
+def revert(module: nn.Module) -> None:
+    for name in _attributes(module.config):
+        del vars(module)[name]
+    classes.revert(module)
+
+
+def _attributes(config: Any) -> dict[str, Any]:
+    """Whatever torchao's conversion adds to a Linear. That call also steers the compiler around a Triton bug."""
     plain = nn.Linear(1, 1, device="meta")
     converted = convert_to_float8_training(plain, config=config)
-    vars(module).update({name: value for name, value in vars(converted).items() if name not in vars(plain)})
+    return {name: value for name, value in vars(converted).items() if name not in vars(plain)}
 
 
 def as_recipe(config: Any) -> TrainingRecipe:

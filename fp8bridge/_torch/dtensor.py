@@ -47,6 +47,13 @@ def can_combine(first: Any, second: Any) -> bool:
     return bool(root_mesh(first) == root_mesh(second))
 
 
+def private_store(prefix: str) -> Any:
+    """A corner of the store in which the ranks met, when the default process group was made."""
+    from torch.distributed import distributed_c10d as c10d
+
+    return c10d.PrefixStore(prefix, c10d._get_default_store())
+
+
 def device_types(group: Any) -> list[str]:
     """Those that a process group has a backend for."""
     return [device.type for device in group._device_types]

@@ -119,6 +119,13 @@ def gather_from(record: Any, stand_in: object) -> None:
     forget_gathered(record)
 
 
+def gather_from_shard(record: Any) -> None:
+    """Undoes `gather_from`."""
+    if vars(record).pop(STAND_IN, None) is not None:
+        record.__class__ = type(record).__bases__[0]
+        forget_gathered(record)
+
+
 @functools.cache
 def _with_stand_in(cls: type) -> type:
     return type(cls.__name__, (cls,), {"_sharded_local_tensor": property(lambda record: vars(record)[STAND_IN])})

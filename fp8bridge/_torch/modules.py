@@ -1,5 +1,6 @@
 """The tables inside an `nn.Module`, and the wrappers that torch puts around one."""
 
+import collections
 from collections.abc import Callable
 from typing import Any
 
@@ -44,6 +45,31 @@ def backward_hooks(module: nn.Module) -> dict[int, Callable[..., Any]]:
 def parameter_registration_hooks() -> dict[Any, Callable[..., Any]]:
     """Those of all modules."""
     return nn.modules.module._global_parameter_registration_hooks
+
+
+def load_state_dict(model: nn.Module, state: dict[str, Any]) -> None:
+    """Runs the same hooks as torch's, which takes time that grows with the square of a module's number of children."""
+    missing: list[str] = []
+    unexpected: list[str] = []
+    errors: list[str] = []
+
+    def load(module: nn.Module, own: dict[str, Any], prefix: str) -> None:
+        module._load_from_state_dict(own, prefix, {}, True, missing, unexpected, errors)
+        by_child: dict[str, dict[str, Any]] = collections.defaultdict(dict)
+        for key, value in own.items():
+            by_child[key.removeprefix(prefix).partition(".")[0]][key] = value
+        for name, child in module._modules.items():
+            if child is not None:
+                load(child, by_child[name], f"{prefix}{name}.")
+        for hook in module._load_state_dict_post_hooks.values():
+            hook(module, nn.modules.module._IncompatibleKeys(missing, unexpected))
+
+    if type(model).load_state_dict is not nn.Module.load_state_dict:
+        model.load_state_dict(state)
+        return
+    load(model, dict(state), "")
+    if errors or missing or unexpected:
+        raise RuntimeError(f"load_state_dict failed: {errors}, with {missing=} and {unexpected=}")
 
 
 def has_fsdp1(model: nn.Module) -> bool:

@@ -1,1 +1,1 @@
-"""Checkpoints that resume on any mesh, and exports for serving engines."""
+"""`save` and `load`: checkpoints that resume on any mesh."""

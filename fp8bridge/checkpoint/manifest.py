@@ -1,39 +1,69 @@
-"""The one JSON file that says what a checkpoint holds. Replacing it is what makes a save happen."""
+"""The one JSON file that says what a checkpoint holds. Replacing it is what makes a save happen.
+
+In a pipeline each stage has a manifest, and the first stage's decides for all: once that has been replaced, the other
+stages' drafts count as their manifests.
+"""
 
 import json
 from pathlib import Path
 from typing import Any
 
 from fp8bridge import adapters
+from fp8bridge.checkpoint import files
 from fp8bridge.errors import Error
-from fp8bridge.formats.files import read_json, sync
+from fp8bridge.formats import folders
+from fp8bridge.formats.files import read_json
 from fp8bridge.versions import installed
 
 NAME = "fp8bridge.json"
-FORMAT = 1
+DRAFT = f"{NAME}.tmp"
+FORMAT = 2
 _UPSTREAM = ("fp8bridge", "torch", *adapters.DISTRIBUTIONS, "transformers")
 
 
-def write(folder: Path, content: dict[str, Any]) -> None:
-    draft = folder / f"{NAME}.tmp"
+def write_draft(folder: Path, content: dict[str, Any]) -> None:
     versions = {name: version for name in _UPSTREAM if (version := installed(name))}
-    draft.write_text(json.dumps({"format": FORMAT, "versions": versions} | content), encoding="utf-8")
-    sync(draft)
-    draft.replace(folder / NAME)
-    sync(folder)
+    content = {"format": FORMAT, "versions": versions} | content
+    folders.write_text(folder / DRAFT, json.dumps(content | {"checksum": _checksum(content)}))
+    folders.sync(folder)
 
 
-def read(folder: Path) -> dict[str, Any]:
-    content = read_json(folder / NAME)
-    if content["format"] > FORMAT:
-        raise Error(f"{folder} has format {content['format']}, and this fp8bridge reads up to {FORMAT}. Upgrade it.")
-    check_files(folder, content["files"])
+def commit(folder: Path) -> None:
+    folders.commit(folder / DRAFT, folder / NAME)
+
+
+def path_in(folder: Path) -> Path:
+    """The manifest that counts. It need not exist."""
+    try:
+        draft = read(folder / DRAFT)
+        is_committed = read(folder / draft["first_stage"] / NAME)["token"] == draft["token"]
+    except (Error, KeyError):
+        is_committed = False
+    return folder / (DRAFT if is_committed else NAME)
+
+
+def read(path: Path) -> dict[str, Any]:
+    try:
+        content = read_json(path)
+    except OSError as error:
+        raise Error(f"Cannot read {path}: {error}. If a save is replacing it, load again.") from error
+    number = content.get("format")
+    if isinstance(number, int) and number > FORMAT:
+        raise Error(f"{path} has format {number}, and this fp8bridge reads up to {FORMAT}. Upgrade it.")
+    if (number != 1 or "checksum" in content) and content.pop("checksum", None) != _checksum(content):
+        raise Error(f"{path} is damaged, or has been edited: it fails its checksum. Copy it again.")
     return content
 
 
-def check_files(folder: Path, sizes: dict[str, int]) -> None:
-    for name, size in sizes.items():
-        if Path(name).name != name or not (folder / name).is_file():
-            raise Error(f"{folder / name} is missing. Every rank must see the whole folder, on a shared file system.")
-        if (found := (folder / name).stat().st_size) != size:
-            raise Error(f"{folder / name} is truncated or damaged: it has {found} bytes, not {size}. Copy it again.")
+def file_name(rank: int, token: str) -> str:
+    return f"rank{rank}-{token}.safetensors"
+
+
+def stage_folder(path: Path, stage: int | None) -> Path:
+    """Pipeline stages hold different layers, so each has a folder of its own."""
+    return path if stage is None else path / f"stage{stage}"
+
+
+def _checksum(content: dict[str, Any]) -> str:
+    """Of the values, so that it survives a tool that indents the text or changes its line ends."""
+    return files.checksum(json.dumps(content, sort_keys=True).encode())

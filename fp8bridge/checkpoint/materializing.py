@@ -31,6 +31,8 @@ def computed_buffers(state: State) -> dict[tuple[nn.Module, str], Tensor]:
 
 def materialize(state: State, buffers: dict[tuple[nn.Module, str], Tensor]) -> None:
     """Parameters stay the same objects, and so keep their ties, and their places in FSDP and in an optimizer."""
+    if not any(each.is_meta for each in (*state.model.parameters(), *state.model.buffers())):
+        return
     places = (*(each.device for each in state.model.parameters()), torch.get_default_device(), torch.device("cpu"))
     device = next(each for each in places if each.type != "meta") if state.mesh is None else state.mesh.device_type
     records = fsdp.records(state.model)

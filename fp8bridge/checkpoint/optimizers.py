@@ -1,80 +1,171 @@
-"""An optimizer's state by the names of its parameters, which do not change with the mesh."""
+"""Optimizers' state by the names of their parameters, which do not change with the mesh."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
+from fp8bridge._torch.pytree import tree_leaves
+from fp8bridge.checkpoint import optimizer_wrappers as wrappers
 from fp8bridge.checkpoint import trees
-from fp8bridge.errors import Error
+from fp8bridge.errors import Error, warn
 from fp8bridge.formats.state import State, listed
-from fp8bridge.parallel import dtensors
 
+Read = Callable[..., Tensor]
+"""`read(name, parameter, optimizers)` gives a tensor of the optimizers' state, laid out for the present mesh."""
+
+ONLY = "0"  # the key of an optimizer that is given by itself, and of the first in a list
 _IMPLEMENTATION = ("params", "param_names", "foreach", "fused", "capturable")  # these stay the loading optimizer's own
 
 
-def describe(optimizer: Any, state: State, tensors: dict[str, Tensor]) -> dict[str, Any]:
-    optimizer, names = _checked(optimizer, state), state.parameter_names()
-    moments: dict[str, Any] = {}
-    for parameter, values in optimizer.state.items():
-        for key, value in values.items():
-            name = f"optimizer/{names[parameter]}/{key}"
-            if dtensors.is_sharded(value):
-                tensors[name] = value
-            encoded = {"tensor": name} if name in tensors else trees.encode(value, name, tensors)
-            moments.setdefault(names[parameter], {})[key] = encoded
-    groups = [
-        {
-            "parameters": [names[each] for each in group["params"]],
-            "options": trees.encode(
-                {k: v for k, v in group.items() if k not in _IMPLEMENTATION}, f"optimizer/{index}", tensors
-            ),
+def by_key(given: Any) -> dict[str, Any]:
+    if isinstance(given, Mapping):
+        return {str(key): each for key, each in given.items()}
+    several = given if isinstance(given, (list, tuple)) else [] if given is None else [given]
+    return {str(index): each for index, each in enumerate(several)}
+
+
+def describe(given: Any, encoder: trees.Encoder) -> dict[str, Any]:
+    return {
+        key: _describe(wrappers.behind_proxies(each), "optimizer" if key == ONLY else f"optimizer[{key}]", encoder)
+        for key, each in by_key(given).items()
+    }
+
+
+def _describe(optimizer: Any, prefix: str, encoder: trees.Encoder) -> dict[str, Any]:
+    groups, whole = _groups(optimizer, encoder.names), optimizer.state_dict()
+    encoder.numbered = [each for group in wrappers.param_groups(optimizer) for each in group["params"]]
+    found: dict[str, Any] = {"class": type(optimizer).__name__, "groups": [{"parameters": each} for each in groups]}
+    if names := _names_by_number(whole, groups):
+        for index, (saved, group) in enumerate(zip(found["groups"], whole["param_groups"], strict=True)):
+            options = {key: value for key, value in group.items() if key not in _IMPLEMENTATION}
+            saved["options"] = encoder.encode(options, f"{prefix}/{index}")
+        found["state"] = {
+            name: {key: encoder.encode(each, f"{prefix}/{name}/{key}", name) for key, each in values.items()}
+            for number, name in names.items()
+            if (values := whole["state"].get(number))
         }
-        for index, group in enumerate(optimizer.param_groups)
-    ]
-    return {"class": type(optimizer).__name__, "groups": groups, "state": moments}
+    else:
+        found["state_dict"] = encoder.encode(whole, prefix)
+    encoder.numbered = None
+    for attribute, inner in wrappers.wrapped(optimizer).items():
+        held = _tensor_ids(list(inner.state.values()))
+        if not held or not held <= _tensor_ids(whole):  # else the wrapper saves and loads it
+            found.setdefault("wrapped", {})[attribute] = _describe(inner, f"{prefix}.{attribute}", encoder)
+    return found
 
 
-def check(optimizer: Any, state: State, saved: dict[str, Any] | None) -> None:
-    optimizer, names = _checked(optimizer, state), state.parameter_names()
-    if saved is None:
+def check(given: Any, state: State, saved: dict[str, Any]) -> None:
+    optimizers, names = by_key(given), state.parameter_names()
+    if optimizers and not saved:
         raise Error("The checkpoint has no optimizer. Leave optimizer= unset.")
-    if saved["class"] != type(optimizer).__name__ or len(saved["groups"]) != len(optimizer.param_groups):
+    if optimizers and optimizers.keys() != saved.keys():
+        had = ", ".join(f"{key}: {each['class']}" for key, each in saved.items())
+        raise Error(f"The checkpoint has the optimizers {had}, not {listed(optimizers)}. Pass the same list or dict.")
+    for key, each in optimizers.items():
+        for optimizer, theirs in wrappers.pairs(each, saved[key]):
+            _check(optimizer, theirs, names)
+        if wrappers.saved_part(each, saved[key]) is not wrappers.behind_proxies(each):
+            warn(f"The checkpoint has the state of a {saved[key]['class']}, and none of the wrapper around it.")
+
+
+def _check(optimizer: Any, saved: dict[str, Any], names: dict[Any, str]) -> None:
+    groups = _groups(optimizer, names)
+    if saved["class"] != type(optimizer).__name__ or len(saved["groups"]) != len(groups):
         raise Error(
             f"The checkpoint is of a {saved['class']} with {len(saved['groups'])} parameter groups, not of a "
-            f"{type(optimizer).__name__} with {len(optimizer.param_groups)}. Build the same optimizer, or pass none."
+            f"{type(optimizer).__name__} with {len(groups)}. Build the same optimizer, or pass none."
         )
-    for theirs, ours in zip(saved["groups"], optimizer.param_groups, strict=True):
-        if differing := set(theirs["parameters"]) ^ {names[each] for each in ours["params"]}:
+    for theirs, ours in zip(saved["groups"], groups, strict=True):
+        if differing := set(theirs["parameters"]) ^ set(ours):
             raise Error(f"The optimizer's groups differ from the checkpoint's in {listed(differing)}. Build the same.")
+        if "state_dict" in saved and theirs["parameters"] != ours:
+            raise Error(f"The {saved['class']} has its parameters in another order than when saved. Build the same.")
 
 
-def restore(optimizer: Any, state: State, saved: dict[str, Any], read: Callable[..., Tensor]) -> None:
-    """`read(name, parameter)` gives a tensor that is sharded as the parameter is."""
-    optimizer, names = _checked(optimizer, state), state.parameter_names()
-    optimizer.state.clear()  # or the old and the new would be in memory together
-    fresh = optimizer.state_dict()
-    for theirs, ours, numbered in zip(saved["groups"], optimizer.param_groups, fresh["param_groups"], strict=True):
-        for key, option in trees.decode(theirs["options"], read).items():
+def visit(given: Any, state: State, saved: dict[str, Any], read: Read) -> None:
+    """Reads all that `restore` will, and changes nothing."""
+    names = state.parameter_names()
+    for key, each in by_key(given).items():
+        for optimizer, theirs in wrappers.pairs(each, saved[key]):
+            _state_dict(optimizer, theirs, state, names, read)
+
+
+def restore(given: Any, state: State, saved: dict[str, Any], read: Read) -> None:
+    names = state.parameter_names()
+    for key, each in by_key(given).items():
+        with wrappers.staying_linked(each):
+            for optimizer, theirs in wrappers.pairs(each, saved[key]):
+                if "state" in theirs:
+                    optimizer.state.clear()  # or the old and the new would be in memory together
+                whole = _state_dict(optimizer, theirs, state, names, read)
+                if "state" in theirs and type(optimizer).load_state_dict is Optimizer.load_state_dict:
+                    _load_as_torch_does(optimizer, whole)
+                else:
+                    optimizer.load_state_dict(whole)
+
+
+def _state_dict(optimizer: Any, saved: dict[str, Any], state: State, names: dict[Any, str], read: Read) -> Any:
+    family = list(wrappers.family(optimizer))
+
+    def decode(value: Any, parameter: Tensor | None = None) -> Any:
+        return trees.decode(value, lambda name: read(name, parameter, family), state)
+
+    if "state_dict" in saved:
+        return decode(saved["state_dict"])
+    moments, groups, count = {}, [], 0
+    for theirs, ours in zip(saved["groups"], wrappers.param_groups(optimizer), strict=True):
+        group = dict(ours, params=list(range(count, count := count + len(ours["params"]))))
+        for key, option in decode(theirs["options"]).items():
             is_placed = isinstance(option, Tensor) and isinstance(ours.get(key), Tensor)  # as a capturable lr is
-            numbered[key] = option.to(ours[key].device) if is_placed else option
-        for number, parameter in zip(numbered["params"], ours["params"], strict=True):
-            for key, value in saved["state"].get(names[parameter], {}).items():
-                decoded = trees.decode(value, lambda name, like=parameter: read(name, like))
-                fresh["state"].setdefault(number, {})[key] = decoded
-    optimizer.load_state_dict(fresh)
+            group[key] = option.to(ours[key].device) if is_placed else option
+        for number, parameter in zip(group["params"], ours["params"], strict=True):
+            if values := saved["state"].get(names[parameter]):
+                moments[number] = {key: decode(value, parameter) for key, value in values.items()}
+        groups.append(group)
+    return {"state": moments, "param_groups": groups}
 
 
-def _checked(optimizer: Any, state: State) -> Any:
-    optimizer = getattr(optimizer, "optimizer", optimizer)  # Accelerate wraps it
-    if not isinstance(optimizer, torch.optim.Optimizer):
-        raise Error(f"optimizer must be a torch optimizer, not {type(optimizer).__name__}. Put other state in extra=.")
+def _load_as_torch_does(optimizer: Any, whole: Any) -> None:
+    parameters = [each for group in optimizer.param_groups for each in group["params"]]
+    for group in filter(lambda group: group["params"], whole["param_groups"]):
+        # torch searches these numbers for each tensor, which in a list takes quadratic time.
+        group["params"] = range(group["params"][0], group["params"][-1] + 1)
+    optimizer.load_state_dict(whole)
+    # torch casts state to its parameter's dtype, which would round the fp32 state of a bf16 model.
+    for number, parameter in enumerate(parameters):
+        for key, value in whole["state"].get(number, {}).items():
+            loaded = optimizer.state[parameter].get(key)
+            if key != "step" and isinstance(value, Tensor) and loaded is not None and loaded.dtype != value.dtype:
+                optimizer.state[parameter][key] = value.to(loaded.device)
+
+
+def _names_by_number(whole: Any, groups: list[list[str]]) -> dict[int, str] | None:
+    """If a state dict has the form that torch gives it."""
+    if not isinstance(whole, dict) or whole.keys() != {"state", "param_groups"}:
+        return None
+    if [len(group["params"]) for group in whole["param_groups"]] != list(map(len, groups)):
+        return None
+    names = {
+        number: name
+        for group, own in zip(whole["param_groups"], groups, strict=True)
+        for number, name in zip(group["params"], own, strict=True)
+    }
+    is_plain = all(isinstance(each, dict) and all(type(key) is str for key in each) for each in whole["state"].values())
+    return names if is_plain and whole["state"].keys() <= names.keys() else None
+
+
+def _groups(optimizer: Any, names: dict[Any, str]) -> list[list[str]]:
     if hasattr(optimizer, "consolidate_state_dict"):
         raise Error(
             "ZeroRedundancyOptimizer keeps its state elsewhere. Consolidate it, and put its state_dict() in extra=."
         )
-    names = state.parameter_names()
-    if any(each not in names for group in optimizer.param_groups for each in group["params"]):
+    groups = [group["params"] for group in wrappers.param_groups(optimizer)]
+    if any(each not in names for group in groups for each in group):
         raise Error("The optimizer holds a parameter that the model does not. Build it after prepare, on this model.")
-    return optimizer
+    return [[names[each] for each in group] for group in groups]
+
+
+def _tensor_ids(tree: Any) -> set[int]:
+    return {id(each) for each in tree_leaves(tree) if isinstance(each, Tensor)}

@@ -1,78 +1,123 @@
-"""Putting one rank's part of a tensor together from the pieces that other ranks have saved."""
+"""Finding one rank's part of a tensor among the pieces that other ranks have saved."""
 
 import math
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fp8bridge.formats import files
-from fp8bridge.kernels.formats import BLOCK_WIDTH, WHOLE, Block, Scaled, block_count
-from fp8bridge.parallel import dtensors
-from fp8bridge.tensor import blocks
+from fp8bridge.checkpoint import files, manifest
+from fp8bridge.checkpoint.layouts import Box, Layout
+from fp8bridge.errors import Error
 
-Entry = dict[str, Any]
 SCALE = ":scale"  # ends the key of a piece's scales
+TABLE = ":table"  # and that of the values which an optimizer's codes stand for
 
 
-def dtype_of(entry: Entry) -> torch.dtype:
-    dtype: torch.dtype = getattr(torch, entry["dtype"])
-    return dtype
+class Piece(NamedTuple):
+    """One that overlaps a wanted box."""
+
+    file: files.File
+    name: str
+    box: Box
+    block: list[int] | None  # of a stored weight
+    source: tuple[slice, ...]  # the overlap, within the piece
+    destination: tuple[slice, ...]  # and within the wanted box
+
+    def values(self) -> Tensor:
+        return files.read(self.file, self.name, list(map(len, self.box)), self.source)
+
+    def scales(self) -> Tensor:
+        return files.read(self.file, self.name + SCALE)
 
 
-def fill(target: Tensor, box: list[range], folder: Path, name: str, entry: Entry) -> Tensor:
-    """torch's checkpoint planner works out which parts of which pieces overlap the box."""
-    from torch.distributed.checkpoint import metadata
-    from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+class Checkpoint:
+    """Opens each file when it is first needed, and only once."""
 
-    def chunk(offset: Any, shape: Any) -> Any:
-        return metadata.ChunkStorageMetadata(torch.Size(offset), torch.Size(shape))
+    def __init__(self, path: Path) -> None:
+        self.path, self.folder, self.content = path, path.parent, manifest.read(path)
+        self.is_format_1 = self.content["format"] == 1
+        self.entries: dict[str, dict[str, Any]] = dict(self.content["tensors"])
+        self.layouts = [Layout(**each) for each in self.content.get("layouts", ())]
+        self.listed = self.content["files"]
+        if self.is_format_1:
+            self.listed = {name: {"size": size, "checksum": None} for name, size in self.listed.items()}
+        self.open_files: dict[str, files.File] = {}
+        self.moments: dict[files.File, set[str]] = {}
 
-    saved = [chunk(piece["offset"], piece["shape"]) for piece in entry["pieces"]]
-    whole = metadata.TensorStorageMetadata(metadata.TensorProperties(), torch.Size(entry["shape"]), saved)
-    mine = chunk([span.start for span in box], map(len, box))
-    for item in create_read_items_for_chunk_list(name, whole, [mine]) if target.numel() else ():
-        source, destination = (
-            tuple(slice(start, start + length) for start, length in zip(starts, item.lengths, strict=True))
-            for starts in (item.storage_offsets, item.dest_offsets)
-        )
-        target[destination].copy_(files.read(folder / entry["pieces"][item.storage_index.index]["file"], name, source))
-    return target
+    @property
+    def optimizers(self) -> dict[str, Any]:
+        only = self.content["optimizer"] if self.is_format_1 else None
+        return self.content.get("optimizers") or ({} if only is None else {"0": only})
 
+    def is_outdated(self) -> bool:
+        try:
+            return manifest.read(manifest.path_in(self.folder)) != self.content
+        except Error:
+            return False
 
-def scales(folder: Path, name: str, entry: Entry, like: Tensor, block: Block) -> tuple[Tensor, Block]:
-    """For this rank's part of `like`: in `block`, unless the saved scales are finer than that."""
-    grid, wanted = _all_scales(folder, name, entry), list(block)
-    scale = grid.scale
-    rows, *columns = dtensors.box(like)
-    for dim, span in enumerate([rows, columns[0] if len(columns) == 1 else range(grid.codes.shape[1])]):
-        if grid.block[dim] != WHOLE:
-            wanted[dim] = math.gcd(block[dim], grid.block[dim], dtensors.grain(like, dim))
-        corners = span.start + torch.arange(block_count(len(span), wanted[dim])) * wanted[dim]
-        scale = scale.index_select(dim, corners // grid.block[dim] if grid.block[dim] else corners * 0)
-    return scale, (wanted[0], wanted[1])
+    def check_sizes(self) -> None:
+        for name, about in self.listed.items():
+            files.check_size(self.folder / Path(name).name, about["size"])
 
+    def file(self, name: str) -> files.File:
+        if name not in self.open_files:
+            about = self.listed[name]
+            file = self.open_files[name] = files.File(self.folder / Path(name).name, about["size"], about["checksum"])
+            self.moments[file] = set(file.notes.get("moments", ()))
+        return self.open_files[name]
 
-def _as_matrix(shape: list[int]) -> tuple[int, int]:
-    """Blocks are counted in the matrix that has a row for each index of the first dimension."""
-    return shape[0], math.prod(shape[1:])
+    def extra_of(self, index: int, count: int) -> tuple[Any, int]:
+        """For one of `count` ranks. Also the number of ranks, if their extras differed and it is another."""
+        extras, ranks = self.content["extra"], self.content["ranks"]
+        if self.is_format_1:
+            return extras[index if len(extras) == count else 0], len(extras) * (len(extras) not in (1, count))
+        if len(ranks) != count:
+            return extras[0], len(ranks) * any("has_extra" in each for each in self.listed.values())
+        name = manifest.file_name(ranks[index], self.content["token"])
+        if "has_extra" not in self.listed.get(name, ()):
+            return extras[0], 0
+        own = self.file(name).notes["extra"]
+        self.layouts.append(Layout((), [ranks[index]]))
+        self.entries |= {key: entry | {"layout": len(self.layouts) - 1} for key, entry in own["tensors"].items()}
+        return own["value"], 0
 
+    def dtype(self, name: str) -> torch.dtype:
+        dtype = getattr(torch, self.entries[name]["dtype"])
+        if not isinstance(dtype, torch.dtype):
+            raise TypeError(dtype)
+        return dtype
 
-def _all_scales(folder: Path, name: str, entry: Entry) -> Scaled:
-    """In the largest blocks that lose nothing. Every rank reads them all, and so arrives at the same blocks."""
-    pieces, shape = entry["pieces"], _as_matrix(entry["shape"])
-    height, width = (math.gcd(*(p[key][dim] for p in pieces for key in ("block", "offset"))) for dim in range(2))
-    scale = torch.empty(block_count(shape[0], height), block_count(shape[1], width))
-    for piece in pieces:
-        saved = files.read(folder / piece["file"], name + SCALE)
-        part = blocks.refine(
-            Scaled(torch.empty(_as_matrix(piece["shape"]), device="meta"), saved, piece["block"]), (height, width)
-        ).scale
-        top, left = piece["offset"][0] // (height or 1), piece["offset"][1] // (width or 1)
-        scale[top : top + part.shape[0], left : left + part.shape[1]] = part
-    grid = Scaled(torch.empty(shape, device="meta"), scale, (height, width))
-    for extent in (BLOCK_WIDTH, WHOLE):
-        for dim in (dim for dim in range(2) if grid.block[dim] != WHOLE and extent % grid.block[dim] == 0):
-            grid = blocks.coarsen(grid, (grid.block[0], extent) if dim else (extent, grid.block[1])) or grid
-    return grid
+    def pieces(self, name: str, wanted: Box) -> list[Piece]:
+        entry, found = self.entries[name], []
+        for file_name, box, block in self._candidates(entry, wanted):
+            spans = [range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(box, wanted, strict=True)]
+            if all(spans):
+                file = self.file(file_name)
+                source, destination = (
+                    tuple(slice(s.start - o.start, s.stop - o.start) for s, o in zip(spans, outer, strict=True))
+                    for outer in (box, wanted)
+                )
+                found.append(Piece(file, name, box, file.notes.get("blocks", {}).get(name, block), source, destination))
+        if sum(math.prod(s.stop - s.start for s in each.source) for each in found) != math.prod(map(len, wanted)):
+            raise Error(f"The files in {self.folder} do not hold all of {name}. {self.path} may be damaged.")
+        return found
+
+    def _candidates(self, entry: dict[str, Any], wanted: Box) -> list[tuple[str, Box, list[int] | None]]:
+        if not self.is_format_1:
+            shards = self.layouts[entry["layout"]].shards(entry["shape"], wanted)
+            return [(manifest.file_name(rank, self.content["token"]), box, None) for rank, box in shards]
+        boxes = (zip(each["offset"], each["shape"], strict=True) for each in entry["pieces"])
+        return [
+            (each["file"], [range(start, start + size) for start, size in box], each.get("block"))
+            for each, box in zip(entry["pieces"], boxes, strict=True)
+        ]
+
+    def is_moment(self, piece: Piece) -> bool:
+        return piece.name in self.moments[piece.file]
+
+    def fill(self, target: Tensor, name: str, wanted: Box) -> Tensor:
+        for piece in self.pieces(name, wanted):
+            target[piece.destination].copy_(piece.values())
+        return target

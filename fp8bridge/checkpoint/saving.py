@@ -1,143 +1,165 @@
-"""`save`: each rank writes its own shards to new files, and then one rank replaces the manifest."""
+"""`save`: each rank writes its own shards to a new file, and then the coordinator replaces the manifest."""
 
-import contextlib
-import hashlib
-import json
 import os
-import re
 import uuid
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple, overload
 
-import safetensors.torch
 import torch
 import torch.distributed as dist
-from filelock import FileLock
 from torch import Tensor, nn
 
-from fp8bridge.checkpoint import manifest, optimizers, pieces, trees
-from fp8bridge.errors import Error
-from fp8bridge.formats import files
+from fp8bridge.checkpoint import background, committing, files, manifest
+from fp8bridge.checkpoint.contents import Contents
+from fp8bridge.checkpoint.coordinator import Channel, MeshChannel, PrivateChannel
+from fp8bridge.errors import Error, warn
+from fp8bridge.formats import folders
 from fp8bridge.formats.state import State
-from fp8bridge.kernels.formats import with_float_scales
-from fp8bridge.parallel import collectives, dtensors
-from fp8bridge.tensor.wrappers import is_fp8, unpack
+from fp8bridge.parallel import meshes
 
-_OURS = re.compile(r"rank\d+-\d+-[0-9a-f]{8}\.safetensors")
+_Path = str | os.PathLike[str]
+_private: dict[str, PrivateChannel] = {}  # the last one, by its token, because many ranks are slow to connect
 
 
-def save(model: nn.Module, path: str | os.PathLike[str], *, optimizer: Any = None, extra: object = None) -> None:
-    """Writes a checkpoint that `load` reads on any mesh. Every rank of the model's mesh must call it.
+@overload
+def save(
+    model: nn.Module, path: _Path, *, optimizer: Any = None, extra: object = None, wait: Literal[True] = True
+) -> None: ...
+@overload
+def save(
+    model: nn.Module, path: _Path, *, optimizer: Any = None, extra: object = None, wait: Literal[False]
+) -> Future[None]: ...
+@overload
+def save(
+    model: nn.Module, path: _Path, *, optimizer: Any = None, extra: object = None, wait: bool
+) -> Future[None] | None: ...
+def save(
+    model: nn.Module, path: _Path, *, optimizer: Any = None, extra: object = None, wait: bool = True
+) -> Future[None] | None:
+    """Writes a checkpoint that `load` reads on any mesh. Every rank of the model's mesh must call it, in every stage.
 
     Until it has succeeded, an earlier checkpoint in the folder stays whole.
 
     Args:
-        extra: numbers, strings, tensors, and lists and dicts of them: a step, a scheduler's state, a data position.
+        optimizer: an optimizer, or a list or a dict of them.
+        extra: numbers, strings, tensors, and lists and dicts of them: a step, a scheduler's state, an EMA's shards.
+        wait: False returns a Future as soon as the state has been copied to host memory.
     """
     state = State(model)
-    folder = state.folder(path)
-    mesh, me = state.mesh, 0 if state.mesh is None else dist.get_rank()
-    tensors, content, own_extra = collectives.together(mesh, lambda: _collect(state, optimizer, extra))
-    tensors = {name: dtensors.settled(each) for name, each in tensors.items()}
-    boxes = {name: tuple((span.start, len(span)) for span in dtensors.box(each)) for name, each in tensors.items()}
-    offers = collectives.gather_objects(mesh, (str(folder), uuid.uuid4().hex[:8], boxes, own_extra))
-    leader, (_, token, _, _) = next(iter(offers.items()))
-    if len({offer[0] for offer in offers.values()}) > 1:
-        raise Error("The ranks were given different paths. Give all of them the same folder.")
-    writers = {(name, box): rank for rank, offer in reversed(offers.items()) for name, box in offer[2].items()}
-    mine = {name: each for name, each in tensors.items() if writers[name, boxes[name]] == me}
-    extras = [offer[3] for offer in offers.values()]
-    content["ranks"] = list(offers) if mesh is not None or not dist.is_initialized() else [dist.get_rank()]
-    content["extra"] = extras if any(each != extras[0] for each in extras) else extras[:1]
+    channel = MeshChannel(state)
+    job = _Save(state, channel)
+    with job.giving_up_on_error(), torch.no_grad():
+        channel.agree(lambda: job.collect(path, optimizer, extra))
+        job.contents.settle()
+        plan = channel.agree(job.offer, job.begin)
+        if wait:
+            job.finish(channel, plan, *job.own_file(plan))
+            return None
+        copies: dict[str, Tensor] = {}
+        notes: dict[str, Any] = {}
 
-    with contextlib.ExitStack() as stack:
-        collectives.together(mesh, lambda: _claim(folder, content, stack) if me == leader else None)
-        writer = files.Writer(folder, lambda index: f"rank{me}-{index}-{token}.safetensors")
-        written = collectives.gather_objects(mesh, collectives.together(mesh, lambda: _write(writer, mine)))
-        collectives.together(mesh, lambda: _commit(folder, content, list(written.values())) if me == leader else None)
+        def copy_to_host() -> None:
+            tensors, found = job.own_file(plan)
+            notes.update(found)
+            for key, each in tensors.items():
+                copies[key] = each.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
 
+        channel.agree(copy_to_host)
+        del job.contents
+        private = _private.get(plan.channel) or PrivateChannel(channel.rank, plan.ranks, plan.channel)
+        _private.clear()
 
-def _collect(state: State, optimizer: Any, extra: object) -> tuple[dict[str, Tensor], dict[str, Any], Any]:
-    tensors = {name: each for name, each in state.tensors.items() if name not in state.ties}
-    for name, each in tensors.items():
-        local = dtensors.local_part(each)
-        if local.is_meta:
-            raise Error(f"{name} is on the meta device, so it has no values to save. Load the model's weights first.")
-        is_matrix = is_fp8(local) and unpack(local).codes.shape == (*local.shape[:1], local.shape[1:].numel())
-        if dtensors.is_interleaved(each) or not (is_matrix or type(local) in (Tensor, nn.Parameter)):
-            raise Error(f"A checkpoint cannot hold {name}, a {type(local).__name__}. Use the model's own format.")
-    content = {
-        "layers": state.layers(),
-        "model": list(tensors),
-        "ties": state.ties,
-        "objects": {name: trees.encode(each, name, tensors) for name, each in state.objects.items()},
-        "optimizer": None if optimizer is None else optimizers.describe(optimizer, state, tensors),
-    }
-    # Ranks may differ here, in a data position or a random state. Named by its content, what they share is saved once.
-    found: dict[str, Tensor] = {}
-    text = json.dumps(trees.encode(extra, "extra", found)).encode()
-    values = safetensors.torch.save(
-        {key: each.cpu().clone(memory_format=torch.contiguous_format) for key, each in found.items()}
-    )
-    return tensors, content, trees.encode(extra, f"extra-{hashlib.sha256(text + values).hexdigest()[:12]}", tensors)
+    def finish() -> None:
+        try:
+            with job.giving_up_on_error():
+                job.finish(private, plan, copies, notes)
+            _private[plan.channel] = private
+        finally:
+            copies.clear()
+
+    return background.start(finish)
 
 
-def _claim(folder: Path, content: dict[str, Any], stack: contextlib.ExitStack) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        # Ranks that share no mesh may each be saving their whole copy here.
-        stack.enter_context(FileLock(folder / ".lock"))
-    except OSError as error:
-        raise Error(f"Cannot save to {folder}: {error}. Choose a folder that can be written to.") from error
-    earlier = _earlier(folder) or {}
-    if (
-        earlier
-        and set(earlier.get("ranks", ())).isdisjoint(content["ranks"])
-        and earlier.get("model") != content["model"]
-    ):
-        raise Error(f"Other ranks have saved another model to {folder}. Give each part of a model a folder of its own.")
-    _remove_unlisted(folder)  # what a save that was killed has left would take up the room
-    stack.callback(_remove_unlisted, folder)
+class _Offer(NamedTuple):
+    """From each rank to the coordinator."""
+
+    stage: int | None
+    folder: Path
+    digests: dict[str, str]
+    channel: str | None  # the token of the private one that it still has
+    content: dict[str, Any] | None  # from a stage's leader alone, as is the next
+    extra_digests: dict[str, str] | None
 
 
-def _write(writer: files.Writer, tensors: dict[str, Tensor]) -> tuple[dict[str, pieces.Entry], dict[str, int]]:
-    entries = {}
-    for name, tensor in tensors.items():
-        local, parts = dtensors.local_part(tensor), {}
-        piece: dict[str, Any] = {"offset": [span.start for span in dtensors.box(tensor)], "shape": list(local.shape)}
-        if is_fp8(local):
-            codes, parts[name + pieces.SCALE], piece["block"] = with_float_scales(unpack(local))
-            local = codes.reshape(local.shape)
-        entries[name] = {"dtype": str(local.dtype).removeprefix("torch."), "shape": list(tensor.shape), "pieces": []}
-        if local.numel():
-            entries[name]["pieces"] = [piece | {"file": writer.add({name: local} | parts)}]
-    writer.flush()
-    return entries, writer.sizes
+class _Plan(NamedTuple):
+    """From the coordinator to all ranks."""
+
+    token: str
+    ranks: list[int]
+    channel: str
+    extra_digests: dict[int | None, dict[str, str]]  # of each stage's leader
 
 
-def _commit(folder: Path, content: dict[str, Any], written: list[Any]) -> None:
-    tensors: dict[str, pieces.Entry] = {}
-    for entries, _ in written:
-        for name, entry in entries.items():
-            tensors.setdefault(name, entry | {"pieces": []})["pieces"] += entry["pieces"]
-    sizes = {name: size for _, own in written for name, size in own.items()}
-    manifest.check_files(folder, sizes)
-    try:
-        manifest.write(folder, content | {"files": sizes, "tensors": tensors})
-    except OSError as error:
-        raise Error(f"Cannot write {folder / manifest.NAME}: {error}. Make room, or choose another folder.") from error
+class _Save:
+    def __init__(self, state: State, channel: MeshChannel) -> None:
+        self.state, self.rank, self.stage_ranks = state, channel.rank, channel.stage_ranks
+        self.stage = None if state.stage is None else int(state.stage)
+        self.commit = committing.Commit(uuid.uuid4().hex[:12])
 
+    def collect(self, path: _Path, optimizer: Any, extra: object) -> None:
+        background.raise_unseen_error()
+        self.folder = manifest.stage_folder(folders.local_path(path), self.stage)
+        self.contents = Contents(self.state, optimizer, extra, self.rank, self.stage_ranks)
+        if self.stage is not None and not isinstance(self.state.stage, meshes.Stage):
+            warn("This stage was unpickled, and is saved apart from the others. Pass prepare its mesh again.")
 
-def _earlier(folder: Path) -> dict[str, Any] | None:
-    """The manifest that is there. None if it cannot be read."""
-    try:
-        return files.read_json(folder / manifest.NAME) if (folder / manifest.NAME).exists() else {}
-    except Error:
-        return None
+    def offer(self) -> _Offer:
+        offer = _Offer(self.stage, self.folder, self.contents.digests, next(iter(_private), None), None, None)
+        if self.rank != self.stage_ranks[0]:
+            return offer
+        is_alone = self.state.mesh is None and dist.is_initialized()
+        content = self.contents.manifest() | {"ranks": [dist.get_rank()] if is_alone else self.stage_ranks}
+        return offer._replace(content=content, extra_digests=self.contents.extra_digests)
 
+    def begin(self, offers: dict[int, _Offer]) -> _Plan:
+        leaders = {offer.stage: offer for offer in offers.values() if offer.content is not None}
+        for rank, offer in offers.items():
+            if offer.folder != leaders[offer.stage].folder:
+                raise Error("The ranks were given different paths. Give all of them the same folder.")
+            for part, digest in offer.digests.items():
+                if digest != leaders[offer.stage].digests[part]:
+                    raise Error(
+                        f"Rank {rank} differs from the first in its {part}, and a checkpoint holds one for all ranks. "
+                        "Put what each rank has of its own in extra=, as plain tensors."
+                    )
+        for stage, leader in sorted(leaders.items()):
+            ranks = [rank for rank, offer in offers.items() if offer.stage == stage]
+            self.commit.claim(committing.Stage(leader.folder, leader.content or {}, ranks))
+        ranks, token = [self.rank, *(rank for rank in offers if rank != self.rank)], self.commit.token
+        held = {offer.channel for offer in offers.values()}
+        channel = next((name for name, each in _private.items() if held == {name} and each.ranks == ranks), token)
+        return _Plan(token, ranks, channel, {stage: each.extra_digests or {} for stage, each in leaders.items()})
 
-def _remove_unlisted(folder: Path) -> None:
-    earlier = _earlier(folder)
-    for path in folder.iterdir():
-        if _OURS.fullmatch(path.name) and earlier is not None and path.name not in earlier.get("files", ()):
-            path.unlink()
+    def own_file(self, plan: _Plan) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        return self.contents.own_file(plan.extra_digests[self.stage])
+
+    def finish(self, channel: Channel, plan: _Plan, tensors: dict[str, Tensor], notes: dict[str, Any]) -> None:
+        def write() -> dict[str, Any] | None:
+            if not tensors and "extra" not in notes:
+                return None
+            about = files.write(self.folder / manifest.file_name(self.rank, plan.token), tensors, notes)
+            return about | ({"has_extra": True} if "extra" in notes else {})
+
+        channel.agree(write, self.commit.commit)
+
+    @contextmanager
+    def giving_up_on_error(self) -> Iterator[None]:
+        """After an `Error` all ranks have stopped writing. After any other, that is not known."""
+        try:
+            yield
+        except BaseException as error:
+            self.commit.close(tidy=isinstance(error, Error))
+            raise

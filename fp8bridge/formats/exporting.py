@@ -3,8 +3,7 @@
 import contextlib
 import json
 import os
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -13,7 +12,8 @@ from torch import Tensor, nn
 
 from fp8bridge import adapters, kernels
 from fp8bridge.errors import Error, warn
-from fp8bridge.formats import drafts, files, serving_formats
+from fp8bridge.formats import files, folders, serving_formats
+from fp8bridge.formats.export_folder import ExportFolder
 from fp8bridge.formats.serving_formats import Served
 from fp8bridge.formats.state import State, listed
 from fp8bridge.kernels.formats import E4M3, PER_TENSOR, Scaled, with_float_scales
@@ -32,26 +32,26 @@ def export(model: nn.Module, path: str | os.PathLike[str], format: str = "compre
     """
     from rich.progress import track  # it is slow to import
 
-    state, folder = State(model), Path(path)
+    state = State(model)
+    folder = collectives.together(state.mesh, lambda: folders.local_path(path))
     layers, configs = collectives.together(state.mesh, lambda: _plan(state, format))
     is_leader = state.mesh is None or dist.get_rank() == min(collectives.gather_objects(state.mesh, None))
     names = [name for name in state.tensors if not state.is_bookkeeping(name) and not _is_tied_in_config(state, name)]
+
+    def on_the_leader(step: Callable[..., Any], *args: Any) -> Any:
+        return collectives.together(state.mesh, lambda: step(*args) if is_leader else None)
+
+    def write(name: str, whole: Tensor) -> None:
+        layer = name.removesuffix(".weight")
+        writer.add(_served(state, layer, layers[layer], whole, format) if layer in layers else {name: as_floats(whole)})
+
     with contextlib.ExitStack() as stack, torch.no_grad():
-        draft = collectives.together(state.mesh, lambda: drafts.make_draft(folder, stack) if is_leader else folder)
-        writer = files.Writer(draft, lambda index: f"model-{index + 1:05}.safetensors")
-        places: dict[str, str] = {}
-
-        def write(name: str, whole: Tensor) -> None:
-            layer = name.removesuffix(".weight")
-            tensors = (
-                _served(state, layer, layers[layer], whole, format) if layer in layers else {name: as_floats(whole)}
-            )
-            places.update(dict.fromkeys(tensors, writer.add(tensors)))
-
+        place = on_the_leader(ExportFolder, folder, configs, stack)
+        writer = files.ShardWriter(lambda index: place.new_shard(index))
         for name in track(names, "Exporting", disable=not is_leader):
-            whole = _masked(state, name)
-            collectives.together(state.mesh, lambda: write(name, whole) if is_leader else None)  # noqa: B023
-        collectives.together(state.mesh, lambda: drafts.publish(writer, places, configs, folder) if is_leader else None)
+            on_the_leader(write, name, _masked(state, name))
+        on_the_leader(writer.flush)
+        on_the_leader(lambda: place.publish(writer.places, writer.total_bytes))
 
 
 def _plan(state: State, format: str) -> tuple[dict[str, Served], dict[str, Any]]:

@@ -1,55 +1,105 @@
 """Writing and reading safetensors files a tensor at a time."""
 
+import functools
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from fp8bridge.errors import Error
 
-FILE_BYTES = 2**30  # which is also the most that waits in memory
+FILE_BYTES = 2**30  # of an export's shard, which is also the most that waits in memory
+_MAPPED_BYTES = 2**24
 
 
-class Writer:
-    def __init__(self, folder: Path, name: Callable[[int], str]) -> None:
-        self.folder, self.name = folder, name
+def as_bytes(tensor: Tensor) -> memoryview:
+    """It copies only a tensor that is on another device, or not contiguous."""
+    flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    return flat.as_strided([flat.numel()], [1]).view(torch.uint8).numpy().data
+
+
+@functools.cache
+def dtype_name(dtype: torch.dtype) -> str | None:
+    """In safetensors' spelling. None if it has none."""
+    try:
+        data = safetensors.torch.save({"": torch.empty(1, dtype=dtype, device="cpu")})
+    except (KeyError, SafetensorError):
+        return None
+    return str(safetensors.deserialize(data)[0][1]["dtype"])
+
+
+def write(
+    path: Path,
+    tensors: dict[str, Tensor],
+    metadata: Callable[[], dict[str, str]] = dict,
+    on_bytes: Callable[[str, memoryview], None] = lambda key, data: None,
+) -> int:
+    """Writes a new safetensors file, and returns its size.
+
+    safetensors' own writer takes all tensors at once in host memory, and if killed leaves a file of an unknown name.
+    `metadata` is called before and after the tensors have passed `on_bytes`, and must give texts of the same lengths.
+    """
+    keys, places, size = sorted(tensors, key=lambda key: -tensors[key].itemsize), {}, 0  # so that each is aligned
+    for key in keys:
+        each = tensors[key]
+        places[key] = {"dtype": dtype_name(each.dtype), "shape": each.shape, "data_offsets": [size, size + each.nbytes]}
+        size += each.nbytes
+
+    def header() -> bytes:
+        body = json.dumps({"__metadata__": {"format": "pt"} | metadata()} | places, separators=(",", ":")).encode()
+        body += b" " * (-len(body) % 8)
+        return len(body).to_bytes(8, "little") + body
+
+    try:
+        with path.open("xb") as file:
+            size += file.seek(len(header()))
+            for key in keys:
+                on_bytes(key, data := as_bytes(tensors[key]))
+                file.write(data)
+            file.seek(0)
+            file.write(header())
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError as error:
+        raise Error(f"Cannot write {path}: {error}. Make room, or choose another folder.") from error
+    return size
+
+
+class ShardWriter:
+    """Spreads tensors over files of a limited size."""
+
+    def __init__(self, new_path: Callable[[int], Path]) -> None:
+        self.new_path = new_path
         self.waiting: dict[str, Tensor] = {}
-        self.waiting_bytes = self.total_bytes = 0
-        self.sizes: dict[str, int] = {}
+        self.waiting_bytes = self.total_bytes = self.count = 0
+        self.places: dict[str, str] = {}
 
-    def add(self, tensors: dict[str, Tensor]) -> str:
-        """Returns the name of the one file that they go into."""
+    def add(self, tensors: dict[str, Tensor]) -> None:
+        """These go into one file."""
         size = sum(each.nbytes for each in tensors.values())
         if self.waiting_bytes + size > FILE_BYTES:
             self.flush()
-        for key, each in tensors.items():
-            self.waiting[key] = each.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+        self.waiting |= {key: each.cpu() for key, each in tensors.items()}
         self.waiting_bytes += size
         self.total_bytes += size
-        return self.name(len(self.sizes))
 
     def flush(self) -> None:
         if self.waiting:
-            path = self.folder / self.name(len(self.sizes))
-            try:
-                save_file(self.waiting, path, {"format": "pt"})
-                path.chmod(self.folder.stat().st_mode & 0o666)  # safetensors leaves it to its owner alone
-                sync(path)
-            except (OSError, SafetensorError) as error:
-                raise Error(f"Cannot write {path}: {error}. Make room, or choose another folder.") from error
-            self.sizes[path.name], self.waiting, self.waiting_bytes = path.stat().st_size, {}, 0
+            write(path := self.new_path(self.count), self.waiting)
+            self.places |= dict.fromkeys(self.waiting, path.name)
+            self.waiting, self.waiting_bytes, self.count = {}, 0, self.count + 1
 
 
 def contents(path: Path) -> dict[str, tuple[str, list[int]]]:
     """The dtype, in safetensors' spelling, and the shape of each tensor."""
     try:
-        with _open(path) as file:
+        with safe_open(path, "pt") as file:
             return {
                 key: (file.get_slice(key).get_dtype(), file.get_slice(key).get_shape()) for key in list(file.keys())
             }
@@ -59,11 +109,21 @@ def contents(path: Path) -> dict[str, tuple[str, list[int]]]:
         raise Error(f"{path} is truncated, or no safetensors file ({error}). Copy or download it again.") from error
 
 
-def read(path: Path, key: str, part: Sequence[slice] = ()) -> Tensor:
-    """The file is opened anew, so that no more of it stays mapped than this tensor."""
-    with _open(path) as file:
-        tensor: Tensor = file.get_tensor(key)[tuple(part)]
-    return tensor
+class Reader:
+    """Opens a file anew after every few megabytes, so that little stays mapped, and yet not for each small tensor."""
+
+    def __init__(self) -> None:
+        self.open: dict[Path, Any] = {}
+        self.mapped_bytes = 0
+
+    def read(self, path: Path, key: str) -> Tensor:
+        if path not in self.open:
+            self.open[path] = safe_open(path, "pt")
+        tensor: Tensor = self.open[path].get_tensor(key)
+        self.mapped_bytes += tensor.nbytes
+        if self.mapped_bytes >= _MAPPED_BYTES:
+            self.open, self.mapped_bytes = {}, 0
+        return tensor
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -72,15 +132,3 @@ def read_json(path: Path) -> dict[str, Any]:
     except (ValueError, TypeError) as error:
         raise Error(f"{path} is truncated or damaged ({error}). Copy it again.") from error
     return content
-
-
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def _open(path: Path) -> Any:
-    return safe_open(path, "pt")

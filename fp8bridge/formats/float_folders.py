@@ -49,9 +49,9 @@ def plan(state: State, path: Path) -> Sources:
 
 
 def read(state: State, planned: Sources) -> None:
-    sources, places = planned
+    (sources, places), reader = planned, files.Reader()
     for source in sources:
-        for name, whole in source.tensors(state.model, lambda key: files.read(places[key], key)).items():
+        for name, whole in source.tensors(state.model, lambda key: reader.read(places[key], key)).items():
             _fill(state, state.ties.get(name, name), whole)
 
 

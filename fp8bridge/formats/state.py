@@ -1,8 +1,6 @@
 """A model's tensors and recipes, under the names that they have without any wrapper."""
 
-import os
 import re
-from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -17,6 +15,7 @@ from fp8bridge.errors import Error
 from fp8bridge.parallel import dtensors, meshes
 
 HIDDEN = "._fp8."  # joins a layer's name to that of a tensor which its backend keeps outside the state_dict
+_WRAPPERS = re.compile(rf"(^|\.)({'|'.join(WRAPPED)})(?![^.])")
 
 
 class State:
@@ -64,10 +63,6 @@ class State:
         module = self.modules.get(path)
         return module, key, [] if module is None else adapters.concerned_with(module)
 
-    def folder(self, path: str | os.PathLike[str]) -> Path:
-        """Pipeline stages hold different layers, so each has a checkpoint of its own."""
-        return Path(path) if self.stage is None else Path(path, f"stage{self.stage}")
-
     def layers(self) -> dict[str, dict[str, str | None]]:
         found = {}
         for name, (backend, mode, recipe, _) in self.schemes.items():
@@ -83,7 +78,7 @@ class State:
 
 
 def plain(name: str) -> str:
-    return re.sub(rf"(^|\.)({'|'.join(WRAPPED)})(?![^.])", "", name).lstrip(".")
+    return _WRAPPERS.sub("", name).lstrip(".")
 
 
 def listed(names: Any) -> str:

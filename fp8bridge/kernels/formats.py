@@ -68,6 +68,25 @@ def check_scales(matrix: Scaled) -> None:
         )
 
 
+def has_nan_codes(codes: Tensor) -> bool:
+    """Allocates nothing: without its sign, a NaN is the largest byte, and so the largest int8 or the largest uint8."""
+    least = 0x7D if codes.dtype == E5M2 else 0x7F
+    if codes.dtype not in FAST_CODES or not codes.numel():
+        return False
+    return bool(codes.view(torch.int8).amax() >= least or codes.view(torch.uint8).amax() >= 0x80 + least)
+
+
+def check_codes(matrix: Scaled, what: str) -> None:
+    """For codes that came from a file. A NaN does no harm under a scale that is zero or not finite."""
+    if not matrix.codes.is_meta and has_nan_codes(matrix.codes):
+        scales = element_scales(with_float_scales(matrix).scale, matrix.block, matrix.codes.shape)
+        if (matrix.codes.float().isnan() & scales.isfinite() & (scales != 0)).any():
+            raise Error(
+                f"{what} holds a NaN code, which the kernels would read as a number. "
+                "Copy its file again, or quantize the float weight again."
+            )
+
+
 def check_float(dtype: torch.dtype) -> None:
     if dtype in FLOAT_DTYPES:
         return

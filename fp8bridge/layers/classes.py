@@ -55,22 +55,47 @@ def own_forwards(cls: type, plain: type = nn.Linear) -> list[Callable[..., Any]]
 
 
 def convert(module: nn.Module, layer: type, recipe: TrainingRecipe) -> None:
-    cls: Any = type(module)
     if forwards.is_replaced(module):  # transformers 5 does that for tensor parallelism, around the old class's forward
         forwards.wrap(module, _rerouted)
     else:
         vars(module).pop("forward", None)  # Accelerate leaves the old bound method behind when it removes a hook
-    if cls.__bases__[0].__name__ in ("FSDPModule", "ReplicateModule"):
-        # FSDP finds the class that it wrapped by its position among the bases.
-        inner = _converted_class(cls.__bases__[1], layer)
-        cls = type(f"FSDP{inner.__name__}", (cls.__bases__[0], inner), {"__deepcopy__": vars(cls)["__deepcopy__"]})
-    else:
-        cls = _converted_class(cls, layer)
-    module.__class__ = cls
+    cls = _swap_class(module, lambda inner: _converted_class(inner, layer))
     vars(module)["fp8_recipe"] = recipe
     if recipe.can_gather_fp8 and issubclass(cls, (_Direct, _Transposed)):  # another forward may change the weight first
         cast: Any = recipe.output.b
         vars(module)["gathered_cast"] = cast._replace(block=cast.block[::-1]) if is_conv1d(cls) else cast
+
+
+def irreversible_reason(module: nn.Module) -> str | None:
+    if not isinstance(module, Fp8Layer):
+        return "prepare did not convert it"
+    arounds, innermost = forwards.unwrapped(module)
+    is_foreign = innermost is not None and _rerouted not in arounds
+    return "another library has wrapped its forward since" if is_foreign else None
+
+
+def revert(module: Any) -> None:
+    arounds, innermost = forwards.unwrapped(module)
+    original = module.fp8_origin[0]
+    _swap_class(module, lambda _: original)
+    for name in ("forward", "fp8_recipe", "gathered_cast", bypass.BYPASSED):
+        vars(module).pop(name, None)
+    if innermost is not None:
+        vars(module)["forward"] = innermost
+    for around in (each for each in reversed(arounds) if each is not _rerouted):
+        forwards.wrap(module, around)
+
+
+def _swap_class(module: nn.Module, change: Callable[[type], type]) -> type:
+    cls: Any = type(module)
+    if cls.__bases__[0].__name__ in ("FSDPModule", "ReplicateModule"):
+        # FSDP finds the class that it wrapped by its position among the bases.
+        inner = change(cls.__bases__[1])
+        cls = type(f"FSDP{inner.__name__}", (cls.__bases__[0], inner), {"__deepcopy__": vars(cls)["__deepcopy__"]})
+    else:
+        cls = change(cls)
+    module.__class__ = cls
+    return type(module)
 
 
 @functools.cache

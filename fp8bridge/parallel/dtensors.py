@@ -103,13 +103,25 @@ def settled(tensor: Any) -> Tensor:
 def empty_beside(like: Any, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """An optimizer's state for `like`: sharded along the dimensions that the two have in common."""
     if not is_sharded(like) or len(shape) != like.dim():
-        return torch.empty(shape, dtype=dtype)
+        return torch.empty(shape, dtype=dtype, device="cpu")
     if tuple(shape) == like.shape:
-        return with_local(like, torch.empty_like(local_part(like), dtype=dtype))
+        local = local_part(like)
+        return with_local(like, torch.empty(local.shape, dtype=dtype, device=local.device))
     from torch.distributed.tensor import Replicate, empty
 
     kept = [p if hasattr(p, "dim") and shape[p.dim] == like.shape[p.dim] else Replicate() for p in like.placements]
     return empty(shape, dtype=dtype, device_mesh=like.device_mesh, placements=kept)
+
+
+def empty_over(mesh: Any, dims: dict[str, int | None], shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Split along `dims`, by the names of mesh dimensions. A mesh with other names splits it along its first."""
+    from torch.distributed.tensor import Replicate, Shard, empty
+
+    names = tuple(name for name in mesh.mesh_dim_names or () if name in dims)
+    mesh = mesh[names] if names else mesh
+    split = [dims[name] for name in names] or [next((dim for dim in dims.values() if dim is not None), None)]
+    placements = [Replicate() if dim is None else Shard(dim) for dim in split + [None] * (mesh.ndim - len(split))]
+    return empty(shape, dtype=dtype, device_mesh=mesh, placements=placements)
 
 
 def through_whole(tensor: Any, change: Callable[[Tensor], Tensor]) -> Tensor:

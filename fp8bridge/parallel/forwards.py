@@ -22,5 +22,14 @@ def wrap(module: nn.Module, around: Callable[..., Any]) -> None:
     vars(wrapper).update(__wrapped__=forward, __func__=function)
 
 
+def unwrapped(module: nn.Module) -> tuple[list[Callable[..., Any]], Any]:
+    """What `wrap` has put around a forward, outermost first, and that forward if it is not the class's own."""
+    arounds, forward = [], module.forward
+    while isinstance(forward, functools.partial) and len(forward.args) == 2 and forward.args[0] is module:
+        arounds.append(forward.func)
+        forward = forward.args[1]
+    return arounds, None if getattr(forward, "__func__", None) is type(module).forward else forward
+
+
 def _unbound(around: Callable[..., Any], forward: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return around(module, forward, *args, **kwargs)

@@ -87,9 +87,23 @@ def ranks(mesh: DeviceMesh) -> set[int]:
     return set(mesh.mesh.flatten().tolist())
 
 
-def stage(mesh: Any) -> int | None:
+class Stage(int):
+    """A pipeline stage's number, and the mesh that joins it to the other stages. A pickle keeps only the number."""
+
+    pipeline: DeviceMesh
+
+    def __deepcopy__(self, memo: object) -> "Stage":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return int, (int(self),)
+
+
+def stage(mesh: Any) -> Stage | None:
     """This rank's pipeline stage, in a mesh or in the one that it was sliced from."""
     for each in () if mesh is None else (mesh, dtensor.root_mesh(mesh)):
         if "pp" in (each.mesh_dim_names or ()) and each["pp"].size() > 1:
-            return int(each["pp"].get_local_rank())
+            found = Stage(each["pp"].get_local_rank())
+            found.pipeline = each["pp"]
+            return found
     return None

@@ -12,7 +12,7 @@ from fp8bridge._torch.modules import own_parameters
 from fp8bridge.adapters.protocol import Scheme
 from fp8bridge.layers import storing
 from fp8bridge.parallel import collectives, dtensors
-from fp8bridge.planning import checks, marks, watching
+from fp8bridge.planning import checks, marks, trained, watching
 from fp8bridge.planning.plan import Plan
 from fp8bridge.planning.targets import Target
 from fp8bridge.tensor.wrappers import is_fp8
@@ -34,6 +34,7 @@ def apply(model: nn.Module, plan: Plan, need: object = None) -> None:
             collectives.together(plan.job.mesh, lambda: checks.warn_of_small_share(plan))
             adapter.calibrate(plan.job)
         adapter.commit(plan.job)
+    trained.revert(plan.trained, plan.sharding.records)
     schemes = {target: plan.scheme_for(target) for target in plan.convert}
     schemes |= {target: marks.scheme_of(target) or plan.scheme for target in plan.adopt}
     convert(model, schemes, need, plan.sharding.ignored)

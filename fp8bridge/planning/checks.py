@@ -7,7 +7,7 @@ import torch
 from fp8bridge import adapters
 from fp8bridge._torch import fsdp
 from fp8bridge.errors import Error, NothingToConvertError, warn
-from fp8bridge.kernels.formats import BLOCK_WIDTH, block_count
+from fp8bridge.kernels.formats import BLOCK_WIDTH, block_count, check_codes
 from fp8bridge.parallel import dtensors
 from fp8bridge.planning import marks, targets
 from fp8bridge.planning.plan import Plan
@@ -82,14 +82,16 @@ def _check_weight(target: Target, plan: Plan) -> None:
         values = unpack(local).scale if is_fp8(local) else local.detach()
         if not torch.stack(values.aminmax()).isfinite().all():
             raise Error(f"The weight of {name} holds NaN or inf. Load finite weights, or pass the layer in skip=.")
+        if is_fp8(local):
+            check_codes(unpack(local), f"The weight of {name}")
 
 
 def _check_kernels(plan: Plan, fallback: bool) -> None:
     adapter = adapters.load(plan.scheme.backend)
     blocked = []
     for target in plan.for_backend(plan.convert + plan.adopt if fallback else plan.in_fp8):
-        site = plan.sharding.site(target)
-        if reason := adapter.fallback_reason(marks.scheme_of(target) or plan.scheme, site):
+        site, present = plan.sharding.site(target), None if plan.trained else marks.scheme_of(target)
+        if reason := adapter.fallback_reason(present or plan.scheme, site):
             blocked.append(f"{reason} ({target.name or 'the model'} is {site.shape}, {site.dtype}, on {site.device})")
     if blocked and not fallback:
         raise Error(f"{blocked[0]}. Pass fallback=True to run the same recipe on fp8bridge's kernels.")

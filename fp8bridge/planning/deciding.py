@@ -11,7 +11,7 @@ from fp8bridge._torch.modules import has_fsdp1
 from fp8bridge.adapters.protocol import DEFAULT_RECIPES, Job, Scheme
 from fp8bridge.errors import Error
 from fp8bridge.parallel import collectives, dtensors, meshes
-from fp8bridge.planning import checks, marks, selection, sharding, targets
+from fp8bridge.planning import checks, marks, selection, sharding, targets, trained
 from fp8bridge.planning.plan import Plan
 from fp8bridge.planning.reasons import Skip, Way
 from fp8bridge.planning.request import Default, Request
@@ -44,16 +44,21 @@ def _make(model: nn.Module, request: Request, mesh: object, needs: Needs) -> Pla
         raise Error("FSDP1 has flattened this model's weights. Call prepare before FullyShardedDataParallel.")
     found = targets.find(model)
     existing = {target: scheme for target in found if (scheme := marks.scheme_of(target))}
-    plan = Plan(_choose_scheme(request, existing))
+    has_trained = trained.is_to_be_stored(request, existing)
+    plan = Plan(trained.scheme_for(request, existing) if has_trained else _choose_scheme(request, existing))
     adapter, stores = adapters.load(plan.scheme.backend), plan.scheme.mode == "inference"
     way = Way.STORING if stores else Way.REWRITING if adapter.rewrites_model else Way.SWAPPING_CLASSES
-    reasons, included = selection.select(model, found, way, request.skip, request.include)
+    if has_trained:
+        reasons, included = trained.select(model, found, request, existing)
+        plan.trained, existing = list(existing), {}
+    else:
+        reasons, included = selection.select(model, found, way, request.skip, request.include)
     plan.sharding = sharding.plan(model, request, stores)
     by_hand = not all(map(marks.is_marked, existing))
     reselected = request.skip is not None or request.include is not None
 
     for target in found:
-        reason, earlier = reasons[target], marks.skip_reason(target)
+        reason, earlier = reasons[target], None if has_trained else marks.skip_reason(target)
         if reason is None and target.is_linear:
             reason = adapter.unsupported_shape_reason(plan.scheme, plan.sharding.site(target))
         if reason == Skip.BY_USER and (target in existing or adapters.rounded_by(target.module)):
@@ -80,6 +85,8 @@ def _job(model: nn.Module, plan: Plan, request: Request, mesh: object) -> Job:
         {target.name: target.module for target in plan.for_backend(each)}
         for each in (plan.convert, plan.adopt + plan.kept)
     )
+    if plan.trained and adapters.load(plan.scheme.backend).rewrites_model:
+        new, present = {}, new  # its tool has been over them already
     unwanted = {target.module for target, reason in plan.skipped if reason == Skip.BY_USER}
     sites = {target.name: plan.sharding.site(target) for target in plan.for_backend(plan.in_fp8)}
     by_inputs = {name: site.tp_size for name, site in sites.items() if site.tp_dim == 1}

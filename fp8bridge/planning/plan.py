@@ -17,6 +17,7 @@ class Plan:
     convert: list[Target] = field(default_factory=list)
     adopt: list[Target] = field(default_factory=list)  # already in FP8, by the backend's own tools
     kept: list[Target] = field(default_factory=list)  # already in FP8, by an earlier prepare
+    trained: list[Target] = field(default_factory=list)  # to be reverted first, and then converted or skipped
     skipped: list[tuple[Target, str]] = field(default_factory=list)
     sharding: Sharding = field(default_factory=Sharding)
     job: Job = field(init=False)

@@ -64,7 +64,7 @@ def _matches(model: nn.Module, targets: list[Target], patterns: Patterns, option
         return {}
     names = [name for name, _ in model.named_modules(remove_duplicate=False)]
     matches: dict[Pattern, list[Target]] = {}
-    for pattern in patterns if isinstance(patterns, Iterable) and not isinstance(patterns, str) else [patterns]:
+    for pattern in as_list(patterns):
         if isinstance(pattern, str):
             roots = {name for name in names if fnmatchcase(name, pattern)}
             if not roots:
@@ -75,6 +75,12 @@ def _matches(model: nn.Module, targets: list[Target], patterns: Patterns, option
         else:
             raise Error(f"{option} takes globs or a predicate(name, module), not {pattern!r}.")
     return matches
+
+
+def as_list(patterns: Patterns) -> list[Pattern]:
+    if isinstance(patterns, Iterable) and not isinstance(patterns, str):
+        return list(patterns)
+    return [] if patterns is None else [patterns]
 
 
 def _lineage(name: str) -> list[str]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fp8bridge._torch.dispatch import shell
-from fp8bridge.kernels.formats import Scaled, check_scales
+from fp8bridge.kernels.formats import Scaled, check_codes, check_scales
 from fp8bridge.tensor import geometry, recipes, writes
 from fp8bridge.tensor.wrappers import base_of, is_fp8, reads_fp8, unpack
 
@@ -44,9 +44,11 @@ def with_state(like: Tensor, state: dict[str, Any], device: torch.device) -> Ten
 
 
 def deep_copy(tensor: Tensor, memo: dict[int, Any]) -> Tensor:
-    # Inside a torch function, an inner FP8 tensor would not find its way here by itself.
+    # Inside a torch function, an inner FP8 tensor would not find its way here by itself. And torch copies any other
+    # wrapper by its clone, which in one old class copies nothing.
     state = {
-        key: (deep_copy if reads_fp8(each) else copy.deepcopy)(each, memo) for key, each in state_of(tensor).items()
+        key: (deep_copy if hasattr(each, "__tensor_flatten__") and vars(each) else copy.deepcopy)(each, memo)
+        for key, each in state_of(tensor).items()
     }
     return with_state(tensor, state, tensor.device).requires_grad_(tensor.requires_grad)
 
@@ -65,13 +67,20 @@ def rebuild(cls: type, layout: Any, dtype: torch.dtype, requires_grad: bool, sta
     if "codes" in state:
         state = state | {"codes": Tensor.view(*state["codes"]), "recipe": recipes.from_tuples(state["recipe"])}
     device = next(value.device for value in state.values() if isinstance(value, Tensor))
-    notify_unpickled()
-    return _assembled(cls, layout, dtype, state, device).requires_grad_(requires_grad)
+    tensor = _assembled(cls, layout, dtype, state, device)
+    notify_unpickled(tensor)
+    return tensor.requires_grad_(requires_grad)
 
 
-def notify_unpickled() -> None:
+def notify_unpickled(tensor: Tensor) -> None:
+    check_unpickled(tensor)
     for listener in on_unpickling:
         listener()
+
+
+def check_unpickled(tensor: Tensor) -> None:
+    if is_fp8(tensor) and type(unpack(tensor).codes) is Tensor:  # else it is fake, and has no values
+        check_codes(unpack(tensor), f"A pickled FP8 weight of shape {tuple(tensor.shape)}")
 
 
 def _assembled(cls: type, layout: Any, dtype: torch.dtype, state: dict[str, Any], device: torch.device) -> Tensor:

@@ -1,13 +1,12 @@
 """Writing into an FP8 tensor, which may be a slice that shares its scales with the rest of a larger one."""
 
-import weakref
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, UntypedStorage
-from torch.utils.weak import WeakIdKeyDictionary
+from torch import Tensor
 
 from fp8bridge import kernels
+from fp8bridge._torch.storages import WeakStorage, revived
 from fp8bridge.errors import warn
 from fp8bridge.kernels import reference
 from fp8bridge.kernels.formats import E8M0, POWER_OF_TWO, Block, Cast, Scaled, element_scales, scales_as
@@ -21,7 +20,7 @@ class _RefinedSlice(NamedTuple):
 
     codes: Geometry
     scale: Geometry
-    scale_storage: "weakref.ref[UntypedStorage]"
+    scale_storage: WeakStorage
     block: Block
 
 
@@ -34,8 +33,20 @@ class _Origin(NamedTuple):
     refined: list[_RefinedSlice]
 
 
-# Keyed by the codes' storage, which every view shares. One storage may hold several matrices.
-_origins = WeakIdKeyDictionary()
+class _Origins(dict[WeakStorage, list[_Origin]]):
+    """By the codes' storage, which every view shares. One storage may hold several matrices."""
+
+    limit = 0
+
+    def add(self, codes: Tensor, origin: _Origin) -> None:
+        if len(self) >= self.limit:
+            for storage in [each for each in self if each.expired()]:
+                del self[storage]
+            self.limit = 2 * len(self)
+        self.setdefault(WeakStorage(codes.untyped_storage()), []).append(origin)
+
+
+_origins = _Origins()
 
 
 def remember_slice(matrix: Scaled, part: Scaled) -> None:
@@ -43,12 +54,12 @@ def remember_slice(matrix: Scaled, part: Scaled) -> None:
         return
     if (origin := _origin(matrix)) is None:
         origin = _Origin(geometry.of(matrix.codes), matrix.scale, matrix.block, [])
-        _origins.setdefault(matrix.codes.untyped_storage(), []).append(origin)
+        _origins.add(matrix.codes, origin)
     storage = part.scale.untyped_storage()
     if storage is not origin.scale.untyped_storage():
-        new = _RefinedSlice(geometry.of(part.codes), geometry.of(part.scale), weakref.ref(storage), part.block)
+        new = _RefinedSlice(geometry.of(part.codes), geometry.of(part.scale), WeakStorage(storage), part.block)
         origin.refined[:] = [
-            *(each for each in origin.refined if each.scale_storage() is not None and each != new),
+            *(each for each in origin.refined if not each.scale_storage.expired() and each != new),
             new,
         ]
 
@@ -107,7 +118,7 @@ _ERASED = (
 
 
 def _origin(matrix: Scaled) -> _Origin | None:
-    known = _origins.get(matrix.codes.untyped_storage(), ()) if type(matrix.codes) is Tensor else ()
+    known = _origins.get(WeakStorage(matrix.codes.untyped_storage()), ()) if type(matrix.codes) is Tensor else ()
     return next((origin for origin in known if origin.codes.contains(geometry.of(matrix.codes))), None)
 
 
@@ -163,7 +174,7 @@ def _fits(new: Scaled, matrix: Scaled) -> bool:
 
 
 def _update_copies(whole: Scaled, slices: list[_RefinedSlice]) -> None:
-    alive = [(part, storage) for part in slices if (storage := part.scale_storage()) is not None]
+    alive = [(part, storage) for part in slices if (storage := revived(part.scale_storage)) is not None]
     if alive:
         scales = element_scales(whole.scale, whole.block, whole.codes.shape).expand(whole.codes.shape)
         memory = Memory(scales, whole.codes)

@@ -106,6 +106,7 @@ def _copying_edits(owner: Any) -> list[Edit]:
         else:
             upstream_set(self, state)
         serialization.settle(self)
+        serialization.check_unpickled(self)
 
     def unflatten(parts: Any, attributes: Any, shape: Any, stride: Any) -> Any:
         out = upstream_unflatten(parts, attributes, shape, stride)

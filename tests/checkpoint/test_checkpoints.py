@@ -4,23 +4,19 @@ import collections
 import functools
 import json
 import os
-import resource
 import shutil
-import signal
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from checkpoint_checks import assert_identical, resumes, saves, snapshot
+from checkpoint_checks import assert_identical, memory, resumes, saves, snapshot
 from ranks import mesh, values
 from sharded_checks import warns_once
 from support import DATA, EVERY, STORED, TRAINED, data, error, label, llama, mlp, sampled, tokens
 
 import fp8bridge
-from fp8bridge.formats import files
 
 
 @pytest.mark.parametrize("options", sampled([*TRAINED[:1], TRAINED[4], *STORED]), ids=label)
@@ -83,7 +79,7 @@ def test_extra_comes_back_as_it_was(tmp_path):
 def under_wrappers(folder):
     model = torch.nn.parallel.DistributedDataParallel(fp8bridge.prepare(mlp(16, 16)))
     fp8bridge.save(torch.compile(model), folder, extra=torch.tensor(dist.get_rank()))
-    assert len(json.loads((folder / "fp8bridge.json").read_text())["tensors"]["0.weight"]["pieces"]) == 1
+    assert [path.stat().st_size > 4 * 16 * 16 for path in sorted(folder.glob("rank*"))] == [True, False]
     assert fp8bridge.load(model, folder) == dist.get_rank()
     other = fp8bridge.prepare(mlp(16, 16, seed=1))
     with warns_once("extra of its own"):
@@ -149,8 +145,8 @@ DAMAGE = {
     "fp8bridge.json is truncated": lambda folder: os.truncate(folder / "fp8bridge.json", 50),
     "fp8bridge.json is missing": lambda folder: (folder / "fp8bridge.json").unlink(),
     "fp8bridge.json is damaged": lambda folder: edit_manifest(folder, lambda content: content.pop("ties")),
-    "format 2.*Upgrade": lambda folder: edit_manifest(folder, lambda content: content.update(format=2)),
-    "do not hold all of 2.bias": lambda folder: edit_manifest(folder, lambda c: c["tensors"]["2.bias"]["pieces"].pop()),
+    "format 3.*Upgrade": lambda folder: edit_manifest(folder, lambda content: content.update(format=3)),
+    "fails its checksum": lambda folder: edit_manifest(folder, lambda content: content.update(format=1)),
     "does not exist": shutil.rmtree,
 }
 
@@ -184,44 +180,6 @@ def refusals(root):
 
 def test_refusals_reach_every_rank_and_change_nothing(two, tmp_path):
     two.run(refusals, tmp_path)
-
-
-def saves_twice(folder, failure):
-    first, second = (fp8bridge.prepare(mlp(64, 64, 64, seed=seed), mesh=mesh()) for seed in (0, 1))
-    fp8bridge.save(first, folder, extra=1)
-    before, flush = sorted(folder.iterdir()), files.Writer.flush
-
-    def dying(writer):
-        flush(writer)
-        if writer.sizes and dist.get_rank() == 1:
-            os.kill(os.getpid(), signal.SIGKILL)
-
-    if failure == "killed":
-        with mock.patch.object(files.Writer, "flush", dying), mock.patch.object(files, "FILE_BYTES", 1):
-            fp8bridge.save(second, folder, extra=2)
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (4096 if dist.get_rank() else limits[0], limits[1]))
-    try:
-        with pytest.raises(fp8bridge.Error, match=r"Cannot write.*Make room"):
-            fp8bridge.save(second, folder, extra=2)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    dist.barrier()
-    assert sorted(folder.iterdir()) == before
-
-
-@pytest.mark.parametrize("failure", ["full", "killed"])
-def test_a_failed_save_leaves_the_last_checkpoint_whole(two, failure, tmp_path):
-    if failure == "killed":
-        with pytest.raises(pytest.fail.Exception, match="rank 1: it crashed"):
-            two.run(saves_twice, tmp_path, failure)
-    else:
-        two.run(saves_twice, tmp_path, failure)
-    model = fp8bridge.prepare(mlp(64, 64, 64, seed=2))
-    assert fp8bridge.load(model, tmp_path) == 1
-    assert_identical(snapshot(model), snapshot(mlp(64, 64, 64)))
-    fp8bridge.save(model, tmp_path)
-    assert len(list(tmp_path.glob("*.safetensors"))) == 1, "old and orphaned files are gone"
 
 
 def from_a_float_folder(options, sizes, folder):
@@ -258,12 +216,6 @@ def test_a_float_folder_that_does_not_fit_is_refused(tmp_path):
 
 
 WIDE = functools.partial(llama, hidden_size=1024, intermediate_size=4096, num_hidden_layers=4)
-
-
-def memory(field):
-    return 1024 * int(
-        next(line for line in Path("/proc/self/status").read_text().splitlines() if field in line).split()[1]
-    )
 
 
 def memory_stays_low(mode, folder):

@@ -1,10 +1,12 @@
 """Saving a run on a 2x2 mesh, and resuming it elsewhere. These run on every rank."""
 
+from pathlib import Path
+
 import torch
 import torch.distributed as dist
 from ranks import mesh, values
 from sharded_checks import replica
-from support import error, llama, tokens
+from support import data, error, llama, tokens
 
 import fp8bridge
 from fp8bridge import adapters
@@ -27,6 +29,19 @@ def snapshot(model, optimizer=None):
 def assert_identical(got, want):
     assert got.keys() == want.keys(), got.keys() ^ want.keys()
     assert not [name for name in want if not torch.equal(got[name], want[name])]
+
+
+def stepped(model):
+    """An MLP and its AdamW, after one step."""
+    optimizer = torch.optim.AdamW(model.parameters())
+    model(data(4, model[0].in_features, dtype=model[0].bias.dtype)).sum().backward()
+    optimizer.step()
+    return model, optimizer
+
+
+def memory(field):
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return 1024 * int(next(line for line in lines if field in line).split()[1])
 
 
 def start(options, sizes, seed):

@@ -1,5 +1,6 @@
 """An op on an FP8 weight gives what it gives on the dequantized weight, or an error."""
 
+import gc
 import random
 
 import aliasing
@@ -174,6 +175,15 @@ class OpChecks:
     def test_views_copies_pickles_and_writes_alias_as_floats_do(self, weight):
         for seed in range(12):
             aliasing.run_program(weight(seed=seed)[:136, :144].clone(), seed)
+
+    def test_a_slice_knows_its_whole_after_a_garbage_collection(self, weight):
+        whole = weight()
+        before, part, cycle = whole.dequantize(), whole[1:9], [unpack(whole).codes.untyped_storage()]
+        cycle.append(cycle)  # as torch.save leaves behind
+        del cycle
+        gc.collect(0), gc.collect(1)
+        part.zero_()
+        assert error(whole.dequantize()[9:], before[9:]) < 0.05 and not whole.dequantize()[1:9].any()
 
     def test_shared_memory(self, weight):
         assert all(part.is_shared() for part in unpack(weight().share_memory_())[:2])

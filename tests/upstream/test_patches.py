@@ -117,7 +117,7 @@ def stored_weights_under_fsdp1():
     assert held_bytes(model[0].weight) < 1.2 * 32 * 64, "no longer FP8"
 
 
-@cures("torchao-sharded-weights", ranks="two")
+@cures("torchao-sharded-weights", "aten.alias", ranks="two")  # older DTensors fail sooner, in the op table
 def shard_then_quantize():
     from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 

@@ -1,0 +1,60 @@
+"""Whether a checkpoint is this model's."""
+
+from pathlib import Path
+from typing import Any
+
+from fp8bridge import adapters
+from fp8bridge.errors import Error, warn
+from fp8bridge.formats.state import HIDDEN, State, listed
+
+
+def is_for_serving(state: State, content: dict[str, Any]) -> bool:
+    """A checkpoint of float weights, read into a model that does not train in FP8."""
+    has_floats = all(layer["mode"] == "train" for layer in content["layers"].values())
+    trains = any(scheme.mode == "train" for scheme in state.schemes.values())
+    return has_floats and not trains and bool(content["layers"] or state.schemes)
+
+
+def check(state: State, folder: Path, content: dict[str, Any]) -> None:
+    theirs, ours = {*content["model"], *content["ties"], *content["objects"]}, {*state.tensors, *state.objects}
+    differing = {name for name in theirs ^ ours if not state.is_calibrated(name)}
+    if is_for_serving(state, content):
+        calibrated = {name for name in differing - ours if adapters.is_calibration(name)}
+        if calibrated and state.schemes and not any(map(state.is_calibrated, theirs)):
+            warn(f"The model has no use for the calibrated scales in {folder}, and computes its own.")
+        differing -= calibrated | {name for name in theirs if HIDDEN in name or name.endswith(f".{adapters.MASK}")}
+    else:
+        _check_recipes(state, folder, content, differing)
+    for name, layer in state.layers().items():
+        if layer["variant"] not in (None, saved := content["layers"].get(name, {"variant": None})["variant"]):
+            raise Error(
+                f"{folder} has another recipe: {name} has {layer['variant']}, and was saved with {saved or 'none'}."
+            )
+    if masks := [name for name in differing if name.endswith(f".{adapters.MASK}")]:
+        raise Error(f"{folder} and the model differ in sparsity ({listed(masks)}). Pass prepare the same sparsity=.")
+    if differing:
+        cause = f"lacks {listed(differing - theirs)}" if differing - theirs else f"also has {listed(differing)}"
+        raise Error(f"{folder} is another model's checkpoint: it {cause}. Build the model that was saved.")
+    for name in theirs & state.tensors.keys():
+        _check_tensor(state, folder, content, name)
+
+
+def _check_recipes(state: State, folder: Path, content: dict[str, Any], differing: set[str]) -> None:
+    for name in sorted(content["layers"].keys() | state.schemes.keys()):
+        saved, own = content["layers"].get(name), state.schemes.get(name)
+        recipes = [saved and (saved["mode"], saved["recipe"]), own and (own.mode, own.recipe)]
+        if recipes[0] != recipes[1] and f"{name}.weight".lstrip(".") not in differing:
+            was, now = ("float" if each is None else "mode={!r}, recipe={!r}".format(*each) for each in recipes)
+            raise Error(
+                f"{folder} has another recipe: {name} was saved with {was}, and has {now}. Prepare it the same way."
+            )
+
+
+def _check_tensor(state: State, folder: Path, content: dict[str, Any], name: str) -> None:
+    key, tensor = content["ties"].get(name, name), state.tensors[name]
+    if (shape := content["tensors"][key]["shape"]) != list(tensor.shape) and not state.is_calibrated(name):
+        raise Error(f"{folder} is another model's checkpoint: {name} is {shape}, not {list(tensor.shape)}.")
+    if name in state.ties and key != content["ties"].get(state.ties[name], state.ties[name]):
+        raise Error(f"{folder} is another model's checkpoint: there, {name} is not tied to {state.ties[name]}.")
+    if tensor is not state.tensors[key]:
+        raise Error(f"{name} was saved tied to {key}. Call model.tie_weights() before prepare.")

@@ -1,0 +1,64 @@
+"""A stored weight's scales, for one rank's part of it, from only the pieces that hold that part."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp8bridge.checkpoint.layouts import Box
+from fp8bridge.checkpoint.pieces import Piece
+from fp8bridge.kernels.formats import Block, Scaled, block_count
+from fp8bridge.parallel import dtensors
+from fp8bridge.tensor import blocks
+
+
+def needed_block(found: list[Piece], target: Tensor, own: Block) -> Block:
+    """The target's own block, or a finer one where the saved scales differ within that."""
+    box = dtensors.box(target)
+    fine = list(own)
+    for piece in found:
+        for dim, (theirs, ours) in enumerate(zip(_as_matrix(piece.box), _as_matrix(box), strict=True)):
+            extent, shift = (piece.block or ())[dim], theirs.start - ours.start
+            fine[dim] = math.gcd(fine[dim], extent, shift if extent else max(shift, 0))
+    grid = assemble(found, box, (fine[0], fine[1]))
+    for dim in (dim for dim in range(2) if fine[dim] != own[dim]):
+        coarser = blocks.coarsen(grid, (fine[0], own[1]) if dim else (own[0], fine[1]))
+        grid, fine[dim] = (coarser, own[dim]) if coarser else (grid, fine[dim])
+    rows, columns = (own[d] if fine[d] == own[d] else math.gcd(fine[d], dtensors.grain(target, d)) for d in range(2))
+    return rows, columns
+
+
+def common_block(needed: Sequence[Block]) -> Block:
+    """All ranks must hold their shards in the same."""
+    return math.gcd(*(block[0] for block in needed)), math.gcd(*(block[1] for block in needed))
+
+
+def assemble(found: list[Piece], box: Box, block: Block) -> Scaled:
+    """Each block gets the scale of its first element. The codes are on the meta device."""
+    spans = _as_matrix(box)
+    scale = torch.ones(
+        [block_count(len(span), extent) for span, extent in zip(spans, block, strict=True)], device="cpu"
+    )
+    for piece in found:
+        part, place, theirs = piece.scales(), [], _as_matrix(piece.box)
+        extents: Any = piece.block
+        if part.shape != tuple(block_count(len(span), extent) for span, extent in zip(theirs, extents, strict=True)):
+            raise piece.file.damaged(f"the scales of {piece.name} do not fit its blocks")
+        for dim in range(2):
+            corners = spans[dim][:: block[dim] or len(spans[dim])]
+            first, stop = (
+                len(range(corners.start, min(end, corners.stop), corners.step))
+                for end in (theirs[dim].start, theirs[dim].stop)
+            )
+            place.append(slice(first, stop))
+            within = torch.arange(first, stop, device="cpu") * corners.step + corners.start - theirs[dim].start
+            part = part.index_select(dim, within // extents[dim] if extents[dim] else within * 0)
+        scale[tuple(place)] = part
+    return Scaled(torch.empty(list(map(len, spans)), device="meta"), scale, block)
+
+
+def _as_matrix(box: Box) -> Box:
+    """Blocks are counted in the matrix that has a row for each index of the first dimension."""
+    return box if len(box) == 2 else [box[0], range(math.prod(map(len, box[1:])))]

@@ -1,0 +1,105 @@
+"""Reading a model's own tensors from a checkpoint: first only to check them, and then into the model."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from fp8bridge import adapters
+from fp8bridge._torch.modules import own_buffers
+from fp8bridge.checkpoint import scales
+from fp8bridge.checkpoint.companions import Companions
+from fp8bridge.checkpoint.pieces import Checkpoint
+from fp8bridge.errors import Error
+from fp8bridge.formats.state import State
+from fp8bridge.kernels.formats import Block, Scaled, has_nan_codes
+from fp8bridge.layers import storing
+from fp8bridge.parallel import dtensors
+from fp8bridge.tensor.wrappers import is_fp8, repack, unpack
+from fp8bridge.tensor.writes import quantize_like
+
+
+class Weights:
+    def __init__(self, checkpoint: Checkpoint, state: State) -> None:
+        self.checkpoint, self.state, self.ties = checkpoint, state, checkpoint.content["ties"]
+        self.saved = set(checkpoint.content["model"])
+        self.calibrated = {name for name in self.saved | state.tensors.keys() if state.is_calibrated(name)}
+
+    def _targets(self) -> list[tuple[str, str, Tensor]]:
+        """Each tensor's name, its key in the checkpoint, and itself."""
+        left_out = self.calibrated | self.state.ties.keys()
+        return [(n, self.ties.get(n, n), each) for n, each in self.state.tensors.items() if n not in left_out]
+
+    def _mask(self, name: str) -> str | None:
+        """One that the checkpoint has and the model has not, so that it is applied as the weight is read."""
+        mask = name.removesuffix("weight") + adapters.MASK
+        return mask if name.endswith("weight") and mask in self.saved and mask not in self.state.tensors else None
+
+    def check(self, companions: Companions) -> dict[str, Block]:
+        """Returns the stored weights whose saved scales need finer blocks than they have."""
+        for name in self.calibrated & self.saved:
+            companions.check(name)
+        finer: dict[str, Block] = {}
+        for name, key, target in self._targets():
+            box, local = dtensors.box(target), dtensors.local_part(target)
+            found, is_stored = self.checkpoint.pieces(key, box), self.checkpoint.dtype(key).itemsize == 1
+            for piece in found:
+                values = piece.values()
+                if values.dtype != self.checkpoint.dtype(key):
+                    raise piece.file.damaged(f"its {key} is {values.dtype}, and {self.checkpoint.path} lists another")
+                if is_fp8(local) and is_stored and has_nan_codes(values):
+                    raise piece.file.damaged(f"{key} holds a NaN code, which the kernels would read as a number")
+                if is_fp8(local) and not is_stored and not torch.stack(values.aminmax()).isfinite().all():
+                    raise Error(f"{key} in {piece.file.path} holds NaN or inf. Load a checkpoint from before that.")
+            for piece in self.checkpoint.pieces(mask, box) if (mask := self._mask(name)) else ():
+                piece.values()
+            if is_fp8(local) and is_stored:
+                own = unpack(local).block
+                finer |= {name: block} if (block := scales.needed_block(found, target, own)) != own else {}
+        return finer
+
+    def read(self, companions: Companions, finer: dict[str, Block]) -> None:
+        state = self.state
+        for name in self.calibrated:
+            own_buffers(state.owner(name)).pop(key := name.rpartition(".")[2], None)
+            if name in self.saved:
+                device = next(state.model.parameters()).device if state.mesh is None else state.mesh.device_type
+                state.owner(name).register_buffer(key, companions.read(name).to(device))
+        if self.calibrated:
+            state.refresh()
+        replaced, holders = {}, storing.Weights(state.model)
+        for name, key, target in self._targets():
+            local = dtensors.local_part(target).detach()
+            if not is_fp8(local):
+                self._read_floats(local, name, key, target)
+            elif self.checkpoint.dtype(key).itemsize > 1:
+                self._quantize(local, name, key, target)
+            elif (stored := self._read_stored(local, key, target, finer.get(name))) is not local:
+                weight = dtensors.with_local(target, stored)
+                replaced[id(target)] = holders.replace(state.owner(name), name.rpartition(".")[2], weight)
+        state.raw = {key: replaced.get(id(value), value) for key, value in state.raw.items()}
+
+    def _read_floats(self, floats: Tensor, name: str, key: str, target: Tensor) -> Tensor:
+        self.checkpoint.fill(floats, key, box := dtensors.box(target))
+        if mask := self._mask(name):
+            floats.masked_fill_(~self.checkpoint.fill(torch.empty_like(floats, dtype=torch.bool), mask, box), 0)
+        return floats
+
+    def _quantize(self, local: Tensor, name: str, key: str, target: Tensor) -> None:
+        """With the scales that one process would give it, which takes a collective."""
+        floats = self._read_floats(torch.empty(local.shape, dtype=local.dtype, device=local.device), name, key, target)
+        quantize = functools.partial(quantize_like, part=local)
+        stored = dtensors.through_whole(dtensors.with_local(target, floats), quantize)
+        local.copy_(dtensors.local_part(stored))
+
+    def _read_stored(self, local: Tensor, key: str, target: Tensor, finer: Block | None) -> Tensor:
+        """In place, unless it was saved in another form: scaled shard by shard, say, after an adapter was merged."""
+        (codes, scale, block), box, dtype = unpack(local), dtensors.box(target), self.checkpoint.dtype(key)
+        saved = scales.assemble(self.checkpoint.pieces(key, box), box, finer or block)
+        has_same_form = (saved.block, dtype, torch.float32) == (block, codes.dtype, scale.dtype)
+        codes = codes if has_same_form else torch.empty_like(codes, dtype=dtype)
+        self.checkpoint.fill(codes.view(local.shape), key, box)
+        if not has_same_form:
+            return repack(Scaled(codes, saved.scale.to(scale.device), saved.block), local, shape=local.shape)
+        scale.copy_(saved.scale)
+        return local
