@@ -21,12 +21,12 @@ TORCH_TESTS = (
 nox.options.reuse_venv = "yes"
 
 
-def pytest_on(session, name):
+def pytest_on(session, name, *packages):
     """Installs a stack, and returns the command that tests it."""
     session.env["OMP_WAIT_POLICY"] = "passive"
     if session.venv_backend not in ("uv", "venv"):
         session.conda_install(f"pytorch={stacks.STACKS[name][0]}=cpu*", channel="conda-forge")
-    more = ("numpy", "pytest", "pytest-xdist", "-e", ".")
+    more = ("numpy", "pytest", "pytest-xdist", *packages, "-e", ".")
     stacks.install(name, *more, pip=session.install, prefix=session.virtualenv.location)
     return ("python", "-m", "pytest", "--stack", name, "-n", "2", "--dist", "loadfile")
 
@@ -55,4 +55,5 @@ for name in stacks.STACKS:
 @nox.session(name="newest-torch", venv_backend="uv|venv", tags=["ci"])
 def newest_torch(session):
     """The contracts with torch, FSDP2 and checkpoints, on the newest stack."""
-    session.run(*pytest_on(session, "newest"), "-m", "not gpu and not sweep", *(session.posargs or TORCH_TESTS))
+    pytest = pytest_on(session, "newest", "compressed-tensors")
+    session.run(*pytest, "-m", "not gpu and not sweep", *(session.posargs or TORCH_TESTS))

@@ -15,7 +15,7 @@ from torch import Tensor
 from fp8bridge.errors import Error
 
 FILE_BYTES = 2**30  # of an export's shard, which is also the most that waits in memory
-_MAPPED_BYTES = 2**24
+_MAPPED_BYTES = 2**22
 
 
 def as_bytes(tensor: Tensor) -> memoryview:

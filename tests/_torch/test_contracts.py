@@ -1,7 +1,11 @@
 """What fp8bridge relies on in torch's private names. A failure here says which one a torch release has moved."""
 
+import argparse
+import gc
 import importlib
 import inspect
+import os
+import pickle
 import pkgutil
 import re
 from pathlib import Path
@@ -16,7 +20,7 @@ from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fp8bridge import _torch
-from fp8bridge._torch import autograd, dispatch, dtensor, fsdp, modules, pytree
+from fp8bridge._torch import autograd, dispatch, dtensor, fsdp, modules, pickles, pytree, storages
 
 aten = torch.ops.aten
 needs_cpu_fsdp = pytest.mark.skipif(torch.__version__ < (2, 7), reason="FSDP2 needs a GPU before torch 2.7")
@@ -126,6 +130,50 @@ def test_modules():
     assert not [*layer.parameters(), *layer.buffers()]
 
 
+def test_load_state_dict_runs_torchs_hooks():
+    def calls(load):
+        model, seen = nn.Sequential(mlp(2, 2, 2), nn.BatchNorm1d(2)), []
+        for module in model.modules():
+            module.register_load_state_dict_pre_hook(lambda _, state, prefix, *rest: seen.append((prefix, list(state))))
+            module.register_load_state_dict_post_hook(lambda module, _: seen.append(type(module)))
+        load(model, {key: torch.full_like(each, 3) for key, each in model.state_dict().items()})
+        assert all((each == 3).all() for each in model.state_dict().values())
+        with pytest.raises(RuntimeError, match="spare"):
+            load(model, model.state_dict() | {"0.spare": torch.ones(1)})
+        return seen
+
+    assert calls(modules.load_state_dict) == calls(nn.Module.load_state_dict)
+
+
+def test_storages():
+    tensor = torch.ones(3)
+    reference = storages.WeakStorage(tensor.untyped_storage())
+    gc.collect()
+    assert storages.revived(reference).data_ptr() == tensor.data_ptr()
+    del tensor
+    assert storages.revived(reference) is None
+
+
+class Calling:
+    def __init__(self, function, *args):
+        self.call = function, args
+
+    def __reduce__(self):
+        return self.call
+
+
+def test_pickles(tmp_path):
+    def passes(value):
+        return pickles.holds_only_data(pickle.dumps(value), argparse)
+
+    assert passes({"scale": torch.ones(2), "recipe": argparse.Namespace(margin=1), "more": [None, 1.5]})
+    marker = Calling(os.mkdir, str(tmp_path / "ran"))
+    torch.save(marker, tmp_path / "inner.pt")
+    nested = Calling(torch.storage._load_from_bytes, (tmp_path / "inner.pt").read_bytes())
+    assert not any(map(passes, (marker, nested, Calling(getattr, argparse.Namespace, "__init__"), argparse.ngettext)))
+    assert not (tmp_path / "ran").exists()
+
+
 def dtensors():
     from torch.distributed.tensor import Shard, distribute_tensor
 
@@ -138,6 +186,8 @@ def dtensors():
     assert dtensor.root_mesh(over["first"]) == over and dtensor.can_combine(over["first"], over["second"])
     dtensor.flatten(over, "both")
     assert over["both"].size() == 2 and "cpu" in dtensor.device_types(dist.group.WORLD)
+    dtensor.private_store("contract").set(str(dist.get_rank()), "here")
+    assert dtensor.private_store("contract").get(str(1 - dist.get_rank())) == b"here"
 
 
 def test_dtensors(two):
@@ -204,6 +254,8 @@ def fsdp2():
     assert torch.equal(gathers(), whole * 3) and model[2].weight is model[0].weight
     fsdp.gather_from(record, stand_in := Doubling(record))
     assert torch.equal(gathers(), (whole * 3).half().float() * 2) and vars(record)[fsdp.STAND_IN] is stand_in
+    fsdp.gather_from_shard(record)
+    assert torch.equal(gathers(), whole * 3)
 
     over = mesh(dp_shard=1, tp=2)
     split = fsdp.fully_shard()(

@@ -1,4 +1,4 @@
-"""Damaged checkpoints: each load ends in the saved state, or in an `Error` that names the file, with nothing changed."""
+"""Damaged checkpoints: a load ends in the saved state, or in an `Error` that names the file, with nothing changed."""
 
 import io
 import json

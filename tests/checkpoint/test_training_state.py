@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from checkpoint_checks import assert_identical, memory, snapshot, stepped
 from ranks import mesh, values
+from safetensors.torch import load_file
 from support import data, error, llama, mlp
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.optim import SGD, AdamW, Optimizer
@@ -216,7 +217,8 @@ def with_an_ema(folder, sizes, saving):
         extra = {"by name": ema, "in order": list(ema.values()), "queue": queue, "rank": torch.tensor(dist.get_rank())}
         fp8bridge.save(model, folder, extra=extra | {"shared": data(256, 256)})
         weights = 4 * sum(each.numel() for each in parameters.values())
-        assert sum(each.stat().st_size for each in folder.glob("rank*")) < 3.1 * weights + 4 * 256 * 256
+        held = sum(each.nbytes for file in folder.glob("rank*") for each in load_file(file).values())
+        assert held == 3 * weights + 4 * (256 * 256 + 7 * 3) + 8 * 4, "what the ranks share is saved once"
         return
     extra = fp8bridge.load(model, folder)
     for (name, parameter), listed in zip(parameters.items(), extra["in order"], strict=True):

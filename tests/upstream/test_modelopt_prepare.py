@@ -67,6 +67,34 @@ def test_every_recipe_with_dynamic_scales_and_pruning(mode):
             assert layer.bytes <= 32 * 64 * (4 if mode == "train" else 1.13)
 
 
+@pytest.mark.parametrize("calibration", [None, [X]], ids=["dynamic", "calibrated"])
+def test_a_trained_model_is_stored_with_its_recipe_and_calibration(calibration, tmp_path):
+    model = prepare(mlp(32, 64, 32), calibration=calibration)
+    fp8bridge.save(model, tmp_path)
+    want, loaded = model(2 * X), prepare(mlp(32, 64, 32, seed=1), mode="inference", recipe="tensorwise")
+    fp8bridge.load(loaded, tmp_path)
+    for stored in (loaded, fp8bridge.prepare(model, mode="inference")):
+        layer = fp8bridge.report(stored).layers[0]
+        assert (layer.backend, layer.mode, layer.recipe) == ("modelopt", "inference", "tensorwise")
+        assert layer.scales == ("calibrated" if calibration else "dynamic") and layer.bytes <= 1.01 * 32 * 64
+        assert error(stored(2 * X), want) < 1e-5
+
+
+def test_a_masked_model_is_stored_through_a_checkpoint(tmp_path):
+    for model, reason in (
+        (prepare(mlp(32, 64)), "cannot change that backend or recipe"),
+        (prepare(mlp(32, 64), sparsity="2:4"), "masks its weight"),
+    ):
+        with pytest.raises(fp8bridge.Error, match=rf"{reason}.*fp8bridge\.save"):
+            fp8bridge.prepare(model, mode="inference", recipe="weight_only")
+        assert fp8bridge.report(model).layers[0].mode == "train"
+    fp8bridge.save(model, tmp_path)
+    fp8bridge.load(plain := mlp(32, 64, seed=1), tmp_path)
+    assert torch.equal(plain[0].weight, sparsify(mlp(32, 64))[0].weight)
+    fp8bridge.load(stored := fp8bridge.prepare(mlp(32, 64, seed=1), mode="inference"), tmp_path)
+    assert torch.equal(stored(X), fp8bridge.prepare(plain, mode="inference")(X))
+
+
 def test_stored_weights_give_the_simulated_result_and_survive_modelopts_files():
     import modelopt.torch.opt as mto
 

@@ -17,6 +17,7 @@ import accelerate_scenarios  # noqa: F401  they register themselves
 import accelerated
 import modelopt_scenarios
 import pytest
+import te_scenarios  # noqa: F401
 import torch
 import torch.distributed as dist
 import torch_scenarios  # noqa: F401

@@ -3,6 +3,9 @@
 import contextlib
 import copy
 import functools
+import io
+import os
+import pickle
 import subprocess
 import sys
 
@@ -10,21 +13,25 @@ import pytest
 import te_stand_in
 import torch
 import torch.distributed as dist
-from checkpoint_checks import resumes, saves
+import torch.distributed.checkpoint as dcp
+from checkpoint_checks import assert_identical, resumes, saves, snapshot
 from ranks import device, mesh, values
 from scripts import needs_cpu_fsdp
 from sharded_checks import SUMS_GRADIENTS, assert_llama_matches, llama_step, refused, replica
 from support import FP8_GRADIENT, data, error, forward_backward, llama, loaded_with_tp, mlp
+from te_scenarios import delayed, gradient, own_layers, trained_and_fresh
 from te_stand_in import CALLS
 from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict, set_model_state_dict
 from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.checkpoint import checkpoint
 from wrapped_checks import WAYS, trains_alike
 
 import fp8bridge
-from fp8bridge import adapters
+from fp8bridge import adapters, patches
 from fp8bridge._torch import fsdp
+from fp8bridge.patches import ledger
 from stacks import TE_FOLDER
 
 pytestmark = needs_cpu_fsdp
@@ -33,12 +40,6 @@ CURRENT = {"backend": "te", "mode": "train", "recipe": "tensorwise"}
 
 def prepare(model, **options):
     return fp8bridge.prepare(model.to(device()), "te", fallback=False, **options)
-
-
-def delayed():
-    from transformer_engine.common.recipe import DelayedScaling
-
-    return DelayedScaling(amax_history_len=8, amax_compute_algo="max")
 
 
 def autocast(enabled, recipe=None):
@@ -242,6 +243,71 @@ def test_delayed_history_is_saved_and_resumed(te_four, te_three, tmp_path):
     te_three.run(resumes, with_history, tmp_path, {"dp_shard": 3})
     te_three.run(resumes_alone, tmp_path)
     assert torch.load(tmp_path / "expected.pt")[0]["model.layers.0.mlp.up_projscaling_bwd.amax_history"].any()
+
+
+def history_survives_torchs_checkpoints(folder):
+    def build(seed, over=None):
+        return prepare(mlp(32, 32, 32, seed=seed), mesh=over, recipe=delayed())
+
+    for number, (save, over, options) in enumerate(
+        [
+            (dcp.save, None, None),
+            (dcp.save, mesh(), StateDictOptions(cpu_offload=True)),
+            (lambda *args, **kwargs: dcp.async_save(*args, **kwargs).result(), mesh(), None),
+        ]
+    ):
+        trained, fresh = trained_and_fresh(functools.partial(build, over=over))
+        assert history(trained[0])["scaling_bwd.amax_history"].any()
+        save({"model": get_model_state_dict(trained, options=options)}, checkpoint_id=folder / str(number))
+        dcp.load(state := {"model": get_model_state_dict(fresh)}, checkpoint_id=folder / str(number))
+        set_model_state_dict(fresh, state["model"])
+        assert_identical(snapshot(fresh), snapshot(trained))
+        assert torch.equal(values(gradient(fresh)), values(gradient(trained)))
+    dcp.load(state := {"model": mlp(32, 32, 32, seed=1).state_dict()}, checkpoint_id=folder / "2")
+    assert torch.equal(state["model"]["0.weight"], mlp(32, 32, 32)[0].weight), "a float model reads it too"
+
+    trained, fresh = trained_and_fresh(build)
+    torch.save(trained.state_dict(), file := io.BytesIO())
+    fresh.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    assert_identical(snapshot(fresh), snapshot(trained))
+
+
+def goes_from_training_to_serving(folder):
+    trained, x = trained_and_fresh(lambda seed: prepare(mlp(32, 32, seed=seed), recipe=delayed()))[0], data(16, 32)
+    want, loaded = (fp8bridge.prepare(mlp(32, 32, seed=seed).to(device()), mode="inference") for seed in range(2))
+    fp8bridge.save(trained, folder / str(dist.get_rank()))
+    fp8bridge.load(loaded, folder / str(dist.get_rank()))
+    for model in (loaded, fp8bridge.prepare(trained, mode="inference")):
+        assert_identical(snapshot(model), snapshot(want))
+        with counting(0, in_fp8=False):
+            assert torch.equal(model(x.to(device())), want(x.to(device())))
+
+
+class MakesAFolder:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.path),)
+
+
+def a_pickle_with_code_stays_refused(folder):
+    fp8bridge.patch()
+    trained, fresh = trained_and_fresh(own_layers)
+    content = pickle.loads(trained.state_dict()["0._extra_state"].numpy().tobytes()) | {"x": MakesAFolder(folder / "a")}
+    state = trained.state_dict() | {"0._extra_state": torch.tensor(list(pickle.dumps(content)), dtype=torch.uint8)}
+    if not ledger.is_on(patches.REGISTRY["te-extra-state"]):
+        return  # this version refuses no pickle
+    with pytest.raises(RuntimeError, match="Refusing to load pickled"):
+        fresh.load_state_dict(state)
+    assert not (folder / "a").exists()
+
+
+@pytest.mark.parametrize(
+    "check", [history_survives_torchs_checkpoints, goes_from_training_to_serving, a_pickle_with_code_stays_refused]
+)
+def test_with_files(te_two, check, tmp_path):
+    te_two.run(check, tmp_path)
 
 
 WITHOUT_KERNELS = """
