@@ -4,13 +4,16 @@ import argparse
 import os
 import warnings
 
+import checkpoints
+import suites
 import torch
-from suites import HAS_TORCHAO, SUITES
 from timing import DEVICE, ON_GPU
 
 from fp8bridge import kernels
 from fp8bridge.errors import Fp8Warning
 from fp8bridge.tensor.recipes import STORAGE
+
+SUITES = suites.SUITES | checkpoints.SUITES
 
 
 def main():
@@ -27,7 +30,7 @@ def main():
     hardware = torch.cuda.get_device_name() if ON_GPU else f"CPU, {torch.get_num_threads()} threads"
     kernel = kernels.choose(DEVICE, None, STORAGE["weight_only"].weight)
     print(f"{hardware}; torch {torch.__version__}; kernel: {kernel.name}")
-    if not HAS_TORCHAO:
+    if not suites.HAS_TORCHAO:
         print("torchao is not installed, so its columns are empty.")
     for name in args.suites or SUITES:
         # Markdown, a row at a time, so that a long run shows its progress.

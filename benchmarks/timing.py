@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from pathlib import Path
 
 import torch
 
@@ -59,6 +60,18 @@ def peak_megabytes(step, module):
             live += event.nbytes() if event.name() == "[memory]" else 0
             peak = max(peak, live)
     return f"{(peak + sum(_held(parameter) for parameter in module.parameters())) / 1e6:.0f}"
+
+
+def added_resident_bytes(step):
+    """How far a step raises the memory of the process, by Linux's record of its peak."""
+
+    def field(name):
+        return 1024 * int(Path("/proc/self/status").read_text().partition(f"{name}:")[2].split()[0])
+
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = field("VmRSS")
+    step()
+    return field("VmHWM") - before
 
 
 def read_bandwidth():

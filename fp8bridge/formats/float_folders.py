@@ -12,7 +12,7 @@ from fp8bridge.formats import conversions, files
 from fp8bridge.formats.state import HIDDEN, State, listed
 from fp8bridge.parallel import dtensors
 from fp8bridge.tensor.wrappers import is_fp8
-from fp8bridge.tensor.writes import quantize_like
+from fp8bridge.tensor.writes import has_independent_rows, quantize_like
 
 Sources = tuple[list[conversions.Source], dict[str, Path]]  # and the file of each key
 
@@ -59,11 +59,14 @@ def _fill(state: State, name: str, whole: Tensor) -> None:
     """`whole` is mapped from its file, so only the part that is used takes up memory."""
     target = state.tensors[name]
     local = dtensors.local_part(target).detach()
+    own = whole[tuple(slice(span.start, span.stop) for span in dtensors.box(target))]
     if not is_fp8(local):
-        local.copy_(whole[tuple(slice(span.start, span.stop) for span in dtensors.box(target))])
-        return
-    stored = quantize_like(whole.to(local.device), local)
-    local.copy_(dtensors.local_part(dtensors.shard_like(stored, target)))
+        local.copy_(own)
+    elif own.numel() and own.shape[1:] == whole.shape[1:] and has_independent_rows(local):
+        local.copy_(quantize_like(own.to(local.device), local))
+    else:
+        stored = quantize_like(whole.to(local.device), local)
+        local.copy_(dtensors.local_part(dtensors.shard_like(stored, target)))
 
 
 def _weight_files(path: Path) -> list[Path]:

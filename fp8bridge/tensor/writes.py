@@ -100,6 +100,12 @@ def quantize_like(values: Tensor, part: Tensor) -> Tensor:
     return repack(Scaled(codes, scales_as(scale, matrix.scale.dtype), block), part, shape=values.shape)
 
 
+def has_independent_rows(part: Tensor) -> bool:
+    """Whether `quantize_like` gives some rows of a weight the same codes with or without the others."""
+    block = unpack(part).block
+    return block[0] == 1 and block == WRAPPERS[type(part)].recipe(part).weight.block
+
+
 def update(target: Tensor, values: Tensor) -> None:
     """A write of values close to the old ones, as when an adapter is merged. Rounding takes most of those back."""
     before = dequantized(target, torch.float32)
