@@ -116,6 +116,7 @@ LAUNCHERS = {
 
 
 @pytest.mark.parametrize("name", LAUNCHERS)
+@pytest.mark.sweep
 def test_run_patches_scripts_under_launchers_and_their_workers(name, tmp_path):
     launcher, arguments, processes = LAUNCHERS[name]
     (tmp_path / "script.py").write_text(PATCHED)

@@ -72,6 +72,7 @@ def exported(two, tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", ["smollm", *CASES])
+@pytest.mark.sweep
 def test_transformers_gives_the_prepared_models_perplexity(exported, name):
     prepared, served = (torch.load(exported / name / f"{each}.pt") for each in ("prepared", "served"))
     print(f"perplexity {prepared['loss'].exp():.4f} prepared, {served['loss'].exp():.4f} served")
@@ -81,6 +82,7 @@ def test_transformers_gives_the_prepared_models_perplexity(exported, name):
     assert error(served["logits"], prepared["logits"]) < (1e-3 if rounds_alike else 0.05)
 
 
+@pytest.mark.sweep
 def test_the_files_say_what_was_tied_skipped_and_pruned(exported):
     config = json.loads((exported / "sparse" / "config.json").read_text())
     assert config["architectures"] == ["LlamaForCausalLM"] and config["tie_word_embeddings"]

@@ -34,6 +34,7 @@ def assert_fit(compiled, capability):
     assert max(kernel.metadata.shared for kernel in compiled) <= SHARED_MEMORY[86 if capability == 80 else capability]
 
 
+@pytest.mark.sweep
 def test_values_under_the_interpreter():
     command = [sys.executable, "-m", "pytest", "-q", str(Path(__file__).with_name("interpreted_kernels.py"))]
     result = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)

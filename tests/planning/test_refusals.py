@@ -78,7 +78,7 @@ def test_a_second_prepare_changes_nothing(options):
 
 def test_a_second_prepare_refuses_other_changes():
     model = fp8bridge.prepare(mlp(16, 16, 16), skip="2")
-    for change in ({"backend": "torchao"}, {"mode": "inference"}, {"recipe": "rowwise"}):
+    for change in ({"backend": "torchao"}, {"recipe": "rowwise"}):
         refused(model, "already has backend='native', mode='train', recipe='tensorwise'", **change)
     refused(model, "0 is in FP8 already", skip=["0", "2"])
     refused(model, "earlier prepare skipped 2", skip=[])

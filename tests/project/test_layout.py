@@ -93,7 +93,8 @@ def test_private_torch_names_live_in_one_package(edges):
     private = {word for module, word in words() if module.startswith("fp8bridge._torch.")}
     private = {word for word in private if re.fullmatch(r"_[A-Za-z]\w*", word) and not word.startswith("_fp8bridge")}
     assert {"_C", "_local_tensor", "_parameters"} < private
-    used = {(module, word) for module, word in words() if word in private - {"_replace"} and not may_use_them(module)}
+    private -= {"_replace", "_load_from_state_dict"}  # documented: a tuple's method, and one for subclasses to override
+    used = {(module, word) for module, word in words() if word in private and not may_use_them(module)}
     assert used == {("fp8bridge.patches.modelopt.tp_styles", "_parameters")}  # its probe looks for the word
     assert {(a, b) for a, b in edges if b.startswith("torch.") and "._" in b and not may_use_them(a)} == set()
 

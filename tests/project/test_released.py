@@ -20,7 +20,7 @@ SIGNATURES = {
     "include=None, calibration=None, sparsity=None, fallback=True",
     "report": "model",
     "compare": "model, reference, batch",
-    "save": "model, path, *, optimizer=None, extra=None",
+    "save": "model, path, *, optimizer=None, extra=None, wait=True",
     "load": "model, path, *, optimizer=None",
     "export": "model, path, format='compressed-tensors'",
     "patch": "",
