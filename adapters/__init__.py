@@ -10,8 +10,11 @@ from fp8bridge._torch.modules import own_buffers, own_parameters
 from fp8bridge.adapters import native
 from fp8bridge.adapters.protocol import Adapter, Moment, Scheme
 from fp8bridge.errors import Error
-from fp8bridge.layers import kinds
-from fp8bridge.parallel.dtensors import local_part, through_whole
+from fp8bridge.kernels.formats import PER_TILE
+from fp8bridge.layers import experts, kinds
+from fp8bridge.parallel.dtensors import local_part, local_weight, through_whole, with_local
+from fp8bridge.tensor import stacks
+from fp8bridge.tensor.wrappers import WRAPPERS, is_fp8
 
 _MODULES = {"native": "native", "torchao": "torchao.backend", "modelopt": "modelopt.backend", "te": "te.backend"}
 NAMES = tuple(_MODULES)
@@ -34,7 +37,11 @@ def load(name: str) -> Adapter:
 
 
 def existing_scheme(module: nn.Module, parameter: str = "weight") -> Scheme | None:
-    """The FP8 scheme that a weight has, whoever gave it that."""
+    """The FP8 scheme that a weight has, whoever gave it that. For stacked experts, "weight" stands for any."""
+    if (converted := experts.record(module)) is not None:
+        names = converted.shapes if parameter == "weight" else converted.shapes.keys() & {parameter}
+        is_on = any(converted.recipe or is_fp8(local_weight(module, name)) for name in names)
+        return converted.scheme if is_on else None
     for name in _owners(module) if parameter == "weight" else ():  # they may hold their weight as a native tensor
         if (scheme := load(name).existing_scheme(module)) is not None:
             return scheme
@@ -61,9 +68,20 @@ def convert(module: nn.Module, scheme: Scheme) -> None:
         vars(module).pop("gathered_cast", None)
 
 
+def convert_experts(module: nn.Module, scheme: Scheme) -> None:
+    recipe = load(scheme.backend).training_recipe(scheme) if scheme.mode == "train" else None
+    shapes = {name: tuple(getattr(module, name).shape) for name in kinds.claimed(module)}
+    experts.convert(module, experts.Converted(scheme, recipe, shapes))
+
+
 def stored(module: nn.Module, parameter: str, weight: Tensor, scheme: Scheme) -> Tensor:
     """A layer's weight in FP8. A sharded one gets the codes and scales that it would get whole, by a collective."""
     kind = kinds.claimed(module)[parameter]
+    if isinstance(kind, kinds.Experts):  # they are sharded by experts, which share no scale
+        local = local_part(weight).detach()
+        like = load(scheme.backend).quantize(local.new_ones(PER_TILE), scheme, module)
+        matrix = stacks.quantize(local, WRAPPERS[type(like)].recipe(like).weight, kind.is_transposed)
+        return with_local(weight, WRAPPERS[type(like)].pack_stack(matrix, like, local.shape))
 
     def quantize(whole: Tensor) -> Tensor:
         return kind.from_matrix(load(scheme.backend).quantize(kind.as_matrix(whole), scheme, module), whole.shape)

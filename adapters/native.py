@@ -7,7 +7,7 @@ from fp8bridge.adapters.protocol import Adapter, Scheme, Site, check_recipe
 from fp8bridge.layers import classes
 from fp8bridge.parallel.dtensors import local_weight
 from fp8bridge.tensor.native import Fp8Tensor
-from fp8bridge.tensor.recipes import STORAGE, TRAINING, name_of
+from fp8bridge.tensor.recipes import STORAGE, TRAINING, TrainingRecipe, name_of
 
 
 class NativeAdapter(Adapter):
@@ -19,6 +19,12 @@ class NativeAdapter(Adapter):
             return Scheme("native", "train", name_of(module.fp8_recipe))
         weight = local_weight(module, parameter)
         return Scheme("native", "inference", name_of(weight.recipe)) if isinstance(weight, Fp8Tensor) else None
+
+    def float_experts_reason(self, scheme: Scheme) -> str | None:
+        return None
+
+    def training_recipe(self, scheme: Scheme) -> TrainingRecipe:
+        return TRAINING[scheme.recipe]
 
     def kernel(self, scheme: Scheme, site: Site) -> str:
         if scheme.mode == "train":

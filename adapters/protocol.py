@@ -13,6 +13,7 @@ from fp8bridge import kernels
 from fp8bridge.errors import Error
 from fp8bridge.kernels.formats import Cast, block_count
 from fp8bridge.layers import classes
+from fp8bridge.tensor.recipes import TrainingRecipe
 from fp8bridge.tensor.splits import Split
 
 DEFAULT_RECIPES = {"train": "tensorwise", "inference": "weight_only"}
@@ -103,6 +104,18 @@ class Adapter(ABC):
     def fallback_reason(self, scheme: Scheme, site: Site) -> str | None:
         """Why the backend's own kernels cannot run there, so that ours stand in."""
         return None
+
+    def float_experts_reason(self, scheme: Scheme) -> str | None:
+        """Why stacked experts stay float."""
+        return f"backend='{scheme.backend}' leaves stacked experts in float, and backend='native' converts them"
+
+    def experts_fallback_reason(self, scheme: Scheme) -> str | None:
+        """Why stacked experts run on our kernels, where that is a fallback."""
+        return None
+
+    def training_recipe(self, scheme: Scheme) -> TrainingRecipe:
+        """For our grouped kernels."""
+        raise NotImplementedError
 
     def check(self, job: Job) -> None:
         """Refuses what the backend cannot honour. It changes nothing."""

@@ -8,8 +8,10 @@ from torch import Tensor, nn
 from fp8bridge.adapters.protocol import Adapter, Moment, Scheme, Site
 from fp8bridge.adapters.torchao import weights
 from fp8bridge.errors import Error
+from fp8bridge.functional import grouped
 from fp8bridge.kernels.formats import PER_TENSOR
 from fp8bridge.parallel.dtensors import local_weight
+from fp8bridge.tensor.recipes import TrainingRecipe
 from fp8bridge.tensor.wrappers import is_fp8, unpack
 
 try:
@@ -46,6 +48,17 @@ class TorchaoAdapter(_WithOptimizers):
         if scheme.mode == "train":
             return training.fallback_reason(scheme.config, site.device, site.tp_dim is not None)
         return None if scheme.recipe == "weight_only" else float8_tensor.fallback_reason(scheme.recipe, site)
+
+    def float_experts_reason(self, scheme: Scheme) -> str | None:
+        if scheme.mode == "train" and not grouped.takes(self.training_recipe(scheme)):
+            return "stacked experts need a recipe with all three matmuls in FP8"
+        return None
+
+    def experts_fallback_reason(self, scheme: Scheme) -> str | None:
+        return None if scheme.recipe == "weight_only" else "torchao's kernels for stacked experts are prototypes"
+
+    def training_recipe(self, scheme: Scheme) -> TrainingRecipe:
+        return training.as_recipe(scheme.config)
 
     def kernel(self, scheme: Scheme, site: Site) -> str:
         if scheme.mode == "inference" and not weights.is_in_op_table(float8_tensor.Float8Tensor):

@@ -11,6 +11,7 @@ from torchao.utils import TorchAOBaseTensor
 from fp8bridge.adapters.protocol import Site
 from fp8bridge.adapters.torchao.weights import (
     NO_FP8_CORES,
+    OF_STACK,
     PER_SHARD,
     WeightWrapper,
     block_of,
@@ -72,15 +73,27 @@ def _settings(tensor: Any) -> dict[str, Any]:
 
 class _Float8TensorWrapper(WeightWrapper):
     def holds(self, tensor: Any) -> bool:
-        return bool(tensor.qdata.dim() == 2)
+        return bool(tensor.qdata.dim() == 2 or hasattr(tensor, OF_STACK))
 
     def unpack(self, tensor: Any) -> Scaled:
+        if tensor.qdata.dim() == 3:
+            return Scaled(tensor.qdata.flatten(0, 1), tensor.scale.flatten(0, 1), block_of(tensor, tensor.qdata))
         scale = tensor.scale if tensor.scale.dim() == 2 else tensor.scale.view(-1, 1)
         return Scaled(tensor.qdata, scale, block_of(tensor, tensor.qdata))
 
     def pack(self, matrix: Scaled, like: Any, dtype: torch.dtype) -> Tensor:
         settings = _settings(like) | {"block_size": list(sizes_of(matrix)), "dtype": dtype}
-        return remember_block(Float8Tensor(matrix.codes, matrix.scale, **settings), matrix)
+        out = remember_block(Float8Tensor(matrix.codes, matrix.scale, **settings), matrix)
+        if hasattr(like, OF_STACK):
+            setattr(out, OF_STACK, True)
+        return out
+
+    def pack_stack(self, matrix: Scaled, like: Any, shape: Sequence[int]) -> Tensor:
+        (count, size, _), (height, width) = shape, sizes_of(matrix)
+        codes, scale = matrix.codes.unflatten(0, (count, size)), matrix.scale.unflatten(0, (count, size // height))
+        stack = Float8Tensor(codes, scale, **_settings(like) | {"block_size": [1, height, width]})
+        setattr(stack, OF_STACK, True)
+        return remember_block(stack, matrix)
 
     def round_input(self, x: Tensor, tensor: Any, split: splits.Split | None) -> Tensor | Scaled:
         settings = tensor.act_quant_kwargs
@@ -97,6 +110,11 @@ class _Float8TensorWrapper(WeightWrapper):
     def reshape(self, tensor: Any, shape: Sequence[int]) -> Tensor | None:
         """Upstream makes a stack of experts from a matrix whose blocks are whole, and so does this."""
         codes, scale, (height, _) = self.unpack(tensor)
+        is_by_experts = len(shape) == 3 and shape[2] == codes.shape[1] and height and shape[1] % height == 0
+        if hasattr(tensor, OF_STACK) and is_by_experts:
+            return self.pack_stack(self.unpack(tensor), tensor, shape)
+        if tensor.dim() == 3:
+            return self.pack(self.unpack(tensor), tensor, tensor.dtype) if tuple(shape) == codes.shape else None
         if len(shape) != 3 or shape[2] != codes.shape[1] or not (codes.numel() and codes.is_contiguous()):
             return None
         width = sizes_of(self.unpack(tensor))[1]

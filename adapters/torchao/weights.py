@@ -16,6 +16,7 @@ from fp8bridge.tensor.wrappers import WRAPPERS, Wrapper, unpack
 NO_FP8_CORES = "torchao's kernels need an NVIDIA GPU from sm89 on"
 PER_SHARD = "torchao's kernels would scale each tensor-parallel shard by itself"
 IN_OP_TABLE = "_fp8bridge_in_op_table"
+OF_STACK = "_fp8bridge_of_stack"  # on the experts that prepare has stored. Other stacks stay torchao's own.
 _EXACT_BLOCK = "_fp8bridge_block"  # block_size cannot tell a one-row shard with row scales from one with a single scale
 
 
@@ -61,6 +62,11 @@ def block_of(tensor: Any, codes: Tensor) -> Block:
         height, width = (WHOLE if extent >= size or extent == -1 else extent for extent, size in sizes)
         block = height, width
     return block
+
+
+def stack_notes(tensor: Any) -> dict[str, Any]:
+    """The attributes that make a tensor one of our stacks."""
+    return {name: getattr(tensor, name) for name in (OF_STACK, _EXACT_BLOCK) if hasattr(tensor, OF_STACK)}
 
 
 def sizes_of(matrix: Scaled) -> tuple[int, int]:

@@ -15,6 +15,7 @@ from fp8bridge.formats import files
 from fp8bridge.formats.state import State
 from fp8bridge.kernels.formats import has_nan_codes, with_float_scales
 from fp8bridge.parallel import dtensors
+from fp8bridge.tensor import stacks
 from fp8bridge.tensor.wrappers import is_fp8, unpack
 
 
@@ -126,6 +127,7 @@ def _digest(value: Any) -> str:
 
 def _check_weight(name: str, local: Tensor) -> None:
     is_matrix = is_fp8(local) and unpack(local).codes.shape == (*local.shape[:1], local.shape[1:].numel())
+    is_matrix |= stacks.is_stack(local)
     if not (is_matrix or type(local) in (Tensor, nn.Parameter)):
         raise Error(f"A checkpoint cannot hold {name}, a {type(local).__name__}. Use the model's own format.")
     if is_matrix and not local.is_meta and has_nan_codes(unpack(local).codes):

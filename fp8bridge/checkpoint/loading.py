@@ -18,6 +18,7 @@ from fp8bridge.errors import Error, warn
 from fp8bridge.formats import float_folders, folders
 from fp8bridge.formats.state import State, plain
 from fp8bridge.kernels.formats import Block
+from fp8bridge.planning import float_experts
 
 
 def load(model: nn.Module, path: str | os.PathLike[str], *, optimizer: Any = None) -> Any:
@@ -108,6 +109,8 @@ class _Load:
                 checkpoint.check_sizes()
             matching.check(state, listing.parent, checkpoint.content)
             optimizers.check(self.optimizer, state, checkpoint.optimizers)
+            self.float_experts = [state.modules[n] for n in matching.experts_saved_in_float(state, checkpoint.content)]
+            float_experts.announce(self.float_experts)
             self.extra_tree, other_count = checkpoint.extra_of(self.index, self.count)
             if other_count:
                 saved = f"Each of {other_count} ranks saved an extra of its own."
@@ -130,6 +133,9 @@ class _Load:
         if checkpoint is None:
             float_folders.read(state, self.sources)
         else:
+            if self.float_experts:
+                float_experts.restore(state.model, self.float_experts)
+                state.refresh()
             self.weights.read(self.companions, finer)
             read = self.companions.read
             objects = {name: trees.decode(value, read, state) for name, value in checkpoint.content["objects"].items()}

@@ -6,6 +6,7 @@ from typing import Any
 from fp8bridge import adapters
 from fp8bridge.errors import Error, warn
 from fp8bridge.formats.state import HIDDEN, State, listed
+from fp8bridge.layers import experts
 
 
 def is_for_serving(state: State, content: dict[str, Any]) -> bool:
@@ -13,6 +14,13 @@ def is_for_serving(state: State, content: dict[str, Any]) -> bool:
     has_floats = all(layer["mode"] == "train" for layer in content["layers"].values())
     trains = any(scheme.mode == "train" for scheme in state.schemes.values())
     return has_floats and not trains and bool(content["layers"] or state.schemes)
+
+
+def experts_saved_in_float(state: State, content: dict[str, Any]) -> list[str]:
+    """Those that the model has in FP8, by a default that the release of format 1 did not have."""
+    if content["format"] != 1 or is_for_serving(state, content):
+        return []
+    return [name for name in state.schemes.keys() - content["layers"].keys() if experts.record(state.modules[name])]
 
 
 def check(state: State, folder: Path, content: dict[str, Any]) -> None:
@@ -40,7 +48,7 @@ def check(state: State, folder: Path, content: dict[str, Any]) -> None:
 
 
 def _check_recipes(state: State, folder: Path, content: dict[str, Any], differing: set[str]) -> None:
-    for name in sorted(content["layers"].keys() | state.schemes.keys()):
+    for name in sorted((content["layers"].keys() | state.schemes.keys()) - set(experts_saved_in_float(state, content))):
         saved, own = content["layers"].get(name), state.schemes.get(name)
         recipes = [saved and (saved["mode"], saved["recipe"]), own and (own.mode, own.recipe)]
         if recipes[0] != recipes[1] and f"{name}.weight".lstrip(".") not in differing:

@@ -11,7 +11,7 @@ from fp8bridge.checkpoint.layouts import Box
 from fp8bridge.checkpoint.pieces import Piece
 from fp8bridge.kernels.formats import Block, Scaled, block_count
 from fp8bridge.parallel import dtensors
-from fp8bridge.tensor import blocks
+from fp8bridge.tensor import blocks, stacks
 
 
 def needed_block(found: list[Piece], target: Tensor, own: Block) -> Block:
@@ -19,14 +19,15 @@ def needed_block(found: list[Piece], target: Tensor, own: Block) -> Block:
     box = dtensors.box(target)
     fine = list(own)
     for piece in found:
-        for dim, (theirs, ours) in enumerate(zip(_as_matrix(piece.box), _as_matrix(box), strict=True)):
+        for dim, (theirs, ours) in enumerate(zip(_as_matrix(piece.box, target), _as_matrix(box, target), strict=True)):
             extent, shift = (piece.block or ())[dim], theirs.start - ours.start
             fine[dim] = math.gcd(fine[dim], extent, shift if extent else max(shift, 0))
-    grid = assemble(found, box, (fine[0], fine[1]))
+    grid = assemble(found, target, (fine[0], fine[1]))
     for dim in (dim for dim in range(2) if fine[dim] != own[dim]):
         coarser = blocks.coarsen(grid, (fine[0], own[1]) if dim else (own[0], fine[1]))
         grid, fine[dim] = (coarser, own[dim]) if coarser else (grid, fine[dim])
-    rows, columns = (own[d] if fine[d] == own[d] else math.gcd(fine[d], dtensors.grain(target, d)) for d in range(2))
+    grains = (dtensors.grain(target, 0) * _rows_per_index(target), dtensors.grain(target, 1))
+    rows, columns = (own[d] if fine[d] == own[d] else math.gcd(fine[d], grains[d]) for d in range(2))
     return rows, columns
 
 
@@ -35,14 +36,14 @@ def common_block(needed: Sequence[Block]) -> Block:
     return math.gcd(*(block[0] for block in needed)), math.gcd(*(block[1] for block in needed))
 
 
-def assemble(found: list[Piece], box: Box, block: Block) -> Scaled:
+def assemble(found: list[Piece], target: Tensor, block: Block) -> Scaled:
     """Each block gets the scale of its first element. The codes are on the meta device."""
-    spans = _as_matrix(box)
+    spans = _as_matrix(dtensors.box(target), target)
     scale = torch.ones(
         [block_count(len(span), extent) for span, extent in zip(spans, block, strict=True)], device="cpu"
     )
     for piece in found:
-        part, place, theirs = piece.scales(), [], _as_matrix(piece.box)
+        part, place, theirs = piece.scales(), [], _as_matrix(piece.box, target)
         extents: Any = piece.block
         if part.shape != tuple(block_count(len(span), extent) for span, extent in zip(theirs, extents, strict=True)):
             raise piece.file.damaged(f"the scales of {piece.name} do not fit its blocks")
@@ -59,6 +60,12 @@ def assemble(found: list[Piece], box: Box, block: Block) -> Scaled:
     return Scaled(torch.empty(list(map(len, spans)), device="meta"), scale, block)
 
 
-def _as_matrix(box: Box) -> Box:
-    """Blocks are counted in the matrix that has a row for each index of the first dimension."""
-    return box if len(box) == 2 else [box[0], range(math.prod(map(len, box[1:])))]
+def _as_matrix(box: Box, target: Tensor) -> Box:
+    """Blocks are counted in the matrix that has a row for each index of the first dimension, or an expert's rows."""
+    rows = _rows_per_index(target)
+    columns = range(math.prod(map(len, box[1:])) // rows)
+    return box if len(box) == 2 else [range(box[0].start * rows, box[0].stop * rows), columns]
+
+
+def _rows_per_index(target: Tensor) -> int:
+    return target.shape[1] if stacks.is_stack(dtensors.local_part(target)) else 1

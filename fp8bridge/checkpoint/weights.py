@@ -95,7 +95,7 @@ class Weights:
     def _read_stored(self, local: Tensor, key: str, target: Tensor, finer: Block | None) -> Tensor:
         """In place, unless it was saved in another form: scaled shard by shard, say, after an adapter was merged."""
         (codes, scale, block), box, dtype = unpack(local), dtensors.box(target), self.checkpoint.dtype(key)
-        saved = scales.assemble(self.checkpoint.pieces(key, box), box, finer or block)
+        saved = scales.assemble(self.checkpoint.pieces(key, box), target, finer or block)
         has_same_form = (saved.block, dtype, torch.float32) == (block, codes.dtype, scale.dtype)
         codes = codes if has_same_form else torch.empty_like(codes, dtype=dtype)
         self.checkpoint.fill(codes.view(local.shape), key, box)

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from fp8bridge import adapters, batches, kernels
 from fp8bridge._torch import fsdp
 from fp8bridge._torch.modules import own_parameters
-from fp8bridge._torch.pytree import tree_leaves
+from fp8bridge._torch.pytree import tree_leaves, tree_map_only
 from fp8bridge.adapters.protocol import Scheme
 from fp8bridge.diagnostics.layer_errors import Comparison, LayerError, decibels
 from fp8bridge.errors import Error
 from fp8bridge.formats.state import HIDDEN, State
 from fp8bridge.kernels.formats import Cast
-from fp8bridge.layers import kinds
+from fp8bridge.layers import experts, kinds
 from fp8bridge.parallel import collectives, dtensors
 from fp8bridge.planning import targets
 from fp8bridge.tensor.recipes import STORAGE, Product
@@ -53,6 +53,8 @@ def compare(model: nn.Module, reference: nn.Module, batch: Any) -> Comparison:
             layer = state.modules[name]
             split = dtensors.split_of(targets.tp_layout(layer, "weight", records))
             measure = functools.partial(_measure, sums[name], state.schemes[name], original, split)
+            if experts.record(layer):
+                measure = functools.partial(_measure_experts, sums[name], original)
             stack.enter_context(layer.register_forward_hook(measure, prepend=True, with_kwargs=True))
         got = batches.run(state.model, batch, device if state.mesh is None else state.mesh.device_type)
     outputs = [[each for each in tree_leaves(out) if isinstance(each, Tensor) and each.dim()] for out in (got, want)]
@@ -75,8 +77,9 @@ def _originals(state: State, reference: nn.Module) -> dict[str, nn.Module]:
         raise Error("The reference must be float and unsharded. prepare works in place, so copy the model before it.")
     for name in state.schemes:
         original = other.modules.get(name)
+        first = next(iter(kinds.claimed(state.modules[name])), "weight")
         shapes = [
-            own_parameters(each or nn.Module()).get("weight", torch.empty(0)).shape
+            own_parameters(each or nn.Module()).get(first, torch.empty(0)).shape
             for each in (original, state.modules[name])
         ]
         if original is None or shapes[0] != shapes[1]:
@@ -109,6 +112,18 @@ def _measure(
     ):
         if cast is not None:
             sums.update({f"{role} {key}": count for key, count in _losses(values, cast, limits.get(role)).items()})
+
+
+def _measure_experts(sums: Sums, original: Any, layer: Any, args: Any, kwargs: Any, out: Any) -> None:
+    """Of the whole module, whose operands lie inside its forward."""
+    weight = next(original.parameters())
+
+    def moved(each: Tensor) -> Tensor:
+        return each.to(weight.device, weight.dtype if each.is_floating_point() else None)
+
+    if out.numel():
+        args, kwargs = tree_map_only(Tensor, moved, (args, kwargs))
+        sums.update(_energies(out, original(*args, **kwargs)))
 
 
 def _energies(got: Tensor, want: Tensor) -> Sums:

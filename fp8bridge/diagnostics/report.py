@@ -3,23 +3,25 @@
 import dataclasses
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from fp8bridge import adapters, patches
 from fp8bridge._torch import fsdp
 from fp8bridge.adapters.protocol import Scheme
 from fp8bridge.errors import Error
+from fp8bridge.kernels import grouped
 from fp8bridge.kernels.choice import DEQUANTIZING
+from fp8bridge.kernels.formats import Cast
 from fp8bridge.parallel import dtensors
 from fp8bridge.parallel.fsdp import gather_training
 from fp8bridge.planning import marks, targets, watching
-from fp8bridge.tensor import chosen_kernels
+from fp8bridge.tensor import chosen_kernels, stacks
 from fp8bridge.tensor.wrappers import is_fp8, unpack
 
 
 @dataclasses.dataclass(frozen=True)
 class Layer:
-    """A layer that runs in FP8."""
+    """A layer that runs in FP8. Stacked experts are one, with the shape of their first stack."""
 
     name: str
     backend: str
@@ -61,19 +63,23 @@ def report(model: nn.Module) -> Report:
     if not isinstance(model, nn.Module):
         raise Error(f"report takes an nn.Module, not {type(model).__name__}. Pass the model itself.")
     watching.warn_of_float_layers(model)
-    found, records, in_fp8, layers = targets.find(model), fsdp.records(model), [], []
+    found, records, in_fp8 = targets.find(model), fsdp.records(model), []
+    by_module: dict[nn.Module, Layer] = {}
     skipped: dict[str, str] = {}
     for target in found:
         reason = marks.lapse(target) or marks.skip_reason(target) or "not prepared"
         if (scheme := marks.scheme_of(target)) is not None and not marks.lapse(target):
             in_fp8.append(target)
-            layers.append(_describe(target, scheme, records))
+            layer = _describe(target, scheme, records)
+            if (first := by_module.get(target.module)) is not None:  # another stack of the same experts
+                layer = dataclasses.replace(first, bytes=first.bytes + layer.bytes)
+            by_module[target.module] = layer
         elif backend := adapters.rounded_by(target.module):
             in_fp8.append(target)
             skipped[target.name] = f"{reason}, but rounded to FP8 by {backend}'s config"
         else:
             skipped[target.name] = reason
-    share = targets.element_count(in_fp8) / max(targets.element_count(found), 1)
+    share, layers = targets.element_count(in_fp8) / max(targets.element_count(found), 1), list(by_module.values())
     return Report(layers, skipped, share, patches.serving({(layer.backend, layer.mode) for layer in layers}))
 
 
@@ -81,8 +87,8 @@ def _describe(target: targets.Target, scheme: Scheme, records: targets.Records) 
     adapter, record = adapters.load(scheme.backend), records.get((target.module, target.parameter))
     weight = target.weight if record is None else record.sharded_param
     local = dtensors.local_part(weight)
-    kernel = adapter.kernel(scheme, target.site(records))
-    if is_fp8(local) and target.kind is not None and not target.kind.is_linear:
+    kernel = _grouped_kernel(target, scheme, local) if target.is_stack else adapter.kernel(scheme, target.site(records))
+    if is_fp8(local) and target.kind is not None and not target.takes_recipe:
         kernel = str(target.kind.kernel)
     elif is_fp8(local) and chosen_kernels.observed(unpack(local)) == DEQUANTIZING:
         kernel = DEQUANTIZING
@@ -99,6 +105,16 @@ def _describe(target: targets.Target, scheme: Scheme, records: targets.Records) 
         adapter.scales(target.module),
         adapter.sparsity(target.module),
     )
+
+
+def _grouped_kernel(target: targets.Target, scheme: Scheme, local: Tensor) -> str:
+    adapter, stack = adapters.load(scheme.backend), stacks.of(local)
+    if stack is None:
+        cast: Any = adapter.training_recipe(scheme).output.b
+    else:
+        cast = Cast((stack.t() if getattr(target.kind, "is_transposed", False) else stack).block, stack.codes.dtype)
+    reason = adapter.experts_fallback_reason(scheme)
+    return grouped.kernel_name(local.device, cast) + (f", as a fallback: {reason}" if reason else "")
 
 
 def _gathered(record: Any) -> str:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fp8bridge.kernels import _cpu
-from fp8bridge.kernels.formats import E4M3, E5M2, Cast, Scaled, allocate, least_quotient, with_contiguous_rows
+from fp8bridge.kernels.formats import E4M3, E5M2, Cast, Scaled, Stack, allocate, least_quotient, with_contiguous_rows
 
 _TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, E4M3: 3, E5M2: 4}
 
@@ -48,6 +48,18 @@ def matmul(a: Tensor | Scaled, b: Scaled, bias: Tensor | None, dtype: torch.dtyp
     addend = None if bias is None else (bias.data_ptr(), _TYPES[bias.dtype], 1, right[2], 0)
     _cpu.matmul(left, right, addend, _floats(out), torch.get_num_threads())
     return out
+
+
+def grouped_matmul(a: Tensor | Scaled, b: Stack, ends: Tensor, out: Tensor) -> None:
+    a = _row_major(a) if isinstance(a, Scaled) else with_contiguous_rows(a)
+    left, steps = _codes(a) if isinstance(a, Scaled) else _floats(a), (b.codes.stride(0), b.scale.stride(0))
+    groups = (ends.data_ptr(), len(ends))
+    _cpu.grouped_matmul(left, _codes(b.matrix(0)), _floats(out), *groups, *steps, torch.get_num_threads())
+
+
+def grouped_outer(a: Scaled, b: Scaled, ends: Tensor, out: Tensor) -> None:
+    a, b = _row_major(a), _row_major(b)
+    _cpu.grouped_outer(_codes(a), _codes(b), _floats(out[0]), ends.data_ptr(), len(ends), torch.get_num_threads())
 
 
 def _quantize(x: Tensor, cast: Cast, align: int, amax: Tensor | None = None) -> Scaled:

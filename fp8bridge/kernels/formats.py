@@ -56,6 +56,20 @@ class Scaled(NamedTuple):
         return Scaled(self.codes.t(), self.scale.t(), (self.block[1], self.block[0]))
 
 
+class Stack(NamedTuple):
+    """Matrices of one shape, along a first dimension. Each has scales of its own."""
+
+    codes: Tensor
+    scale: Tensor
+    block: Block
+
+    def t(self) -> "Stack":
+        return Stack(self.codes.transpose(1, 2), self.scale.transpose(1, 2), (self.block[1], self.block[0]))
+
+    def matrix(self, index: int) -> Scaled:
+        return Scaled(self.codes[index], self.scale[index], self.block)
+
+
 def check_scales(matrix: Scaled) -> None:
     """A stored matrix may come from a file."""
     (rows, columns), (height, width), scale = matrix.codes.shape, matrix.block, matrix.scale

@@ -5,6 +5,7 @@ Plain eager calls go straight to the kernel: on a small layer, the dispatcher co
 
 import functools
 import importlib
+from collections.abc import Callable
 from types import ModuleType
 
 import torch
@@ -25,7 +26,7 @@ _SCHEMAS = {
 
 
 def quantize(tier: str, x: Tensor, cast: Cast, plain: bool, transposed: bool, align: int) -> list[Scaled]:
-    if _is_plain_eager(x):
+    if is_plain_eager(x):
         results: list[Scaled] = _kernels(tier).quantize(x, cast, plain, transposed, align)
         return results
     flat = torch.ops.fp8bridge.quantize(x.detach(), *cast, plain, transposed, align, tier)
@@ -33,7 +34,7 @@ def quantize(tier: str, x: Tensor, cast: Cast, plain: bool, transposed: bool, al
 
 
 def encode(tier: str, x: Tensor, amax: Tensor, cast: Cast, align: int) -> Scaled:
-    if _is_plain_eager(x):
+    if is_plain_eager(x):
         result: Scaled = _kernels(tier).encode(x, amax, cast, align)
         return result
     codes, scale = torch.ops.fp8bridge.encode(x.detach(), amax, *cast, align, tier)
@@ -41,7 +42,7 @@ def encode(tier: str, x: Tensor, amax: Tensor, cast: Cast, align: int) -> Scaled
 
 
 def dequantize(tier: str, matrix: Scaled, dtype: torch.dtype) -> Tensor:
-    if _is_plain_eager(matrix.codes):
+    if is_plain_eager(matrix.codes):
         out: Tensor = _kernels(tier).dequantize(matrix, dtype)
     else:
         out = torch.ops.fp8bridge.dequantize(*matrix, dtype, tier)
@@ -50,7 +51,7 @@ def dequantize(tier: str, matrix: Scaled, dtype: torch.dtype) -> Tensor:
 
 def matmul(tier: str, a: Tensor | Scaled, b: Scaled, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     left = a if isinstance(a, Scaled) else (a, None, PER_TENSOR)
-    if _is_plain_eager(left[0]) and type(b.codes) is Tensor and (bias is None or type(bias) in _PLAIN):
+    if is_plain_eager(left[0]) and type(b.codes) is Tensor and (bias is None or type(bias) in _PLAIN):
         out: Tensor = _kernels(tier).matmul(a, b, bias, dtype)
     else:
         out = torch.ops.fp8bridge.matmul(*left, *b, bias, dtype, tier)
@@ -60,7 +61,7 @@ def matmul(tier: str, a: Tensor | Scaled, b: Scaled, bias: Tensor | None, dtype:
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
-def _is_plain_eager(x: Tensor) -> bool:
+def is_plain_eager(x: Tensor) -> bool:
     if torch.compiler.is_compiling():
         return False
     return type(x) in _PLAIN and not (x.is_neg() or is_intercepted())
@@ -128,12 +129,18 @@ def _fake_matmul(
 
 
 _library = torch.library.Library("fp8bridge", "DEF")
+
+
+def define(name: str, schema: str, real: Callable[..., object], fake: Callable[..., object]) -> None:
+    _library.define(name + schema)
+    _library.impl(name, real, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"fp8bridge::{name}", fake, lib=_library)
+
+
 for _name, _real, _fake in (
     ("quantize", _quantize, _fake_quantize),
     ("encode", _encode, _fake_encode),
     ("dequantize", _dequantize, _fake_dequantize),
     ("matmul", _matmul, _fake_matmul),
 ):
-    _library.define(_name + _SCHEMAS[_name])
-    _library.impl(_name, _real, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"fp8bridge::{_name}", _fake, lib=_library)
+    define(_name, _SCHEMAS[_name], _real, _fake)

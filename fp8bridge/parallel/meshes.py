@@ -8,7 +8,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from fp8bridge._torch import dtensor
 from fp8bridge.errors import Error
 
-_SHARDING = ("dp_shard", "fsdp", "cp")
+_SHARDING = ("dp_shard", "fsdp", "cp", "ep")
 _NAMES = ("dp_replicate", *_SHARDING, "tp", "pp")
 STAGE = "_fp8bridge_stage"  # on a model, whose parameters need not show it
 _FLATTENED = "dp_shard_cp"  # Accelerate's and torchtitan's name for the two together
@@ -32,6 +32,10 @@ class Roles(NamedTuple):
     @property
     def tp(self) -> DeviceMesh | None:
         return self.mesh["tp"] if "tp" in (self.mesh.mesh_dim_names or ()) else None
+
+    @property
+    def ep_size(self) -> int:
+        return self.mesh["ep"].size() if "ep" in self.sharding else 1
 
     @property
     def shards(self) -> bool:

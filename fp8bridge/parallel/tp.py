@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from fp8bridge import ties
 from fp8bridge._torch import fsdp
 from fp8bridge.errors import Error
-from fp8bridge.parallel import dtensors, tp_plans
+from fp8bridge.parallel import dtensors, ep, tp_plans, whole_styles
 
 _HEAD_WIDTHS = ("head_dim", "head_size", "attention_head_size", "key_value_proj_dim", "dim_head")
 _ON_SHARDS_NAMES = re.compile(r"[qk]_(layer)?norm|norm_[qk]|act(_fn)?|activation(_fn)?")
@@ -17,8 +17,8 @@ _ON_SHARDS_NAMES = re.compile(r"[qk]_(layer)?norm|norm_[qk]|act(_fn)?|activation
 
 def present_mesh(model: nn.Module) -> Any:
     """The mesh of the tensor parallelism that a model has already, or None."""
-    specs = [fsdp.tp_spec(record) for record in fsdp.records(model).values()]
-    unmanaged = (module for module in model.modules() if not fsdp.is_managed(module))
+    specs = [fsdp.tp_spec(record) for record in ep.dense_records(model)]
+    unmanaged = (module for module in model.modules() if not (fsdp.is_managed(module) or ep.is_split(module)))
     tensors: list[Any] = [each for module in unmanaged for each in module.parameters(recurse=False)]
     found = [each.device_mesh for each in specs + tensors if each is not None and dtensors.is_sharded(each)]
     return min(found, key=lambda mesh: mesh.ndim, default=None)
@@ -57,6 +57,10 @@ def apply(model: nn.Module, mesh: DeviceMesh, styles: dict[str, Any], ignored: s
     modules = dict(model.named_modules())
     holders = ties.holders(model)
     for path, style in styles.items():
+        if style == tp_plans.LATENT:
+            whole_styles.sum_rotary_gradient(modules[path], modules[path.rpartition(".")[0]], mesh)
+        elif style == tp_plans.EXPERTS:
+            whole_styles.deal_out_experts(modules[path], mesh)
         if isinstance(style, str):
             continue
         before = dict(modules[path].named_parameters())
@@ -82,6 +86,10 @@ def _finish_collective(module: nn.Module, args: object, output: Any) -> Any:
 def _check_style(name: str, modules: dict[str, Any], style: Any, size: int) -> None:
     module, parent = modules[name], modules[name.rpartition(".")[0]]
     dim, label = split_dim(module, style), name or "the model"
+    if style == tp_plans.LATENT and not hasattr(parent, "qk_rope_head_dim"):
+        raise Error(f"The style {style!r} needs a qk_rope_head_dim on the parent of {label}. Give it another style.")
+    if style == tp_plans.EXPERTS:
+        whole_styles.check_experts(label, module, size)
     if dim is None:
         return
     if not isinstance(module, (nn.Linear, nn.Embedding)) or any(

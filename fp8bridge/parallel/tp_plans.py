@@ -14,6 +14,8 @@ from fp8bridge.errors import Error
 WHOLE = "replicate"
 # Whole on each rank, but fed only that rank's heads, so that each rank computes one term of its gradient.
 ON_SHARDS = "replicated_with_grad_allreduce"
+LATENT = "mla_kv_a_proj"  # whole on each rank, with a rotary part of the output that meets only that rank's heads
+EXPERTS = "moe_tp_experts"  # experts that each take an equal run of the input's rows
 _OWN_PLAN = "Pass a tp_plan= of your own, or let transformers shard the model before prepare."
 
 
@@ -37,12 +39,13 @@ def given(model: nn.Module, plan: Mapping[str, Any]) -> dict[str, Any]:
 def declared(model: nn.Module) -> dict[str, Any]:
     """The own plan of each transformers model inside. There, * stands for the index of a layer."""
     styles = {}
-    for prefix, inner, plan in _plan_holders("", model):
+    for prefix, inner, plan in plan_holders(model, "_tp_plan"):
         for name, _ in inner.named_parameters():
-            if (style := plan.get(_generic(name))) is not None:
+            is_of_experts = plan.get(generic(name.rpartition(".")[0])) == EXPERTS
+            if (style := plan.get(generic(name))) is not None and not is_of_experts:
                 raise Error(f"The model's own plan gives the parameter {name} the style {style!r}. {_OWN_PLAN}")
         for name, module in inner.named_modules():
-            style = plan.get(_unwrapped(name), plan.get(_generic(name)))
+            style = plan.get(_unwrapped(name), plan.get(generic(name)))
             if style is not None and set(WRAPPED).isdisjoint(own_children(module)):
                 styles[f"{prefix}{name}"] = _style(style, module, f"The model's own plan for {name}")
     if not styles:
@@ -55,20 +58,20 @@ def declared(model: nn.Module) -> dict[str, Any]:
     return styles
 
 
-def _plan_holders(prefix: str, module: nn.Module) -> Iterator[tuple[str, nn.Module, Mapping[str, str]]]:
-    plan = inspect.getattr_static(module, "_tp_plan", None)  # PEFT and torch.compile pass attributes through
+def plan_holders(module: nn.Module, kind: str, prefix: str = "") -> Iterator[tuple[str, nn.Module, Mapping[str, str]]]:
+    plan = inspect.getattr_static(module, kind, None)  # PEFT and torch.compile pass attributes through
     if isinstance(plan, Mapping) and plan:
         yield prefix, module, plan
     else:
         for name, child in module.named_children():
-            yield from _plan_holders(f"{prefix}{name}.", child)
+            yield from plan_holders(child, kind, f"{prefix}{name}.")
 
 
 def _unwrapped(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in WRAPPED)
 
 
-def _generic(name: str) -> str:
+def generic(name: str) -> str:
     return re.sub(r"(?<=\.)\d+(?![^.])", "*", _unwrapped(name))
 
 
@@ -82,6 +85,8 @@ def _style(style: object, module: nn.Module, source: str) -> Any:
         "sequence_parallel": lambda: SequenceParallel(use_local_output=True),
         WHOLE: lambda: WHOLE,
         ON_SHARDS: lambda: ON_SHARDS,
+        LATENT: lambda: LATENT,
+        EXPERTS: lambda: EXPERTS,
     }
     for name in ("colwise_gather_output", "colwise_rep", "embedding_colwise"):
         named[name] = lambda: ColwiseParallel(output_layouts=Replicate())

@@ -12,7 +12,7 @@ from fp8bridge._torch.modules import own_parameters
 from fp8bridge.adapters.protocol import Scheme
 from fp8bridge.layers import storing
 from fp8bridge.parallel import collectives, dtensors
-from fp8bridge.planning import checks, marks, trained, watching
+from fp8bridge.planning import checks, float_experts, marks, trained, watching
 from fp8bridge.planning.plan import Plan
 from fp8bridge.planning.targets import Target
 from fp8bridge.tensor.wrappers import is_fp8
@@ -52,6 +52,8 @@ def apply(model: nn.Module, plan: Plan, need: object = None) -> None:
         if not vars(target.module).get(_LOADS_WHOLE):
             vars(target.module)[_LOADS_WHOLE] = True
             target.module.register_load_state_dict_pre_hook(quantize_on_load)
+    if plan.scheme.mode == "inference" and any(target.is_stack for target in plan.convert):
+        float_experts.watch_state_dicts(model)
     watching.watch(model, {target.module for target in plan.in_fp8})
 
 
@@ -61,8 +63,11 @@ def convert(model: nn.Module, schemes: dict[Target, Scheme], need: object, ignor
     # Linear layers first, so that a weight that is tied to an embedding gets their recipe.
     for target, scheme in sorted(schemes.items(), key=lambda pair: not pair[0].is_linear):
         original: Any = target.weight
+        if target.is_stack:
+            adapters.convert_experts(target.module, scheme)
         if scheme.mode == "train":
-            adapters.convert(target.module, scheme)
+            if not target.is_stack:
+                adapters.convert(target.module, scheme)
         elif is_fp8(dtensors.local_part(original)):
             adapters.load(scheme.backend).adopt(dtensors.local_part(original))
         else:

@@ -48,7 +48,7 @@ def _check_something_converts(plan: Plan) -> None:
     if not plan.in_fp8:
         cause = f"every weight is skipped: {_reasons(plan)}" if plan.skipped else "the model has no weight matrix"
         raise NothingToConvertError(
-            f"Nothing to convert: {cause}. FP8 applies to nn.Linear, its subclasses and GPT-2's Conv1D; "
+            f"Nothing to convert: {cause}. FP8 applies to nn.Linear, its subclasses, GPT-2's Conv1D and experts; "
             "include= overrides the default skips, and with mode='inference' takes embeddings and convolutions."
         )
 
@@ -93,6 +93,8 @@ def _check_kernels(plan: Plan, fallback: bool) -> None:
         site, present = plan.sharding.site(target), None if plan.trained else marks.scheme_of(target)
         if reason := adapter.fallback_reason(present or plan.scheme, site):
             blocked.append(f"{reason} ({target.name or 'the model'} is {site.shape}, {site.dtype}, on {site.device})")
+    if reason := adapter.experts_fallback_reason(plan.scheme):
+        blocked += [f"{reason} ({name})" for name in {each.name: None for each in plan.convert if each.is_stack}]
     if blocked and not fallback:
         raise Error(f"{blocked[0]}. Pass fallback=True to run the same recipe on fp8bridge's kernels.")
     if blocked:

@@ -11,7 +11,7 @@ from fp8bridge._torch.modules import has_fsdp1
 from fp8bridge.adapters.protocol import DEFAULT_RECIPES, Job, Scheme
 from fp8bridge.errors import Error
 from fp8bridge.parallel import collectives, dtensors, meshes
-from fp8bridge.planning import checks, marks, selection, sharding, targets, trained
+from fp8bridge.planning import checks, experts, marks, selection, sharding, targets, trained
 from fp8bridge.planning.plan import Plan
 from fp8bridge.planning.reasons import Skip, Way
 from fp8bridge.planning.request import Default, Request
@@ -54,6 +54,7 @@ def _make(model: nn.Module, request: Request, mesh: object, needs: Needs) -> Pla
     else:
         reasons, included = selection.select(model, found, way, request.skip, request.include)
     plan.sharding = sharding.plan(model, request, stores)
+    experts.settle(reasons, plan.scheme, request, plan.sharding.records)
     by_hand = not all(map(marks.is_marked, existing))
     reselected = request.skip is not None or request.include is not None
 
@@ -67,9 +68,9 @@ def _make(model: nn.Module, request: Request, mesh: object, needs: Needs) -> Pla
             (plan.kept if marks.is_marked(target) else plan.adopt).append(target)
         elif existing and target not in included and (lapse := marks.lapse(target)):
             plan.skipped.append((target, lapse))  # whoever gave it a float weight meant to
-        elif earlier and reselected and reason is None:
+        elif earlier and reselected and reason is None and (earlier != Skip.EXPERTS or target in included):
             raise Error(f"An earlier prepare skipped {target.name} ({earlier}), and this one would not. {_START_OVER}")
-        elif earlier or reason or (by_hand and (target.is_linear or not stores)):
+        elif earlier or reason or (by_hand and (target.takes_recipe or not stores)):
             plan.skipped.append((target, earlier or reason or f"left in float by {plan.scheme.backend}"))
         else:
             plan.convert.append(target)
@@ -99,7 +100,7 @@ def _choose_scheme(request: Request, existing: dict[Target, Scheme]) -> Scheme:
     if existing and isinstance(request.mode, Default):
         mode = next(iter(existing.values())).mode
     # A stored embedding or convolution has the same scheme under any backend and recipe.
-    existing = {t: each for t, each in existing.items() if t.is_linear or "train" in (each.mode, mode)}
+    existing = {t: each for t, each in existing.items() if t.takes_recipe or "train" in (each.mode, mode)}
     scheme = next(iter(existing.values()), None)
     backend = backend if backend != "auto" else adapters.DEFAULT if scheme is None else scheme.backend
     if scheme is None or recipe is not None or (backend, mode) != (scheme.backend, scheme.mode):

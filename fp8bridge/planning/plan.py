@@ -28,11 +28,12 @@ class Plan:
         return self.convert + self.adopt + self.kept
 
     def for_backend(self, targets: list[Target]) -> list[Target]:
-        """Those that take the plan's scheme. Stored embeddings and convolutions have one of their own."""
-        return [target for target in targets if target.is_linear or self.scheme.mode == "train"]
+        """Those that the backend converts by itself, which leaves out stacked experts and what has another scheme."""
+        return [target for target in targets if self.scheme_for(target) is self.scheme and not target.is_stack]
 
     def scheme_for(self, target: Target) -> Scheme:
-        return self.scheme if self.for_backend([target]) else WEIGHT_ONLY
+        """Stored embeddings and convolutions have one of their own."""
+        return self.scheme if target.takes_recipe or self.scheme.mode == "train" else WEIGHT_ONLY
 
     def follow(self, existing_scheme: Callable[[nn.Module], Scheme | None]) -> None:
         """A backend's own tool has the last word on which layers it converts."""

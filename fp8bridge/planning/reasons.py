@@ -25,6 +25,7 @@ class Skip(str, enum.Enum):
 
     BY_USER = "matched skip="
     ROUTER = "mixture-of-experts router"
+    EXPERTS = "stacked experts"  # of a kind that no kernel takes, or prepared before any did
 
     def __str__(self) -> str:
         return self.value
@@ -55,6 +56,8 @@ def unconvertible(target: Target, way: Way) -> str | None:
         return f"its weight is {weight.dtype}, not float32, bfloat16 or float16"
     if weight.dim() < 2 or weight.numel() == 0:
         return "its weight is empty or flattened"
+    if kind.is_stack:
+        return kind.unsupported_reason(module)
     if way is Way.STORING:
         is_masked = own_buffers(module).get(adapters.MASK) is not None
         return (
@@ -70,11 +73,11 @@ def unconvertible(target: Target, way: Way) -> str | None:
 
 
 def converts(kind: kinds.Kind, way: Way) -> bool:
-    return way is Way.STORING or is_default(kind, way)
+    return way is Way.STORING or kind.takes_recipe or is_default(kind, way)
 
 
 def is_default(kind: kinds.Kind, way: Way) -> bool:
-    return kind.is_linear or (kind is kinds.CONVOLUTION and way is Way.REWRITING)
+    return kind.is_default or (kind is kinds.CONVOLUTION and way is Way.REWRITING)
 
 
 def default_skip(target: Target, heads: set[nn.Module], way: Way) -> str | None:
@@ -84,7 +87,7 @@ def default_skip(target: Target, heads: set[nn.Module], way: Way) -> str | None:
         return "output head"
     if any(part.startswith("lora_") for path in target.paths for part in path.split(".")):
         return "LoRA adapter"
-    if _is_router(target):
+    if _is_router(target) and not target.is_stack:
         return Skip.ROUTER
     return None if way is Way.STORING else _read_by_parent(target, also_called=True)
 
@@ -108,7 +111,7 @@ def _unclaimed(target: Target) -> str:
     if isinstance(target.module, nn.EmbeddingBag):
         return "embedding"
     if len(target.shape) > 2 and "expert" in target.name:
-        return "stacked experts"
+        return Skip.EXPERTS
     if _is_router(target):
         return f"{Skip.ROUTER}, and not a linear layer"
     name = type(target.module).__name__

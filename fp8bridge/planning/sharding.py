@@ -11,7 +11,7 @@ from torch.nn.parameter import is_lazy
 from fp8bridge._torch import dtensor, fsdp
 from fp8bridge.adapters.protocol import Site
 from fp8bridge.errors import Error
-from fp8bridge.parallel import meshes, replicas, tp, tp_plans
+from fp8bridge.parallel import ep, meshes, replicas, tp, tp_plans
 from fp8bridge.parallel.fsdp import sharding as fsdp_sharding
 from fp8bridge.planning.request import Request
 from fp8bridge.planning.targets import Target, tp_layout
@@ -22,6 +22,7 @@ class Sharding:
     roles: meshes.Roles | None = None
     tp_mesh: Any = None  # None: no tensor parallelism to apply or to complete
     styles: dict[str, Any] = field(default_factory=dict)
+    ep_styles: dict[str, str] = field(default_factory=dict)
     fsdp_options: dict[str, Any] | None = None  # None: no FSDP to apply
     records: dict[tuple[nn.Module, str], Any] = field(default_factory=dict)  # of the FSDP that is there
 
@@ -63,11 +64,14 @@ class Sharding:
     def apply(self, model: nn.Module) -> None:
         if self.roles is not None and (stage := meshes.stage(self.roles.mesh)) is not None:
             vars(model)[meshes.STAGE] = stage
+        experts_mesh = ep.apply(model, self.roles, self.ep_styles) if self.roles and self.ep_styles else None
         if self.tp_mesh is not None:
             tp.apply(model, self.tp_mesh, self.styles, self.ignored)
             on_shards = [model.get_submodule(n) for n, style in self.styles.items() if style == tp_plans.ON_SHARDS]
             replicas.replicate(model, self.tp_mesh, {m for each in on_shards for m in each.modules()}, self.ignored)
         if self.roles is not None and self.fsdp_options is not None:
+            if experts_mesh is not None:
+                ep.shard(model, self.roles, experts_mesh, self.fsdp_options)
             fsdp_sharding.shard(model, self.roles, self.fsdp_options)
 
 
@@ -96,6 +100,7 @@ def plan(model: nn.Module, request: Request, stores_fp8: bool) -> Sharding:
         sharding.fsdp_options = fsdp_sharding.plan(model, roles, options, stores_fp8)
     elif request.fsdp:
         raise Error("fsdp= has no effect on a mesh without 'dp_shard' or 'dp_replicate'. Add one, or leave fsdp unset.")
+    sharding.ep_styles = ep.plan(model, roles, sharding.fsdp_options is not None)
     return sharding
 
 

@@ -29,7 +29,7 @@ class Target:
     kind: kinds.Kind | None  # None for a matrix that no kind claims
     paths: list[str]  # of the module: more than one if it is registered in several places
     parents: list[nn.Module | None]
-    suffix: str = ""  # tells it from the module's main weight
+    suffix: str = ""  # tells it from the weights that a kind claims, which share the module's name
 
     @property
     def name(self) -> str:
@@ -38,6 +38,14 @@ class Target:
     @property
     def is_linear(self) -> bool:
         return self.kind is not None and self.kind.is_linear
+
+    @property
+    def is_stack(self) -> bool:
+        return self.kind is not None and self.kind.is_stack
+
+    @property
+    def takes_recipe(self) -> bool:
+        return self.kind is not None and self.kind.takes_recipe
 
     @property
     def weight(self) -> torch.Tensor:
@@ -56,7 +64,7 @@ class Target:
         """FSDP1 flattens a weight between forwards."""
         if self.weight.dim() > 1 or self.kind is None:
             return tuple(self.weight.shape)
-        return self.kind.declared_shape(self.module)
+        return self.kind.declared_shape(self.module, self.parameter)
 
     def tp_layout(self, records: Records) -> Any:
         return tp_layout(self.module, self.parameter, records)
@@ -90,7 +98,7 @@ def find(model: nn.Module) -> list[Target]:
         has_kind = not matrices.keys().isdisjoint(claimed)
         for name in claimed | matrices:
             if name in matrices or claimed[name].is_linear or fsdp.is_managed(module):
-                suffix = f".{name}" if has_kind and name != "weight" else ""
+                suffix = f".{name}" if has_kind and name not in claimed else ""
                 found.append(Target(module, name, claimed.get(name), own_paths, parents, suffix))
     return found
 
@@ -111,7 +119,7 @@ def element_count(chosen: Iterable[Target]) -> int:
         if (matrix := target.matrix) is not None:
             counts[id(matrix)] = matrix.numel()
         elif target.kind is not None and fsdp.is_managed(target.module):
-            counts[id(target)] = math.prod(target.kind.declared_shape(target.module))
+            counts[id(target)] = math.prod(target.kind.declared_shape(target.module, target.parameter))
     return sum(counts.values())
 
 

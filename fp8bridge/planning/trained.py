@@ -8,6 +8,7 @@ from fp8bridge import adapters
 from fp8bridge._torch import fsdp
 from fp8bridge.adapters.protocol import DEFAULT_RECIPES, Scheme
 from fp8bridge.errors import Error
+from fp8bridge.layers import experts
 from fp8bridge.planning import marks, selection
 from fp8bridge.planning.reasons import Skip, Way
 from fp8bridge.planning.request import Default, Request
@@ -24,7 +25,7 @@ def is_to_be_stored(request: Request, existing: dict[Target, Scheme]) -> bool:
 def scheme_for(request: Request, trained: dict[Target, Scheme]) -> Scheme:
     """As for a float model. But where a backend's tool has rewritten the model, its recipe stays."""
     for target, scheme in trained.items():
-        if reason := adapters.load(scheme.backend).irreversible_reason(target.module):
+        if not target.is_stack and (reason := adapters.load(scheme.backend).irreversible_reason(target.module)):
             raise Error(f"{target.name or 'The model'} cannot be stored in place: {reason}. {_BY_CHECKPOINT}")
     present = next(iter(trained.values()))
     adapter = adapters.load(present.backend)
@@ -44,7 +45,7 @@ def select(
     is_bound = adapters.load(next(iter(trained.values())).backend).rewrites_model
     skipped = {each.module for each in found if marks.skip_reason(each) == Skip.BY_USER}
     skipped |= {each.module for each in found if is_bound and each.is_linear and each not in trained}
-    included = {each.module for each in trained if each.is_linear and by_default[each]}
+    included = {each.module for each in trained if each.takes_recipe and by_default[each]}
     skip = [*selection.as_list(request.skip), lambda _, module: module in skipped]
     include = [*selection.as_list(request.include), lambda _, module: module in included]
     return selection.select(model, found, Way.STORING, skip, include)
@@ -53,7 +54,9 @@ def select(
 def revert(trained: Iterable[Target], records: Records) -> None:
     """Leaves plain float layers, which can then be stored like any other."""
     for target in trained:
-        if (scheme := marks.scheme_of(target)) is not None:
+        if target.is_stack:
+            experts.revert(target.module)
+        elif (scheme := marks.scheme_of(target)) is not None:
             adapters.load(scheme.backend).revert(target.module)
         marks.leave(target, "not prepared")
         if (record := records.get((target.module, target.parameter))) is not None:

@@ -44,6 +44,10 @@ class Wrapper(ABC):
         """The same matrix, posing as another shape. None if the class cannot."""
         return None
 
+    def pack_stack(self, matrix: Scaled, like: Any, shape: Sequence[int]) -> Tensor:
+        """Stacked experts with the recipe of `like`, which is a matrix."""
+        return repack(matrix, like, shape=shape)
+
     def with_layout(self, tensor: Any, stride: Sequence[int], offset: int) -> Tensor:
         out: Tensor = shell(type(tensor), tensor.shape, stride, tensor.dtype, tensor.device)
         vars(out).update(vars(tensor) | {geometry.OFFSET: offset})

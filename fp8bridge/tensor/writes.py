@@ -10,7 +10,7 @@ from fp8bridge._torch.storages import WeakStorage, revived
 from fp8bridge.errors import warn
 from fp8bridge.kernels import reference
 from fp8bridge.kernels.formats import E8M0, POWER_OF_TWO, Block, Cast, Scaled, element_scales, scales_as
-from fp8bridge.tensor import blocks, geometry
+from fp8bridge.tensor import blocks, geometry, stacks
 from fp8bridge.tensor.geometry import Geometry, Memory
 from fp8bridge.tensor.wrappers import WRAPPERS, base_of, dequantized, is_fp8, is_view, reads_fp8, repack, unpack
 
@@ -78,6 +78,8 @@ def write(target: Tensor, source: Tensor) -> None:
     whole = origin_of(matrix) or matrix
     owns_scales = not is_view(target) and _owns_scales(matrix, whole)
     new = unpack(source) if is_fp8(source) and source.shape == target.shape else None
+    if owns_scales and stacks.is_stack(target) and not (new is not None and _fits(new, matrix)):
+        new = unpack(quantize_like(_values(source, target), target))
     if owns_scales and new is not None and _fits(new, matrix):
         _overwrite(matrix, blocks.refine(new, matrix.block))
     elif owns_scales:
@@ -93,17 +95,21 @@ def write(target: Tensor, source: Tensor) -> None:
 def quantize_like(values: Tensor, part: Tensor) -> Tensor:
     """A whole weight, as the recipe of an FP8 tensor stores it. That tensor may be one shard of such a weight."""
     matrix, block = unpack(part), WRAPPERS[type(part)].recipe(part).weight.block
-    candidates = (block, (block[1], block[0]), matrix.block)  # it may be stored transposed
-    block = next(each for each in candidates if blocks.can_refine(matrix._replace(block=each), matrix.block))
-    flat = values.to(part.dtype).reshape(-1, values.shape[1] if part.dim() == 2 else matrix.codes.shape[1])
-    codes, scale, _ = kernels.quantize(flat, _cast(part, matrix._replace(block=block)))
+    if stacks.is_stack(part):
+        cast = _cast(part, matrix._replace(block=stacks.expert_block(part, block)))
+        codes, scale, block = stacks.quantize(values.to(part.dtype), cast)
+    else:
+        candidates = (block, (block[1], block[0]), matrix.block)  # it may be stored transposed
+        block = next(each for each in candidates if blocks.can_refine(matrix._replace(block=each), matrix.block))
+        flat = values.to(part.dtype).reshape(-1, values.shape[1] if part.dim() == 2 else matrix.codes.shape[1])
+        codes, scale, _ = kernels.quantize(flat, _cast(part, matrix._replace(block=block)))
     return repack(Scaled(codes, scales_as(scale, matrix.scale.dtype), block), part, shape=values.shape)
 
 
 def has_independent_rows(part: Tensor) -> bool:
-    """Whether `quantize_like` gives some rows of a weight the same codes with or without the others."""
+    """Whether `quantize_like` gives a slice of the first dimension the same codes with or without the rest."""
     block = unpack(part).block
-    return block[0] == 1 and block == WRAPPERS[type(part)].recipe(part).weight.block
+    return stacks.is_stack(part) or (block[0] == 1 and block == WRAPPERS[type(part)].recipe(part).weight.block)
 
 
 def update(target: Tensor, values: Tensor) -> None:

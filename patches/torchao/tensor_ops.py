@@ -98,7 +98,10 @@ def _op_edits(owner: Any) -> list[Edit]:
 
 def _copying_edits(owner: Any) -> list[Edit]:
     """A view keeps its strides and its shared scales through a pickle, which still loads without fp8bridge."""
-    upstream_set, upstream_unflatten = owner.__setstate__, owner.__tensor_unflatten__
+    from fp8bridge.adapters.torchao import weights
+
+    upstream_set = owner.__setstate__
+    upstream_flatten, upstream_unflatten = owner.__tensor_flatten__, owner.__tensor_unflatten__
 
     def set_state(self: Any, state: dict[str, Any]) -> None:
         if upstream_set is Tensor.__setstate__:
@@ -108,13 +111,19 @@ def _copying_edits(owner: Any) -> list[Edit]:
         serialization.settle(self)
         serialization.check_unpickled(self)
 
+    def flatten(self: Any) -> Any:
+        (parts, attributes), notes = upstream_flatten(self), weights.stack_notes(self)
+        return parts, attributes | {weights.OF_STACK: notes} if notes else attributes
+
     def unflatten(parts: Any, attributes: Any, shape: Any, stride: Any) -> Any:
         out = upstream_unflatten(parts, attributes, shape, stride)
+        vars(out).update(attributes.get(weights.OF_STACK, {}) if isinstance(attributes, dict) else {})
         return with_layout(out, stride) if stride is not None and is_fp8(out) else out
 
     return [
         Edit(owner, "__getstate__", serialization.state_of),
         Edit(owner, "__setstate__", set_state),
+        Edit(owner, "__tensor_flatten__", flatten),
         Edit(owner, "__tensor_unflatten__", staticmethod(unflatten)),
     ]
 

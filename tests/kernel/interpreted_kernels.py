@@ -3,6 +3,7 @@
 The interpreter rounds to FP8 and to bf16 wrongly, so this takes the integer encoding of sm80, and fp32 or fp16.
 """
 
+import expert_checks
 import kernel_checks as checks
 import pytest
 import torch
@@ -33,6 +34,12 @@ def test_all_256_codes(dtype):
 def test_casts_and_matmuls(seed):
     checks.casts_match("cpu", seed, DTYPES)
     checks.matmuls_match("cpu", seed, DTYPES)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_grouped_matmuls(seed):
+    expert_checks.stored_groups_match("cpu", seed, DTYPES)
+    expert_checks.training_groups_match("cpu", seed, DTYPES)
 
 
 @pytest.mark.parametrize("block", checks.BLOCKS)

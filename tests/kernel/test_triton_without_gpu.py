@@ -9,12 +9,23 @@ from pathlib import Path
 import pytest
 import torch
 
-from fp8bridge.kernels.formats import E4M3, E5M2, FLOAT_DTYPES, PER_ROW, PER_STRIP, PER_TENSOR, PER_TILE, Cast, allocate
+from fp8bridge.kernels.formats import (
+    E4M3,
+    E5M2,
+    FLOAT_DTYPES,
+    PER_ROW,
+    PER_STRIP,
+    PER_TENSOR,
+    PER_TILE,
+    Cast,
+    Stack,
+    allocate,
+)
 
 pytest.importorskip("triton", reason="Triton is built for Linux only")
 from triton_compiler import SHARED_MEMORY, compiling_for
 
-from fp8bridge.kernels.gpu import block_matmul, cast, weight_only
+from fp8bridge.kernels.gpu import block_matmul, cast, grouped, weight_only
 
 generations = pytest.mark.parametrize("capability", [80, 89, 90])
 BF16 = torch.bfloat16
@@ -83,6 +94,28 @@ def test_every_tile_of_the_weight_only_matmul_compiles(capability):
     with compiling_for(capability) as compiled:
         for (*_, block), (tokens, rows, dtype) in cases.items():
             weight_only.matmul(floats(tokens, 2048, dtype), scaled(rows, 2048, block), None, dtype, capability)
+    assert_fit(compiled, capability)
+
+
+@generations
+@pytest.mark.sweep
+def test_the_grouped_matmuls_compile(capability):
+    def stack(block):
+        codes, scale, _ = scaled(4 * 256, 512, block)
+        return Stack(codes.unflatten(0, (4, -1)), scale.unflatten(0, (4, -1)), block)
+
+    ends = torch.empty(4, dtype=torch.int32)
+    with compiling_for(capability) as compiled:
+        for tokens in (8, 512):
+            for a, b in (
+                (floats(tokens, 512), stack(PER_ROW)),
+                (floats(tokens, 512, torch.float32), stack(PER_ROW)),
+                (scaled(tokens, 512, PER_STRIP, E5M2), stack(PER_TILE)),
+                (scaled(tokens, 256, PER_ROW), stack((32, 128)).t()),
+            ):
+                grouped.matmul(a, b, ends, floats(tokens, b.codes.shape[1]), capability)
+        operands = scaled(64, 512, PER_STRIP, E5M2), scaled(200, 512, PER_STRIP)
+        grouped.outer(*operands, ends, torch.empty(4, 64, 200, dtype=BF16), capability)
     assert_fit(compiled, capability)
 
 

@@ -3,11 +3,13 @@
 import inspect
 import subprocess
 import sys
+import warnings
 
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import Ranks, mesh
+from ranks import Ranks, mesh, values
+from sharded_checks import warns_once
 from support import DATA, data, error, mlp, tokens
 from torch import nn
 from torch.distributed.tensor import distribute_tensor
@@ -44,11 +46,39 @@ def test_a_checkpoint_a_state_dict_and_a_whole_model(name, mode):
         torch.load(folder / "model.pt", weights_only=False),
     )
     from_state, from_checkpoint = (fp8bridge.prepare(type(whole)(whole.config).eval(), mode=mode) for _ in range(2))
-    from_state.load_state_dict(saved["state"])
-    fp8bridge.load(from_checkpoint, folder)
+    if (name, mode) == ("mixtral", "train"):  # nothing in that state dict says which layers trained in FP8
+        from_state = fp8bridge.prepare(type(whole)(whole.config).eval(), mode=mode, skip="*.experts")
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        from_state.load_state_dict(saved["state"])
+        fp8bridge.load(from_checkpoint, folder)
+    assert sum("go back to float" in str(each.message) for each in seen) == (name == "mixtral") * (
+        2 - (mode == "train")
+    )
     for model in (whole, from_state, from_checkpoint):
         assert error(model(tokens(2, 5)).logits, saved["logits"]) < 1e-5
         assert fp8bridge.report(fp8bridge.prepare(model)).converted == saved["converted"]
+
+
+def float_experts_into_a_sharded_model():
+    folder = FILES / "mixtral_inference"
+    whole = torch.load(folder / "model.pt", weights_only=False)
+    want = whole(tokens(2, 5)).logits
+    model, exact = (
+        fp8bridge.prepare(type(whole)(whole.config).eval(), mesh=mesh(), mode="inference", skip=skip)
+        for skip in (None, "*.experts")
+    )
+    with warns_once(r"values are converted.*skip='\*.experts'"):
+        fp8bridge.load(model, folder)
+    fp8bridge.load(exact, folder)
+    assert error(exact(tokens(2, 5)).logits, want) < 1e-5
+    want = fp8bridge.prepare(type(whole)(whole.config), mode="inference").model.layers[0].mlp.experts.down_proj
+    want.copy_(whole.model.layers[0].mlp.experts.down_proj.detach())
+    assert torch.equal(values(model.model.layers[0].mlp.experts.down_proj), want)
+
+
+def test_float_experts_are_converted_where_the_model_is_sharded(two):
+    two.run(float_experts_into_a_sharded_model)
 
 
 def test_an_old_pickle_opens_before_fp8bridge_is_imported():

@@ -11,6 +11,8 @@ enum { F32, BF16, F16, E4M3, E5M2 };         /* as in cpu.py */
 enum { RECIPROCAL, POWER_OF_TWO, QUOTIENT }; /* as in formats.py */
 enum { WHOLE };
 
+static inline int item_size(int type) { return type == F32 ? 4 : type < E4M3 ? 2 : 1; }
+
 /* Each row is contiguous. `scale` is NULL in a float matrix. Strides count elements. */
 typedef struct {
     char *data;

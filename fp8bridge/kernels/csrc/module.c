@@ -92,6 +92,60 @@ static PyObject *matmul(PyObject *self, PyObject *args) {
     return finish(done);
 }
 
+/* A part of a matrix, which starts where a block does. */
+static Matrix part(Matrix m, int64_t row, int64_t rows, int64_t column, int64_t columns) {
+    m.data += (row * m.stride + column) * item_size(m.type);
+    if (m.scale && m.block_rows != WHOLE) m.scale += row / m.block_rows * m.scale_row_stride;
+    if (m.scale && m.block_columns != WHOLE) m.scale += column / m.block_columns * m.scale_column_stride;
+    m.rows = rows;
+    m.columns = columns;
+    return m;
+}
+
+/* `b` is the first expert. One that got no token is not read. The caller has checked the ends. */
+static PyObject *grouped_matmul(PyObject *self, PyObject *args) {
+    Matrix a, b, out;
+    long long address, count, codes_step, scale_step;
+    int threads;
+    bool done = true;
+    if (!PyArg_ParseTuple(args, "O&O&O&LLLLi", parse_matrix, &a, parse_matrix, &b, parse_matrix, &out, &address, &count,
+                          &codes_step, &scale_step, &threads))
+        return NULL;
+    const int32_t *ends = (const int32_t *)(intptr_t)address;
+    Py_BEGIN_ALLOW_THREADS
+    for (int64_t i = 0, start = 0; done && i < count; start = ends[i++]) {
+        if (ends[i] == start) continue;
+        Matrix tokens = part(a, start, ends[i] - start, 0, a.columns), expert = b;
+        Matrix result = part(out, start, tokens.rows, 0, out.columns);
+        expert.data += i * codes_step;
+        expert.scale += i * scale_step;
+        done = kernels->matmul(&tokens, &expert, NULL, &result, threads);
+    }
+    Py_END_ALLOW_THREADS
+    return finish(done);
+}
+
+/* The groups divide the inner dimension. `out` is the first result, and the others lie below it. */
+static PyObject *grouped_outer(PyObject *self, PyObject *args) {
+    Matrix a, b, out;
+    long long address, count;
+    int threads;
+    bool done = true;
+    if (!PyArg_ParseTuple(args, "O&O&O&LLi", parse_matrix, &a, parse_matrix, &b, parse_matrix, &out, &address, &count,
+                          &threads))
+        return NULL;
+    const int32_t *ends = (const int32_t *)(intptr_t)address;
+    Py_BEGIN_ALLOW_THREADS
+    for (int64_t i = 0, start = 0; done && i < count; start = ends[i++]) {
+        if (ends[i] == start) continue;
+        Matrix left = part(a, 0, a.rows, start, ends[i] - start), right = part(b, 0, b.rows, start, left.columns);
+        Matrix result = part(out, i * out.rows, out.rows, 0, out.columns);
+        done = kernels->matmul(&left, &right, NULL, &result, threads);
+    }
+    Py_END_ALLOW_THREADS
+    return finish(done);
+}
+
 static PyObject *instruction_sets(PyObject *self, PyObject *unused) {
     PyObject *names = PyList_New(supported_count);
     for (int i = 0; names && i < supported_count; i++)
@@ -121,6 +175,8 @@ static PyMethodDef methods[] = {
     {"dequantize", dequantize, METH_VARARGS, NULL},
     {"transpose", transpose, METH_VARARGS, NULL},
     {"matmul", matmul, METH_VARARGS, NULL},
+    {"grouped_matmul", grouped_matmul, METH_VARARGS, NULL},
+    {"grouped_outer", grouped_outer, METH_VARARGS, NULL},
     {"instruction_sets", instruction_sets, METH_NOARGS, NULL},
     {"selected", selected, METH_NOARGS, NULL},
     {"select", select_set, METH_VARARGS, NULL},

@@ -57,7 +57,7 @@ INLINE float from_f16(uint16_t half) {
 }
 
 INLINE void *element(const Matrix *m, int64_t row, int64_t column) {
-    return m->data + (row * m->stride + column) * (m->type == F32 ? 4 : m->type < E4M3 ? 2 : 1);
+    return m->data + (row * m->stride + column) * item_size(m->type);
 }
 
 INLINE int64_t block_of(int64_t index, int64_t extent) { return extent == WHOLE ? 0 : extent == 1 ? index : index / extent; }

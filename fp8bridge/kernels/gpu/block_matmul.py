@@ -14,7 +14,7 @@ _GROUP = tl.constexpr(16)  # rows of tiles that run together, and so share their
 
 
 @triton.jit
-def _operand(codes, E5M2: tl.constexpr, HARDWARE: tl.constexpr, PACKED: tl.constexpr):
+def operand(codes, E5M2: tl.constexpr, HARDWARE: tl.constexpr, PACKED: tl.constexpr):
     if HARDWARE:
         values = codes.to(tl.float8e5 if E5M2 else tl.float8e4nv, bitcast=True)
     else:
@@ -50,7 +50,7 @@ def _block_matmul(
         else:
             left, right = tl.load(a), tl.load(b)
         a_scale, b_scale = tl.load(a_scales + step * a_across), tl.load(b_scales + step * b_across)
-        sums = tl.dot(_operand(left, A_E5M2, HARDWARE, PACKED), _operand(right, B_E5M2, HARDWARE, PACKED))
+        sums = tl.dot(operand(left, A_E5M2, HARDWARE, PACKED), operand(right, B_E5M2, HARDWARE, PACKED))
         if ONE_B_SCALE:
             total += sums * (a_scale * b_scale)[:, None]
         else:

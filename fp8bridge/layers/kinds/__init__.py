@@ -4,14 +4,15 @@ from torch import nn
 
 from fp8bridge.layers.kinds.convolution import CONVOLUTION
 from fp8bridge.layers.kinds.embedding import EMBEDDING
+from fp8bridge.layers.kinds.experts import EXPERTS, OWN_EXPERTS, TRANSPOSED_EXPERTS, Experts
 from fp8bridge.layers.kinds.linear import LINEAR
 from fp8bridge.layers.kinds.protocol import Kind
 from fp8bridge.layers.kinds.transposed import TRANSPOSED_LINEAR
 from fp8bridge.tensor.functions import FUNCTIONS
 
-__all__ = ["CONVOLUTION", "EMBEDDING", "KINDS", "LINEAR", "TRANSPOSED_LINEAR", "Kind", "claimed", "of"]
+__all__ = ["CONVOLUTION", "EMBEDDING", "KINDS", "LINEAR", "TRANSPOSED_LINEAR", "Experts", "Kind", "claimed", "of"]
 
-KINDS = (LINEAR, TRANSPOSED_LINEAR, CONVOLUTION, EMBEDDING)
+KINDS = (LINEAR, TRANSPOSED_LINEAR, CONVOLUTION, EMBEDDING, EXPERTS, TRANSPOSED_EXPERTS, OWN_EXPERTS)
 FUNCTIONS.update({function: product for kind in KINDS for function, product in kind.products.items()})
 
 

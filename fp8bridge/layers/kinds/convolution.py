@@ -23,7 +23,7 @@ class _Convolution(Kind):
     def parameters(self, module: nn.Module) -> tuple[str, ...]:
         return ("weight",) if isinstance(module, Convolution) else ()
 
-    def declared_shape(self, module: Any) -> tuple[int, ...]:
+    def declared_shape(self, module: Any, parameter: str) -> tuple[int, ...]:
         first, second = (module.out_channels, module.in_channels)[:: -1 if module.transposed else 1]
         return first, second // module.groups, *module.kernel_size
 

@@ -18,7 +18,7 @@ class _Embedding(Kind):
     def parameters(self, module: nn.Module) -> tuple[str, ...]:
         return ("weight",) if isinstance(module, nn.Embedding) else ()
 
-    def declared_shape(self, module: Any) -> tuple[int, ...]:
+    def declared_shape(self, module: Any, parameter: str) -> tuple[int, ...]:
         return module.num_embeddings, module.embedding_dim
 
     def unsupported_reason(self, module: Any) -> str | None:

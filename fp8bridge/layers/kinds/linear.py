@@ -11,11 +11,12 @@ from fp8bridge.layers.kinds.protocol import Kind
 class _Linear(Kind):
     name = "linear"
     products = stored.PRODUCTS
+    is_linear = is_default = True
 
     def parameters(self, module: nn.Module) -> tuple[str, ...]:
         return ("weight",) if isinstance(module, nn.Linear) else ()
 
-    def declared_shape(self, module: Any) -> tuple[int, ...]:
+    def declared_shape(self, module: Any, parameter: str) -> tuple[int, ...]:
         return module.out_features, module.in_features
 
 

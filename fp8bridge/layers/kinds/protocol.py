@@ -14,21 +14,21 @@ class Kind(ABC):
     products: Mapping[Any, Callable[..., Any]]  # the torch functions that a stored weight catches, and what runs then
     shardable_dims: tuple[int, ...] = (0, 1)
     kernel: str | None = None  # for the report, where the product is no matmul of ours
+    is_linear = False
+    is_stack = False  # of experts
+    is_default = False  # converted without being named in include=
 
     @property
-    def is_linear(self) -> bool:
-        """Such weights are converted by default, train in FP8, and take the backend's recipe.
-
-        The others are converted on request, and only stored: with a scale per row, beside a float input.
-        """
-        return self.kernel is None
+    def takes_recipe(self) -> bool:
+        """The others do not train in FP8, and are stored with a scale per row, beside a float input."""
+        return self.is_linear or self.is_stack
 
     @abstractmethod
     def parameters(self, module: nn.Module) -> tuple[str, ...]:
         """The names of a module's own weights of this kind."""
 
     @abstractmethod
-    def declared_shape(self, module: Any) -> tuple[int, ...]:
+    def declared_shape(self, module: Any, parameter: str) -> tuple[int, ...]:
         """By the module's attributes, for a weight that FSDP1 has flattened."""
 
     def unsupported_reason(self, module: Any) -> str | None:

@@ -16,11 +16,12 @@ def is_conv1d(cls: type) -> bool:
 class _TransposedLinear(Kind):
     name = "transposed linear"
     products = stored.PRODUCTS
+    is_linear = is_default = True
 
     def parameters(self, module: nn.Module) -> tuple[str, ...]:
         return ("weight",) if is_conv1d(type(module)) else ()
 
-    def declared_shape(self, module: Any) -> tuple[int, ...]:
+    def declared_shape(self, module: Any, parameter: str) -> tuple[int, ...]:
         return module.nx, module.nf
 
     def as_matrix(self, weight: Tensor) -> Tensor:

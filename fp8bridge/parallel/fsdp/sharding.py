@@ -10,7 +10,7 @@ from torch import nn
 from fp8bridge import ties
 from fp8bridge._torch import fsdp
 from fp8bridge.errors import Error
-from fp8bridge.parallel import dtensors, meshes
+from fp8bridge.parallel import dtensors, ep, meshes
 from fp8bridge.parallel.meshes import Roles
 from fp8bridge.tensor.wrappers import is_fp8
 
@@ -19,7 +19,7 @@ _OPTIONS = "_fp8bridge_fsdp_options"
 
 def plan(model: nn.Module, roles: Roles, options: dict[str, Any], stores_fp8: bool) -> dict[str, Any] | None:
     """The options to shard with, or None if the model is sharded already."""
-    for record in fsdp.records(model).values():
+    for record in ep.dense_records(model):
         present = record.mesh_info.mesh
         if not meshes.ranks(present) <= roles.data_parallel_ranks or fsdp.shard_count(record) != roles.shard_count:
             raise Error(

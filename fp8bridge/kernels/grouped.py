@@ -1,0 +1,124 @@
+"""The matmuls of stacked experts: one call for all groups of tokens, each with a matrix of its own.
+
+The tokens are sorted by group, and `ends` has the index after each group's last. Any that follow give zeros.
+"""
+
+import importlib
+import itertools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp8bridge.errors import Error
+from fp8bridge.kernels import choice, devices, ops
+from fp8bridge.kernels.formats import (
+    BLOCK_WIDTH,
+    FAST_CODES,
+    PER_STRIP,
+    WHOLE,
+    Cast,
+    Scaled,
+    Stack,
+    check_float,
+    check_scales,
+)
+
+_FAST_WIDTHS = (WHOLE, 32, 64, BLOCK_WIDTH)  # of a block. The small ones come from widths that 128 does not divide.
+
+
+def kernel_name(device: torch.device, weight: Cast) -> str:
+    if _tier(device, weight) == "reference":
+        return f"{choice.choose(device, None, weight).name}, an expert at a time"
+    return f"{choice.choose(device, None, Cast(PER_STRIP)).name}, grouped"
+
+
+def matmul(a: Tensor | Scaled, b: Stack, ends: Tensor, dtype: torch.dtype) -> Tensor:
+    """`a[group] @ b[group].T`. `a` is float, or has one scale, or scales for each token."""
+    left, a_scale, a_block = a if isinstance(a, Scaled) else (a, None, (WHOLE, WHOLE))
+    if left.dim() != 2 or left.shape[1] != b.codes.shape[2] or ends.shape != b.codes.shape[:1]:
+        raise Error(
+            f"Cannot multiply tokens of shape {tuple(left.shape)}, with offsets of shape {tuple(ends.shape)}, by "
+            f"{b.codes.shape[0]} experts that take {b.codes.shape[2]} inputs. Make the sizes agree."
+        )
+    if left.device != b.codes.device or ends.device != left.device:
+        raise Error(f"The FP8 experts are on {b.codes.device}, and their input is not. Move them to one device.")
+    check_float(dtype)
+    run: Any = _matmul if _is_direct(left, b.codes) else torch.ops.fp8bridge.grouped_matmul
+    out: Tensor = run(left, a_scale, a_block, b.codes, b.scale, b.block, ends.to(torch.int32).contiguous(), dtype)
+    return out
+
+
+def outer(a: Scaled, b: Scaled, ends: Tensor, dtype: torch.dtype) -> Tensor:
+    """`a[:, group] @ b[:, group].T` for each group, stacked. All three come from `group_casts`."""
+    run: Any = _outer if _is_direct(a.codes, b.codes) else torch.ops.fp8bridge.grouped_outer
+    out: Tensor = run(a.codes, a.scale, b.codes, b.scale, ends, dtype)
+    return out
+
+
+def _is_direct(left: Tensor, right: Tensor) -> bool:
+    return ops.is_plain_eager(left) and type(right) is Tensor and not left.is_meta
+
+
+def _tier(device: torch.device, weight: Cast) -> str:
+    return devices.tier(device) if weight.block[1] in _FAST_WIDTHS and weight.dtype in FAST_CODES else "reference"
+
+
+def _spans(ends: Tensor, size: int) -> list[tuple[int, int, int]]:
+    """Each group that is not empty, with its start and end."""
+    edges = [0, *ends.tolist()]
+    if edges != sorted(edges) or edges[-1] > size:
+        raise Error(f"The offsets of a grouped matmul must rise from 0 to at most {size} tokens, not {edges[1:]}.")
+    return [(index, start, end) for index, (start, end) in enumerate(itertools.pairwise(edges)) if start < end]
+
+
+def _matmul(
+    a: Tensor, a_scale: Tensor | None, a_block: Any, b: Tensor, b_scale: Tensor, b_block: Any, ends: Tensor,
+    dtype: torch.dtype,
+) -> Tensor:  # fmt: skip
+    left = a if a_scale is None else Scaled(a, a_scale, (a_block[0], a_block[1]))
+    stack, tier = Stack(b, b_scale, (b_block[0], b_block[1])), _tier(a.device, Cast(b_block, b.dtype))
+    out = a.new_zeros((a.shape[0], b.shape[1]), dtype=dtype)
+    if not (a.numel() and b.numel()):
+        return out
+    check_scales(stack.matrix(0))
+    spans = [] if tier == "gpu" else _spans(ends, a.shape[0])
+    # C reads along the inner dimension. Bytes that lie the other way are turned, an expert at a time.
+    if tier == "gpu" or (tier == "cpu" and b.stride(2) == 1):
+        importlib.import_module(f"fp8bridge.kernels.{tier}").grouped_matmul(left, stack, ends, out)
+        return out
+    for index, start, end in spans:
+        rows: Tensor | Scaled = a[start:end]
+        if isinstance(left, Scaled):
+            rows = Scaled(a[start:end], left.scale[start:end] if left.block[0] else left.scale, left.block)
+        out[start:end] = choice.matmul(rows, stack.matrix(index), None, dtype)
+    return out
+
+
+def _outer(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, ends: Tensor, dtype: torch.dtype) -> Tensor:
+    operands, tier = (Scaled(a, a_scale, PER_STRIP), Scaled(b, b_scale, PER_STRIP)), devices.tier(a.device)
+    out = a.new_zeros((len(ends), a.shape[0], b.shape[0]), dtype=dtype)
+    spans = [] if tier == "gpu" else _spans(ends, a.shape[1])
+    if tier != "reference":
+        importlib.import_module(f"fp8bridge.kernels.{tier}").grouped_outer(*operands, ends, out)
+        return out
+    for index, start, end in spans:
+        strips = slice(start // BLOCK_WIDTH, end // BLOCK_WIDTH)
+        left, right = (Scaled(each.codes[:, start:end], each.scale[:, strips], PER_STRIP) for each in operands)
+        out[index] = choice.matmul(left, right, None, dtype)
+    return out
+
+
+ops.define(
+    "grouped_matmul",
+    "(Tensor a, Tensor? a_scale, int[] a_block, Tensor b, Tensor b_scale, int[] b_block, Tensor ends, "
+    "ScalarType dtype) -> Tensor",
+    _matmul,
+    lambda a, a_scale, a_block, b, b_scale, b_block, ends, dtype: a.new_empty((a.shape[0], b.shape[1]), dtype=dtype),
+)
+ops.define(
+    "grouped_outer",
+    "(Tensor a, Tensor a_scale, Tensor b, Tensor b_scale, Tensor ends, ScalarType dtype) -> Tensor",
+    _outer,
+    lambda a, a_scale, b, b_scale, ends, dtype: a.new_empty((len(ends), a.shape[0], b.shape[0]), dtype=dtype),
+)

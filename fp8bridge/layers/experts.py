@@ -1,0 +1,78 @@
+"""The way into a module of stacked experts. Its class stays, and its stacks are converted together or not at all."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from fp8bridge.errors import Error
+from fp8bridge.functional import grouped
+from fp8bridge.layers import transformers_experts
+from fp8bridge.parallel import forwards
+from fp8bridge.tensor.recipes import TrainingRecipe
+
+RECORD = "_fp8bridge_experts"
+
+
+class Converted(NamedTuple):
+    """Pickled models name this class."""
+
+    scheme: Any
+    recipe: TrainingRecipe | None  # None if the weights are stored
+    shapes: dict[str, tuple[int, ...]]
+
+
+def record(module: nn.Module) -> Converted | None:
+    return vars(module).get(RECORD)
+
+
+def convert(module: nn.Module, converted: Converted) -> None:
+    vars(module)[RECORD] = converted
+    if transformers_experts.is_registered(module):
+        transformers_experts.enter(module, converted.recipe)
+    elif converted.recipe is not None and _intercepted not in forwards.unwrapped(module)[0]:
+        forwards.wrap(module, _intercepted)  # a stored weight catches its products by itself
+
+
+def revert(module: nn.Module) -> None:
+    """It leaves the weights as they are."""
+    if vars(module).pop(RECORD, None) and transformers_experts.is_registered(module):
+        transformers_experts.leave(module)
+
+
+def _intercepted(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    converted = getattr(module, RECORD, None)
+    if converted is None or converted.recipe is None:
+        return forward(*args, **kwargs)
+    catcher = _Catcher(converted.recipe, [sorted(shape[1:]) for shape in converted.shapes.values()])
+    with catcher:
+        out = forward(*args, **kwargs)
+    if not catcher.caught:
+        raise Error(
+            f"{type(module).__name__}.forward ran no grouped_mm or bmm with its experts, so nothing ran in FP8. "
+            "Switch the module to its grouped matmul, or pass it in skip=."
+        )
+    return out
+
+
+class _Catcher(TorchFunctionMode):
+    """Goes by shape, so that a stack that has been cast or transposed counts, and so does one rank's part of it."""
+
+    def __init__(self, recipe: TrainingRecipe, sizes: list[list[int]]) -> None:
+        super().__init__()
+        self.recipe, self.sizes, self.caught = recipe, sizes, False
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs, multiply = kwargs or {}, functools.partial(grouped.training, self.recipe)
+        out = grouped.run(multiply, self._fits, func, *args, **kwargs) if func in grouped.FUNCTIONS else None
+        if out is None:
+            return func(*args, **kwargs)
+        self.caught = True
+        return out
+
+    def _fits(self, weight: Tensor) -> bool:
+        return sorted(weight.shape[1:]) in self.sizes

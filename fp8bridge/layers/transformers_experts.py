@@ -1,0 +1,93 @@
+"""The experts in transformers' registry, for which fp8bridge registers an implementation of its own.
+
+The user's choice of one is on the config that all layers share. So a converted module gets a view of that config which
+names ours, and the other modules keep theirs.
+"""
+
+import importlib
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp8bridge.functional import grouped
+from fp8bridge.tensor import stacks
+
+_NAME = "fp8bridge"
+_MODULE = "transformers.integrations.moe"
+
+
+def is_registered(module: Any) -> bool:
+    return "is_transposed" in vars(module) and "config" in vars(module) and hasattr(type(module), "_apply_gate")
+
+
+def projections(module: Any) -> tuple[str, str]:
+    return "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj", "down_proj"
+
+
+def unsupported_reason(module: Any) -> str | None:
+    interface = inspect.getclosurevars(type(module).forward).nonlocals.get("experts_interface")
+    if interface is not importlib.import_module(_MODULE).ALL_EXPERTS_FUNCTIONS:
+        return f"{type(module).__name__}.forward does not go through transformers' experts implementations"
+    return None
+
+
+def enter(module: Any, recipe: Any) -> None:
+    """`recipe` is for training, and None if the weights are stored."""
+    leave(module)
+    module.config = ConfigView(module.config, recipe)
+
+
+def leave(module: Any) -> None:
+    if isinstance(module.config, ConfigView):
+        module.config = module.config.shared
+
+
+class ConfigView:
+    """Pickled models name this class."""
+
+    _experts_implementation = _NAME
+
+    def __init__(self, shared: Any, fp8_recipe: Any) -> None:
+        self.shared, self.fp8_recipe = shared, fp8_recipe
+        functions = importlib.import_module(_MODULE).ALL_EXPERTS_FUNCTIONS
+        functions.register(_NAME, _forward)
+        self.in_float = functions["grouped_mm"]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):  # copy and pickle look for their methods on the instance
+            raise AttributeError(name)
+        return getattr(self.shared, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ConfigView, (self.shared, self.fp8_recipe)
+
+
+def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    """Under expert parallelism, an index past the last expert marks a route to another rank."""
+    names, recipe = projections(module), getattr(module.config, "fp8_recipe", None)
+    up, down = getattr(module, names[0]), getattr(module, names[1])
+    if recipe is None and not (stacks.is_stack(up) and stacks.is_stack(down)):  # as when PEFT has added its adapter
+        in_float: Callable[..., Tensor] = module.config.in_float
+        return in_float(module, hidden_states, top_k_index, top_k_weights)
+    count = up.shape[0]
+    experts, order = top_k_index.reshape(-1).sort(stable=True)
+    ends = torch.searchsorted(experts, torch.arange(count, device=experts.device), right=True, out_int32=True)
+    experts = experts.clamp(max=count - 1)
+
+    def project(x: Tensor, weight: Tensor, name: str) -> Tensor:
+        if recipe is None:
+            out = grouped.stored(x, weight, ends, module.is_transposed)
+        else:
+            out = grouped.training(recipe, x, weight if module.is_transposed else weight.transpose(1, 2), ends)
+        return out + getattr(module, f"{name}_bias")[experts].to(out.dtype) if module.has_bias else out
+
+    x = project(hidden_states[order // top_k_index.shape[-1]], up, names[0])
+    x = project(module._apply_gate(x) if getattr(module, "has_gate", True) else module.act_fn(x), down, names[1])
+    if getattr(module, "has_post_expert_norm", False):
+        x = module._apply_post_expert_norm(x, experts)
+    routes: Tensor = torch.empty_like(x).index_copy_(0, order, x).unflatten(0, top_k_index.shape)
+    weights: Tensor = top_k_weights.masked_fill(top_k_index >= count, 0)
+    return (routes * weights.unsqueeze(-1)).sum(1).to(hidden_states.dtype)

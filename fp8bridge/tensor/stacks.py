@@ -1,0 +1,57 @@
+"""Stacked experts as an FP8 tensor. Their matrices lie one below the other, and no block spans two."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp8bridge import kernels
+from fp8bridge.kernels.formats import PER_TILE, WHOLE, Block, Cast, Scaled, Stack, block_count, with_float_scales
+from fp8bridge.tensor import blocks, geometry
+from fp8bridge.tensor.wrappers import base_of, is_fp8, is_view, unpack
+
+
+def is_stack(tensor: Any) -> bool:
+    return is_fp8(tensor) and tensor.dim() == 3 and unpack(tensor).codes.shape[1] == tensor.shape[2]
+
+
+def of(tensor: Tensor) -> Stack | None:
+    """For a stack, or a view that transposes each of its matrices."""
+    if is_view(tensor):
+        base = base_of(tensor)
+        if not is_stack(base) or tensor.dtype != base.dtype:
+            return None
+        shape, stride, offset = geometry.of(base)
+        is_turned = geometry.of(tensor) == ((shape[0], shape[2], shape[1]), (stride[0], stride[2], stride[1]), offset)
+        return _split(base).t() if is_turned else None
+    return _split(tensor) if is_stack(tensor) else None
+
+
+def _split(tensor: Tensor) -> Stack:
+    matrix, (count, size, _) = with_float_scales(unpack(tensor)), tensor.shape
+    height = matrix.block[0] if matrix.block[0] and size % matrix.block[0] == 0 else math.gcd(matrix.block[0], size)
+    codes, scale, (_, width) = blocks.refine(matrix, (height, matrix.block[1]))
+    block = (WHOLE if height == size else height, width)
+    return Stack(codes.unflatten(0, (count, size)), scale.unflatten(0, (count, size // height)), block)
+
+
+def quantize(values: Tensor, cast: Cast, transposed: bool = False) -> Scaled:
+    """An expert at a time. If `transposed`, each has a row for each input, and `cast` is for its transpose."""
+    count, size, width = values.shape
+    extents = cast.block[::-1] if transposed else cast.block
+    height = math.gcd(extents[0], size)
+    # The kernels read along the inputs, so that is how the bytes lie.
+    codes = values.new_empty((width, count * size) if transposed else (count * size, width), dtype=cast.dtype)
+    codes = codes.t() if transposed else codes
+    scale = values.new_empty((count * size // height, block_count(width, extents[1])), dtype=torch.float32)
+    for index in () if values.is_meta else range(count):
+        expert = kernels.quantize(values[index].t(), cast).t() if transposed else kernels.quantize(values[index], cast)
+        codes.unflatten(0, (count, size))[index] = expert.codes
+        scale.unflatten(0, (count, -1))[index] = blocks.refine(expert, (height, extents[1])).scale
+    return Scaled(codes, scale, (height, extents[1]))
+
+
+def expert_block(tensor: Tensor, recipe: Block) -> Block:
+    """The one that each of a stack's matrices was cast with, as it lies."""
+    return recipe if recipe == PER_TILE else _split(tensor).block

@@ -1,0 +1,177 @@
+"""Stacked experts under FSDP2, expert parallelism and tensor parallelism."""
+
+import functools
+
+import pytest
+import torch
+import torch.distributed as dist
+from checkpoint_checks import assert_identical, snapshot
+from expert_checks import EXPERTS, moe
+from ranks import mesh
+from sharded_checks import NO_WORSE, WHOLE_MODEL, assert_llama_matches, gathered_bytes, llama_step, refused, replica
+from support import EVERY, STORED, TRAINED, error, held_bytes, label, llama, sampled, tokens
+
+import fp8bridge
+from fp8bridge._torch import fsdp
+
+BOTH = [TRAINED[0], STORED[0]]
+
+
+def under_fsdp(options, family, overrides):
+    build, size = functools.partial(moe, family, **overrides), dist.get_world_size()
+    model = fp8bridge.prepare(build(), mesh=mesh(), **options)
+    assert_llama_matches(model, options, {"dp_shard": size}, build)
+    experts = next(module for name, module in model.named_modules() if name.endswith(".experts"))
+    if options["mode"] == "inference":
+        shards = min(size, len(experts.down_proj))
+        assert held_bytes(experts.down_proj) < 1.1 * experts.down_proj.numel() / shards
+        with gathered_bytes() as sent, torch.no_grad():
+            model.model.layers[0].unshard()
+        floats = sum(each.numel() for each in model.model.layers[0].parameters()) * 4 / shards
+        assert 0 < sum(sent) < 0.3 * floats
+        fsdp.reshard(model)
+
+
+@pytest.mark.parametrize("options", sampled(EVERY, every=3), ids=label)
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_fsdp2(two, options, family):
+    two.run(under_fsdp, options, family, {})
+
+
+@pytest.mark.parametrize("options", [*BOTH, STORED[7]], ids=label)
+@pytest.mark.parametrize("count", [2, 5])
+def test_fsdp2_with_more_ranks_than_experts_or_uneven_shards(four, options, count):
+    four.run(under_fsdp, options, "qwen3_moe", {"num_experts": count})
+
+
+def lopsided(family):
+    """With one expert for each token, and a router that always picks the first."""
+    model = moe(family, num_experts_per_tok=1)
+    model.model.layers[0].mlp.gate.weight.data.zero_()
+    return model
+
+
+def assert_matches(model, options, sizes, build):
+    """An expert sees other ranks' tokens, which changes the scales of its input."""
+    index, count = replica(sizes)
+
+    def results(model, seeds):
+        logits, plain, gradients = llama_step(model, seeds)
+        return {"logits": logits[index % len(seeds)], "plain": plain[index % len(seeds)]} | gradients
+
+    got, want = results(model, [index]), results(fp8bridge.prepare(build(), **options), range(count))
+    fsdp.reshard(model)
+    assert got.keys() == want.keys()
+    if options["recipe"] == "weight_only":
+        assert all(error(got[name], want[name]) < WHOLE_MODEL for name in want if want[name].norm() > 1e-6)
+        return
+    exact, stacks = results(build(), range(count)), [name for name in want if "experts" in name]
+    for names in filter(None, (["logits"], ["plain"], stacks, want.keys() - {"logits", "plain"})):
+        a, b, c = (torch.cat([each[name].flatten() for name in sorted(names)]) for each in (got, want, exact))
+        assert error(a, c) <= NO_WORSE * error(b, c), names
+
+
+def under_ep(options, sizes, family, builder=moe):
+    build = functools.partial(builder, family)
+    model = fp8bridge.prepare(build(), mesh=mesh(**sizes), **options)
+    assert_matches(model, options, sizes, build)
+    down = model.get_submodule(EXPERTS).down_proj
+    assert down.to_local().numel() == down.numel() * sizes.get("dp_replicate", 1) // dist.get_world_size()
+    assert fp8bridge.report(fp8bridge.prepare(model, mesh=mesh(**sizes))).converted.count(EXPERTS) == 1
+
+
+@pytest.mark.parametrize("options", sampled(EVERY, every=5), ids=label)
+def test_ep_alone(two, options):
+    two.run(under_ep, options, {"ep": 2}, "qwen3_moe")
+    two.run(under_ep, options, {"ep": 2}, "gpt_oss")
+
+
+@pytest.mark.parametrize("options", BOTH, ids=label)
+def test_a_rank_that_gets_no_tokens(two, four, options):
+    two.run(under_ep, options, {"ep": 2}, "qwen3_moe", lopsided)
+    four.run(under_ep, options, {"dp_shard": 2, "ep": 2}, "qwen3_moe", lopsided)
+
+
+@pytest.mark.parametrize("options", BOTH, ids=label)
+@pytest.mark.parametrize(
+    "sizes", [{"ep": 4}, {"dp_shard": 2, "ep": 2}, {"ep": 2, "tp": 2}, {"dp_replicate": 2, "ep": 2}], ids=str
+)
+def test_ep_on_four_ranks(four, options, sizes):
+    four.run(under_ep, options, sizes, "deepseek_v3")
+
+
+def under_tp(options, sizes, family):
+    build = functools.partial(moe, family)
+    model = fp8bridge.prepare(build(), mesh=mesh(**sizes), **options)
+    assert_matches(model, options, sizes, build)
+    if family == "llama4_text":
+        assert len(model.model.layers[0].feed_forward.experts.down_proj.to_local()) == 4 // dist.get_world_size()
+
+
+@pytest.mark.parametrize("options", BOTH, ids=label)
+@pytest.mark.parametrize("family", ["deepseek_v3", "llama4_text"])
+def test_the_models_own_plan_for_tp(two, four, options, family):
+    two.run(under_tp, options, {"tp": 2}, family)
+    four.run(under_tp, options, {"dp_shard": 2, "tp": 2}, family)
+
+
+def through_a_checkpoint(options, sizes, folder, saving):
+    def start(seed, over):
+        model = fp8bridge.prepare(moe("gpt_oss", seed), mesh=over and mesh(**over), **options)
+        return model, torch.optim.AdamW(each for each in model.parameters() if each.requires_grad)
+
+    model, optimizer = start(int(not saving), sizes)
+    if saving:
+        model(tokens(2, 8), labels=tokens(2, 8)).loss.backward()
+        optimizer.step()
+        fp8bridge.save(model, folder / "run", optimizer=optimizer)
+        torch.save(snapshot(model, optimizer), folder / f"{dist.get_rank()}.pt")
+    else:
+        fp8bridge.load(model, folder / "run", optimizer=optimizer)
+        assert_identical(snapshot(model, optimizer), torch.load(folder / "0.pt"))
+
+
+@pytest.mark.parametrize("options", [*BOTH, STORED[5]], ids=label)
+def test_a_checkpoint_moves_between_ep_sizes(two, four, options, tmp_path):
+    four.run(through_a_checkpoint, options, {"dp_shard": 2, "ep": 2}, tmp_path, True)
+    four.run(through_a_checkpoint, options, {"ep": 4}, tmp_path, False)
+    two.run(through_a_checkpoint, options, {"dp_shard": 2}, tmp_path, False)
+    through_a_checkpoint(options, None, tmp_path, False)
+
+
+def from_meta(options, folder):
+    with torch.device("meta"):
+        model = moe()
+    fp8bridge.load(fp8bridge.prepare(model, mesh=mesh(ep=2), **options), folder)
+    assert_matches(model, options, {"ep": 2}, moe)
+
+
+def adopted(options, folder, sizes):
+    from transformers import AutoModelForCausalLM
+    from transformers.distributed import DistributedConfig
+
+    config = DistributedConfig(ep_size=2, fsdp_size=sizes.get("dp_shard", 1), tp_size=sizes.get("tp", 1))
+    model = fp8bridge.prepare(
+        AutoModelForCausalLM.from_pretrained(folder, distributed_config=config).train(), **options
+    )
+    assert EXPERTS in fp8bridge.report(model).converted
+    assert_matches(model, options, sizes, moe)
+
+
+@pytest.mark.parametrize("options", BOTH, ids=label)
+def test_from_a_folder_by_us_or_by_transformers(two, options, tmp_path):
+    moe().save_pretrained(tmp_path)
+    two.run(from_meta, options, tmp_path)
+    for sizes in ({"dp_shard": 2}, {"tp": 2}):
+        two.run(adopted, options, tmp_path, sizes)
+
+
+def refusals():
+    refused("3 experts, which do not divide by ep=2", moe(num_experts=3), mesh(ep=2))
+    refused("no plan for expert parallelism", llama(), mesh(ep=2))
+    refused("applies FSDP itself", moe(), mesh(ep=2), fsdp=False)
+    refused("3 experts, which do not divide by tp=2", moe("llama4_text", num_local_experts=3), mesh(tp=2))
+
+
+def test_refusals(two):
+    two.run(refusals)
