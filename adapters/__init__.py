@@ -41,6 +41,7 @@ def existing_scheme(module: nn.Module, parameter: str = "weight") -> Scheme | No
     if (converted := experts.record(module)) is not None:
         names = converted.shapes if parameter == "weight" else converted.shapes.keys() & {parameter}
         is_on = any(converted.recipe or is_fp8(local_weight(module, name)) for name in names)
+        is_on |= converted.is_simulated and bool(names) and rounded_by(module) is not None
         return converted.scheme if is_on else None
     for name in _owners(module) if parameter == "weight" else ():  # they may hold their weight as a native tensor
         if (scheme := load(name).existing_scheme(module)) is not None:
@@ -69,9 +70,16 @@ def convert(module: nn.Module, scheme: Scheme) -> None:
 
 
 def convert_experts(module: nn.Module, scheme: Scheme) -> None:
-    recipe = load(scheme.backend).training_recipe(scheme) if scheme.mode == "train" else None
-    shapes = {name: tuple(getattr(module, name).shape) for name in kinds.claimed(module)}
-    experts.convert(module, experts.Converted(scheme, recipe, shapes))
+    adapter, claimed, trains = load(scheme.backend), kinds.claimed(module), scheme.mode == "train"
+    kind: Any = next(iter(claimed.values()))
+    is_simulated = trains and adapter.rewrites_model
+    recipe = adapter.training_recipe(scheme) if trains and not is_simulated else None
+    shapes = {name: tuple(getattr(module, name).shape) for name in claimed}
+    converted, rounding = (
+        experts.Converted(scheme, recipe, shapes, is_simulated),
+        {} if trains else adapter.store_experts(module),
+    )
+    experts.convert(module, converted, kind.is_transposed if kind.is_default else None, rounding)
 
 
 def stored(module: nn.Module, parameter: str, weight: Tensor, scheme: Scheme) -> Tensor:

@@ -20,7 +20,7 @@ class NativeAdapter(Adapter):
         weight = local_weight(module, parameter)
         return Scheme("native", "inference", name_of(weight.recipe)) if isinstance(weight, Fp8Tensor) else None
 
-    def float_experts_reason(self, scheme: Scheme) -> str | None:
+    def float_experts_reason(self, scheme: Scheme, module: nn.Module, under_ep: bool) -> str | None:
         return None
 
     def training_recipe(self, scheme: Scheme) -> TrainingRecipe:

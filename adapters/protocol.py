@@ -68,6 +68,7 @@ class Job(NamedTuple):
     calibration: Any
     sparsity: object
     mesh: Any  # given or adopted
+    experts: Collection[nn.Module] = ()  # the stacked ones to convert
 
 
 class Moment(NamedTuple):
@@ -105,13 +106,17 @@ class Adapter(ABC):
         """Why the backend's own kernels cannot run there, so that ours stand in."""
         return None
 
-    def float_experts_reason(self, scheme: Scheme) -> str | None:
-        """Why stacked experts stay float."""
+    def float_experts_reason(self, scheme: Scheme, module: nn.Module, under_ep: bool) -> str | None:
+        """Why a module's stacked experts stay float."""
         return f"backend='{scheme.backend}' leaves stacked experts in float, and backend='native' converts them"
 
     def experts_fallback_reason(self, scheme: Scheme) -> str | None:
         """Why stacked experts run on our kernels, where that is a fallback."""
         return None
+
+    def store_experts(self, module: nn.Module) -> dict[str, str]:
+        """Before their stacks are stored. Returns, for each, the name of a child that is to round its input."""
+        return {}
 
     def training_recipe(self, scheme: Scheme) -> TrainingRecipe:
         """For our grouped kernels."""

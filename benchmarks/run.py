@@ -5,6 +5,7 @@ import os
 import warnings
 
 import checkpoints
+import experts
 import suites
 import torch
 from timing import DEVICE, ON_GPU
@@ -13,7 +14,7 @@ from fp8bridge import kernels
 from fp8bridge.errors import Fp8Warning
 from fp8bridge.tensor.recipes import STORAGE
 
-SUITES = suites.SUITES | checkpoints.SUITES
+SUITES = suites.SUITES | experts.SUITES | checkpoints.SUITES
 
 
 def main():

@@ -9,6 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from fp8bridge import patches
 from fp8bridge.errors import Error
+from fp8bridge.parallel import ep
 from fp8bridge.parallel.fsdp import gather_training
 from fp8bridge.planning import applying, deciding
 from fp8bridge.planning.request import Default, Patterns, Request
@@ -33,11 +34,11 @@ def prepare(
     sparsity: str | None = None,
     fallback: bool = True,
 ) -> _Model:
-    """Converts a model's linear layers to FP8 in place, shards it over `mesh`, and returns it.
+    """Converts a model's linear layers and stacked experts to FP8 in place, shards it over `mesh`, and returns it.
 
     Args:
         backend: "native", "torchao", "modelopt", "te", or "auto": whatever the model already carries, else "native".
-        mesh: shards the model, by tensor parallelism and FSDP2. Build the optimizer afterwards.
+        mesh: shards the model, by tensor and expert parallelism, and FSDP2. Build the optimizer afterwards.
         mode: "train" keeps float weights and multiplies in FP8; "inference" stores frozen weights in FP8, also
             those of a model that has trained.
         recipe: "tensorwise" (the default in training), "rowwise", "blockwise", "weight_only" (the default in
@@ -61,7 +62,7 @@ def prepare(
     request = Request(backend, mesh, mode, recipe, tp_plan, fsdp, skip, include, calibration, sparsity, fallback)
     patches.enable_before_import(backend)
     plan = deciding.agreed(model, request, patches.needed)
-    patches.enable_for(plan.scheme.backend, plan.scheme.mode)
+    patches.enable_for(plan.scheme.backend, plan.scheme.mode, bool(plan.sharding.ep_styles) or ep.is_in(model))
     applying.apply(model, plan, patches.Need(plan.needs) if plan.needs else None)
     if plan.scheme.mode == "train" and patches.gathers_fp8():
         gather_training.connect(model)

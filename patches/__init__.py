@@ -19,7 +19,7 @@ from fp8bridge.errors import Error, warn
 from fp8bridge.patches import catalogue, ledger, modelopt
 from fp8bridge.patches.catalogue import REGISTRY as REGISTRY
 from fp8bridge.patches.ledger import Patch
-from fp8bridge.patches.torch import delayed_scales, fsdp_gather, fsdp_stored, tp_stored
+from fp8bridge.patches.torch import clip_meshes, delayed_scales, fsdp_gather, fsdp_stored, tp_stored
 from fp8bridge.tensor import serialization
 from fp8bridge.tensor.native import Fp8Tensor
 
@@ -83,18 +83,18 @@ def needed(backend: str, mode: str, under_fsdp: bool) -> tuple[str, ...]:
     return tuple(each.name for each in held)
 
 
-def enable_for(backend: str, mode: str) -> None:
+def enable_for(backend: str, mode: str, under_ep: bool) -> None:
     """A model may never be sharded, wrapped or saved, so it does not hold these against `unpatch`."""
-    enable(each.name for each in _optional(backend, mode))
+    enable(each.name for each in _optional(backend, mode, under_ep))
 
 
-def _optional(backend: str, mode: str) -> tuple[Patch, ...]:
-    return (*catalogue.FOR_MODE[mode], *[delayed_scales.PATCH] * (backend == "te"))
+def _optional(backend: str, mode: str, under_ep: bool) -> tuple[Patch, ...]:
+    return (*catalogue.FOR_MODE[mode], *[delayed_scales.PATCH] * (backend == "te"), *[clip_meshes.PATCH] * under_ep)
 
 
-def serving(schemes: Iterable[tuple[str, str]]) -> tuple[str, ...]:
+def serving(schemes: Iterable[tuple[str, str]], under_ep: bool) -> tuple[str, ...]:
     """The patches that `prepare` switches on for these pairs of a backend and a mode, and that are on now."""
-    wanted = {each.name for pair in schemes for each in (*_for_backend(*pair)[1], *_optional(*pair))}
+    wanted = {each.name for pair in schemes for each in (*_for_backend(*pair)[1], *_optional(*pair, under_ep))}
     return tuple(name for name, each in REGISTRY.items() if name in wanted and ledger.is_on(each))
 
 

@@ -4,6 +4,7 @@ from fp8bridge.patches import modelopt, peft_lora, te_extra_state
 from fp8bridge.patches.accelerate import efficient_loading, te_autocast, te_conversion, tp_replicas
 from fp8bridge.patches.torch import (
     async_save,
+    clip_meshes,
     ddp_broadcast,
     delayed_scales,
     fsdp1_stored,
@@ -42,5 +43,5 @@ _FOR_TRAINING = tuple(file.PATCH for file in (all_gather, stale_scale, ties, dou
 _FOR_ACCELERATE = tuple(file.PATCH for file in (te_conversion, te_autocast, tp_replicas, tp_mesh))
 _FOR_TORCHAO = (*FOR_STORED_WEIGHTS, *_FOR_ANY_STORED, *_FOR_SCRIPTS, fsdp_gather.PATCH, *_FOR_TRAINING)
 _FOR_TE = (delayed_scales.PATCH, te_extra_state.PATCH)
-_ALL = (*_FOR_TORCHAO, *modelopt.PATCHES, *_FOR_ACCELERATE, *_FOR_TE, resizing.PATCH)
+_ALL = (*_FOR_TORCHAO, *modelopt.PATCHES, *_FOR_ACCELERATE, *_FOR_TE, resizing.PATCH, clip_meshes.PATCH)
 REGISTRY = {each.name: each for each in _ALL}

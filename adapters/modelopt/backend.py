@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from fp8bridge import kernels
-from fp8bridge._torch.modules import own_buffers, own_children, own_parameters
+from fp8bridge._torch.modules import own_children, own_parameters
 from fp8bridge.adapters import MASK
 from fp8bridge.adapters.modelopt import calibration, inserting, masks, pruning, quantizers, undo
 from fp8bridge.adapters.protocol import Adapter, Job, Scheme, Site, check_recipe
 from fp8bridge.errors import Error, warn
-from fp8bridge.layers import kinds
+from fp8bridge.layers import kinds, transformers_experts
 from fp8bridge.parallel import collectives, dtensors
 from fp8bridge.tensor.native import Fp8Tensor
 from fp8bridge.tensor.recipes import STORAGE, StorageRecipe
@@ -47,6 +47,20 @@ class ModeloptAdapter(Adapter):
     def rounds(self, module: nn.Module) -> bool:
         return any(each.is_enabled and each.num_bits == quantizers.E4M3 for each in quantizers.own(module, "weight_"))
 
+    def float_experts_reason(self, scheme: Scheme, module: Any, under_ep: bool) -> str | None:
+        if scheme.recipe == "custom":
+            return "stacked experts"  # a config of the user's own may round them all the same
+        if not transformers_experts.is_registered(module) or module.is_transposed:
+            return "ModelOpt has no scale for each of these stacked experts, and backend='native' has"
+        if under_ep and scheme.mode == "train":
+            return "ModelOpt's quantizers cannot follow stacked experts over 'ep', and backend='native' can"
+        return None
+
+    def store_experts(self, module: nn.Module) -> dict[str, str]:
+        quantizers.switch_off(quantizers.own(module, "weight_"))
+        names = {name: f"{name}_input_quantizer" for name in kinds.claimed(module)}
+        return {name: child for name, child in names.items() if getattr(module, child).is_enabled}
+
     def kernel(self, scheme: Scheme, site: Site) -> str:
         if scheme.mode == "train":
             return "ModelOpt, simulated in float: no speed-up"
@@ -54,7 +68,7 @@ class ModeloptAdapter(Adapter):
         return site.kernel(None) + rounding
 
     def scales(self, module: Any) -> str:
-        return "calibrated" if hasattr(module.input_quantizer, "_amax") else "dynamic"
+        return "calibrated" if any(hasattr(each, "_amax") for each in quantizers.own(module, "input_")) else "dynamic"
 
     def sparsity(self, module: Any) -> float | None:
         weight = dtensors.local_weight(module)
@@ -95,17 +109,17 @@ class ModeloptAdapter(Adapter):
             raise Error(
                 f"recipe={scheme.recipe!r} has no scale to calibrate. Use 'tensorwise', or leave calibration unset."
             )
-        if job.new and any(quantizers.own(module) for module in job.model.modules()):
+        if (job.new or job.experts) and any(quantizers.own(module) for module in job.model.modules()):
             raise Error(
                 "ModelOpt has quantized this model already, and converts a model only once. Prepare a float copy."
             )
         if (
             given is not None
-            and not job.new
+            and not (job.new or job.experts)
             and not any(hasattr(each, "_amax") for _, each in quantizers.enabled(job.model))
         ):
             raise Error("The model has dynamic scales already. To calibrate, prepare a fresh float copy.")
-        if given is not None and not job.new:
+        if given is not None and not (job.new or job.experts):
             warn("The model is calibrated already, and keeps its scales. To calibrate again, prepare a float copy.")
         for name, module in (job.new | job.present).items():
             weight: Any = own_parameters(module)["weight"]
@@ -140,11 +154,11 @@ class ModeloptAdapter(Adapter):
         # The masks come first: older versions cannot add them to a quantized model.
         if job.sparsity and job.scheme.mode == "train" and all(masks.of(each) is None for each in layers.values()):
             pruning.choose_masks(job.model, [name for name, each in layers.items() if pruning.fits(each)])
-        if job.new:
+        if job.new or job.experts:
             collectives.together(job.mesh, lambda: inserting.insert_quantizers(job))
 
     def calibrate(self, job: Job) -> None:
-        if job.new and job.calibration is not None:
+        if (job.new or job.experts) and job.calibration is not None:
             calibration.run(
                 job.model, job.calibration, inserting.config_of(job.scheme).get("algorithm") or "max", job.mesh
             )
@@ -169,17 +183,15 @@ class ModeloptAdapter(Adapter):
 
     def revert(self, module: nn.Module) -> None:
         """A linear layer keeps its quantizers, and so its input's calibration."""
-        for each in () if (kinds.of(module) or kinds.EMBEDDING).is_linear else quantizers.own(module):
-            each.disable()
-            own_buffers(each).pop("_amax", None)
+        quantizers.switch_off([] if (kinds.of(module) or kinds.EMBEDDING).is_linear else quantizers.own(module))
 
     def quantize(self, weight: Tensor, scheme: Scheme, module: Any) -> Tensor:
         """Held as the native tensor, which shards. The weight that `mtq.compress` makes does not."""
-        by_row = module.weight_quantizer.axis is not None
+        own = quantizers.own(module, "weight_")
+        by_row = own[0].axis is not None
         cast = STORAGE["rowwise" if by_row else "tensorwise"].weight
         matrix = kernels.quantize(weight, cast)
-        module.weight_quantizer.disable()
-        own_buffers(module.weight_quantizer).pop("_amax", None)
+        quantizers.switch_off(own)
         return Fp8Tensor(matrix, StorageRecipe(cast, None), weight.dtype)
 
     def finish(self, job: Job, splits: Mapping[nn.Module, Split]) -> None:

@@ -18,7 +18,7 @@ def config_of(scheme: Scheme) -> dict[str, Any]:
 
 
 def insert_quantizers(job: Job) -> None:
-    is_own_config, chosen = job.scheme.config is not None, set(job.new.values())
+    is_own_config, chosen = job.scheme.config is not None, {*job.new.values(), *job.experts}
     try:
         with contextlib.redirect_stdout(io.StringIO()):
             mtq.quantize(job.model, config_of(job.scheme) | {"algorithm": None})
@@ -38,7 +38,7 @@ def insert_quantizers(job: Job) -> None:
         if quantizer.num_bits != quantizers.E4M3:
             raise Error(f"The config gives {name} num_bits={quantizer.num_bits}, which is not FP8. Use (4, 3).")
     recipes = {quantizers.recipe_of(module) for module in chosen if quantizers.rounds_weight(module)}
-    if not recipes:
+    if not recipes and not job.experts:
         raise Error(
             "Nothing to convert: the ModelOpt config enables no weight quantizer on a layer that is not skipped."
         )

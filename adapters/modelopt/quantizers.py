@@ -9,7 +9,7 @@ from modelopt.torch import quantization as mtq
 from modelopt.torch.quantization.nn import TensorQuantizer as TensorQuantizer
 from torch import nn
 
-from fp8bridge._torch.modules import own_children
+from fp8bridge._torch.modules import own_buffers, own_children
 from fp8bridge.errors import Error
 from fp8bridge.tensor.splits import Split
 
@@ -45,6 +45,12 @@ def own(module: nn.Module, kind: str = "") -> list[Any]:
     """A module's own quantizers. Some keep them in lists."""
     holders = (child for name, child in module.named_children() if f"{kind}quantizer" in name)
     return [each for holder in holders for each in holder.modules() if isinstance(each, TensorQuantizer)]
+
+
+def switch_off(chosen: list[Any]) -> None:
+    for each in chosen:
+        each.disable()
+        own_buffers(each).pop("_amax", None)
 
 
 def recipe_of(module: Any) -> str | None:

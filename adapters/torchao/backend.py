@@ -49,7 +49,7 @@ class TorchaoAdapter(_WithOptimizers):
             return training.fallback_reason(scheme.config, site.device, site.tp_dim is not None)
         return None if scheme.recipe == "weight_only" else float8_tensor.fallback_reason(scheme.recipe, site)
 
-    def float_experts_reason(self, scheme: Scheme) -> str | None:
+    def float_experts_reason(self, scheme: Scheme, module: nn.Module, under_ep: bool) -> str | None:
         if scheme.mode == "train" and not grouped.takes(self.training_recipe(scheme)):
             return "stacked experts need a recipe with all three matmuls in FP8"
         return None

@@ -12,7 +12,7 @@ from fp8bridge.errors import Error
 from fp8bridge.kernels import grouped
 from fp8bridge.kernels.choice import DEQUANTIZING
 from fp8bridge.kernels.formats import Cast
-from fp8bridge.parallel import dtensors
+from fp8bridge.parallel import dtensors, ep
 from fp8bridge.parallel.fsdp import gather_training
 from fp8bridge.planning import marks, targets, watching
 from fp8bridge.tensor import chosen_kernels, stacks
@@ -80,7 +80,9 @@ def report(model: nn.Module) -> Report:
         else:
             skipped[target.name] = reason
     share, layers = targets.element_count(in_fp8) / max(targets.element_count(found), 1), list(by_module.values())
-    return Report(layers, skipped, share, patches.serving({(layer.backend, layer.mode) for layer in layers}))
+    return Report(
+        layers, skipped, share, patches.serving({(layer.backend, layer.mode) for layer in layers}, ep.is_in(model))
+    )
 
 
 def _describe(target: targets.Target, scheme: Scheme, records: targets.Records) -> Layer:
@@ -109,6 +111,8 @@ def _describe(target: targets.Target, scheme: Scheme, records: targets.Records) 
 
 def _grouped_kernel(target: targets.Target, scheme: Scheme, local: Tensor) -> str:
     adapter, stack = adapters.load(scheme.backend), stacks.of(local)
+    if stack is None and adapter.rewrites_model:
+        return adapter.kernel(scheme, target.site({}))
     if stack is None:
         cast: Any = adapter.training_recipe(scheme).output.b
     else:

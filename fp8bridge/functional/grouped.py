@@ -17,7 +17,7 @@ from fp8bridge.functional import dequantizing
 from fp8bridge.functional.activations import as_tokens
 from fp8bridge.kernels import group_casts, grouped
 from fp8bridge.kernels.formats import PER_ROW, PER_STRIP, PER_TENSOR, Scaled, Stack
-from fp8bridge.tensor import stacks
+from fp8bridge.tensor import stacks, training_weight
 from fp8bridge.tensor.recipes import StorageRecipe, TrainingRecipe
 from fp8bridge.tensor.wrappers import WRAPPERS, base_of, reads_fp8
 
@@ -81,7 +81,10 @@ class _Training(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, ends: Tensor, recipe: Any, for_weight: bool) -> Tensor:
-        stack = group_casts.stack(weight.transpose(1, 2), recipe.output.b)
+        if isinstance(weight, training_weight.GatheredWeight):
+            stack = Stack(*training_weight.unpack(weight)).t()
+        else:
+            stack = group_casts.stack(weight.transpose(1, 2), recipe.output.b)
         out = grouped.matmul(group_casts.rows(x, recipe.output.a, ends), stack, ends, x.dtype)
         kept = group_casts.columns(x, recipe.weight_gradient.b, ends)[:2] if for_weight else (None, None)
         ctx.save_for_backward(weight, ends, *kept)
@@ -95,7 +98,7 @@ class _Training(torch.autograd.Function):
         _, to_input, to_weight = ctx.recipe
         grad_x = grad_weight = None
         if ctx.needs_input_grad[0]:
-            stack = group_casts.stack(weight, to_input.b)
+            stack = _backward_stack(weight, ctx.recipe)
             grad_x = grouped.matmul(group_casts.rows(grad, to_input.a, ends), stack, ends, grad.dtype)
         if ctx.needs_input_grad[1]:
             x, grads = Scaled(x_codes, x_scale, PER_STRIP), group_casts.columns(grad, to_weight.a, ends)
@@ -105,6 +108,14 @@ class _Training(torch.autograd.Function):
             else:
                 grad_weight = grouped.outer(grads, x, padded, weight.dtype).transpose(1, 2)
         return grad_x, grad_weight, None, None, None
+
+
+def _backward_stack(weight: Tensor, recipe: Any) -> Stack:
+    if not isinstance(weight, training_weight.GatheredWeight):
+        return group_casts.stack(weight, recipe.input_gradient.b)
+    if recipe.casts_weight_once:
+        return Stack(*training_weight.unpack(weight))
+    return group_casts.stack(training_weight.dequantized(weight), recipe.input_gradient.b)
 
 
 def _refuse_second_derivative() -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fp8bridge.kernels import casts, reference
-from fp8bridge.kernels.formats import BLOCK_WIDTH, PER_STRIP, WHOLE, Cast, Scaled, Stack, block_count
+from fp8bridge.kernels.formats import BLOCK_WIDTH, PER_STRIP, WHOLE, Cast, Scaled, Stack, block_count, spread
 
 
 def rows(x: Tensor, cast: Cast, ends: Tensor) -> Scaled:
@@ -30,6 +30,11 @@ def stack(weights: Tensor, cast: Cast) -> Stack:
     return Stack(codes.unflatten(0, (count, size)), scale.unflatten(0, (count, size))[:, :: height or size], cast.block)
 
 
+def dequantize(weights: Stack, dtype: torch.dtype) -> Tensor:
+    (_, size, width), (height, across) = weights.codes.shape, weights.block
+    return (weights.codes.float() * spread(spread(weights.scale, 2, across, width), 1, height, size)).to(dtype)
+
+
 def padded_ends(ends: Tensor) -> Tensor:
     """The ends of the groups in `columns`."""
     sizes = ends - torch.nn.functional.pad(ends[:-1], (1, 0))
@@ -44,12 +49,12 @@ def columns(x: Tensor, cast: Cast, ends: Tensor) -> Scaled:
     shifts = torch.nn.functional.pad(padded - ends, (1, 0))
     # Tokens past the last group go to one spare row.
     places = torch.where(groups < len(ends), torch.arange(tokens, device=x.device) + shifts[groups], length)
-    spread = x.new_zeros((length + 1, x.shape[1])).index_copy_(0, places, x.detach())[:length]
+    spaced = x.new_zeros((length + 1, x.shape[1])).index_copy_(0, places, x.detach())[:length]
     if cast.block == PER_STRIP:
-        return casts.operands(spread, None, cast)[1]  # type: ignore[return-value]
-    amax = reference.block_amax(spread, (BLOCK_WIDTH, WHOLE if cast.block[0] == WHOLE else 1))
+        return casts.operands(spaced, None, cast)[1]  # type: ignore[return-value]
+    amax = reference.block_amax(spaced, (BLOCK_WIDTH, WHOLE if cast.block[0] == WHOLE else 1))
     amax = _merged(amax, _groups(padded // BLOCK_WIDTH, strips), len(ends) + 1).expand(strips, x.shape[1])
-    return casts.encode(spread.t(), amax.t(), Cast(PER_STRIP, cast.dtype, cast.rule, cast.least_amax))
+    return casts.encode(spaced.t(), amax.t(), Cast(PER_STRIP, cast.dtype, cast.rule, cast.least_amax))
 
 
 def _groups(ends: Tensor, count: int) -> Tensor:

@@ -22,22 +22,33 @@ class Converted(NamedTuple):
     scheme: Any
     recipe: TrainingRecipe | None  # None if the weights are stored
     shapes: dict[str, tuple[int, ...]]
+    is_simulated: bool = False  # by the backend's own forward, with no recipe of ours
 
 
 def record(module: nn.Module) -> Converted | None:
     return vars(module).get(RECORD)
 
 
-def convert(module: nn.Module, converted: Converted) -> None:
+def convert(module: nn.Module, converted: Converted, is_transposed: bool | None, rounding: dict[str, str]) -> None:
+    """`is_transposed` is None where that is not known. `rounding` names the child that rounds each stack's input."""
     vars(module)[RECORD] = converted
+    if converted.recipe is not None and converted.recipe.can_gather_fp8 and is_transposed is not None:
+        cast: Any = converted.recipe.output.b
+        lying = cast._replace(block=cast.block[::-1]) if is_transposed else cast
+        vars(module)["gathered_stacks"] = dict.fromkeys(
+            converted.shapes, lying
+        )  # the form in which FSDP may gather them
+    if converted.is_simulated:
+        return
     if transformers_experts.is_registered(module):
-        transformers_experts.enter(module, converted.recipe)
+        transformers_experts.enter(module, converted.recipe, rounding)
     elif converted.recipe is not None and _intercepted not in forwards.unwrapped(module)[0]:
         forwards.wrap(module, _intercepted)  # a stored weight catches its products by itself
 
 
 def revert(module: nn.Module) -> None:
     """It leaves the weights as they are."""
+    vars(module).pop("gathered_stacks", None)
     if vars(module).pop(RECORD, None) and transformers_experts.is_registered(module):
         transformers_experts.leave(module)
 

@@ -34,10 +34,10 @@ def unsupported_reason(module: Any) -> str | None:
     return None
 
 
-def enter(module: Any, recipe: Any) -> None:
+def enter(module: Any, recipe: Any, rounding: dict[str, str]) -> None:
     """`recipe` is for training, and None if the weights are stored."""
     leave(module)
-    module.config = ConfigView(module.config, recipe)
+    module.config = ConfigView(module.config, recipe, rounding)
 
 
 def leave(module: Any) -> None:
@@ -50,8 +50,8 @@ class ConfigView:
 
     _experts_implementation = _NAME
 
-    def __init__(self, shared: Any, fp8_recipe: Any) -> None:
-        self.shared, self.fp8_recipe = shared, fp8_recipe
+    def __init__(self, shared: Any, fp8_recipe: Any, fp8_rounding: dict[str, str]) -> None:
+        self.shared, self.fp8_recipe, self.fp8_rounding = shared, fp8_recipe, fp8_rounding
         functions = importlib.import_module(_MODULE).ALL_EXPERTS_FUNCTIONS
         functions.register(_NAME, _forward)
         self.in_float = functions["grouped_mm"]
@@ -62,12 +62,12 @@ class ConfigView:
         return getattr(self.shared, name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ConfigView, (self.shared, self.fp8_recipe)
+        return ConfigView, (self.shared, self.fp8_recipe, self.fp8_rounding)
 
 
 def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     """Under expert parallelism, an index past the last expert marks a route to another rank."""
-    names, recipe = projections(module), getattr(module.config, "fp8_recipe", None)
+    names, recipe = projections(module), module.config.fp8_recipe
     up, down = getattr(module, names[0]), getattr(module, names[1])
     if recipe is None and not (stacks.is_stack(up) and stacks.is_stack(down)):  # as when PEFT has added its adapter
         in_float: Callable[..., Tensor] = module.config.in_float
@@ -78,6 +78,8 @@ def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weig
     experts = experts.clamp(max=count - 1)
 
     def project(x: Tensor, weight: Tensor, name: str) -> Tensor:
+        if name in module.config.fp8_rounding:
+            x = getattr(module, module.config.fp8_rounding[name])(x)
         if recipe is None:
             out = grouped.stored(x, weight, ends, module.is_transposed)
         else:

@@ -20,6 +20,10 @@ def is_split(module: nn.Module) -> bool:
     return bool(vars(module).get("_is_expert_parallel"))
 
 
+def is_in(model: nn.Module) -> bool:
+    return any(map(is_split, model.modules()))
+
+
 def dense_records(model: nn.Module) -> list[Any]:
     """FSDP's records of all but expert-parallel weights, which have a mesh of their own."""
     return [record for (module, _), record in fsdp.records(model).items() if not is_split(module)]
@@ -68,13 +72,14 @@ def apply(model: nn.Module, roles: Roles, styles: dict[str, str]) -> DeviceMesh:
 
 
 def shard(model: nn.Module, roles: Roles, over: DeviceMesh, options: Mapping[str, Any]) -> None:
-    """Even over one rank, because FSDP is what divides the gradient."""
+    """Even over one rank, because that is where the gradient is divided.
+
+    An expert has summed over all distinct batches, where FSDP averages over its own mesh. A hook makes up the
+    difference, because FSDP applies a divide factor twice in some cases, and gloo cannot apply one at all.
+    """
+    factor = over.size() / len(roles.data_parallel_ranks)
     for module in filter(is_split, model.modules()):
-        sharded = fsdp.fully_shard()(module, mesh=over, **options)
-        # An expert has summed over all distinct batches. The ranks of a tp group each sent a slice of one.
-        sharded.set_gradient_divide_factor(float(len(roles.data_parallel_ranks)))
-        if over.size() > 1:  # gloo has no scaled sum. Over one rank FSDP divides anyway, and this would do it again.
-            sharded.set_force_sum_reduction_for_comms(True)
+        fsdp.fully_shard()(module, mesh=over, **options).set_all_reduce_hook(lambda summed: summed.mul_(factor))
 
 
 def _experts_mesh(roles: Roles) -> DeviceMesh:

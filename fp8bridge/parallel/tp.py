@@ -56,6 +56,7 @@ def apply(model: nn.Module, mesh: DeviceMesh, styles: dict[str, Any], ignored: s
 
     modules = dict(model.named_modules())
     holders = ties.holders(model)
+    mixtures = tuple(f"{path.rpartition('.')[0]}." for path, style in styles.items() if style == tp_plans.EXPERTS)
     for path, style in styles.items():
         if style == tp_plans.LATENT:
             whole_styles.sum_rotary_gradient(modules[path], modules[path.rpartition(".")[0]], mesh)
@@ -65,7 +66,8 @@ def apply(model: nn.Module, mesh: DeviceMesh, styles: dict[str, Any], ignored: s
             continue
         before = dict(modules[path].named_parameters())
         parallelize_module(modules[path], mesh, style)
-        if isinstance(modules[path], nn.Embedding):
+        # The routed experts' output is added in place to the shared one's, which torch forbids on a style's output.
+        if isinstance(modules[path], nn.Embedding) or (path.startswith(mixtures) and split_dim(modules[path], style)):
             modules[path].register_forward_hook(_finish_collective)
         after = dict(modules[path].named_parameters())
         for name, old in before.items():

@@ -30,7 +30,7 @@ def apply(model: nn.Module, plan: Plan, need: object = None) -> None:
     if adapter.rewrites_model:
         with adapter.undoing_on_failure(model):
             adapter.rewrite(plan.job)
-            plan.follow(adapter.existing_scheme)
+            plan.follow(adapter)
             collectives.together(plan.job.mesh, lambda: checks.warn_of_small_share(plan))
             adapter.calibrate(plan.job)
         adapter.commit(plan.job)

@@ -54,7 +54,7 @@ def _make(model: nn.Module, request: Request, mesh: object, needs: Needs) -> Pla
     else:
         reasons, included = selection.select(model, found, way, request.skip, request.include)
     plan.sharding = sharding.plan(model, request, stores)
-    experts.settle(reasons, plan.scheme, request, plan.sharding.records)
+    experts.settle(reasons, plan.scheme, request, plan.sharding)
     by_hand = not all(map(marks.is_marked, existing))
     reselected = request.skip is not None or request.include is not None
 
@@ -88,10 +88,13 @@ def _job(model: nn.Module, plan: Plan, request: Request, mesh: object) -> Job:
     )
     if plan.trained and adapters.load(plan.scheme.backend).rewrites_model:
         new, present = {}, new  # its tool has been over them already
+    stacked = () if plan.trained else {target.module for target in plan.convert if target.is_stack}
     unwanted = {target.module for target, reason in plan.skipped if reason == Skip.BY_USER}
     sites = {target.name: plan.sharding.site(target) for target in plan.for_backend(plan.in_fp8)}
     by_inputs = {name: site.tp_size for name, site in sites.items() if site.tp_dim == 1}
-    return Job(model, plan.scheme, new, present, unwanted, by_inputs, request.calibration, request.sparsity, mesh)
+    return Job(
+        model, plan.scheme, new, present, unwanted, by_inputs, request.calibration, request.sparsity, mesh, stacked
+    )
 
 
 def _choose_scheme(request: Request, existing: dict[Target, Scheme]) -> Scheme:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from fp8bridge import adapters
 from fp8bridge._torch import fsdp
 from fp8bridge._torch.modules import own_parameters
 from fp8bridge.errors import warn
@@ -32,7 +33,10 @@ def announce(modules: Collection[nn.Module]) -> None:
 def restore(model: nn.Module, modules: Collection[nn.Module]) -> None:
     weights, chosen = storing.Weights(model), {each for each in modules if not _is_sharded(each)}
     for target in [each for each in targets.find(model) if each.is_stack and each.module in chosen]:
-        experts.revert(target.module)
+        if converted := experts.record(target.module):
+            experts.revert(target.module)
+            if (adapter := adapters.load(converted.scheme.backend)).rewrites_model:
+                adapter.revert(target.module)
         if is_fp8(target.weight):
             with torch.inference_mode(False), torch.no_grad():
                 weights.replace(target.module, target.parameter, as_floats(target.weight).contiguous()).requires_grad_()

@@ -1,12 +1,9 @@
 """What `prepare` is going to do to a model."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from torch import nn
-
 from fp8bridge.adapters import WEIGHT_ONLY
-from fp8bridge.adapters.protocol import Job, Scheme
+from fp8bridge.adapters.protocol import Adapter, Job, Scheme
 from fp8bridge.planning.sharding import Sharding
 from fp8bridge.planning.targets import Target
 
@@ -35,8 +32,11 @@ class Plan:
         """Stored embeddings and convolutions have one of their own."""
         return self.scheme if target.takes_recipe or self.scheme.mode == "train" else WEIGHT_ONLY
 
-    def follow(self, existing_scheme: Callable[[nn.Module], Scheme | None]) -> None:
+    def follow(self, adapter: Adapter) -> None:
         """A backend's own tool has the last word on which layers it converts."""
-        left = {target: None for target in self.for_backend(self.convert) if not existing_scheme(target.module)}
+        left = {target: None for target in self.for_backend(self.convert) if not adapter.existing_scheme(target.module)}
+        left |= {
+            each: None for each in self.convert if each.module in self.job.experts and not adapter.rounds(each.module)
+        }
         self.convert = [target for target in self.convert if target not in left]
         self.skipped += [(target, f"left in float by {self.scheme.backend}") for target in left]

@@ -9,7 +9,7 @@ from torch.nn.parameter import is_lazy
 from fp8bridge import adapters
 from fp8bridge._torch.modules import own_buffers, own_children, own_parameters
 from fp8bridge.kernels.formats import FLOAT_DTYPES
-from fp8bridge.layers import kinds
+from fp8bridge.layers import experts, kinds
 from fp8bridge.parallel.dtensors import is_sharded, local_part
 from fp8bridge.parallel.forwards import is_replaced
 from fp8bridge.planning import bytecode
@@ -57,7 +57,11 @@ def unconvertible(target: Target, way: Way) -> str | None:
     if weight.dim() < 2 or weight.numel() == 0:
         return "its weight is empty or flattened"
     if kind.is_stack:
-        return kind.unsupported_reason(module)
+        return (
+            Skip.EXPERTS
+            if adapters.rounded_by(module) and not experts.record(module)
+            else kind.unsupported_reason(module)
+        )
     if way is Way.STORING:
         is_masked = own_buffers(module).get(adapters.MASK) is not None
         return (

@@ -44,7 +44,7 @@ def select(
     by_default = selection.select(model, found, Way.SWAPPING_CLASSES, None, None).reasons
     is_bound = adapters.load(next(iter(trained.values())).backend).rewrites_model
     skipped = {each.module for each in found if marks.skip_reason(each) == Skip.BY_USER}
-    skipped |= {each.module for each in found if is_bound and each.is_linear and each not in trained}
+    skipped |= {each.module for each in found if is_bound and each.takes_recipe and each not in trained}
     included = {each.module for each in trained if each.takes_recipe and by_default[each]}
     skip = [*selection.as_list(request.skip), lambda _, module: module in skipped]
     include = [*selection.as_list(request.include), lambda _, module: module in included]

@@ -10,19 +10,22 @@ from fp8bridge import kernels
 from fp8bridge._torch.dispatch import no_torch_function, shell, written_arguments
 from fp8bridge._torch.pytree import tree_map_only
 from fp8bridge.errors import Error
-from fp8bridge.kernels.formats import Block, Scaled
+from fp8bridge.kernels import group_casts
+from fp8bridge.kernels.formats import Block, Scaled, Stack
 
 aten = torch.ops.aten
 
 
 class GatheredWeight(Tensor):
-    """Any op but the few that FSDP, DTensor and the layer need computes on the dequantized values."""
+    """A matrix or a stack. Any op but the few that FSDP, DTensor and the layer need gets the dequantized values."""
 
     codes: Tensor
     scale: Tensor
     block: Block
 
-    def __new__(cls, matrix: Scaled, dtype: torch.dtype, stride: Sequence[int] | None = None) -> "GatheredWeight":
+    def __new__(
+        cls, matrix: Scaled | Stack, dtype: torch.dtype, stride: Sequence[int] | None = None
+    ) -> "GatheredWeight":
         shape, device = matrix.codes.shape, matrix.codes.device
         self = cast(GatheredWeight, shell(cls, shape, stride or matrix.codes.stride(), dtype, device))
         self.codes, self.scale, self.block = matrix
@@ -45,6 +48,8 @@ class GatheredWeight(Tensor):
         weight = args[0]
         if func is aten.t.default:
             return cls(unpack(weight).t(), weight.dtype)
+        if func is aten.transpose.int and weight.dim() == 3 and {dim % 3 for dim in args[1:]} == {1, 2}:
+            return cls(Stack(*unpack(weight)).t(), weight.dtype)
         keeps_shape = func in (aten.view.default, aten.as_strided.default) and tuple(args[1]) == weight.shape
         if keeps_shape or func in (aten.detach.default, aten.alias.default):
             return cls(Scaled(aten.alias(weight.codes), aten.alias(weight.scale), weight.block), weight.dtype)
@@ -53,8 +58,14 @@ class GatheredWeight(Tensor):
                 f"{func} would change a weight that FSDP has gathered in FP8. Change it between steps, "
                 "or set FP8BRIDGE_DISABLE=torch-fsdp-fp8-gather to gather floats."
             )
-        args, kwargs = tree_map_only(cls, lambda each: kernels.dequantize(unpack(each), each.dtype), (args, kwargs))
+        args, kwargs = tree_map_only(cls, dequantized, (args, kwargs))
         return func(*args, **kwargs or {})
+
+
+def dequantized(weight: GatheredWeight) -> Tensor:
+    if weight.dim() == 3:
+        return group_casts.dequantize(Stack(*unpack(weight)), weight.dtype)
+    return kernels.dequantize(unpack(weight), weight.dtype)
 
 
 def unpack(weight: GatheredWeight) -> Scaled:

@@ -6,6 +6,7 @@ import math
 
 import pytest
 import torch
+from expert_checks import moe
 from support import ROOT, SMOLLM, TRAINED, held_bytes, label, llama
 
 import fp8bridge
@@ -68,3 +69,15 @@ def test_a_mini_llama_trains_as_in_float(options):
     got = final_loss(fp8bridge.prepare(llama(), **options))
     print(f"{label(options)}: {got:.4f} against {float_loss():.4f}")
     assert got != float_loss() and got == pytest.approx(float_loss(), rel=0.03)
+
+
+@pytest.mark.sweep
+def test_a_mini_mixture_of_experts_trains_as_in_float():
+    def build():
+        return moe(num_hidden_layers=2, initializer_range=0.02)
+
+    want = final_loss(build())
+    for recipe in ("tensorwise", "rowwise", "blockwise"):
+        got = final_loss(fp8bridge.prepare(build(), recipe=recipe))
+        print(f"{recipe}: {got:.4f} against {want:.4f}")
+        assert got != want and got == pytest.approx(want, rel=0.03)

@@ -1,13 +1,14 @@
 """Stacked experts under FSDP2, expert parallelism and tensor parallelism."""
 
 import functools
+import math
 
 import pytest
 import torch
 import torch.distributed as dist
 from checkpoint_checks import assert_identical, snapshot
 from expert_checks import EXPERTS, moe
-from ranks import mesh
+from ranks import mesh, values
 from sharded_checks import NO_WORSE, WHOLE_MODEL, assert_llama_matches, gathered_bytes, llama_step, refused, replica
 from support import EVERY, STORED, TRAINED, error, held_bytes, label, llama, sampled, tokens
 
@@ -23,13 +24,15 @@ def under_fsdp(options, family, overrides):
     assert_llama_matches(model, options, {"dp_shard": size}, build)
     experts = next(module for name, module in model.named_modules() if name.endswith(".experts"))
     if options["mode"] == "inference":
-        shards = min(size, len(experts.down_proj))
-        assert held_bytes(experts.down_proj) < 1.1 * experts.down_proj.numel() / shards
-        with gathered_bytes() as sent, torch.no_grad():
-            model.model.layers[0].unshard()
-        floats = sum(each.numel() for each in model.model.layers[0].parameters()) * 4 / shards
-        assert 0 < sum(sent) < 0.3 * floats
-        fsdp.reshard(model)
+        count, *sizes = experts.down_proj.shape
+        assert held_bytes(experts.down_proj) < 1.1 * math.ceil(count / size) * math.prod(sizes)
+    with gathered_bytes() as sent, torch.no_grad():
+        model(tokens(1, 4))
+    fsdp.reshard(model)
+    floats = 4 * sum(len(each.chunk(size)[0].flatten()) for each in build().parameters())
+    stacks = sum(each.chunk(size)[0].numel() for each in build().parameters() if each.dim() == 3)
+    assert sum(sent) < floats - 2.8 * stacks - 2.8 * 4 * 64 * 64 / size, "attention's and the experts' bytes are FP8"
+    assert {layer.gathered for layer in fp8bridge.report(model).layers} == {"fp8"}
 
 
 @pytest.mark.parametrize("options", sampled(EVERY, every=3), ids=label)
@@ -42,6 +45,11 @@ def test_fsdp2(two, options, family):
 @pytest.mark.parametrize("count", [2, 5])
 def test_fsdp2_with_more_ranks_than_experts_or_uneven_shards(four, options, count):
     four.run(under_fsdp, options, "qwen3_moe", {"num_experts": count})
+
+
+def test_so_do_experts_that_multiply_by_bmm(two):
+    for options in BOTH:
+        two.run(under_fsdp, options, "llama4_text", {})
 
 
 def lopsided(family):
@@ -77,6 +85,13 @@ def under_ep(options, sizes, family, builder=moe):
     assert_matches(model, options, sizes, build)
     down = model.get_submodule(EXPERTS).down_proj
     assert down.to_local().numel() == down.numel() * sizes.get("dp_replicate", 1) // dist.get_world_size()
+    trainable = [each for each in model.parameters() if each.grad is not None]
+    norm = torch.cat([values(each.grad).flatten() for each in trainable]).double().norm()
+    assert error(torch.nn.utils.clip_grad_norm_(trainable, 0.01, foreach=True), norm) < 1e-5
+    assert torch.cat([values(each.grad).flatten() for each in trainable]).norm() == pytest.approx(0.01, rel=1e-3)
+    before = [values(each).clone() for each in trainable]
+    torch.optim.AdamW(trainable, **{"fused" if "tp" in sizes else "foreach": True}).step()
+    assert not any(torch.equal(values(each), old) for each, old in zip(trainable, before, strict=True) if old.any())
     assert fp8bridge.report(fp8bridge.prepare(model, mesh=mesh(**sizes))).converted.count(EXPERTS) == 1
 
 
@@ -164,6 +179,71 @@ def test_from_a_folder_by_us_or_by_transformers(two, options, tmp_path):
     two.run(from_meta, options, tmp_path)
     for sizes in ({"dp_shard": 2}, {"tp": 2}):
         two.run(adopted, options, tmp_path, sizes)
+
+
+def under_ddp_or_fsdp1(options):
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    for wrap in (
+        torch.nn.parallel.DistributedDataParallel,
+        functools.partial(FullyShardedDataParallel, device_id=torch.device("cpu"), use_orig_params=True),
+    ):
+        model, whole, x = wrap(fp8bridge.prepare(moe(), **options)), fp8bridge.prepare(moe(), **options), tokens(2, 8)
+        got, want = (each(x, labels=x) for each in (model, whole))
+        for each in (got, want):
+            each.loss.backward()
+        squares = [
+            sum(p.grad.square().sum() for p in each.parameters() if p.grad is not None) for each in (model, whole)
+        ]
+        if isinstance(model, FullyShardedDataParallel):
+            dist.all_reduce(squares[0])
+        assert error(got.logits, want.logits) < 1e-5 and error(*squares) < 1e-5
+        assert any(name.endswith("experts") for name in fp8bridge.report(model).converted)
+
+
+@pytest.mark.parametrize("options", BOTH, ids=label)
+def test_ddp_and_fsdp1(two, options):
+    two.run(under_ddp_or_fsdp1, options)
+
+
+def through_torchs_checkpoints(options, sizes, folder):
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict, set_model_state_dict
+
+    whole = fp8bridge.prepare(moe("gpt_oss"), **options)
+    source, *targets = (fp8bridge.prepare(moe("gpt_oss", seed), mesh=mesh(**sizes), **options) for seed in range(4))
+    dcp.async_save(source.state_dict(), checkpoint_id=folder).result()
+    dcp.load(targets[0].state_dict(), checkpoint_id=folder)
+    how = StateDictOptions(full_state_dict=True)
+    set_model_state_dict(targets[1], get_model_state_dict(source, options=how), options=how)
+    set_model_state_dict(targets[2], moe("gpt_oss").state_dict(), options=how)
+    for model in targets:
+        assert_identical(snapshot(model), snapshot(whole))
+
+
+@pytest.mark.parametrize("options", [STORED[0], STORED[5]], ids=label)
+@pytest.mark.parametrize("sizes", [{"dp_shard": 2}, {"ep": 2}], ids=str)
+def test_torchs_own_checkpoints(two, options, sizes, tmp_path):
+    two.run(through_torchs_checkpoints, options, sizes, tmp_path)
+
+
+def checkpointed_in_bf16(sizes):
+    from torch.distributed.fsdp import MixedPrecisionPolicy
+
+    def gradient(checkpoints):
+        policy = {"mp_policy": MixedPrecisionPolicy(torch.bfloat16, torch.float32)}
+        model = fp8bridge.prepare(moe(num_hidden_layers=2), mesh=mesh(**sizes), fsdp=policy)
+        if checkpoints:
+            model.gradient_checkpointing_enable()
+        return llama_step(model, [replica(sizes)[0]])[2][f"{EXPERTS}.down_proj"]
+
+    want = llama_step(moe(num_hidden_layers=2), range(4))[2][f"{EXPERTS}.down_proj"]
+    assert torch.equal(gradient(True), gradient(False))
+    assert (gradient(False).norm() / want.norm()) == pytest.approx(1, abs=0.1)
+
+
+def test_activation_checkpointing_and_mixed_precision(four):
+    four.run(checkpointed_in_bf16, {"dp_shard": 2, "ep": 2})
 
 
 def refusals():

@@ -54,6 +54,14 @@ def test_training_on_two_dimensions(four, tiny_model):
     four.run(on_two_dimensions, tiny_model)
 
 
+def with_experts(model):
+    runs("moe.py", model, *QUICKLY, shows="grouped", falls_by=1)
+
+
+def test_a_mixture_of_experts(two, tiny_model):
+    two.run(with_experts, tiny_model)
+
+
 def with_lora(model, folder):
     runs("lora_fsdp.py", model, *QUICKLY, "--output", folder, falls_by=0.05)
 

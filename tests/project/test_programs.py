@@ -75,4 +75,4 @@ def test_the_quickstart_names_what_is_wrong(tiny_model, tmp_path, monkeypatch, c
 @pytest.mark.sweep
 def test_the_benchmark_prints_its_tables():
     output = python(ROOT / "benchmarks" / "run.py", "--quick")
-    assert output.count("|---") >= 9 and len(re.findall(r"\| \d+\.\d\dx", output)) > 20
+    assert output.count("|---") >= 10 and len(re.findall(r"\| \d+\.\d\dx", output)) > 20

@@ -1,13 +1,14 @@
-"""Stacked experts, which only a config of ModelOpt's own rounds to FP8."""
+"""Stacked experts, under the named recipes and under a config of ModelOpt's own."""
 
 import warnings
 
 import pytest
 import torch
 import torch.distributed as dist
+from expert_checks import moe
 from ranks import mesh
 from sharded_checks import assert_llama_matches, refused
-from support import tokens
+from support import DATA, data, error, tokens
 
 import fp8bridge
 from fp8bridge.errors import Fp8Warning
@@ -51,17 +52,66 @@ def test_the_report_says_that_they_are_rounded():
         assert fp8bridge.report(model).share == (attention + experts) / (attention + experts + others)
 
 
-def test_skip_and_named_recipes_leave_them_in_float():
-    with pytest.warns(Fp8Warning, match="Only 11% of the weights"):
-        named = fp8bridge.prepare(mixtral(), "modelopt", calibration=[IDS])
+def test_skip_and_sparsity_leave_them_in_float():
+    named = fp8bridge.prepare(mixtral(), "modelopt", calibration=[IDS], skip=EXPERTS)
     skipping = fp8bridge.prepare(mixtral(), **own_config(skip=EXPERTS))
     assert torch.equal(named(IDS).logits, skipping(IDS).logits)
     assert not torch.equal(named(IDS).logits, by_modelopt()(IDS).logits)
-    assert [fp8bridge.report(each).skipped[EXPERTS] for each in (named, skipping)] == [
-        "stacked experts",
-        "matched skip=",
-    ]
+    assert fp8bridge.report(skipping).skipped[EXPERTS] == "matched skip="
     refused("experts is in FP8 already", by_modelopt(), None, skip=EXPERTS)
+    assert "cannot prune" in fp8bridge.report(fp8bridge.prepare(mixtral(), "modelopt", sparsity="2:4")).skipped[EXPERTS]
+    assert "backend='native'" in fp8bridge.report(fp8bridge.prepare(moe("gpt_oss"), "modelopt")).skipped[EXPERTS]
+
+
+def test_the_named_recipe_gives_modelopts_own_result():
+    model = fp8bridge.prepare(mixtral(), "modelopt", calibration=[IDS])
+    assert torch.equal(model(IDS).logits, by_modelopt()(IDS).logits)
+    (layer,) = [each for each in fp8bridge.report(model).layers if each.name == EXPERTS]
+    assert layer.scales == "calibrated" and "simulated" in layer.kernel
+
+
+@pytest.mark.parametrize(("recipe", "calibration"), [("tensorwise", [IDS]), ("tensorwise", None), ("rowwise", None)])
+def test_stored_experts_give_the_simulated_result(recipe, calibration, tmp_path):
+    def build(seed=0, **options):
+        return fp8bridge.prepare(mixtral(seed), "modelopt", recipe=recipe, **options)
+
+    def output(model):
+        return model.get_submodule(EXPERTS)(data(6, 32), tokens(6, 2) % 4, data(6, 2))
+
+    trained, stored = build(calibration=calibration), build(mode="inference", calibration=calibration)
+    want, loaded = output(trained), build(1, mode="inference")
+    assert error(want, output(mixtral())) > 0.01
+    fp8bridge.save(stored, tmp_path)
+    fp8bridge.load(loaded, tmp_path)
+    for model in (stored, loaded, fp8bridge.prepare(trained, mode="inference")):
+        (layer,) = [each for each in fp8bridge.report(model).layers if each.name == EXPERTS]
+        assert layer.mode == "inference" and layer.bytes < 1.15 * 4 * 3 * 32 * 64
+        assert error(output(model), want) < 1e-5
+
+
+def test_a_checkpoint_with_float_experts_switches_their_quantizers_off():
+    whole = torch.load(DATA / "release_1" / "mixtral_train" / "model.pt", weights_only=False)
+    got, want = (fp8bridge.prepare(type(whole)(whole.config), "modelopt", skip=skip) for skip in (None, EXPERTS))
+    for model in (got, want):
+        fp8bridge.load(model, DATA / "release_1" / "mixtral_train")
+    assert (
+        torch.equal(got(IDS).logits, want(IDS).logits) and fp8bridge.report(got).skipped[EXPERTS] == "stacked experts"
+    )
+
+
+def named_recipes_shard():
+    options = {"backend": "modelopt", "calibration": [IDS], "recipe": "tensorwise"}
+    for mode in ("train", "inference"):
+        model = fp8bridge.prepare(mixtral(), mesh=mesh(dp_shard=2), mode=mode, **options)
+        assert_llama_matches(model, options | {"mode": mode}, {"dp_shard": 2}, mixtral)
+    model = fp8bridge.prepare(mixtral(), mesh=mesh(ep=2), mode="inference", **options)
+    assert_llama_matches(model, options | {"mode": "inference"}, {"ep": 2}, mixtral)
+    assert "over 'ep'" in fp8bridge.report(fp8bridge.prepare(mixtral(), mesh=mesh(ep=2), **options)).skipped[EXPERTS]
+    refused("'ep' cannot split", fp8bridge.prepare(mixtral(), **options), mesh(ep=2))
+
+
+def test_the_named_recipes_shard(two):
+    two.run(named_recipes_shard)
 
 
 def refused_by_a_warning(message, **options):
@@ -74,11 +124,11 @@ def refused_by_a_warning(message, **options):
 
 
 def warned_on_rank_0():
-    refused_by_a_warning("Only 11%", backend="modelopt", mesh=mesh())
+    refused_by_a_warning("Only 11%", backend="modelopt", sparsity="2:4", mesh=mesh())
 
 
 def test_a_warning_that_is_an_error_leaves_the_model_as_it_was(two):
-    refused_by_a_warning("Only 11%", backend="modelopt")
+    refused_by_a_warning("Only 11%", backend="modelopt", sparsity="2:4")
     two.run(warned_on_rank_0)
     edits_weights = own_config()["recipe"] | {"algorithm": "awq_lite"}
     refused_by_a_warning("Only 33%", **own_config(recipe=edits_weights, skip=EXPERTS))

@@ -15,6 +15,8 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from checkpoint_checks import assert_identical, resumes, saves, snapshot
+from expert_checks import EXPERTS, moe
+from packaging.version import Version
 from ranks import device, mesh, values
 from scripts import needs_cpu_fsdp
 from sharded_checks import SUMS_GRADIENTS, assert_llama_matches, llama_step, refused, replica
@@ -32,6 +34,7 @@ import fp8bridge
 from fp8bridge import adapters, patches
 from fp8bridge._torch import fsdp
 from fp8bridge.patches import ledger
+from fp8bridge.versions import installed
 from stacks import TE_FOLDER
 
 pytestmark = needs_cpu_fsdp
@@ -91,6 +94,8 @@ def matches_its_own_linear():
     assert report.converted == ["4"] and "multiples of 16" in report.skipped["0"]
     assert report.layers[0].kernel == "Transformer Engine"
     refused("no mode='inference'.*'native'", mlp(32, 32), None, backend="te", mode="inference")
+    if Version(installed("transformers")).major >= 5:
+        assert "backend='native' converts them" in fp8bridge.report(prepare(moe())).skipped[EXPERTS]
     refused("no recipe 'rowwise'", mlp(32, 32), None, backend="te", recipe="rowwise")
     split = prepare(mlp(32, 48, 32, 32), mesh=mesh(tp=2), tp_plan={"0": "colwise", "2": "rowwise"})
     assert fp8bridge.report(split).converted == ["4"] and "on each rank" in fp8bridge.report(split).skipped["2"]

@@ -73,3 +73,16 @@ def resizing():
         model.resize_token_embeddings(136, mean_resizing=False)
     assert is_fp8(model.lm_head.weight), "float"
     assert error(model(tokens(2, 9)).logits[..., :128], want) < 1e-5
+
+
+@cures("torch-clip-meshes", "mesh", ranks="two")
+def clipping_over_two_meshes():
+    from torch.distributed.tensor import Shard, distribute_tensor
+
+    grads, parameters = [data(4, 4), data(6, seed=1)], []
+    for grad, over in zip(grads, (mesh(), mesh(other=1, ep=2)), strict=True):
+        parameters.append(torch.nn.Parameter(distribute_tensor(grad, over, [Shard(0)] * over.ndim)))
+        parameters[-1].grad = parameters[-1].detach().clone()
+    want = torch.cat([each.flatten() for each in grads]).norm()
+    assert error(torch.nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True), want) < 1e-6
+    assert all(error(p.grad.full_tensor(), grad / want) < 1e-5 for p, grad in zip(parameters, grads, strict=True))

@@ -32,7 +32,8 @@ class Experts(Kind):
         return vars(module)[experts.RECORD].shapes[parameter]  # type: ignore[no-any-return]
 
     def unsupported_reason(self, module: Any) -> str | None:
-        return transformers_experts.unsupported_reason(module) if transformers_experts.is_registered(module) else None
+        is_new = transformers_experts.is_registered(module) and experts.record(module) is None
+        return transformers_experts.unsupported_reason(module) if is_new else None
 
 
 EXPERTS = Experts("stacked experts", is_transposed=False, is_default=True)
@@ -64,7 +65,7 @@ def _by_code(cls: type) -> Experts | None:
         methods = (inspect.unwrap(each) for each in vars(base).values() if inspect.isfunction(each))
         names = {name for method in methods for name in getattr(getattr(method, "__code__", None), "co_names", ())}
         if "bmm" in names and base.__module__.startswith("transformers.") and base.__name__.endswith("Experts"):
-            return TRANSPOSED_EXPERTS
+            return EXPERTS if "transpose" in names else TRANSPOSED_EXPERTS
         if any("grouped_mm" in name for name in names):
             return OWN_EXPERTS
     return None

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from fp8bridge import kernels
 from fp8bridge._torch import autograd, fsdp
 from fp8bridge._torch.modules import forward_pre_hooks
-from fp8bridge.kernels import reference
-from fp8bridge.kernels.formats import Cast, Scaled, pad_codes
+from fp8bridge.kernels import group_casts, reference
+from fp8bridge.kernels.formats import Cast, Scaled, Stack, pad_codes
 from fp8bridge.parallel import dtensors
 from fp8bridge.parallel.collectives import Peers
 from fp8bridge.tensor.splits import Split
@@ -42,28 +42,32 @@ def begin_forward(root: Any) -> None:
                 if not record.all_gather_outputs:  # else a graph may hold on to the floats that it has gathered
                     _connect(record)
         senders = [vars(record)[fsdp.STAND_IN] for group in groups for record in group.fsdp_params if sends_fp8(record)]
-        vars(root)[_BATCH] = _Batch(root, senders)
+        vars(root)[_BATCH] = _Batch(root, [each for each in senders if isinstance(each, _Sender)])
     vars(root)[_BATCH].is_due = True
 
 
 def _connect(record: Any) -> None:
     if not sends_fp8(record) and record.sharded_state.name == "SHARDED" and (cast := _forward_cast(record)):
-        fsdp.gather_from(record, _Sender(record, cast))
+        fsdp.gather_from(record, (_StackSender if fsdp.shard(record).dim() == 3 else _Sender)(record, cast))
 
 
 def _forward_cast(record: Any) -> Cast | None:
     """The cast to gather with. None where someone needs the floats, or FSDP can gather nothing else."""
-    casts = {_cast_of(module) if name == "weight" else None for module, name in fsdp.holders(record)}
+    casts = {_cast_of(module, name, record) for module, name in fsdp.holders(record)}
     by_rows = record.fsdp_placement.dim == 0 and fsdp.shard_count(record) > 1
     is_plain = type(fsdp.shard(record)) in (Tensor, nn.Parameter)
     return casts.pop() if len(casts) == 1 and is_plain and by_rows and fsdp.reshards_in_one_step(record) else None
 
 
-def _cast_of(module: nn.Module) -> Cast | None:
-    """A script's own pre-hook may edit the weight."""
+def _cast_of(module: nn.Module, name: str, record: Any) -> Cast | None:
+    """A script's own pre-hook may edit the weight, and PEFT adds its adapter to a frozen stack."""
     origins = (getattr(hook, "__module__", None) or "" for hook in forward_pre_hooks(module).values())
     is_hooked = not all(origin.startswith(("torch.", "transformers.", "fp8bridge.")) for origin in origins)
-    return None if is_hooked else getattr(module, "gathered_cast", None)
+    if is_hooked:
+        return None
+    if name == "weight" and fsdp.shard(record).dim() == 2:
+        return getattr(module, "gathered_cast", None)
+    return getattr(module, "gathered_stacks", {}).get(name) if record.sharded_param.requires_grad else None
 
 
 class _Batch:
@@ -134,3 +138,31 @@ class _Sender:
             dtensors.local_part(out).scale.data.copy_(scale)  # type: ignore[attr-defined]
             return None
         return GatheredWeight(Scaled(outputs[0][: self.shape[0]].view(self.cast.dtype), scale, self.block), dtype), ()
+
+
+class _StackSender:
+    """The same for stacked experts. A rank holds whole ones, so it measures them alone, and sends their scales too."""
+
+    def __init__(self, record: Any, cast: Cast) -> None:
+        self.record, self.cast = record, cast
+
+    def to(self, *args: object, **kwargs: object) -> "_StackSender":
+        return self
+
+    def fsdp_pre_all_gather(self, mesh: object) -> tuple[tuple[Tensor, ...], None]:
+        shard = fsdp.shard(self.record).detach()
+        shard = shard.to(self.record.device, non_blocking=True).to(self.record.param_dtype or shard.dtype)
+        shard = shard.reshape(-1, *fsdp.gathered_shape(self.record)[1:])
+        missing = self.record.padded_sharded_param_size[0] - len(shard)
+        codes, scale, _ = group_casts.stack(
+            nn.functional.pad(shard, (0, 0, 0, 0, 0, missing)) if missing else shard, self.cast
+        )
+        return (codes.view(torch.uint8).contiguous(), scale.contiguous()), None
+
+    def fsdp_post_all_gather(
+        self, outputs: tuple[Tensor, Tensor], notes: None, dtype: torch.dtype, *, out: Tensor | None = None
+    ) -> tuple[Tensor, tuple[Tensor, ...]] | None:
+        if out is not None:
+            return None  # it is a view of the buffers that FSDP has just refilled
+        codes, scale = (each[: fsdp.gathered_shape(self.record)[0]] for each in outputs)
+        return GatheredWeight(Stack(codes.view(self.cast.dtype), scale, self.cast.block), dtype), ()
