@@ -1,4 +1,4 @@
-"""Plain pickles of tensors, which torch's own safe loader cannot read."""
+"""Plain pickles of tensors, which torch's own safe loader cannot read. They are walked, and no tensor is built."""
 
 import collections
 import enum
@@ -7,7 +7,7 @@ import pickle
 from types import ModuleType
 from typing import Any
 
-import torch
+_PICKLES_IN_A_STORAGE = 5  # torch's legacy format: a magic number, a version, the system, the storage, and its keys
 
 
 def holds_only_data(data: bytes, classes: ModuleType) -> bool:
@@ -25,6 +25,23 @@ def holds_only_data(data: bytes, classes: ModuleType) -> bool:
     return True
 
 
+class _StorageUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> None:
+        if module not in ("torch", "torch.storage") or not (name.isidentifier() and name.endswith("Storage")):
+            raise TypeError(name)
+
+    def persistent_load(self, key: object) -> None:
+        pass
+
+
+def _storage(data: bytes) -> None:
+    if not data.startswith(pickle.PROTO):  # torch would take it for another format
+        raise TypeError(data[:4])
+    file = io.BytesIO(data)
+    for _ in range(_PICKLES_IN_A_STORAGE):
+        _StorageUnpickler(file).load()
+
+
 def _member(cls: Any, name: str) -> Any:
     """Some versions of Python pickle a member of an enum as a call of `getattr`."""
     if not issubclass(cls, enum.Enum):
@@ -35,6 +52,6 @@ def _member(cls: Any, name: str) -> Any:
 _HARMLESS: dict[tuple[str, str], Any] = {
     ("builtins", "getattr"): _member,
     ("collections", "OrderedDict"): collections.OrderedDict,
-    ("torch._utils", "_rebuild_tensor_v2"): torch._utils._rebuild_tensor_v2,
-    ("torch.storage", "_load_from_bytes"): lambda data: torch.load(io.BytesIO(data), weights_only=True),
+    ("torch._utils", "_rebuild_tensor_v2"): lambda *parts: None,
+    ("torch.storage", "_load_from_bytes"): _storage,
 }

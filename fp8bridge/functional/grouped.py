@@ -31,9 +31,9 @@ def takes(recipe: TrainingRecipe) -> bool:
     return all(casts) and all(cast and cast.block in (PER_TENSOR, PER_ROW, PER_STRIP) for cast in by_tokens)
 
 
-def stored(x: Tensor, weight: Tensor, ends: Tensor, transposed: bool = True) -> Tensor:
-    """For a weight that `stacks.of` takes. If `transposed`, it has a row for each input."""
-    stack: Any = stacks.of(weight)
+def stored(x: Tensor, weight: Tensor, ends: Tensor, transposed: bool = True, stack: Any = None) -> Tensor:
+    """For a weight that `stacks.of` makes a `stack` of. If `transposed`, it has a row for each input."""
+    stack = stack or stacks.of(weight)
     x, stack, base = as_tokens(x), stack.t() if transposed else stack, base_of(weight)
     recipe = WRAPPERS[type(base)].recipe(base)
     if torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad):

@@ -53,8 +53,9 @@ def matmul(a: Tensor | Scaled, b: Scaled, bias: Tensor | None, dtype: torch.dtyp
 def grouped_matmul(a: Tensor | Scaled, b: Stack, ends: Tensor, out: Tensor) -> None:
     a = _row_major(a) if isinstance(a, Scaled) else with_contiguous_rows(a)
     left, steps = _codes(a) if isinstance(a, Scaled) else _floats(a), (b.codes.stride(0), b.scale.stride(0))
-    groups = (ends.data_ptr(), len(ends))
-    _cpu.grouped_matmul(left, _codes(b.matrix(0)), _floats(out), *groups, *steps, torch.get_num_threads())
+    codes = (b.codes.data_ptr(), _TYPES[b.codes.dtype], *b.codes.shape[1:], b.codes.stride(1))
+    first = (*codes, b.scale.data_ptr(), *b.scale.stride()[1:], *b.block)
+    _cpu.grouped_matmul(left, first, _floats(out), ends.data_ptr(), len(b.codes), *steps, torch.get_num_threads())
 
 
 def grouped_outer(a: Scaled, b: Scaled, ends: Tensor, out: Tensor) -> None:

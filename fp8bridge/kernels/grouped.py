@@ -3,7 +3,6 @@
 The tokens are sorted by group, and `ends` has the index after each group's last. Any that follow give zeros.
 """
 
-import importlib
 import itertools
 from typing import Any
 
@@ -20,8 +19,8 @@ from fp8bridge.kernels.formats import (
     Cast,
     Scaled,
     Stack,
+    block_count,
     check_float,
-    check_scales,
 )
 
 _FAST_WIDTHS = (WHOLE, 32, 64, BLOCK_WIDTH)  # of a block. The small ones come from widths that 128 does not divide.
@@ -64,11 +63,16 @@ def _tier(device: torch.device, weight: Cast) -> str:
     return devices.tier(device) if weight.block[1] in _FAST_WIDTHS and weight.dtype in FAST_CODES else "reference"
 
 
-def _spans(ends: Tensor, size: int) -> list[tuple[int, int, int]]:
-    """Each group that is not empty, with its start and end."""
+def _edges(ends: Tensor, size: int) -> list[int]:
+    """It waits for the device."""
     edges = [0, *ends.tolist()]
     if edges != sorted(edges) or edges[-1] > size:
         raise Error(f"The offsets of a grouped matmul must rise from 0 to at most {size} tokens, not {edges[1:]}.")
+    return edges
+
+
+def _spans(edges: list[int]) -> list[tuple[int, int, int]]:
+    """Each group that is not empty, with its start and end."""
     return [(index, start, end) for index, (start, end) in enumerate(itertools.pairwise(edges)) if start < end]
 
 
@@ -81,13 +85,15 @@ def _matmul(
     out = a.new_zeros((a.shape[0], b.shape[1]), dtype=dtype)
     if not (a.numel() and b.numel()):
         return out
-    check_scales(stack.matrix(0))
-    spans = [] if tier == "gpu" else _spans(ends, a.shape[0])
+    counts = (b.shape[0], block_count(b.shape[1], b_block[0]), block_count(b.shape[2], b_block[1]))
+    if (b_scale.shape, b_scale.dtype, b_scale.device) != (counts, torch.float32, b.device):  # they are read by address
+        raise Error(f"FP8 experts of shape {tuple(b.shape)} have scales that do not fit them. Quantize them again.")
+    edges = [] if tier == "gpu" else _edges(ends, a.shape[0])
     # C reads along the inner dimension. Bytes that lie the other way are turned, an expert at a time.
     if tier == "gpu" or (tier == "cpu" and b.stride(2) == 1):
-        importlib.import_module(f"fp8bridge.kernels.{tier}").grouped_matmul(left, stack, ends, out)
+        ops.kernels_of(tier).grouped_matmul(left, stack, ends, out)
         return out
-    for index, start, end in spans:
+    for index, start, end in _spans(edges):
         rows: Tensor | Scaled = a[start:end]
         if isinstance(left, Scaled):
             rows = Scaled(a[start:end], left.scale[start:end] if left.block[0] else left.scale, left.block)
@@ -98,11 +104,11 @@ def _matmul(
 def _outer(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, ends: Tensor, dtype: torch.dtype) -> Tensor:
     operands, tier = (Scaled(a, a_scale, PER_STRIP), Scaled(b, b_scale, PER_STRIP)), devices.tier(a.device)
     out = a.new_zeros((len(ends), a.shape[0], b.shape[0]), dtype=dtype)
-    spans = [] if tier == "gpu" else _spans(ends, a.shape[1])
+    edges = [] if tier == "gpu" else _edges(ends, a.shape[1])
     if tier != "reference":
-        importlib.import_module(f"fp8bridge.kernels.{tier}").grouped_outer(*operands, ends, out)
+        ops.kernels_of(tier).grouped_outer(*operands, ends, out)
         return out
-    for index, start, end in spans:
+    for index, start, end in _spans(edges):
         strips = slice(start // BLOCK_WIDTH, end // BLOCK_WIDTH)
         left, right = (Scaled(each.codes[:, start:end], each.scale[:, strips], PER_STRIP) for each in operands)
         out[index] = choice.matmul(left, right, None, dtype)

@@ -27,7 +27,7 @@ _SCHEMAS = {
 
 def quantize(tier: str, x: Tensor, cast: Cast, plain: bool, transposed: bool, align: int) -> list[Scaled]:
     if is_plain_eager(x):
-        results: list[Scaled] = _kernels(tier).quantize(x, cast, plain, transposed, align)
+        results: list[Scaled] = kernels_of(tier).quantize(x, cast, plain, transposed, align)
         return results
     flat = torch.ops.fp8bridge.quantize(x.detach(), *cast, plain, transposed, align, tier)
     return [Scaled(flat[i], flat[i + 1], cast.block) for i in range(0, len(flat), 2)]
@@ -35,7 +35,7 @@ def quantize(tier: str, x: Tensor, cast: Cast, plain: bool, transposed: bool, al
 
 def encode(tier: str, x: Tensor, amax: Tensor, cast: Cast, align: int) -> Scaled:
     if is_plain_eager(x):
-        result: Scaled = _kernels(tier).encode(x, amax, cast, align)
+        result: Scaled = kernels_of(tier).encode(x, amax, cast, align)
         return result
     codes, scale = torch.ops.fp8bridge.encode(x.detach(), amax, *cast, align, tier)
     return Scaled(codes, scale, cast.block)
@@ -43,7 +43,7 @@ def encode(tier: str, x: Tensor, amax: Tensor, cast: Cast, align: int) -> Scaled
 
 def dequantize(tier: str, matrix: Scaled, dtype: torch.dtype) -> Tensor:
     if is_plain_eager(matrix.codes):
-        out: Tensor = _kernels(tier).dequantize(matrix, dtype)
+        out: Tensor = kernels_of(tier).dequantize(matrix, dtype)
     else:
         out = torch.ops.fp8bridge.dequantize(*matrix, dtype, tier)
     return out
@@ -52,7 +52,7 @@ def dequantize(tier: str, matrix: Scaled, dtype: torch.dtype) -> Tensor:
 def matmul(tier: str, a: Tensor | Scaled, b: Scaled, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     left = a if isinstance(a, Scaled) else (a, None, PER_TENSOR)
     if is_plain_eager(left[0]) and type(b.codes) is Tensor and (bias is None or type(bias) in _PLAIN):
-        out: Tensor = _kernels(tier).matmul(a, b, bias, dtype)
+        out: Tensor = kernels_of(tier).matmul(a, b, bias, dtype)
     else:
         out = torch.ops.fp8bridge.matmul(*left, *b, bias, dtype, tier)
     return out
@@ -68,7 +68,7 @@ def is_plain_eager(x: Tensor) -> bool:
 
 
 @functools.cache
-def _kernels(tier: str) -> ModuleType:
+def kernels_of(tier: str) -> ModuleType:
     return importlib.import_module(f"fp8bridge.kernels.{tier}")
 
 
@@ -80,7 +80,7 @@ def _quantize(
     x: Tensor, block: list[int], dtype: torch.dtype, rule: int, least_amax: float, plain: bool, transposed: bool,
     align: int, tier: str,
 ) -> list[Tensor]:  # fmt: skip
-    results = _kernels(tier).quantize(x, Cast(_block(block), dtype, rule, least_amax), plain, transposed, align)
+    results = kernels_of(tier).quantize(x, Cast(_block(block), dtype, rule, least_amax), plain, transposed, align)
     return [part for result in results for part in result[:2]]
 
 
@@ -95,7 +95,7 @@ def _fake_quantize(
 def _encode(
     x: Tensor, amax: Tensor, block: list[int], dtype: torch.dtype, rule: int, least_amax: float, align: int, tier: str
 ) -> object:
-    codes, scale, _ = _kernels(tier).encode(x, amax, Cast(_block(block), dtype, rule, least_amax), align)
+    codes, scale, _ = kernels_of(tier).encode(x, amax, Cast(_block(block), dtype, rule, least_amax), align)
     return codes, scale.contiguous()
 
 
@@ -106,7 +106,7 @@ def _fake_encode(
 
 
 def _dequantize(codes: Tensor, scale: Tensor, block: list[int], dtype: torch.dtype, tier: str) -> object:
-    return _kernels(tier).dequantize(Scaled(codes, scale, _block(block)), dtype)
+    return kernels_of(tier).dequantize(Scaled(codes, scale, _block(block)), dtype)
 
 
 def _fake_dequantize(codes: Tensor, scale: Tensor, block: list[int], dtype: torch.dtype, tier: str) -> Tensor:
@@ -118,7 +118,7 @@ def _matmul(
     bias: Tensor | None, dtype: torch.dtype, tier: str,
 ) -> object:  # fmt: skip
     left = a if a_scale is None else Scaled(a, a_scale, _block(a_block))
-    return _kernels(tier).matmul(left, Scaled(b, b_scale, _block(b_block)), bias, dtype)
+    return kernels_of(tier).matmul(left, Scaled(b, b_scale, _block(b_block)), bias, dtype)
 
 
 def _fake_matmul(

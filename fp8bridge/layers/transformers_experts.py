@@ -67,29 +67,31 @@ class ConfigView:
 
 def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     """Under expert parallelism, an index past the last expert marks a route to another rank."""
-    names, recipe = projections(module), module.config.fp8_recipe
-    up, down = getattr(module, names[0]), getattr(module, names[1])
-    if recipe is None and not (stacks.is_stack(up) and stacks.is_stack(down)):  # as when PEFT has added its adapter
-        in_float: Callable[..., Tensor] = module.config.in_float
+    config, (first, last) = module.config, projections(module)
+    recipe, weights = config.fp8_recipe, {name: getattr(module, name) for name in (first, last)}
+    stored = {name: stacks.of(weight) for name, weight in weights.items()}
+    if recipe is None and not all(stored.values()):  # as when PEFT has added its adapter
+        in_float: Callable[..., Tensor] = config.in_float
         return in_float(module, hidden_states, top_k_index, top_k_weights)
-    count = up.shape[0]
+    count = weights[first].shape[0]
     experts, order = top_k_index.reshape(-1).sort(stable=True)
     ends = torch.searchsorted(experts, torch.arange(count, device=experts.device), right=True, out_int32=True)
-    experts = experts.clamp(max=count - 1)
+    if getattr(module, "_is_expert_parallel", True):  # older versions do not say
+        experts, top_k_weights = experts.clamp(max=count - 1), top_k_weights.masked_fill(top_k_index >= count, 0)
 
-    def project(x: Tensor, weight: Tensor, name: str) -> Tensor:
-        if name in module.config.fp8_rounding:
-            x = getattr(module, module.config.fp8_rounding[name])(x)
+    def project(x: Tensor, name: str) -> Tensor:
+        weight = weights[name]
+        if name in config.fp8_rounding:
+            x = getattr(module, config.fp8_rounding[name])(x)
         if recipe is None:
-            out = grouped.stored(x, weight, ends, module.is_transposed)
+            out = grouped.stored(x, weight, ends, module.is_transposed, stored[name])
         else:
             out = grouped.training(recipe, x, weight if module.is_transposed else weight.transpose(1, 2), ends)
         return out + getattr(module, f"{name}_bias")[experts].to(out.dtype) if module.has_bias else out
 
-    x = project(hidden_states[order // top_k_index.shape[-1]], up, names[0])
-    x = project(module._apply_gate(x) if getattr(module, "has_gate", True) else module.act_fn(x), down, names[1])
+    x = project(hidden_states.index_select(0, order // top_k_index.shape[-1]), first)
+    x = project(module._apply_gate(x) if getattr(module, "has_gate", True) else module.act_fn(x), last)
     if getattr(module, "has_post_expert_norm", False):
         x = module._apply_post_expert_norm(x, experts)
-    routes: Tensor = torch.empty_like(x).index_copy_(0, order, x).unflatten(0, top_k_index.shape)
-    weights: Tensor = top_k_weights.masked_fill(top_k_index >= count, 0)
-    return (routes * weights.unsqueeze(-1)).sum(1).to(hidden_states.dtype)
+    routes = torch.empty_like(x).index_copy_(0, order, x).view(*top_k_index.shape, x.shape[1])
+    return (routes * top_k_weights.unsqueeze(-1)).sum(1).to(hidden_states.dtype)

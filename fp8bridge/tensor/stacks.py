@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fp8bridge import kernels
+from fp8bridge._torch.dispatch import without_torch_function
 from fp8bridge.kernels.formats import PER_TILE, WHOLE, Block, Cast, Scaled, Stack, block_count, with_float_scales
 from fp8bridge.tensor import blocks, geometry
 from fp8bridge.tensor.wrappers import base_of, is_fp8, is_view, unpack
@@ -25,15 +26,16 @@ def of(tensor: Tensor) -> Stack | None:
         shape, stride, offset = geometry.of(base)
         is_turned = geometry.of(tensor) == ((shape[0], shape[2], shape[1]), (stride[0], stride[2], stride[1]), offset)
         return _split(base).t() if is_turned else None
-    return _split(tensor) if is_stack(tensor) else None
+    with without_torch_function():  # or each look at its shape would be a call into Python
+        return _split(tensor) if is_stack(tensor) else None
 
 
 def _split(tensor: Tensor) -> Stack:
     matrix, (count, size, _) = with_float_scales(unpack(tensor)), tensor.shape
-    height = matrix.block[0] if matrix.block[0] and size % matrix.block[0] == 0 else math.gcd(matrix.block[0], size)
+    height = math.gcd(matrix.block[0], size)
     codes, scale, (_, width) = blocks.refine(matrix, (height, matrix.block[1]))
     block = (WHOLE if height == size else height, width)
-    return Stack(codes.unflatten(0, (count, size)), scale.unflatten(0, (count, size // height)), block)
+    return Stack(codes.view(count, size, codes.shape[1]), scale.view(count, size // height, scale.shape[1]), block)
 
 
 def quantize(values: Tensor, cast: Cast, transposed: bool = False) -> Scaled:

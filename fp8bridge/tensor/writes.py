@@ -77,11 +77,11 @@ def write(target: Tensor, source: Tensor) -> None:
         return
     whole = origin_of(matrix) or matrix
     owns_scales = not is_view(target) and _owns_scales(matrix, whole)
-    new = unpack(source) if is_fp8(source) and source.shape == target.shape else None
-    if owns_scales and stacks.is_stack(target) and not (new is not None and _fits(new, matrix)):
-        new = unpack(quantize_like(_values(source, target), target))
-    if owns_scales and new is not None and _fits(new, matrix):
-        _overwrite(matrix, blocks.refine(new, matrix.block))
+    new = _fitted(unpack(source), matrix) if owns_scales and is_fp8(source) and source.shape == target.shape else None
+    if new is None and owns_scales and stacks.is_stack(target):
+        new = _fitted(unpack(quantize_like(_values(source, target), target)), matrix)
+    if new is not None:
+        _overwrite(matrix, new)
     elif owns_scales:
         values = _values(source, target).reshape(matrix.codes.shape)
         _overwrite(matrix, kernels.quantize(values, _cast(base, matrix)))
@@ -180,9 +180,14 @@ def _owns_scales(part: Scaled, whole: Scaled) -> bool:
     return whole.codes.numel() == part.codes.numel() or _nonzero(whole) == _nonzero(part)
 
 
-def _fits(new: Scaled, matrix: Scaled) -> bool:
+def _fitted(new: Scaled, matrix: Scaled) -> Scaled | None:
+    """The same values in a matrix's own blocks, if those can hold them. A gathered weight has finer ones."""
     forms = [(each.codes.shape, each.codes.dtype, each.scale.dtype) for each in (new, matrix)]
-    return forms[0] == forms[1] and blocks.can_refine(new, matrix.block)
+    if forms[0] != forms[1]:
+        return None
+    if blocks.can_refine(new, matrix.block):
+        return blocks.refine(new, matrix.block)
+    return blocks.coarsen(new, matrix.block) if type(new.scale) is Tensor else None
 
 
 def _update_copies(whole: Scaled, slices: list[_RefinedSlice]) -> None:

@@ -4,8 +4,10 @@ import argparse
 import gc
 import importlib
 import inspect
+import io
 import os
 import pickle
+import pickletools
 import pkgutil
 import re
 from pathlib import Path
@@ -168,9 +170,16 @@ def test_pickles(tmp_path):
 
     assert passes({"scale": torch.ones(2), "recipe": argparse.Namespace(margin=1), "more": [None, 1.5]})
     marker = Calling(os.mkdir, str(tmp_path / "ran"))
-    torch.save(marker, tmp_path / "inner.pt")
-    nested = Calling(torch.storage._load_from_bytes, (tmp_path / "inner.pt").read_bytes())
-    assert not any(map(passes, (marker, nested, Calling(getattr, argparse.Namespace, "__init__"), argparse.ngettext)))
+    load, (storage,) = torch.ones(2).untyped_storage().__reduce__()
+    file, ends = io.BytesIO(storage), [0]
+    for _ in range(5):
+        ends.append([position for _, _, position in pickletools.genops(file)][-1] + 1)
+    assert len(storage) - ends[-1] == 8 + 8, "only a length and the bytes follow"
+    torch.save(marker, zipped := io.BytesIO())
+    nested = [
+        Calling(load, each) for each in (zipped.getvalue(), *(storage[:end] + pickle.dumps(marker) for end in ends[:5]))
+    ]
+    assert not any(map(passes, (marker, *nested, Calling(getattr, argparse.Namespace, "__init__"), argparse.ngettext)))
     assert not (tmp_path / "ran").exists()
 
 

@@ -221,7 +221,7 @@ def through_torchs_checkpoints(options, sizes, folder):
         assert_identical(snapshot(model), snapshot(whole))
 
 
-@pytest.mark.parametrize("options", [STORED[0], STORED[5]], ids=label)
+@pytest.mark.parametrize("options", [STORED[1], STORED[4], STORED[5]], ids=label)
 @pytest.mark.parametrize("sizes", [{"dp_shard": 2}, {"ep": 2}], ids=str)
 def test_torchs_own_checkpoints(two, options, sizes, tmp_path):
     two.run(through_torchs_checkpoints, options, sizes, tmp_path)

@@ -26,8 +26,9 @@ INLINE Pair decode_pair(const uint8_t *codes, int type) {
 
 #include "cast.h"
 #include "matmul.h"
+#include "one_token.h"
 
-const Kernels avx2_kernels = {quantize, dequantize, transpose, matmul};
+const Kernels avx2_kernels = {quantize, dequantize, transpose, matmul_avx2};
 
 #if defined(__clang__)
 #pragma clang attribute pop
