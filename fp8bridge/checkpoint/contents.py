@@ -15,6 +15,7 @@ from fp8bridge.formats import files
 from fp8bridge.formats.state import State
 from fp8bridge.kernels.formats import has_nan_codes, with_float_scales
 from fp8bridge.parallel import dtensors
+from fp8bridge.planning import float_experts
 from fp8bridge.tensor import stacks
 from fp8bridge.tensor.wrappers import is_fp8, unpack
 
@@ -29,6 +30,7 @@ class Contents:
             _check_weight(name, dtensors.local_part(each))
         encoder = trees.Encoder(state)
         self.description = {"layers": state.layers(), "model": list(model), "ties": state.ties}
+        self.description["float_experts"] = float_experts.kept_in_float(state.modules)
         self.description["objects"] = {name: encoder.encode(each, name) for name, each in state.objects.items()}
         objects = len(encoder.tensors)
         self.description["optimizers"] = optimizers.describe(optimizer, encoder)

@@ -18,9 +18,12 @@ def is_for_serving(state: State, content: dict[str, Any]) -> bool:
 
 def experts_saved_in_float(state: State, content: dict[str, Any]) -> list[str]:
     """Those that the model has in FP8, by a default that the release of format 1 did not have."""
-    if content["format"] != 1 or is_for_serving(state, content):
+    if is_for_serving(state, content):
         return []
-    return [name for name in state.schemes.keys() - content["layers"].keys() if experts.record(state.modules[name])]
+    in_float = state.schemes.keys() - content["layers"].keys()
+    if content["format"] != 1:
+        in_float &= set(content["float_experts"])
+    return [name for name in in_float if experts.record(state.modules[name])]
 
 
 def check(state: State, folder: Path, content: dict[str, Any]) -> None:

@@ -20,7 +20,7 @@ from fp8bridge.kernels.formats import Cast
 from fp8bridge.layers import experts, kinds
 from fp8bridge.parallel import collectives, dtensors
 from fp8bridge.planning import targets
-from fp8bridge.tensor.recipes import STORAGE, Product
+from fp8bridge.tensor.recipes import STORAGE, Product, TrainingRecipe
 from fp8bridge.tensor.splits import Split
 
 Sums = collections.Counter[str]
@@ -54,7 +54,7 @@ def compare(model: nn.Module, reference: nn.Module, batch: Any) -> Comparison:
             split = dtensors.split_of(targets.tp_layout(layer, "weight", records))
             measure = functools.partial(_measure, sums[name], state.schemes[name], original, split)
             if experts.record(layer):
-                measure = functools.partial(_measure_experts, sums[name], original)
+                measure = functools.partial(_measure_experts, sums[name], state.schemes[name], original)
             stack.enter_context(layer.register_forward_hook(measure, prepend=True, with_kwargs=True))
         got = batches.run(state.model, batch, device if state.mesh is None else state.mesh.device_type)
     outputs = [[each for each in tree_leaves(out) if isinstance(each, Tensor) and each.dim()] for out in (got, want)]
@@ -102,8 +102,7 @@ def _measure(
         return
     want = original(x.to(weight.device, weight.dtype if x.is_floating_point() else None), *rest)
     sums.update(_energies(out, want[0] if isinstance(want, tuple) else want))
-    stored = STORAGE.get(scheme.recipe, STORAGE["tensorwise"])
-    casts = layer.fp8_recipe.output if hasattr(layer, "fp8_recipe") else Product(stored.activation, stored.weight)
+    casts = _casts(scheme, getattr(layer, "fp8_recipe", None))
     if scheme.mode == "inference" and not kind.is_linear:
         casts = casts._replace(a=None)
     limits = adapters.load(scheme.backend).clipping(layer)
@@ -114,16 +113,32 @@ def _measure(
             sums.update({f"{role} {key}": count for key, count in _losses(values, cast, limits.get(role)).items()})
 
 
-def _measure_experts(sums: Sums, original: Any, layer: Any, args: Any, kwargs: Any, out: Any) -> None:
-    """Of the whole module, whose operands lie inside its forward."""
+def _measure_experts(sums: Sums, scheme: Scheme, original: Any, layer: Any, args: Any, kwargs: Any, out: Any) -> None:
+    """Of the whole module. Its input stands for those of all its products, which lie inside its forward."""
     weight = next(original.parameters())
 
     def moved(each: Tensor) -> Tensor:
         return each.to(weight.device, weight.dtype if each.is_floating_point() else None)
 
-    if out.numel():
-        args, kwargs = tree_map_only(Tensor, moved, (args, kwargs))
-        sums.update(_energies(out, original(*args, **kwargs)))
+    if not out.numel():
+        return
+    args, kwargs = tree_map_only(Tensor, moved, (args, kwargs))
+    sums.update(_energies(out, original(*args, **kwargs)))
+    casts = _casts(scheme, getattr(experts.record(layer), "recipe", None))
+    operands = [("input", [*args, *kwargs.values()][0].flatten(0, -2), casts.a)]
+    for name, kind in kinds.claimed(layer).items():
+        stack = getattr(original, name)
+        operands += [
+            ("weight", each, casts.b) for each in (stack.mT if getattr(kind, "is_transposed", False) else stack)
+        ]
+    for role, values, cast in operands:
+        if cast is not None:
+            sums.update({f"{role} {key}": count for key, count in _losses(values, cast, None).items()})
+
+
+def _casts(scheme: Scheme, training: TrainingRecipe | None) -> Product:
+    stored = STORAGE.get(scheme.recipe, STORAGE["tensorwise"])
+    return Product(stored.activation, stored.weight) if training is None else training.output
 
 
 def _energies(got: Tensor, want: Tensor) -> Sums:

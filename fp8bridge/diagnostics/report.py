@@ -72,11 +72,14 @@ def report(model: nn.Module) -> Report:
             in_fp8.append(target)
             layer = _describe(target, scheme, records)
             if (first := by_module.get(target.module)) is not None:  # another stack of the same experts
-                layer = dataclasses.replace(first, bytes=first.bytes + layer.bytes)
+                kernel = "; ".join(dict.fromkeys([*first.kernel.split("; "), layer.kernel]))
+                layer = dataclasses.replace(first, bytes=first.bytes + layer.bytes, kernel=kernel)
             by_module[target.module] = layer
         elif backend := adapters.rounded_by(target.module):
             in_fp8.append(target)
             skipped[target.name] = f"{reason}, but rounded to FP8 by {backend}'s config"
+        elif target.is_stack and adapters.existing_scheme(target.module):  # its other stack is still in FP8
+            skipped[f"{target.name}.{target.parameter}"] = reason
         else:
             skipped[target.name] = reason
     share, layers = targets.element_count(in_fp8) / max(targets.element_count(found), 1), list(by_module.values())

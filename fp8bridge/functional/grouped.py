@@ -17,8 +17,8 @@ from fp8bridge.functional import dequantizing
 from fp8bridge.functional.activations import as_tokens
 from fp8bridge.kernels import group_casts, grouped
 from fp8bridge.kernels.formats import PER_ROW, PER_STRIP, PER_TENSOR, Scaled, Stack
-from fp8bridge.tensor import stacks, training_weight
-from fp8bridge.tensor.recipes import StorageRecipe, TrainingRecipe
+from fp8bridge.tensor import chosen_kernels, stacks, training_weight
+from fp8bridge.tensor.recipes import STORAGE, StorageRecipe, TrainingRecipe
 from fp8bridge.tensor.wrappers import WRAPPERS, base_of, reads_fp8
 
 Multiply = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -36,6 +36,7 @@ def stored(x: Tensor, weight: Tensor, ends: Tensor, transposed: bool = True, sta
     stack = stack or stacks.of(weight)
     x, stack, base = as_tokens(x), stack.t() if transposed else stack, base_of(weight)
     recipe = WRAPPERS[type(base)].recipe(base)
+    chosen_kernels.note_grouped(stack.codes)
     if torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad):
         out: Tensor = _Frozen.apply(x, weight, ends, stack, recipe)  # type: ignore[no-untyped-call]
         return out
@@ -64,9 +65,11 @@ class _Frozen(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.needs_input_grad[1]:
             raise Error(dequantizing.UNTRAINABLE)
-        _refuse_second_derivative()
         codes, scale, ends = ctx.saved_tensors
-        return grouped.matmul(grad, Stack(codes, scale, ctx.block).t(), ends, grad.dtype), None, None, None, None
+        turned = Stack(codes, scale, ctx.block).t()
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling():  # for a second derivative
+            return _Frozen.apply(grad, None, ends, turned, STORAGE["weight_only"]), None, None, None, None  # type: ignore[no-untyped-call]
+        return grouped.matmul(grad, turned, ends, grad.dtype), None, None, None, None
 
 
 def training(recipe: TrainingRecipe, x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
@@ -93,7 +96,8 @@ class _Training(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        _refuse_second_derivative()
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            raise Error("Experts that train in FP8 have no second derivative (create_graph=True). Pass them in skip=.")
         weight, ends, x_codes, x_scale = ctx.saved_tensors
         _, to_input, to_weight = ctx.recipe
         grad_x = grad_weight = None
@@ -116,11 +120,6 @@ def _backward_stack(weight: Tensor, recipe: Any) -> Stack:
     if recipe.casts_weight_once:
         return Stack(*training_weight.unpack(weight))
     return group_casts.stack(training_weight.dequantized(weight), recipe.input_gradient.b)
-
-
-def _refuse_second_derivative() -> None:
-    if torch.is_grad_enabled() and not torch.compiler.is_compiling():
-        raise Error("Experts in FP8 have no second derivative (create_graph=True). Pass them in skip=.")
 
 
 def run(multiply: Multiply, fits: Callable[[Tensor], bool], function: Any, *args: Any, **kwargs: Any) -> Tensor | None:

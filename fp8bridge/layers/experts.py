@@ -29,6 +29,11 @@ def record(module: nn.Module) -> Converted | None:
     return vars(module).get(RECORD)
 
 
+def is_uncatchable(module: nn.Module) -> bool:
+    """Whoever has replaced a forward will put the old one back, and so drop what we wrap around theirs."""
+    return not (record(module) or transformers_experts.is_registered(module)) and forwards.is_replaced(module)
+
+
 def convert(module: nn.Module, converted: Converted, is_transposed: bool | None, rounding: dict[str, str]) -> None:
     """`is_transposed` is None where that is not known. `rounding` names the child that rounds each stack's input."""
     vars(module)[RECORD] = converted

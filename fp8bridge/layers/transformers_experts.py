@@ -52,9 +52,8 @@ class ConfigView:
 
     def __init__(self, shared: Any, fp8_recipe: Any, fp8_rounding: dict[str, str]) -> None:
         self.shared, self.fp8_recipe, self.fp8_rounding = shared, fp8_recipe, fp8_rounding
-        functions = importlib.import_module(_MODULE).ALL_EXPERTS_FUNCTIONS
-        functions.register(_NAME, _forward)
-        self.in_float = functions["grouped_mm"]
+        self.functions = importlib.import_module(_MODULE).ALL_EXPERTS_FUNCTIONS
+        self.functions.register(_NAME, _forward)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):  # copy and pickle look for their methods on the instance
@@ -65,14 +64,22 @@ class ConfigView:
         return ConfigView, (self.shared, self.fp8_recipe, self.fp8_rounding)
 
 
+def _chosen_by_user(module: Any) -> Callable[..., Tensor]:
+    forwards = (vars(base).get("forward") for base in type(module).__mro__)
+    eager = next(each.__wrapped__ for each in forwards if hasattr(each, "__wrapped__"))  # type: ignore[union-attr]
+    chosen: Callable[..., Tensor] = module.config.functions.get_interface(
+        module.config.shared._experts_implementation, eager
+    )
+    return chosen
+
+
 def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     """Under expert parallelism, an index past the last expert marks a route to another rank."""
     config, (first, last) = module.config, projections(module)
     recipe, weights = config.fp8_recipe, {name: getattr(module, name) for name in (first, last)}
     stored = {name: stacks.of(weight) for name, weight in weights.items()}
     if recipe is None and not all(stored.values()):  # as when PEFT has added its adapter
-        in_float: Callable[..., Tensor] = config.in_float
-        return in_float(module, hidden_states, top_k_index, top_k_weights)
+        return _chosen_by_user(module)(module, hidden_states, top_k_index, top_k_weights)
     count = weights[first].shape[0]
     experts, order = top_k_index.reshape(-1).sort(stable=True)
     ends = torch.searchsorted(experts, torch.arange(count, device=experts.device), right=True, out_int32=True)

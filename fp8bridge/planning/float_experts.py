@@ -1,6 +1,6 @@
 """Files from the release that left stacked experts in float. Loading one takes the experts back to that."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -10,13 +10,18 @@ from fp8bridge import adapters
 from fp8bridge._torch import fsdp
 from fp8bridge._torch.modules import own_parameters
 from fp8bridge.errors import warn
-from fp8bridge.layers import experts, storing
+from fp8bridge.layers import experts
 from fp8bridge.parallel import dtensors
 from fp8bridge.planning import marks, targets
 from fp8bridge.planning.reasons import Skip
 from fp8bridge.tensor.wrappers import as_floats, is_fp8
 
 _IS_WATCHED = "_fp8bridge_watches_state_dicts"
+
+
+def kept_in_float(modules: Mapping[str, nn.Module]) -> list[str]:
+    """A checkpoint lists these, so that a run which has resumed from such a file can also resume from its own."""
+    return [name for name, module in modules.items() if marks.was_skipped_for(module, Skip.EXPERTS)]
 
 
 def announce(modules: Collection[nn.Module]) -> None:
@@ -31,7 +36,8 @@ def announce(modules: Collection[nn.Module]) -> None:
 
 
 def restore(model: nn.Module, modules: Collection[nn.Module]) -> None:
-    weights, chosen = storing.Weights(model), {each for each in modules if not _is_sharded(each)}
+    """Stored stacks stay frozen, and stay the same objects, which an optimizer may hold."""
+    chosen = {each for each in modules if not _is_sharded(each)}
     for target in [each for each in targets.find(model) if each.is_stack and each.module in chosen]:
         if converted := experts.record(target.module):
             experts.revert(target.module)
@@ -39,7 +45,8 @@ def restore(model: nn.Module, modules: Collection[nn.Module]) -> None:
                 adapter.revert(target.module)
         if is_fp8(target.weight):
             with torch.inference_mode(False), torch.no_grad():
-                weights.replace(target.module, target.parameter, as_floats(target.weight).contiguous()).requires_grad_()
+                floats = nn.Parameter(as_floats(target.weight).contiguous(), requires_grad=False)
+                torch.utils.swap_tensors(target.weight, floats)
         marks.leave(target, Skip.EXPERTS)
 
 

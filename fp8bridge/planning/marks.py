@@ -1,5 +1,7 @@
 """What `prepare` leaves on each module that it decided on. It travels with copies, wrappers and parts of the model."""
 
+from torch import nn
+
 from fp8bridge import adapters
 from fp8bridge.adapters.protocol import Scheme
 from fp8bridge.layers import bypass
@@ -29,6 +31,10 @@ def was_stored(target: Target) -> bool:
 
 def skip_reason(target: Target) -> str | None:
     return mark if isinstance(mark := _mark(target), str) else None
+
+
+def was_skipped_for(module: nn.Module, reason: str) -> bool:
+    return bool(vars(module).get(_MARK) == reason)
 
 
 def scheme_of(target: Target) -> Scheme | None:

@@ -56,6 +56,8 @@ def unconvertible(target: Target, way: Way) -> str | None:
         return f"its weight is {weight.dtype}, not float32, bfloat16 or float16"
     if weight.dim() < 2 or weight.numel() == 0:
         return "its weight is empty or flattened"
+    if kind.is_stack and way is Way.SWAPPING_CLASSES and experts.is_uncatchable(module):
+        return "its forward has been replaced on the instance"
     if kind.is_stack:
         return (
             Skip.EXPERTS

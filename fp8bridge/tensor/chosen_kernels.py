@@ -44,6 +44,12 @@ def note_dequantized(weight: Scaled) -> None:
         _dequantized[weight.codes.untyped_storage()] = True
 
 
+def note_grouped(codes: Tensor) -> None:
+    """Stacked experts are back on our kernel, as after an adapter has been merged."""
+    if not torch.compiler.is_compiling() and _dequantized and type(codes) is Tensor:
+        _dequantized.pop(codes.untyped_storage(), None)
+
+
 def observed(weight: Scaled) -> str | None:
     """The name of the kernel that last multiplied by a weight, if one has."""
     if (chosen := _chosen.get(weight.codes)) is not None:

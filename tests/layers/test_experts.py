@@ -173,7 +173,48 @@ def test_stacks_that_are_replaced_by_floats_run_as_floats_and_are_reported():
             warnings.simplefilter("always")
             assert error(model(X).logits, want) < 1e-5
         assert any("experts runs in float" in str(each.message) for each in seen) == (name == "down_proj")
+        assert (f"{EXPERTS}.down_proj" in fp8bridge.report(model).skipped) == (name == "down_proj")
     assert "replaced" in fp8bridge.report(model).skipped[EXPERTS] and EXPERTS not in fp8bridge.report(model).converted
+
+
+def test_lora_on_experts_takes_the_users_implementation_and_shows_in_the_report():
+    from peft import LoraConfig, get_peft_model
+
+    def kernel():
+        return next(each.kernel for each in fp8bridge.report(model).layers if "experts" in each.name)
+
+    (floats := moe(moe_intermediate_size=50)).set_experts_implementation("eager")  # grouped_mm refuses that width
+    model = fp8bridge.prepare(copy.deepcopy(floats), mode="inference")
+    want = twin_of(model, floats)(X).logits
+    model = get_peft_model(model, LoraConfig(r=4, target_modules=[], target_parameters=["experts.down_proj"]))
+    assert error(model(X).logits, want) < 1e-5 and "dequantized" in kernel()
+    model = model.merge_and_unload()
+    assert error(model(X).logits, want) < 1e-5 and "dequantized" not in kernel()
+
+
+def test_stored_experts_have_a_second_derivative():
+    (floats := moe()).set_experts_implementation("eager")
+    model, results = fp8bridge.prepare(copy.deepcopy(floats), mode="inference"), []
+    for each in (model, twin_of(model, floats)):
+        x = data(5, 64).requires_grad_()
+        (grad,) = torch.autograd.grad(experts_of(each)(x, tokens(5, 2) % 4, data(5, 2)).sum(), x, create_graph=True)
+        results += torch.autograd.grad(grad.square().sum(), x)
+    assert error(*results) < 1e-5
+
+
+def test_compare_finds_flushed_experts():
+    floats = moe()
+    experts_of(floats).gate_up_proj.data[:, 0, 0] = 1e6
+    model = fp8bridge.prepare(copy.deepcopy(floats), mode="inference", recipe="tensorwise")
+    (layer,) = [each for each in fp8bridge.compare(model, floats, X).layers if each.name == EXPERTS]
+    assert layer.weight_flushed == pytest.approx(2 / 3, abs=0.01)
+
+
+def test_a_forward_that_another_library_will_put_back_is_not_wrapped():
+    from accelerate.hooks import AlignDevicesHook, add_hook_to_module
+
+    add_hook_to_module(experts_of(model := moe("llama4_text")), AlignDevicesHook("cpu"))
+    assert "replaced" in fp8bridge.report(fp8bridge.prepare(model)).skipped["model.layers.0.feed_forward.experts"]
 
 
 @pytest.mark.parametrize("backend", ["native", "torchao"])

@@ -60,6 +60,18 @@ def test_a_checkpoint_a_state_dict_and_a_whole_model(name, mode):
         assert fp8bridge.report(fp8bridge.prepare(model)).converted == saved["converted"]
 
 
+@pytest.mark.parametrize("mode", ["train", "inference"])
+def test_a_run_with_float_experts_resumes_again_from_its_own_checkpoint(mode, tmp_path):
+    whole = torch.load(FILES / f"mixtral_{mode}" / "model.pt", weights_only=False)
+    for folder in (FILES / f"mixtral_{mode}", tmp_path):
+        model = fp8bridge.prepare(type(whole)(whole.config).eval(), mode=mode)
+        before = [(id(each), each.requires_grad) for each in model.parameters()]
+        fp8bridge.load(model, folder)
+        fp8bridge.save(model, tmp_path)
+        assert error(model(tokens(2, 5)).logits, whole(tokens(2, 5)).logits) < 1e-5
+        assert [(id(each), each.requires_grad) for each in model.parameters()] == before
+
+
 def float_experts_into_a_sharded_model():
     folder = FILES / "mixtral_inference"
     whole = torch.load(folder / "model.pt", weights_only=False)
