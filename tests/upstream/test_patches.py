@@ -371,3 +371,19 @@ def precompute_saves_the_all_reduce():
 @needs_cpu_fsdp
 def test_a_fresh_precomputed_scale_is_used_on_every_rank(two):
     two.run(precompute_saves_the_all_reduce)
+
+
+def fp8_all_gather_under_fsdp1():
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    fp8bridge.patch()
+    whole, model = (fp8_train(mlp(32, 64, 32), enable_fsdp_float8_all_gather=gathers) for gathers in (False, True))
+    model = FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params=True)
+    for each in (whole, model):
+        each(data(16, 32)).square().mean().backward()
+        torch.optim.SGD(each.parameters(), 0.5).step()
+    assert error(model(data(16, 32)), whole(data(16, 32))) < 1e-5
+
+
+def test_fsdp1_trains_a_model_that_was_set_up_for_the_fp8_all_gather(two):
+    two.run(fp8_all_gather_under_fsdp1)
