@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.utils.weak import WeakIdKeyDictionary
 
 from fp8bridge._torch import dtensor, fsdp
 from fp8bridge.errors import Error
@@ -14,6 +15,7 @@ from fp8bridge.parallel import meshes, tp_plans
 from fp8bridge.parallel.meshes import Roles
 
 _DISPATCH = "ep_dispatch_experts"
+_meshes = WeakIdKeyDictionary()  # the experts' for each mesh, because every new one opens process groups
 
 
 def is_split(module: nn.Module) -> bool:
@@ -65,7 +67,9 @@ def _check_adoption(model: nn.Module, experts: nn.Module, roles: Roles, adds_fsd
 
 def apply(model: nn.Module, roles: Roles, styles: dict[str, str]) -> DeviceMesh:
     """Returns the mesh over which FSDP must shard the experts."""
-    over = _experts_mesh(roles)
+    if roles.mesh not in _meshes:
+        _meshes[roles.mesh] = _experts_mesh(roles)
+    over: DeviceMesh = _meshes[roles.mesh]
     upstream = importlib.import_module("transformers.distributed.expert_parallel")
     upstream.apply_expert_parallelism(model, over["ep"], over["alone"] if roles.tp is None else roles.tp, styles)
     return over["dp_replicate", "efsdp"] if roles.replicating else over["efsdp"]

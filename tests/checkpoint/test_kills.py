@@ -97,6 +97,7 @@ def exported(folder):
 
 
 @pytest.mark.parametrize("earlier", [None, "weight_only", "tensorwise"], ids=["first", "same-config", "other-config"])
+@pytest.mark.sweep
 def test_an_export_is_killed_at_every_step(tmp_path, monkeypatch, earlier):
     monkeypatch.setattr(files, "FILE_BYTES", 4500)
     new = fp8bridge.prepare(mlp(64, 64, 64, seed=1), mode="inference")

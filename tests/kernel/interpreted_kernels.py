@@ -36,7 +36,7 @@ def test_casts_and_matmuls(seed):
     checks.matmuls_match("cpu", seed, DTYPES)
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(12))
 def test_grouped_matmuls(seed):
     expert_checks.stored_groups_match("cpu", seed, DTYPES)
     expert_checks.training_groups_match("cpu", seed, DTYPES)

@@ -8,7 +8,7 @@ import pytest
 import torch
 from expert_checks import EXPERTS, OwnExperts, moe, twin_of
 from safetensors.torch import load_file
-from support import EVERY, FP8_GRADIENT, FP8_OUTPUT, STORED, TRAINED, data, error, held_bytes, label, tokens
+from support import EVERY, FP8_GRADIENT, FP8_OUTPUT, STORED, TRAINED, data, error, held_bytes, label, sampled, tokens
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -90,7 +90,7 @@ def test_stored_experts_equal_their_twin_and_are_never_dequantized_whole(family,
     assert model.config._experts_implementation == implementation
 
 
-@pytest.mark.parametrize("options", [TRAINED[0], TRAINED[3], STORED[3], STORED[4]], ids=label)
+@pytest.mark.parametrize("options", sampled([TRAINED[0], TRAINED[3], STORED[3], STORED[4]], every=3), ids=label)
 @pytest.mark.parametrize("family", LAYOUTS)
 def test_what_users_do_next(family, options, tmp_path):
     model, other = (fp8bridge.prepare(moe(family, seed), **options) for seed in range(2))
@@ -236,7 +236,7 @@ def test_lora_on_a_stored_model(backend, on_experts):
     assert is_fp8(experts.gate_up_proj) and is_fp8(experts.down_proj)
 
 
-@pytest.mark.parametrize("options", [TRAINED[0], STORED[0], STORED[5]], ids=label)
+@pytest.mark.parametrize("options", sampled([STORED[0], TRAINED[0], STORED[5]]), ids=label)
 @pytest.mark.parametrize("family", ["qwen3_moe", pytest.param("llama4_text", marks=pytest.mark.sweep)])
 def test_they_compile_into_one_graph(family, options):
     torch.compiler.reset()

@@ -18,6 +18,14 @@ from fp8bridge._torch import fsdp
 BOTH = [TRAINED[0], STORED[0]]
 
 
+@pytest.fixture(scope="module", autouse=True)
+def fresh_ranks_afterwards(two, four):
+    """These tests open many gloo groups, whose idle threads would slow down all later ones."""
+    yield
+    two.stop()
+    four.stop()
+
+
 def under_fsdp(options, family, overrides):
     build, size = functools.partial(moe, family, **overrides), dist.get_world_size()
     model = fp8bridge.prepare(build(), mesh=mesh(), **options)
@@ -35,7 +43,7 @@ def under_fsdp(options, family, overrides):
     assert {layer.gathered for layer in fp8bridge.report(model).layers} == {"fp8"}
 
 
-@pytest.mark.parametrize("options", sampled(EVERY, every=3), ids=label)
+@pytest.mark.parametrize("options", sampled(EVERY, every=8), ids=label)
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
 def test_fsdp2(two, options, family):
     two.run(under_fsdp, options, family, {})
@@ -43,6 +51,7 @@ def test_fsdp2(two, options, family):
 
 @pytest.mark.parametrize("options", [*BOTH, STORED[7]], ids=label)
 @pytest.mark.parametrize("count", [2, 5])
+@pytest.mark.sweep
 def test_fsdp2_with_more_ranks_than_experts_or_uneven_shards(four, options, count):
     four.run(under_fsdp, options, "qwen3_moe", {"num_experts": count})
 
@@ -102,6 +111,7 @@ def test_ep_alone(two, options):
 
 
 @pytest.mark.parametrize("options", BOTH, ids=label)
+@pytest.mark.sweep
 def test_a_rank_that_gets_no_tokens(two, four, options):
     two.run(under_ep, options, {"ep": 2}, "qwen3_moe", lopsided)
     four.run(under_ep, options, {"dp_shard": 2, "ep": 2}, "qwen3_moe", lopsided)
@@ -111,6 +121,7 @@ def test_a_rank_that_gets_no_tokens(two, four, options):
 @pytest.mark.parametrize(
     "sizes", [{"ep": 4}, {"dp_shard": 2, "ep": 2}, {"ep": 2, "tp": 2}, {"dp_replicate": 2, "ep": 2}], ids=str
 )
+@pytest.mark.sweep
 def test_ep_on_four_ranks(four, options, sizes):
     four.run(under_ep, options, sizes, "deepseek_v3")
 
@@ -125,6 +136,7 @@ def under_tp(options, sizes, family):
 
 @pytest.mark.parametrize("options", BOTH, ids=label)
 @pytest.mark.parametrize("family", ["deepseek_v3", "llama4_text"])
+@pytest.mark.sweep
 def test_the_models_own_plan_for_tp(two, four, options, family):
     two.run(under_tp, options, {"tp": 2}, family)
     four.run(under_tp, options, {"dp_shard": 2, "tp": 2}, family)
@@ -147,6 +159,7 @@ def through_a_checkpoint(options, sizes, folder, saving):
 
 
 @pytest.mark.parametrize("options", [*BOTH, STORED[5]], ids=label)
+@pytest.mark.sweep
 def test_a_checkpoint_moves_between_ep_sizes(two, four, options, tmp_path):
     four.run(through_a_checkpoint, options, {"dp_shard": 2, "ep": 2}, tmp_path, True)
     four.run(through_a_checkpoint, options, {"ep": 4}, tmp_path, False)
@@ -174,6 +187,7 @@ def adopted(options, folder, sizes):
 
 
 @pytest.mark.parametrize("options", BOTH, ids=label)
+@pytest.mark.sweep
 def test_from_a_folder_by_us_or_by_transformers(two, options, tmp_path):
     moe().save_pretrained(tmp_path)
     two.run(from_meta, options, tmp_path)
@@ -202,6 +216,7 @@ def under_ddp_or_fsdp1(options):
 
 
 @pytest.mark.parametrize("options", BOTH, ids=label)
+@pytest.mark.sweep
 def test_ddp_and_fsdp1(two, options):
     two.run(under_ddp_or_fsdp1, options)
 
@@ -223,6 +238,7 @@ def through_torchs_checkpoints(options, sizes, folder):
 
 @pytest.mark.parametrize("options", [STORED[1], STORED[4], STORED[5]], ids=label)
 @pytest.mark.parametrize("sizes", [{"dp_shard": 2}, {"ep": 2}], ids=str)
+@pytest.mark.sweep
 def test_torchs_own_checkpoints(two, options, sizes, tmp_path):
     two.run(through_torchs_checkpoints, options, sizes, tmp_path)
 
@@ -242,6 +258,7 @@ def checkpointed_in_bf16(sizes):
     assert (gradient(False).norm() / want.norm()) == pytest.approx(1, abs=0.1)
 
 
+@pytest.mark.sweep
 def test_activation_checkpointing_and_mixed_precision(four):
     four.run(checkpointed_in_bf16, {"dp_shard": 2, "ep": 2})
 

@@ -8,6 +8,7 @@ import sys
 from unittest import mock
 
 import accelerated
+import pytest
 import te_stand_in
 import torch
 import torch.distributed as dist
@@ -83,6 +84,7 @@ def diffusion():
     runs("sparse_fsdp.py", "--steps", 8, shows="50% sparse", falls_by=0.1)
 
 
+@pytest.mark.sweep
 def test_the_diffusion_examples(two):
     two.run(diffusion)
 
@@ -93,5 +95,6 @@ def with_transformer_engine(model):
     assert te_stand_in.CALLS["generic_gemm"] == 6 * 3 * 15
 
 
+@pytest.mark.sweep
 def test_transformer_engine_under_accelerate(te_four, tiny_model):
     te_four.run(with_transformer_engine, tiny_model)

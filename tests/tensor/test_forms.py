@@ -121,7 +121,11 @@ def test_a_layer_that_views_and_transposes_its_weight_runs_and_is_reported(backe
 
     model, x = fp8bridge.prepare(Grouped(32, 64), backend, mode="inference"), data(4, 5, 32)
     want = torch.bmm(x, model.weight.dequantize().view(4, -1, 32).transpose(1, 2))
-    assert torch.equal(model(x), want) and fp8bridge.report(model).layers[0].kernel == choice.DEQUANTIZING
+    got, kernel = model(x), fp8bridge.report(model).layers[0].kernel
+    if backend == "native":  # that view is a stack, which the grouped kernel takes
+        assert error(got, want) < 1e-6 and kernel != choice.DEQUANTIZING
+    else:
+        assert torch.equal(got, want) and kernel == choice.DEQUANTIZING
     torch.compiler.reset()
     assert error(torch.compile(model, backend="aot_eager", fullgraph=True)(x), want) < 1e-6
 
