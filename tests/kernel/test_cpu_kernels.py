@@ -100,8 +100,8 @@ def test_operands_that_would_be_read_out_of_bounds_are_refused():
 @pytest.mark.parametrize("size", [1e-30, 1e-3, 1.0, 1e30])
 @pytest.mark.parametrize("flushes", [False, True])
 def test_one_token_of_any_size_meets_every_code(size, flushes):
-    codes = torch.arange(256, dtype=torch.uint8).view(E4M3)
-    codes = codes[codes.float().isfinite()].view(torch.uint8).diag().view(E4M3)
+    every = torch.arange(256, dtype=torch.uint8)
+    codes = every[every.view(E4M3).float().isfinite()].diag().view(E4M3)
     weight, x = Scaled(codes, torch.full((1, 1), 0.5), PER_TENSOR), (data(1, 254).abs() + 1) * size
     want = reference.matmul(x, weight, None, torch.float32)
     torch.set_flush_denormal(flushes)
