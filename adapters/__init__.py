@@ -40,7 +40,8 @@ def existing_scheme(module: nn.Module, parameter: str = "weight") -> Scheme | No
     """The FP8 scheme that a weight has, whoever gave it that. For stacked experts, "weight" stands for any."""
     if (converted := experts.record(module)) is not None:
         names = converted.shapes if parameter == "weight" else converted.shapes.keys() & {parameter}
-        is_on = any(converted.recipe or is_fp8(local_weight(module, name)) for name in names)
+        trains = converted.recipe is not None and experts.is_entered(module)
+        is_on = any(trains or is_fp8(local_weight(module, name)) for name in names)
         is_on |= converted.is_simulated and bool(names) and rounded_by(module) is not None
         return converted.scheme if is_on else None
     for name in _owners(module) if parameter == "weight" else ():  # they may hold their weight as a native tensor

@@ -34,6 +34,13 @@ def is_uncatchable(module: nn.Module) -> bool:
     return not (record(module) or transformers_experts.is_registered(module)) and forwards.is_replaced(module)
 
 
+def is_entered(module: nn.Module) -> bool:
+    """Whether a module's forward still leads to us. Someone may have given it another config, or its old forward."""
+    if transformers_experts.is_registered(module):
+        return isinstance(module.config, transformers_experts.ConfigView)
+    return forwards.is_replaced(module)
+
+
 def convert(module: nn.Module, converted: Converted, is_transposed: bool | None, rounding: dict[str, str]) -> None:
     """`is_transposed` is None where that is not known. `rounding` names the child that rounds each stack's input."""
     vars(module)[RECORD] = converted

@@ -210,6 +210,20 @@ def test_compare_finds_flushed_experts():
     assert layer.weight_flushed == pytest.approx(2 / 3, abs=0.01)
 
 
+@pytest.mark.parametrize("family", ["qwen3_moe", "llama4_text"])
+def test_training_experts_that_lose_their_way_in_are_reported(family):
+    model = fp8bridge.prepare(moe(family), skip=lambda name, module: isinstance(module, nn.Linear))
+    (name,) = fp8bridge.report(model).converted
+    if family == "qwen3_moe":
+        experts_of(model).config = model.config
+    else:
+        del experts_of(model).forward
+    assert torch.equal(model(X).logits, moe(family)(X).logits)
+    with pytest.warns(Fp8Warning, match="experts runs in float"):
+        report = fp8bridge.report(model)
+    assert not report.converted and "switched off" in report.skipped[name]
+
+
 def test_a_forward_that_another_library_will_put_back_is_not_wrapped():
     from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 
