@@ -76,10 +76,8 @@ def convert_experts(module: nn.Module, scheme: Scheme) -> None:
     is_simulated = trains and adapter.rewrites_model
     recipe = adapter.training_recipe(scheme) if trains and not is_simulated else None
     shapes = {name: tuple(getattr(module, name).shape) for name in claimed}
-    converted, rounding = (
-        experts.Converted(scheme, recipe, shapes, is_simulated),
-        {} if trains else adapter.store_experts(module),
-    )
+    converted = experts.Converted(scheme, recipe, shapes, is_simulated)
+    rounding = {} if trains else adapter.store_experts(module)
     experts.convert(module, converted, kind.is_transposed if kind.is_default else None, rounding)
 
 

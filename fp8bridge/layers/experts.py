@@ -47,9 +47,8 @@ def convert(module: nn.Module, converted: Converted, is_transposed: bool | None,
     if converted.recipe is not None and converted.recipe.can_gather_fp8 and is_transposed is not None:
         cast: Any = converted.recipe.output.b
         lying = cast._replace(block=cast.block[::-1]) if is_transposed else cast
-        vars(module)["gathered_stacks"] = dict.fromkeys(
-            converted.shapes, lying
-        )  # the form in which FSDP may gather them
+        # The form in which FSDP may gather them.
+        vars(module)["gathered_stacks"] = dict.fromkeys(converted.shapes, lying)
     if converted.is_simulated:
         return
     if transformers_experts.is_registered(module):

@@ -60,11 +60,11 @@ def apply(model: nn.Module, plan: Plan, need: object = None) -> None:
 def convert(model: nn.Module, schemes: dict[Target, Scheme], need: object, ignored: set[nn.Parameter]) -> None:
     """Keeps FSDP's set of `ignored` parameters up to date."""
     weights = storing.Weights(model)
+    for module, scheme in {target.module: scheme for target, scheme in schemes.items() if target.is_stack}.items():
+        adapters.convert_experts(module, scheme)
     # Linear layers first, so that a weight that is tied to an embedding gets their recipe.
     for target, scheme in sorted(schemes.items(), key=lambda pair: not pair[0].is_linear):
         original: Any = target.weight
-        if target.is_stack:
-            adapters.convert_experts(target.module, scheme)
         if scheme.mode == "train":
             if not target.is_stack:
                 adapters.convert(target.module, scheme)

@@ -119,7 +119,9 @@ def test_a_rank_that_gets_no_tokens(two, four, options):
 
 @pytest.mark.parametrize("options", BOTH, ids=label)
 @pytest.mark.parametrize(
-    "sizes", [{"ep": 4}, {"dp_shard": 2, "ep": 2}, {"ep": 2, "tp": 2}, {"dp_replicate": 2, "ep": 2}], ids=str
+    "sizes",
+    [{"ep": 4}, {"dp_shard": 2, "ep": 2}, {"ep": 2, "tp": 2}, {"dp_replicate": 2, "ep": 2}, {"cp": 2, "ep": 2}],
+    ids=str,
 )
 @pytest.mark.sweep
 def test_ep_on_four_ranks(four, options, sizes):
