@@ -196,7 +196,7 @@ class Adapter(ABC):
         """What a checkpoint must have in common with a layer, beyond its recipe's name."""
         return None
 
-    def fixed_amaxes(self, module: nn.Module) -> dict[str, Tensor]:
+    def fixed_amaxes(self, module: nn.Module, parameter: str = "weight") -> dict[str, Tensor]:
         """Those of a layer's "weight" and "input" that calibration has fixed."""
         return {}
 

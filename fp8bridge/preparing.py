@@ -7,11 +7,10 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from fp8bridge import patches
 from fp8bridge.errors import Error
-from fp8bridge.parallel import ep
-from fp8bridge.parallel.fsdp import gather_training
-from fp8bridge.planning import applying, deciding
+from fp8bridge.formats import adopting
+from fp8bridge.patches import preparing
+from fp8bridge.planning import applying
 from fp8bridge.planning.request import Default, Patterns, Request
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -60,10 +59,8 @@ def prepare(
     if isinstance(model, torch.jit.ScriptModule):
         raise Error("A scripted model cannot be changed. Pass the model before torch.jit.script.")
     request = Request(backend, mesh, mode, recipe, tp_plan, fsdp, skip, include, calibration, sparsity, fallback)
-    patches.enable_before_import(backend)
-    plan = deciding.agreed(model, request, patches.needed)
-    patches.enable_for(plan.scheme.backend, plan.scheme.mode, bool(plan.sharding.ep_styles) or ep.is_in(model))
-    applying.apply(model, plan, patches.Need(plan.needs) if plan.needs else None)
-    if plan.scheme.mode == "train" and patches.gathers_fp8():
-        gather_training.connect(model)
+    with adopting.published_layers(model, request) as adoption:
+        plan = preparing.planned(model, adoption.request)
+        adoption.check(plan)
+        preparing.apply(model, plan)
     return model

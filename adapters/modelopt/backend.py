@@ -93,9 +93,10 @@ class ModeloptAdapter(Adapter):
     def variant(self, module: nn.Module) -> str | None:
         return "2:4 sparsity" if vars(module).get(_PRUNED) or masks.of(module) is not None else None
 
-    def fixed_amaxes(self, module: Any) -> dict[str, Tensor]:
-        found = {name: getattr(module, f"{name}_quantizer") for name in ("weight", "input")}
-        return {name: each._amax for name, each in found.items() if each.is_enabled and hasattr(each, "_amax")}
+    def fixed_amaxes(self, module: Any, parameter: str = "weight") -> dict[str, Tensor]:
+        prefix = "" if parameter == "weight" else f"{parameter}_"  # a stack has only its input's, for all experts
+        found = {name: getattr(module, f"{prefix}{name}_quantizer", None) for name in ("weight", "input")}
+        return {name: each._amax for name, each in found.items() if each and each.is_enabled and hasattr(each, "_amax")}
 
     def check(self, job: Job) -> None:
         scheme, given = job.scheme, job.calibration

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fp8bridge import adapters
-from fp8bridge.checkpoint import layouts, optimizers, pieces, trees
+from fp8bridge.checkpoint import layouts, optimizers, pieces, scales, trees
 from fp8bridge.errors import Error
 from fp8bridge.formats import files
 from fp8bridge.formats.state import State
@@ -31,6 +31,7 @@ class Contents:
         encoder = trees.Encoder(state)
         self.description = {"layers": state.layers(), "model": list(model), "ties": state.ties}
         self.description["float_experts"] = float_experts.kept_in_float(state.modules)
+        self.description["scalings"] = scales.scalings(model)
         self.description["objects"] = {name: encoder.encode(each, name) for name, each in state.objects.items()}
         objects = len(encoder.tensors)
         self.description["optimizers"] = optimizers.describe(optimizer, encoder)

@@ -15,19 +15,20 @@ from fp8bridge.checkpoint.coordinator import MeshChannel
 from fp8bridge.checkpoint.pieces import Checkpoint
 from fp8bridge.checkpoint.weights import Weights
 from fp8bridge.errors import Error, warn
-from fp8bridge.formats import float_folders, folders
+from fp8bridge.formats import folders, importing, lookup
 from fp8bridge.formats.state import State, plain
 from fp8bridge.kernels.formats import Block
 from fp8bridge.planning import float_experts
 
 
 def load(model: nn.Module, path: str | os.PathLike[str], *, optimizer: Any = None) -> Any:
-    """Reads a checkpoint of `save`, or a Hugging Face folder of float weights, and returns the saved `extra`.
+    """Reads a checkpoint of `save`, or a published model, and returns the saved `extra`.
 
     The model may be on any mesh, and on the meta device. Every rank of its mesh must call this, in every stage.
     A checkpoint from training also loads into a float model, or into one that is prepared for inference.
 
     Args:
+        path: a checkpoint, or float or FP8 weights: a folder, a file or a name on the Hub.
         optimizer: an optimizer, or a list or a dict of them, as was given to `save`.
 
     Raises:
@@ -79,13 +80,12 @@ class _Load:
         self.extra: Any = None
 
     def check(self, given: str | os.PathLike[str]) -> _Found:
-        path = folders.local_path(given)
+        is_remote = self.optimizer is None and lookup.is_hub_name(given)
+        path = lookup.download(str(given)) if is_remote else folders.local_path(given)
         folder = own if (own := manifest.stage_folder(path, self.stage)).exists() else path
         folder = folder.parent if folder.name == manifest.NAME else folder
         if not folder.exists():
-            raise Error(
-                f"{folder} does not exist. Pass a folder on this machine; a model from a hub must be downloaded first."
-            )
+            raise Error(f"{folder} does not exist. Pass a folder or a file on this machine, or a name on the Hub.")
         found = _Found(self.stage, path, None, False, {})
         if (listing := manifest.path_in(folder)).exists():
             finer = self._check_checkpoint(listing)
@@ -96,8 +96,8 @@ class _Load:
         elif (first := manifest.stage_folder(folder, 0)).is_dir() and not any(folder.glob("*.safetensors")):
             raise Error(f"{folder} holds the stages of a pipeline. Load each into its own model, as from {first}.")
         else:
-            self.sources = float_folders.plan(self.state, folder)
             optimizers.check(self.optimizer, self.state, {})
+            self.published = importing.Import(self.state, folder, self.index, self.count)
         self.buffers = materializing.computed_buffers(self.state)
         return found
 
@@ -131,7 +131,7 @@ class _Load:
         state, checkpoint, objects = self.state, self.checkpoint, {}
         materializing.materialize(state, self.buffers)
         if checkpoint is None:
-            float_folders.read(state, self.sources)
+            self.published.read()
         else:
             if self.float_experts:
                 float_experts.restore(state.model, self.float_experts)

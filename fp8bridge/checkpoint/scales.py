@@ -9,9 +9,11 @@ from torch import Tensor
 
 from fp8bridge.checkpoint.layouts import Box
 from fp8bridge.checkpoint.pieces import Piece
-from fp8bridge.kernels.formats import Block, Scaled, block_count
+from fp8bridge.kernels.formats import WHOLE, Block, Scaled, block_count
 from fp8bridge.parallel import dtensors
 from fp8bridge.tensor import blocks, stacks
+from fp8bridge.tensor.native import Fp8Tensor
+from fp8bridge.tensor.recipes import STORAGE, StorageRecipe, name_of
 
 
 def needed_block(found: list[Piece], target: Tensor, own: Block) -> Block:
@@ -29,6 +31,30 @@ def needed_block(found: list[Piece], target: Tensor, own: Block) -> Block:
     grains = (dtensors.grain(target, 0) * _rows_per_index(target), dtensors.grain(target, 1))
     rows, columns = (own[d] if fine[d] == own[d] else math.gcd(fine[d], grains[d]) for d in range(2))
     return rows, columns
+
+
+def scalings(weights: dict[str, Tensor]) -> dict[str, dict[str, Any]]:
+    """Of the stored weights that have another block than their recipe's name says, or a static input scale."""
+    found = {
+        name: local.recipe for name, each in weights.items() if type(local := dtensors.local_part(each)) is Fp8Tensor
+    }
+    return {
+        name: {"block": each.weight.block, "input_scale": each.input_scale}
+        for name, each in found.items()
+        if each.input_scale is not None or each.weight.block != STORAGE.get(name_of(each), each).weight.block
+    }
+
+
+def recipe_for(local: Fp8Tensor, scaling: dict[str, Any] | None) -> StorageRecipe:
+    """What `scalings` has saved, in place of what the weight has."""
+    if scaling is None:
+        return local.recipe._replace(input_scale=None)
+    cast = local.recipe.weight._replace(block=(scaling["block"][0], scaling["block"][1]))
+    return local.recipe._replace(weight=cast, input_scale=scaling["input_scale"])
+
+
+def coarsest_block(target: Tensor) -> Block:
+    return (target.shape[1] if stacks.is_stack(dtensors.local_part(target)) else WHOLE), WHOLE
 
 
 def common_block(needed: Sequence[Block]) -> Block:

@@ -15,6 +15,7 @@ from fp8bridge.formats.state import State
 from fp8bridge.kernels.formats import Block, Scaled, has_nan_codes
 from fp8bridge.layers import storing
 from fp8bridge.parallel import dtensors
+from fp8bridge.tensor.native import Fp8Tensor
 from fp8bridge.tensor.wrappers import is_fp8, repack, unpack
 from fp8bridge.tensor.writes import quantize_like
 
@@ -22,6 +23,7 @@ from fp8bridge.tensor.writes import quantize_like
 class Weights:
     def __init__(self, checkpoint: Checkpoint, state: State) -> None:
         self.checkpoint, self.state, self.ties = checkpoint, state, checkpoint.content["ties"]
+        self.scalings = checkpoint.content.get("scalings", {})
         self.saved = set(checkpoint.content["model"])
         self.calibrated = {name for name in self.saved | state.tensors.keys() if state.is_calibrated(name)}
 
@@ -36,7 +38,7 @@ class Weights:
         return mask if name.endswith("weight") and mask in self.saved and mask not in self.state.tensors else None
 
     def check(self, companions: Companions) -> dict[str, Block]:
-        """Returns the stored weights whose saved scales need finer blocks than they have."""
+        """Returns the stored weights whose saved scales need other blocks than they have."""
         for name in self.calibrated & self.saved:
             companions.check(name)
         finer: dict[str, Block] = {}
@@ -54,8 +56,14 @@ class Weights:
             for piece in self.checkpoint.pieces(mask, box) if (mask := self._mask(name)) else ():
                 piece.values()
             if is_fp8(local) and is_stored:
-                own = unpack(local).block
-                finer |= {name: block} if (block := scales.needed_block(found, target, own)) != own else {}
+                scaling = self.scalings.get(key)
+                if scaling and scaling["input_scale"] and type(local) is not Fp8Tensor:
+                    raise Error(
+                        f"{key} was saved with a static input scale. Prepare it with backend='{adapters.DEFAULT}'."
+                    )
+                own = scales.coarsest_block(target) if scaling else unpack(local).block
+                block = scales.needed_block(found, target, own)
+                finer |= {name: block} if scaling or block != own else {}
         return finer
 
     def read(self, companions: Companions, finer: dict[str, Block]) -> None:
@@ -97,9 +105,13 @@ class Weights:
         (codes, scale, block), box, dtype = unpack(local), dtensors.box(target), self.checkpoint.dtype(key)
         saved = scales.assemble(self.checkpoint.pieces(key, box), target, finer or block)
         has_same_form = (saved.block, dtype, torch.float32) == (block, codes.dtype, scale.dtype)
+        recipe = scales.recipe_for(local, self.scalings.get(key)) if type(local) is Fp8Tensor else None
+        has_same_form &= recipe == getattr(local, "recipe", None)
         codes = codes if has_same_form else torch.empty_like(codes, dtype=dtype)
         self.checkpoint.fill(codes.view(local.shape), key, box)
         if not has_same_form:
-            return repack(Scaled(codes, saved.scale.to(scale.device), saved.block), local, shape=local.shape)
+            stored = repack(Scaled(codes, saved.scale.to(scale.device), saved.block), local, shape=local.shape)
+            vars(stored).update({"recipe": recipe} if recipe else {})
+            return stored
         scale.copy_(saved.scale)
         return local

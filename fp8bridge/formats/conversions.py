@@ -1,13 +1,18 @@
-"""transformers 5 renames and stacks some weights as it loads them. Its own rules do that here too."""
+"""transformers 5 renames and stacks some weights as it loads and saves them. Its own rules do that here too."""
 
 import collections
 import importlib
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+
+from fp8bridge.errors import Error
+
+USED = "_weight_conversions"  # of a model: the rules that its file needed, by which it is saved
+_LOADING = "transformers.core_model_loading"
 
 
 class Source(NamedTuple):
@@ -16,6 +21,30 @@ class Source(NamedTuple):
     name: str
     keys: dict[str | None, list[str]]  # by the pattern that they match
     converter: Any
+
+    @property
+    def all_keys(self) -> list[str]:
+        return [key for keys in self.keys.values() for key in keys]
+
+    @property
+    def is_by_expert(self) -> bool:
+        """Whether it makes one stack, of which each expert depends on its own keys alone."""
+        if self.converter is None or len(self.converter.target_patterns) > 1:
+            return False
+        (first, *rest), dims = self.converter.operations, ("dim", "dim0", "dim1")
+        is_within = (
+            type(op).__name__ in ("Concatenate", "Transpose") and all(getattr(op, d, 1) > 0 for d in dims)
+            for op in rest
+        )
+        return (
+            type(first).__name__ == "MergeModulelist"
+            and first.dim == 0
+            and all(is_within)
+            and not any(getattr(op, "check_dims", False) for op in rest)
+        )
+
+    def expert(self, index: int) -> "Source":
+        return self._replace(keys={pattern: keys[index : index + 1] for pattern, keys in self.keys.items()})
 
     def tensors(self, model: nn.Module, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
         if self.converter is None:
@@ -26,8 +55,43 @@ class Source(NamedTuple):
         return {name: each[0] if isinstance(each, list) else each for name, each in made.items()}
 
 
-def sources(model: nn.Module, keys: Iterable[str], names: set[str]) -> list[Source]:
-    rename, prefix = _renamer(model), getattr(model, "base_model_prefix", "")
+class Group(NamedTuple):
+    """Tensors of a model, and the keys that they are saved under together."""
+
+    names: list[str]
+    keys: list[str]
+    is_converted: bool  # not only renamed
+
+
+def rules_of(model: nn.Module, for_saving: bool = False) -> list[Any]:
+    if not hasattr(model, "base_model_prefix") or not find_spec("transformers.conversion_mapping"):
+        return []
+    if for_saving and (used := getattr(model, USED, None)) is not None:
+        return list(used)
+    mapping = importlib.import_module("transformers.conversion_mapping")
+    rules: list[Any] = mapping.get_model_conversion_mapping(model, add_legacy=not for_saving)
+    return [each for each in rules if not for_saving or type(each).__name__ != "PrefixChange"]
+
+
+def unstacked_experts(model: nn.Module) -> list[Any]:
+    """Llama 4's float files hold stacks, so transformers has no rule for the single experts of its FP8 files."""
+    if not (find_spec(_LOADING) if hasattr(model, "base_model_prefix") else None):
+        return []
+    if not any(type(each).__name__.endswith("Llama4TextExperts") for each in model.modules()):
+        return []
+    ops: Any = importlib.import_module(_LOADING)
+    return [
+        ops.WeightConverter(
+            [f"feed_forward.experts.*.{part}_proj.weight" for part in parts],
+            f"feed_forward.experts.{'_'.join(parts)}_proj",
+            [ops.MergeModulelist(0), *[ops.Concatenate(1)] * (len(parts) - 1), ops.Transpose(1, 2)],
+        )
+        for parts in (("gate", "up"), ("down",))
+    ]
+
+
+def sources(model: nn.Module, keys: Iterable[str], names: Collection[str], rules: Sequence[Any]) -> list[Source]:
+    rename, prefix = _renamer(rules), getattr(model, "base_model_prefix", "")
 
     def find(key: str) -> str | None:
         """A base model's file has no prefix, and a file with a head has one."""
@@ -36,18 +100,43 @@ def sources(model: nn.Module, keys: Iterable[str], names: set[str]) -> list[Sour
     groups: dict[str, Source] = {}
     for key in sorted(keys, key=lambda key: re.sub(r"\d+", lambda number: number[0].zfill(9), key)):  # experts in order
         renamed, pattern, converter = rename(key)
-        if (name := find(renamed)) is None:
+        if (name := find(renamed) or find(renamed.replace("*.", "0."))) is None:
             name, pattern, converter = find(key) or key, None, None
         source = groups.setdefault(name, Source(name, collections.defaultdict(list), converter))
         source.keys[pattern].append(key)
     return list(groups.values())
 
 
-def _renamer(model: nn.Module) -> Callable[[str], tuple[str, str | None, Any]]:
-    if not hasattr(model, "base_model_prefix") or not find_spec("transformers.conversion_mapping"):
+def as_saved(model: nn.Module, tensors: Mapping[str, Tensor], rules: Sequence[Any]) -> dict[str, Tensor]:
+    """Under the keys that `save_pretrained` writes. A tensor that is only renamed stays the same object."""
+    if not rules:
+        return dict(tensors)
+    stand_in = object.__new__(type(model))  # FSDP's own __new__ would run the constructor
+    vars(stand_in).update(vars(model) | {USED: list(rules)})
+    saved: dict[str, Tensor] = importlib.import_module(_LOADING).revert_weight_conversion(stand_in, dict(tensors))
+    return saved
+
+
+def groups(model: nn.Module, own: Mapping[str, Tensor], saved: Mapping[str, Tensor], rules: list[Any]) -> list[Group]:
+    """Of what `as_saved` has made. What is more than renamed is found by loading it, which also shows that it loads."""
+    names = {id(each): name for name, each in own.items()}
+    found = [Group([names[id(each)]], [key], False) for key, each in saved.items() if id(each) in names]
+    for source in sources(model, (key for key, each in saved.items() if id(each) not in names), own, rules):
+        made = source.tensors(model, saved.__getitem__)
+        if all(name in own and each.shape == own[name].shape for name, each in made.items()):
+            found.append(Group(list(made), source.all_keys, True))
+    if lost := own.keys() - {name for group in found for name in group.names}:
+        raise Error(
+            f"transformers could not load {min(lost)} from the keys that it saves it under. Use fp8bridge.save."
+        )
+    order = {name: index for index, name in enumerate(own)}
+    return sorted(found, key=lambda group: order[group.names[0]])
+
+
+def _renamer(rules: Sequence[Any]) -> Callable[[str], tuple[str, str | None, Any]]:
+    if not rules:
         return lambda key: (key, None, None)
-    loading = importlib.import_module("transformers.core_model_loading")
-    rules = importlib.import_module("transformers.conversion_mapping").get_model_conversion_mapping(model)
+    loading = importlib.import_module(_LOADING)
     renamings, converters = (
         [each for each in rules if isinstance(each, kind)] for kind in (loading.WeightRenaming, loading.WeightConverter)
     )

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fp8bridge.errors import Error, warn
-from fp8bridge.formats import files, folders, swapping
+from fp8bridge.formats import files, folders, side_files, swapping
 from fp8bridge.versions import installed
 
 _INDEX = "model.safetensors.index.json"
@@ -18,11 +18,14 @@ _LOADED_AS_WEIGHTS = re.compile(r"model(-\d+(-of-\d+)?)?\.safetensors(\.index\.j
 
 
 class ExportFolder:
-    def __init__(self, folder: Path, configs: dict[str, Any], stack: contextlib.ExitStack) -> None:
+    def __init__(
+        self, folder: Path, configs: dict[str, Any], copies: dict[str, Path], stack: contextlib.ExitStack
+    ) -> None:
         """Refuses a folder that it cannot take, before it writes any weights."""
         self.folder, self.configs, self.token = folder.resolve(), configs, uuid.uuid4().hex[:8]
         with self._explaining():
             self._check_is_ours()
+            self.copies = self._wanted(copies)
             self.claim = folders.Claim(self.folder)
             stack.callback(self.claim.release)
             self._tidy()
@@ -46,6 +49,11 @@ class ExportFolder:
             earlier = self._in_use()
             for name in () if earlier else filter(self._differs, self.configs):
                 self._keep_aside(name)
+            for name, data in self.copies.items():
+                self.claim.note([draft := self._draft(Path(name).name)])
+                (self.folder / name).parent.mkdir(exist_ok=True)
+                (self.folder / draft).write_bytes(data)
+                folders.commit(self.folder / draft, self.folder / name)
             new = (name for name in self.configs if not (self.folder / name).exists())
             self.claim.note([*earlier, *new, *(self._draft(name) for name in texts)])
             folder = swapping.link_sibling(self.folder, earlier | texts.keys()) if self.swaps else self.folder
@@ -54,6 +62,14 @@ class ExportFolder:
                 folders.commit(folder / self._draft(name), folder / name)
             if self.swaps:
                 swapping.swap(self.folder)
+
+    def _wanted(self, copies: dict[str, Path]) -> dict[str, bytes]:
+        """A tokenizer that is there may be the user's own, and is neither replaced nor mixed with another."""
+        contents = {name: path.read_bytes() for name, path in copies.items()}
+        present = side_files.in_folder(self.folder) if contents else {}
+        if others := [name for name, path in present.items() if contents.get(name) != path.read_bytes()]:
+            warn(f"{self.folder} has a {others[0]} of its own, so the model's tokenizer is not copied there.")
+        return {} if others else {name: content for name, content in contents.items() if name not in present}
 
     def _draft(self, name: str) -> str:
         return f".{name}.{self.token}"

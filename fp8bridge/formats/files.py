@@ -96,13 +96,11 @@ class ShardWriter:
             self.waiting, self.waiting_bytes, self.count = {}, 0, self.count + 1
 
 
-def contents(path: Path) -> dict[str, tuple[str, list[int]]]:
-    """The dtype, in safetensors' spelling, and the shape of each tensor."""
+def mapped(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """A safetensors file's tensors, of which no byte has been read, and its metadata."""
     try:
         with safe_open(path, "pt") as file:
-            return {
-                key: (file.get_slice(key).get_dtype(), file.get_slice(key).get_shape()) for key in list(file.keys())
-            }
+            return {key: file.get_tensor(key) for key in list(file.keys())}, file.metadata() or {}
     except FileNotFoundError as error:
         raise Error(f"{path} is missing. Copy or download the folder again.") from error
     except (OSError, SafetensorError) as error:

@@ -1,37 +1,80 @@
 """What each serving format can hold, and how its config says so."""
 
 import collections
+import re
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from fp8bridge.errors import Error
-from fp8bridge.kernels.formats import BLOCK_WIDTH
+from fp8bridge.kernels.formats import BLOCK_WIDTH, PER_ROW, PER_TENSOR, PER_TILE, Block
 from fp8bridge.tensor.recipes import STORAGE
 
-SCALE_NAMES = {
-    "compressed-tensors": "weight_scale",
-    "fp8": "weight_scale_inv",
-}  # in both, the codes are multiplied by it
+COMPRESSED, HUB = "compressed-tensors", "fp8"
+SCALE_NAMES = {COMPRESSED: "weight_scale", HUB: "weight_scale_inv"}  # in both, the codes are multiplied by it
+BLOCKS = {COMPRESSED: (PER_TENSOR, PER_ROW, PER_TILE), HUB: (PER_TILE,)}
+
+# The layers that vLLM joins into one, which is then FP8 or float as a whole.
+_FUSED = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("query", "key", "value"),
+    ("gate_proj", "up_proj"),
+    ("w1", "w3"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+    ("in_proj_qkv", "in_proj_z"),
+    ("in_proj_b", "in_proj_a"),
+)
 
 
 class Served(NamedTuple):
-    recipe: str
+    block: Block  # of the weight
+    recipe: str  # how the input is rounded
     is_static: bool  # the input has a calibrated scale
 
 
-def config(format: str, layers: dict[str, Served], ignored: list[str]) -> dict[str, Any]:
+class Layer(NamedTuple):
+    """A module under its name in memory, which transformers matches, and those in the file, which vLLM matches."""
+
+    names: tuple[str, ...]
+    is_stack: bool = False
+
+    def patterns(self) -> list[str]:
+        """vLLM looks a stack up by the name of its first expert's projection."""
+        return [*self.names, *(rf"re:{re.escape(name)}\.\d+\..*" for name in self.names if self.is_stack)]
+
+
+def fused_with(name: str) -> str:
+    """A name that is the same for all parts of a fused layer."""
+    parent, _, leaf = name.rpartition(".")
+    return f"{parent}.{next((parts[0] for parts in _FUSED if leaf in parts), leaf)}"
+
+
+def check(format: str, layers: dict[str, Served]) -> None:
     if format not in SCALE_NAMES:
         raise Error(f"Unknown format {format!r}. Choose from {', '.join(map(repr, SCALE_NAMES))}.")
-    for name, (recipe, _) in layers.items():
+    for name, (block, recipe, _) in layers.items():
         if recipe not in STORAGE:
             raise Error(
                 f"No serving format holds the recipe {recipe!r} of {name}. Use fp8bridge.save, or a named recipe."
             )
-        if format == "fp8" and recipe != "blockwise":
+        if format == HUB and block != PER_TILE:
             raise Error(
                 f"format='fp8' holds only 'blockwise', and {name} has {recipe!r}. Use format='compressed-tensors'."
             )
-    if format == "compressed-tensors":
-        return _compressed_tensors(layers, ignored)
+
+
+def unreadable_reason(format: str, served: Served, shape: Sequence[int], is_stack: bool) -> str | None:
+    """Why transformers or vLLM would refuse or misread a matrix."""
+    if served.block == PER_TILE and any(size % BLOCK_WIDTH for size in shape):
+        return f"loaders misread block scales on a width that {BLOCK_WIDTH} does not divide"
+    if served.block == PER_TILE and is_stack and format == COMPRESSED:
+        return "transformers reads experts with block scales only from format='fp8'"
+    return None
+
+
+def config(format: str, layers: dict[Layer, Served], floats: Iterable[Layer]) -> dict[str, Any]:
+    if format == COMPRESSED:
+        return _compressed_tensors(layers, [pattern for each in floats for pattern in each.patterns()])
+    ignored = [name for each in floats for name in each.names]
     return {
         "quant_method": "fp8",
         "fmt": "e4m3",
@@ -42,7 +85,7 @@ def config(format: str, layers: dict[str, Served], ignored: list[str]) -> dict[s
     }
 
 
-def _compressed_tensors(layers: dict[str, Served], ignored: list[str]) -> dict[str, Any]:
+def _compressed_tensors(layers: dict[Layer, Served], ignored: list[str]) -> dict[str, Any]:
     try:
         from compressed_tensors.quantization import QuantizationArgs, QuantizationConfig, QuantizationScheme
     except ImportError as error:
@@ -51,19 +94,21 @@ def _compressed_tensors(layers: dict[str, Served], ignored: list[str]) -> dict[s
     def fp8(strategy: str, **options: Any) -> Any:
         return QuantizationArgs(num_bits=8, type="float", strategy=strategy, **options)
 
-    members = collections.defaultdict(list)
-    for name, served in layers.items():
-        members[served].append(name)
+    members: dict[Served, list[str]] = collections.defaultdict(list)
+    for layer, served in layers.items():
+        members[served] += layer.patterns()
     groups = {}
-    for index, ((recipe, is_static), names) in enumerate(members.items()):
-        weights, inputs = {
-            "weight_only": (fp8("channel"), None),
-            "tensorwise": (fp8("tensor"), fp8("tensor", dynamic=not is_static)),
-            "rowwise": (fp8("channel"), fp8("token", dynamic=True)),
-            "blockwise": (
-                fp8("block", block_structure=[BLOCK_WIDTH] * 2),
-                fp8("group", group_size=BLOCK_WIDTH, dynamic=True),
-            ),
+    for index, ((block, recipe, is_static), names) in enumerate(members.items()):
+        weights = {
+            PER_TENSOR: fp8("tensor"),
+            PER_ROW: fp8("channel"),
+            PER_TILE: fp8("block", block_structure=list(PER_TILE)),
+        }[block]
+        inputs = {
+            "weight_only": None,
+            "tensorwise": fp8("tensor", dynamic=not is_static),
+            "rowwise": fp8("token", dynamic=True),
+            "blockwise": fp8("group", group_size=BLOCK_WIDTH, dynamic=True),
         }[recipe]
         targets = names if len(members) > 1 else ["Linear"]
         groups[f"group_{index}"] = QuantizationScheme(targets=targets, weights=weights, input_activations=inputs)

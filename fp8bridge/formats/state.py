@@ -48,6 +48,13 @@ class State:
             self.tensors |= {f"{name}{HIDDEN}{key}": value for key, value in hidden.items()}
         self.ties = {name: first for first, *rest in ties.by_identity(self.tensors.items()).values() for name in rest}
 
+    def use(self, whole: dict[str, Any]) -> None:
+        """Describes a gathered state dict in place of the model's own tensors, and needs no other rank."""
+        self.mesh, self.tensors = (
+            None,
+            {name: whole.get(self.ties.get(name, name), each) for name, each in whole.items()},
+        )
+
     def is_bookkeeping(self, name: str) -> bool:
         """Whether a tensor is a backend's own, and means nothing to other programs."""
         module, key, backends = self._place(name)

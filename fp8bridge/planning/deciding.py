@@ -52,7 +52,7 @@ def _make(model: nn.Module, request: Request, mesh: object, needs: Needs) -> Pla
         reasons, included = trained.select(model, found, request, existing)
         plan.trained, existing = list(existing), {}
     else:
-        reasons, included = selection.select(model, found, way, request.skip, request.include)
+        reasons, included = selection.select(model, found, way, request.skip, request.include, request.by_file)
     plan.sharding = sharding.plan(model, request, stores)
     experts.settle(reasons, plan.scheme, request, plan.sharding)
     by_hand = not all(map(marks.is_marked, existing))

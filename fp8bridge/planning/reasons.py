@@ -24,6 +24,7 @@ class Skip(str, enum.Enum):
     """The reasons that code acts on. The others are only printed."""
 
     BY_USER = "matched skip="
+    FLOAT_IN_FILE = "the model's file keeps it in float"
     ROUTER = "mixture-of-experts router"
     EXPERTS = "stacked experts"  # of a kind that no kernel takes, or prepared before any did
 

@@ -1,7 +1,7 @@
 """The arguments of `prepare`, and the checks that need no model."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
@@ -31,6 +31,8 @@ class Request:
     calibration: object = None
     sparsity: object = None
     fallback: bool = True
+    # For the weights that are about to be read from a file: why each stays float, or None if it is FP8 there.
+    by_file: Mapping[tuple[nn.Module, str], str | None] = field(default_factory=dict)
 
     def check(self) -> None:
         backends = ", ".join(map(repr, ("auto", *adapters.NAMES)))

@@ -1,7 +1,7 @@
 """Which weights are converted: the defaults, `skip=` and `include=`, and what ties make of them."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
@@ -21,7 +21,14 @@ class Selection(NamedTuple):
     included: set[Target]
 
 
-def select(model: nn.Module, targets: list[Target], way: Way, skip: Patterns, include: Patterns) -> Selection:
+def select(
+    model: nn.Module,
+    targets: list[Target],
+    way: Way,
+    skip: Patterns,
+    include: Patterns,
+    by_file: Mapping[tuple[nn.Module, str], str | None] | None = None,
+) -> Selection:
     skipped = {target for found in _matches(model, targets, skip, "skip").values() for target in found}
     barred = {target: Skip.BY_USER if target in skipped else reasons.unconvertible(target, way) for target in targets}
     included = set()
@@ -32,10 +39,13 @@ def select(model: nn.Module, targets: list[Target], way: Way, skip: Patterns, in
             raise Error(f"include={pattern!r} matches no layer that can be converted: {_cause(found, way)}")
         included.update(found)
     heads = reasons.heads(model, targets)
-    chosen = {
-        target: barred[target] or (None if target in included else reasons.default_skip(target, heads, way))
-        for target in targets
-    }
+    chosen = {}
+    for target in targets:
+        reason = None if barred[target] else reasons.default_skip(target, heads, way)
+        place = (target.module, target.parameter)
+        if by_file and place in by_file:
+            reason = by_file[place] and (reason or by_file[place])
+        chosen[target] = barred[target] or (None if target in included else reason)
     if way is Way.STORING:
         _keep_ties(chosen, barred)
     return Selection(chosen, included)

@@ -1,6 +1,5 @@
 """Which cast each operand of a linear layer gets. The names of recipes are presets."""
 
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from fp8bridge.kernels.formats import E4M3, E5M2, PER_ROW, PER_STRIP, PER_TENSOR, PER_TILE, POWER_OF_TWO, Cast
@@ -63,8 +62,10 @@ STORAGE = {
 
 
 def name_of(recipe: TrainingRecipe | StorageRecipe) -> str:
-    presets: Mapping[str, object] = TRAINING if isinstance(recipe, TrainingRecipe) else STORAGE
-    return next((name for name, preset in presets.items() if preset == recipe), "custom")
+    """A stored weight goes by how it rounds its input, because one from a file keeps the blocks that it had there."""
+    if isinstance(recipe, StorageRecipe):
+        return next((name for name, preset in STORAGE.items() if preset.activation == recipe.activation), "custom")
+    return next((name for name, preset in TRAINING.items() if preset == recipe), "custom")
 
 
 def to_tuples(recipe: StorageRecipe) -> tuple[Any, ...]:

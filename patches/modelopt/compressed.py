@@ -1,4 +1,4 @@
-"""A weight from `mtq.compress` cannot be copied, and keeps its old dtype when the model gets a new one."""
+"""A weight from `mtq.compress` cannot be copied or loaded by `from_pretrained`, and keeps its dtype through a cast."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ def _edits() -> list[Edit]:
     from modelopt.torch.quantization.nn.modules.quant_linear import RealQuantLinear
     from modelopt.torch.quantization.qtensor import QTensorWrapper
 
-    upstream = RealQuantLinear._apply
+    upstream, upstream_setup, upstream_new = RealQuantLinear._apply, RealQuantLinear._setup, QTensorWrapper.__new__
 
     def copied(weight: Any, memo: dict[int, Any]) -> Any:
         metadata = dict(weight.metadata)
@@ -40,7 +40,32 @@ def _edits() -> list[Edit]:
 
         return upstream(layer, keeping_codes, *args, **kwargs)
 
-    return [Edit(QTensorWrapper, "__deepcopy__", copied), Edit(RealQuantLinear, "_apply", apply)]
+    def new(cls: Any, qtensor: Any, metadata: Any = None, requires_grad: bool | None = None) -> Any:
+        """Accelerate makes a parameter of the old one's class, from the codes alone."""
+        return upstream_new(cls, qtensor, metadata) if requires_grad is None else _Codes(qtensor, False)
+
+    def setup(layer: Any) -> None:
+        upstream_setup(layer)
+        table: Any = own_parameters(layer)
+        table.__class__ = type(type(table).__name__, (type(table),), {"__setitem__": set_parameter})
+
+    def set_parameter(table: Any, key: str, value: Any) -> None:
+        if isinstance(value, _Codes):
+            old = table[key]
+            dtype = {"dtype": value.dtype} if value.element_size() > 1 else {}  # the loader has cast them, losslessly
+            value = QTensorWrapper(value.data.to(old.data.dtype), old.metadata | dtype)
+        super(type(table), table).__setitem__(key, value)
+
+    return [
+        Edit(QTensorWrapper, "__deepcopy__", copied),
+        Edit(QTensorWrapper, "__new__", staticmethod(new)),
+        Edit(RealQuantLinear, "_apply", apply),
+        Edit(RealQuantLinear, "_setup", setup),
+    ]
+
+
+class _Codes(torch.nn.Parameter):
+    """On their way into a layer, which knows what they stand for."""
 
 
 PATCH = Patch(
@@ -49,6 +74,7 @@ PATCH = Patch(
     errors=[
         "argument of type 'bool' is not iterable",
         "QTensorWrapper.__new__() takes 2 positional arguments but 3 were given",
+        "QTensorWrapper.__new__() got an unexpected keyword argument 'requires_grad'",
         "self and mat2 must have the same dtype",
     ],
     report_url=None,

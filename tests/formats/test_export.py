@@ -1,19 +1,28 @@
 """Exports, loaded by transformers in a process without fp8bridge."""
 
+import collections
 import json
+import re
+import shutil
 import subprocess
 import sys
+import warnings
 from unittest import mock
 
+import families
 import pytest
 import torch
 import torch.distributed as dist
+from expert_checks import moe, twin_of
+from published_files import logits, pretrained
 from ranks import mesh
 from safetensors.torch import load_file
 from support import ROOT, SMOLLM, STORED, TRAINED, error, label, llama, tokens, with_lora
 
 import fp8bridge
+from fp8bridge.errors import Fp8Warning
 from fp8bridge.formats import files
+from fp8bridge.tensor.wrappers import is_fp8
 
 LOADER = """
 import sys, torch
@@ -141,3 +150,115 @@ def test_a_module_that_is_named_like_a_quantizer_is_exported(tmp_path):
     fp8bridge.export(fp8bridge.prepare(model, mode="inference", include="quantizer"), tmp_path)
     (file,) = tmp_path.glob("*.safetensors")
     assert torch.equal(load_file(file)["quantizer.weight"], model["quantizer"].weight.dequantize())
+
+
+def files_of(folder):
+    return {key: each for path in folder.glob("*.safetensors") for key, each in load_file(path).items()}
+
+
+def as_bytes(tensors):
+    return {key: (each.dtype, each.shape, each.flatten().view(torch.uint8).tolist()) for key, each in tensors}
+
+
+def streamed(folder, options):
+    model = fp8bridge.prepare(moe("mixtral"), mesh=mesh(ep=2), **options)
+    assert as_bytes(fp8bridge.export_tensors(model)) == as_bytes(files_of(folder).items())
+
+
+@pytest.mark.parametrize("options", [STORED[2], TRAINED[0]], ids=label)
+def test_export_tensors_gives_every_rank_what_one_process_writes(tmp_path, two, options):
+    fp8bridge.export(fp8bridge.prepare(moe("mixtral"), **options), tmp_path)
+    assert files_of(tmp_path)["model.layers.0.block_sparse_moe.experts.3.w3.weight"].dtype == torch.float8_e4m3fn
+    two.run(streamed, tmp_path, options)
+    with pytest.raises(fp8bridge.Error, match="call prepare first"):
+        fp8bridge.export_tensors(llama())
+
+
+def test_float_experts_are_ignored_under_the_name_that_vllm_looks_up(tmp_path):
+    from compressed_tensors.utils.match import match_name
+
+    fp8bridge.export(fp8bridge.prepare(moe("mixtral"), mode="inference", skip="*.experts"), tmp_path)
+    ignored = json.loads((tmp_path / "config.json").read_text())["quantization_config"]["ignore"]
+    names = ("block_sparse_moe.experts.0.gate_proj", "block_sparse_moe.gate", "self_attn.q_proj")
+    assert [any(match_name(f"model.layers.0.{name}", each) for each in ignored) for name in names] == [
+        True,
+        True,
+        False,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("build", "options", "format", "floats", "cause"),
+    [
+        (llama, {"skip": "*.0.*k_proj"}, "compressed-tensors", "0.self_attn.(q|v)_proj", "engines fuse it"),
+        (lambda: llama(hidden_size=128, num_key_value_heads=4), {"recipe": "blockwise"}, "fp8", "mlp", "128 does not"),
+        (lambda: moe("gpt_oss"), {}, "compressed-tensors", "experts", "no FP8 convention"),
+    ],
+)
+def test_what_a_reader_cannot_take_is_float_with_the_same_values(tmp_path, build, options, format, floats, cause):
+    model = fp8bridge.prepare(build().eval(), mode="inference", **options)
+    with pytest.warns(Fp8Warning, match=f"{floats}.* will be float.*{cause}"):
+        fp8bridge.export(model, tmp_path, format)
+    tensors = files_of(tmp_path)
+    for name, each in ((name, each) for name, each in model.named_parameters() if is_fp8(each)):
+        assert torch.equal(tensors[name], each.dequantize()) if re.search(floats, name) else tensors[name].itemsize == 1
+    assert error(logits(pretrained(tmp_path)), logits(twin_of(model, build().eval()))) < 1e-5
+
+
+def test_a_head_that_only_the_config_ties_is_exported(tmp_path):
+    model = fp8bridge.prepare(llama(tie_word_embeddings=False), mode="inference")
+    model.config.tie_word_embeddings = True
+    fp8bridge.export(model, tmp_path)
+    assert torch.equal(files_of(tmp_path)["lm_head.weight"], model.lm_head.weight)
+    assert not json.loads((tmp_path / "config.json").read_text())["tie_word_embeddings"]
+
+
+@pytest.mark.parametrize("by_load", [False, True])
+def test_the_tokenizer_comes_along_and_replaces_none(tmp_path, by_load):
+    from transformers import AutoTokenizer
+
+    tokenizer, source = AutoTokenizer.from_pretrained(SMOLLM), tmp_path / "source"
+    for each in (llama(), tokenizer):
+        each.save_pretrained(source)
+    model = fp8bridge.prepare(llama() if by_load else pretrained(source), mode="inference")
+    if by_load:
+        fp8bridge.load(model, source)
+    fp8bridge.export(model, tmp_path / "out")
+    chat = [{"role": "user", "content": "Hello"}]
+    assert AutoTokenizer.from_pretrained(tmp_path / "out").apply_chat_template(chat) == tokenizer.apply_chat_template(
+        chat
+    )
+
+    (tmp_path / "out" / "chat_template.jinja").write_text("the user's")
+    with pytest.warns(Fp8Warning, match="chat_template.jinja of its own"):
+        fp8bridge.export(model, tmp_path / "out")
+    assert (tmp_path / "out" / "chat_template.jinja").read_text() == "the user's"
+
+
+def family_outcome(task, name, recipe, format, folder):
+    if (floats := families.build(task, name)) is None:
+        return "not built"
+    model = fp8bridge.prepare(families.build(task, name), mode="inference", recipe=recipe)
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always", Fp8Warning)
+        try:
+            fp8bridge.export(model, folder, format)
+        except fp8bridge.Error:
+            return "refused"
+    loaded, info = type(model).from_pretrained(folder, output_loading_info=True, dtype=torch.float32)
+    if any(info.values()) or not error(families.logits(loaded), families.logits(twin_of(model, floats))) < 1e-4:
+        return "wrong"
+    return "warned" if any(each.category is Fp8Warning for each in seen) else "right"
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(("recipe", "format"), [("weight_only", "compressed-tensors"), ("blockwise", "fp8")])
+def test_no_family_fails_silently(tmp_path, recipe, format):
+    fp8bridge.patches.disable(["transformers-fp8-files"])  # transformers alone must read them
+    outcomes = collections.defaultdict(list)
+    tasks = {name: task for task in reversed(families.TASKS) for name in families.names(task)}
+    for name, task in tasks.items():
+        outcomes[family_outcome(task, name, recipe, format, tmp_path / name)].append(name)
+        shutil.rmtree(tmp_path / name, ignore_errors=True)
+    print({outcome: len(names) for outcome, names in outcomes.items()})
+    assert outcomes["wrong"] == [] and len(outcomes["right"]) > 150 and len(outcomes["refused"]) < 5

@@ -33,7 +33,9 @@ def moe(family="qwen3_moe", seed=0, **overrides):
     sizes = {"hidden_size": 64, "intermediate_size": 48, "num_hidden_layers": 1, "num_attention_heads": 4}
     sizes |= {"num_key_value_heads": 4, "head_dim": 16, "vocab_size": 128, "num_experts_per_tok": 2}
     sizes |= {"initializer_range": 0.1, "pad_token_id": 0}
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes | FAMILIES[family] | overrides))
+    model = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model(family, **sizes | FAMILIES.get(family, {"num_local_experts": 4}) | overrides)
+    )
     for name, each in model.named_parameters():
         if name.endswith("_bias") and not each.is_meta:
             each.data.normal_(std=0.1)

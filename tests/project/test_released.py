@@ -25,6 +25,8 @@ SIGNATURES = {
     "save": "model, path, *, optimizer=None, extra=None, wait=True",
     "load": "model, path, *, optimizer=None",
     "export": "model, path, format='compressed-tensors'",
+    "export_tensors": "model, format='compressed-tensors'",
+    "Fp8Config": "backend='auto', mode='inference', recipe=None, skip=None, include=None",
     "patch": "",
     "unpatch": "",
 }

@@ -1,0 +1,140 @@
+"""The layers that transformers has loaded in FP8, made into plain layers that `prepare` stores with the same codes."""
+
+import contextlib
+import copy
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from fp8bridge._torch.modules import own_buffers, own_children, own_parameters, replace_tables
+from fp8bridge.adapters import file_conventions
+from fp8bridge.errors import Error
+from fp8bridge.formats import conventions, conversions, filling
+from fp8bridge.formats.coded import Coded
+from fp8bridge.kernels.formats import E4M3, check_codes
+from fp8bridge.parallel import dtensors
+from fp8bridge.planning import targets
+from fp8bridge.planning.plan import Plan
+from fp8bridge.planning.request import Default, Request
+
+_METHODS = ("compressed-tensors", "fp8", "fbgemm_fp8")
+_LOADED_IN_FLOAT = "transformers loaded it in float; from_pretrained with Fp8Config keeps all of a file's FP8"
+_TRACES = (*file_conventions.LOADER_TRACES, conversions.USED)
+_BY_CONFIG = "Load it with from_pretrained(..., quantization_config=fp8bridge.Fp8Config())."
+
+
+@dataclasses.dataclass
+class Adoption:
+    request: Request
+    weights: dict[filling.Place, Coded] = dataclasses.field(default_factory=dict)
+
+    def check(self, plan: Plan) -> None:
+        found = {each.name: self.weights.get((each.module, each.parameter)) for each in plan.convert}
+        stored = {name: (each.scaling, plan.scheme) for name, each in found.items() if each is not None}
+        filling.check(stored if plan.scheme.mode == "inference" else {}, "The model's file")
+
+
+@contextlib.contextmanager
+def published_layers(model: nn.Module, request: Request) -> Iterator[Adoption]:
+    """Inside, those layers have float weights on the meta device. An error puts them back as they were."""
+    loaded = [each for each in model.modules() if _method(each) in _METHODS]
+    if not loaded:
+        yield Adoption(request)
+        return
+    request = dataclasses.replace(request, mode="inference" if isinstance(request.mode, Default) else request.mode)
+    adoption, before = Adoption(request), dict[nn.Module, Any]()
+    try:
+        for root in loaded:
+            _make_plain(root, adoption, before)
+        places = ((each.module, each.parameter) for each in targets.find(model) if request.mode == "inference")
+        by_file = {place: None if place in adoption.weights else _LOADED_IN_FLOAT for place in places}
+        adoption.request = dataclasses.replace(request, by_file=by_file)
+        yield adoption
+    except BaseException:
+        for module, (cls, attributes) in before.items():
+            module.__class__, module.__dict__ = cls, attributes
+        raise
+    for root in loaded:
+        _forget(root)
+    filler = filling.Filler(model)
+    with torch.inference_mode(False), torch.no_grad():
+        while adoption.weights:
+            place, coded = adoption.weights.popitem()
+            filler.put(place, coded, coded.device if request.mesh is None else request.mesh.device_type)
+
+
+def _method(module: nn.Module) -> str | None:
+    method = vars(module).get("quantization_method")
+    return getattr(method, "value", method)
+
+
+def _make_plain(root: Any, adoption: Adoption, before: dict[nn.Module, Any]) -> None:
+    convention = conventions.of(root.config.quantization_config.to_dict(), "The model")
+    if convention.method == "compressed-tensors":
+        from compressed_tensors.offload import remove_dispatch
+
+        remove_dispatch(root)  # it wraps the tables of every module at the first forward
+    skeleton, dtype = None, root.config.dtype
+    for name, module in list(root.named_modules()):
+        if not (tensors := _decoded(module, name, convention)):
+            continue
+        if type(module) is not nn.Linear and skeleton is None:
+            with torch.device("meta"):
+                skeleton = type(root)(copy.deepcopy(root.config))
+        before[module] = type(module), dict(vars(module))
+        if type(module) is not nn.Linear:
+            _take_class(module, skeleton.get_submodule(name))  # type: ignore[union-attr]
+        parameters = {key: None for key, each in own_parameters(module).items() if each is None and "scale" not in key}
+        for key, each in tensors.items():
+            if isinstance(each, Coded) and adoption.request.mode == "train":
+                each = nn.Parameter(each.dequantized(dtype))
+            elif isinstance(each, Coded):
+                adoption.weights[module, key] = each
+                each = nn.Parameter(torch.empty(each.shape, dtype=dtype, device="meta"), requires_grad=False)
+            parameters[key] = each
+        replace_tables(module, parameters, {})
+        for key in ("quantization_scheme", "quantization_status"):
+            vars(module).pop(key, None)
+        vars(module).pop("_old_forward" if "_hf_hook" in vars(module) else "forward", None)
+        if "_hf_hook" in vars(module):  # Accelerate's, which calls this
+            vars(module)["_old_forward"] = type(module).forward.__get__(module)
+
+
+def _decoded(module: nn.Module, name: str, convention: conventions.Convention) -> dict[str, Any]:
+    """Empty for a module that has no FP8 weight."""
+    tensors = {key: each for key, each in (own_parameters(module) | own_buffers(module)).items() if each is not None}
+    is_expanded = "weight_scale" in tensors and not conventions.holds_fp8(tensors)  # by its first forward
+    if not (is_expanded or conventions.holds_fp8(tensors)):
+        return {}
+    if any(each.is_meta or dtensors.is_sharded(each) for each in tensors.values()):
+        raise Error(f"transformers has offloaded or sharded the FP8 layer {name}. {_BY_CONFIG}")
+    codes = {"weight": torch.empty_like(tensors["weight"], dtype=E4M3)} if is_expanded else {}
+    with torch.no_grad():
+        found, _ = conventions.decode(tensors | codes, convention, {}, name)
+        if is_expanded:
+            weight = found["weight"]
+            scales = Coded(torch.ones_like(weight.codes), weight.scale, weight.block, weight.scaling)
+            quotient = (tensors["weight"] / scales.dequantized(torch.float32)).nan_to_num(0)
+            weight.codes.copy_(quotient.clamp(torch.finfo(E4M3).min, torch.finfo(E4M3).max))
+        for each in (each for each in found.values() if isinstance(each, Coded)):
+            check_codes(each.matrix(each.dim() == 3), f"The weight of {name}")
+    return found
+
+
+def _take_class(module: nn.Module, plain: nn.Module) -> None:
+    """With the attributes that the class's own constructor gives it."""
+    public = {key: each for key, each in vars(plain).items() if key[0] != "_" and key not in ("config", "training")}
+    module.__class__, module.__dict__ = type(plain), vars(module) | public
+    if own_children(plain).keys() != own_children(module).keys():
+        raise Error(f"transformers has replaced a {type(plain).__name__} by a module of another form. {_BY_CONFIG}")
+
+
+def _forget(root: Any) -> None:
+    if hook := vars(root).pop("ct_decompress_hook", None):
+        hook.remove()
+    for name in _TRACES:
+        vars(root).pop(name, None)
+    del root.config.quantization_config

@@ -1,0 +1,88 @@
+"""What transformers' own loaders make of a model's FP8 files."""
+
+import re
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from torch import nn
+
+from fp8bridge import adapters
+from fp8bridge.formats import conversions
+from fp8bridge.formats.conversions import Group
+from fp8bridge.formats.serving_formats import COMPRESSED, HUB, SCALE_NAMES, Served
+from fp8bridge.formats.state import State
+from fp8bridge.kernels.formats import PER_ROW
+
+
+def own_class(module: nn.Module) -> type:
+    """The one that a loader builds: none that FSDP or a backend has put in its place."""
+    return next(each for each in type(module).__mro__ if each is nn.Linear or not _is_made_at_run_time(each))
+
+
+def _is_made_at_run_time(cls: type) -> bool:
+    return cls.__module__.startswith(("torch.", "abc", "fp8bridge.")) or adapters.is_backends_class(cls)
+
+
+def declared_ties(state: State) -> dict[str, str]:
+    """The tensors that a loader ties by the config, each with its source."""
+    model: Any = state.model
+    if hasattr(model, "get_expanded_tied_weights_keys"):
+        return dict(model.get_expanded_tied_weights_keys(all_submodels=True))
+    if not getattr(getattr(model, "config", None), "tie_word_embeddings", False):
+        return {}
+    return {name: first for name, first in state.ties.items() if isinstance(state.owner(first), nn.Embedding)}
+
+
+def unstacking_rules(model: nn.Module, format: str) -> list[Any]:
+    """For compressed-tensors, transformers builds Llama 4 with single experts."""
+    return conversions.unstacked_experts(model) if format == COMPRESSED else []
+
+
+def layer_failure_reason(state: State, format: str, group: Group, served: Served, rules: Sequence[Any]) -> str | None:
+    """Why a linear layer's scales would not reach it."""
+    model = state.model
+    if format == HUB and any(own_class(state.owner(n)) is not nn.Linear for n in group.names):
+        return "on a GPU, transformers reads format='fp8' only into plain nn.Linear layers"
+    if group.is_converted:  # it is split or joined as it loads, which only a scale for each row survives
+        is_safe = (
+            format == COMPRESSED
+            and served.block == PER_ROW
+            and not served.is_static
+            and _is_cut_by_rows(model, group, rules)
+        )
+    else:
+        key, name = (each[0].removesuffix("weight") + SCALE_NAMES[format] for each in (group.keys, group.names))
+        is_safe = key == name or conversions.sources(model, [key], {name}, rules)[0].name == name
+    return None if is_safe else "transformers converts this family's weight as it loads, and loses the scales"
+
+
+def _is_cut_by_rows(model: nn.Module, group: Group, rules: Sequence[Any]) -> bool:
+    (source,) = conversions.sources(model, group.keys, group.names, rules)
+    names = ("Chunk", "Split", "Concatenate")
+    return all(type(op).__name__ in names and op.dim == 0 for op in source.converter.operations)
+
+
+def model_failure_reason(model: nn.Module, format: str, groups: Sequence[Group], served: Collection[str]) -> str | None:
+    """Why transformers fails on any FP8 file of a model."""
+    in_fp8 = "\n".join(name for group in groups if group.keys[0] in served for name in group.names)
+    for rule in conversions.rules_of(model):
+        splits_weights = len(rule.target_patterns) > 1 and all(
+            each.endswith(".weight") for each in rule.source_patterns
+        )
+        if not splits_weights or any(op.supports_many_to_many for op in getattr(rule, "operations", ())):
+            continue
+        if hasattr(rule, "operations") and (
+            format == HUB or not re.search(f"{rule.target_patterns[0]}$", in_fp8, re.MULTILINE)
+        ):
+            return "transformers cannot load this family from FP8 files of this format"
+    if format == HUB and any(
+        re.search(r"\.scale\b", key) for each in groups if each.keys != each.names for key in each.keys
+    ):
+        return "transformers takes this family's own scales for those of format='fp8'"
+    return None
+
+
+def has_own_head(state: State) -> bool:
+    """Whether the config ties a head that the model does not."""
+    declared = declared_ties(state)
+    return len(declared) == 1 and state.tensors.get(min(declared)) is not state.tensors.get(min(declared.values()))

@@ -1,0 +1,1 @@
+"""Patches for diffusers. They import it only when they are applied."""

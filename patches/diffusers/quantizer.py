@@ -1,0 +1,60 @@
+"""The quantizer that diffusers makes for an `Fp8Config`. Pickled models name it."""
+
+import re
+from typing import Any
+
+import torch
+from diffusers.configuration_utils import FrozenDict
+from diffusers.quantizers import DiffusersQuantizer
+
+from fp8bridge.formats.importing import Contents
+from fp8bridge.formats.published import Published
+from fp8bridge.patches import pretrained
+
+
+class Fp8Quantizer(DiffusersQuantizer):  # type: ignore[misc]
+    is_serializable = is_trainable = is_compileable = use_keep_in_fp32_modules = True
+
+    def __init__(self, quantization_config: Any, **options: Any) -> None:
+        super().__init__(quantization_config, **options)
+        self.dtype: torch.dtype | None = None
+        self.paths: list[str] = []
+        self.in_fp32: list[str] = []
+
+    def update_torch_dtype(self, torch_dtype: Any) -> Any:
+        self.dtype = torch_dtype
+        return torch_dtype
+
+    def maybe_update_loaded_keys(self, loaded_keys: list[str], checkpoint_files: list[str]) -> list[str]:
+        self.paths = checkpoint_files
+        return loaded_keys
+
+    def loading(self, model: Any, file: Published) -> pretrained.Loading:
+        contents = Contents(model, file, model.state_dict(), ())
+        return pretrained.Loading(model, self.quantization_config, contents, self.in_fp32)
+
+    def get_special_dtypes_update(self, model: Any, torch_dtype: Any) -> dict[str, torch.dtype]:
+        """For planning a device map."""
+        if not self.paths or self.quantization_config.mode == "train":
+            return {}
+        return dict.fromkeys(self.loading(model, Published(self.paths).decode()).stored_names(), torch.uint8)
+
+    def _process_model_before_weight_loading(self, model: Any, state_dict: Any = None, **options: Any) -> None:
+        """Only `from_single_file` passes its tensors here."""
+        self.in_fp32 = [rf"(^|\.){re.escape(each)}(\.|$)" for each in options.get("keep_in_fp32_modules") or ()]
+        if state_dict is None or self.quantization_config.mode == "train":
+            return
+        for each in model.parameters():  # it builds the model in fp32, whatever it is asked for
+            each.data = each.data.to(self.dtype or each.dtype) if each.dim() > 1 else each.data
+        file = Published.of_decoded(state_dict, "The single file")
+        _, rest, _ = self.loading(model, file).store(lambda name: "cpu", None)
+        for key in state_dict.keys() - rest.keys():
+            del state_dict[key]
+
+    def _process_model_after_weight_loading(self, model: Any, **options: Any) -> Any:
+        """What is left is a prepared model, which may be cast and is saved like any other."""
+        if self.quantization_config.mode == "train":
+            pretrained.prepare_for_training(model, self.quantization_config)
+        model.is_quantized = False
+        model._internal_dict = FrozenDict({k: v for k, v in model.config.items() if k != "quantization_config"})
+        return model

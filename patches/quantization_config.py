@@ -1,0 +1,74 @@
+"""`Fp8Config`. It is a plain class, so that it needs neither transformers nor diffusers, and serves both."""
+
+import enum
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from fp8bridge import patches
+from fp8bridge.formats.conventions import OWN_METHOD
+from fp8bridge.patches import catalogue
+from fp8bridge.planning import selection
+from fp8bridge.planning.request import Patterns, Request
+
+_OPTIONS = ("backend", "mode", "recipe", "skip", "include")
+
+
+class _Method(str, enum.Enum):
+    FP8BRIDGE = OWN_METHOD  # diffusers reads `.value`
+
+
+class Fp8Config:
+    """Has `from_pretrained` return a prepared model, from float or FP8 files, read a tensor at a time.
+
+    Args:
+        mode: "inference" stores frozen weights in FP8, with the file's own codes if it has any. "train" gives float
+            weights that multiply in FP8, and that are saved as a float model.
+        recipe: unset, inputs stay float. One that matches the file's scales also rounds inputs as the file says.
+            Any other rounds the weights again, and warns.
+        backend, skip, include: as for `prepare`. A layer that an FP8 file keeps in float stays so, unless included.
+    """
+
+    quant_method = _Method.FP8BRIDGE
+
+    def __init__(
+        self,
+        backend: str = "auto",
+        mode: str = "inference",
+        recipe: object = None,
+        skip: Patterns = None,
+        include: Patterns = None,
+    ) -> None:
+        Request(backend, mode=mode).check()
+        skip, include = (each and selection.as_list(each) for each in (skip, include))  # an iterator is read only once
+        self.__setstate__({"backend": backend, "mode": mode, "recipe": recipe, "skip": skip, "include": include})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """It may arrive in another process, where neither library knows of it yet."""
+        vars(self).update(state)
+        patches.enable(each.name for each in catalogue.FOR_PRETRAINED)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Fp8Config) and vars(self) == vars(other)
+
+    def __repr__(self) -> str:
+        return f"Fp8Config({', '.join(f'{name}={getattr(self, name)!r}' for name in _OPTIONS)})"
+
+    def to_dict(self) -> dict[str, Any]:
+        """As JSON can hold it: without predicates, and with a recipe object's class in place of the object."""
+        options = {name: vars(self)[name] for name in _OPTIONS}
+        for name in ("skip", "include"):
+            options[name] = [each for each in options[name] or () if isinstance(each, str)] or None
+        if not isinstance(options["recipe"], str | None):
+            options["recipe"] = type(options["recipe"]).__name__
+        return {"quant_method": OWN_METHOD} | options
+
+    def to_diff_dict(self) -> dict[str, Any]:
+        return self.to_dict()
+
+    def to_json_string(self, use_diff: bool = True) -> str:
+        return json.dumps(self.to_dict(), indent=2)
+
+    @classmethod
+    def from_dict(cls, config: Mapping[str, Any]) -> "Fp8Config":
+        return cls(**{name: config[name] for name in _OPTIONS if name in config})

@@ -1,0 +1,79 @@
+"""`save_pretrained` cannot write a stored FP8 weight."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import torch.distributed as dist
+
+from fp8bridge.formats.serving import Serving
+from fp8bridge.formats.state import State, plain
+from fp8bridge.parallel import collectives, dtensors
+from fp8bridge.patches.ledger import Edit, Patch
+from fp8bridge.planning import marks, targets
+from fp8bridge.tensor.wrappers import is_fp8
+
+_ABSENT = object()
+
+
+def has_stored_weights(model: Any) -> bool:
+    """That `prepare` has stored, unless another quantizer loaded the model and so saves it."""
+    quantizer = getattr(model, "hf_quantizer", None)
+    if quantizer is not None and not type(quantizer).__module__.startswith("fp8bridge."):
+        return False
+    return any(marks.was_stored(each) and is_fp8(dtensors.local_part(each.weight)) for each in targets.find(model))
+
+
+@contextlib.contextmanager
+def with_attributes(owner: Any, **values: Any) -> Iterator[None]:
+    """None takes one away."""
+    before = {name: vars(owner).pop(name, _ABSENT) for name in values}
+    vars(owner).update({name: value for name, value in values.items() if value is not None})
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            vars(owner).pop(name, None)
+            vars(owner).update({} if value is _ABSENT else {name: value})
+
+
+def _edits() -> list[Edit]:
+    from transformers.modeling_utils import PreTrainedModel
+
+    upstream = PreTrainedModel.save_pretrained
+    signature = inspect.signature(upstream)
+
+    @functools.wraps(upstream)
+    def save(model: Any, *args: Any, **kwargs: Any) -> Any:
+        call = signature.bind(model, *args, **kwargs)
+        saves_adapter = getattr(model, "_hf_peft_config_loaded", False)
+        if saves_adapter or call.arguments.get("distributed_checkpoint") or not has_stored_weights(model):
+            return upstream(model, *args, **kwargs)
+        state = State(model)
+        if given := call.arguments.get("state_dict"):  # Trainer gathers one, and saves it on one rank
+            state.use({plain(key): each for key, each in given.items()})
+        serving = collectives.together(state.mesh, lambda: Serving(state, None))
+        is_leader = state.mesh is None or dist.get_rank() == 0
+        tensors = {key: each.cpu() for group in serving.tensors(is_leader) for key, each in group.items()}
+        call.arguments |= {"state_dict": tensors} | ({} if is_leader else {"is_main_process": False})
+        if "save_original_format" in signature.parameters:
+            call.arguments["save_original_format"] = False  # they have those names already
+        with (
+            with_attributes(model, hf_quantizer=None, hf_device_map=None),
+            with_attributes(model.config, quantization_config=serving.config, distributed_config=None),
+        ):
+            return collectives.together(state.mesh, lambda: upstream(*call.args, **call.kwargs))
+
+    return [Edit(PreTrainedModel, "save_pretrained", save)]
+
+
+PATCH = Patch(
+    name="transformers-save-pretrained",
+    module="transformers.modeling_utils",
+    errors=["Attempted to access the data pointer on an invalid python storage"],
+    report_url=None,
+    has_defect=lambda: True,  # it knows nothing of fp8bridge's weights
+    edits=_edits,
+)

@@ -1,0 +1,177 @@
+"""`load` on published files: the forms that they come in, and the memory that reading them takes."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+import transformers
+from expert_checks import moe
+from published_files import FLOAT_LAYER, build, logits, on_meta, pretrained, write
+from ranks import mesh, values
+from safetensors.torch import load_file, save_file
+from support import error, llama, tokens
+
+import fp8bridge
+from fp8bridge.errors import Fp8Warning
+
+
+def loaded(model, path, **options):
+    fp8bridge.load(fp8bridge.prepare(model.eval(), mode="inference", **options), path)
+    return model
+
+
+def test_variants_pickles_indexes_and_files(tmp_path):
+    want = logits(fp8bridge.prepare(llama(), mode="inference"))
+    llama().save_pretrained(tmp_path / "variant", variant="fp16", max_shard_size="50KB")
+    llama().save_pretrained(tmp_path / "single")
+    (tmp_path / "pickle").mkdir()
+    torch.save(llama().state_dict(), tmp_path / "pickle" / "pytorch_model.bin")
+    (tmp_path / "single" / "._model.safetensors").write_bytes(b"from macOS")
+    config = tmp_path / "single" / "config.json"
+    config.write_text(config.read_text(), encoding="utf-8-sig", newline="\r\n")
+    for path in (
+        "variant",
+        "variant/model.safetensors.index.fp16.json",
+        "pickle",
+        "single",
+        "single/model.safetensors",
+    ):
+        assert torch.equal(logits(loaded(llama(1), tmp_path / path)), want), path
+
+    llama().save_pretrained(tmp_path / "variant", variant="bf16")
+    with pytest.raises(fp8bridge.Error, match="Pass the file that you want"):
+        loaded(llama(), tmp_path / "variant")
+    torch.save(llama(), tmp_path / "pickle" / "pytorch_model.bin")
+    with pytest.raises(fp8bridge.Error, match="could run code"):
+        loaded(llama(), tmp_path / "pickle")
+
+
+def test_a_mistyped_path_is_not_looked_up_on_the_hub(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", pytest.fail)
+    (tmp_path / "run").mkdir()
+    for path in ("run/lates", "./other/latest"):
+        with pytest.raises(fp8bridge.Error, match="does not exist"):
+            loaded(llama(), path)
+
+
+@pytest.mark.parametrize("cls", ["BertModel", "BertForMaskedLM"])
+def test_unused_heads_and_another_prefix(tmp_path, cls):
+    config = transformers.BertConfig(
+        hidden_size=64, intermediate_size=64, num_hidden_layers=1, num_attention_heads=4, vocab_size=128
+    )
+    transformers.BertForPreTraining(config).save_pretrained(tmp_path)
+    with pytest.warns(Fp8Warning, match="no use for .*(cls|pooler)"):
+        model = loaded(getattr(transformers, cls)(config), tmp_path)
+    want = fp8bridge.prepare(getattr(transformers, cls).from_pretrained(tmp_path), mode="inference")
+    assert torch.equal(model(tokens(2, 5))[0], want(tokens(2, 5))[0])
+
+
+@pytest.mark.parametrize("other", [{"num_hidden_layers": 3}, {"attention_bias": True}])
+def test_more_layers_or_a_bias_are_no_head(tmp_path, other):
+    llama(**other).save_pretrained(tmp_path)
+    with pytest.raises(fp8bridge.Error, match="another model's: it also has"):
+        loaded(llama(), tmp_path)
+
+
+def refuses_to_untie(folder):
+    with pytest.raises(fp8bridge.Error, match="tie_word_embeddings=False"):
+        loaded(llama(), folder, mesh=mesh())
+
+
+@pytest.mark.parametrize("include", [None, "lm_head"])
+def test_a_config_that_says_tied_over_two_matrices(tmp_path, two, include):
+    trained = llama(tie_word_embeddings=False)
+    trained.save_pretrained(tmp_path)
+    with pytest.warns(Fp8Warning, match="no longer tied"):
+        model = loaded(llama(1), tmp_path, include=include)
+    want = fp8bridge.prepare(trained, mode="inference", include=include and [include, "*embed_tokens"])
+    model.tie_weights()
+    assert torch.equal(logits(model), logits(want))
+    two.run(refuses_to_untie, tmp_path)
+
+
+def reloaded(root, sizes):
+    """The model has run, and has held other blocks, before each load."""
+    model = fp8bridge.prepare(build("qwen3_moe", 384), mesh=mesh(**sizes), mode="inference")
+    for name in ("hub-block", "hub-static"):
+        logits(model)
+        fp8bridge.load(model, root / name / "fp8")
+        twin = pretrained(root / name / "twin")
+        assert error(logits(model), logits(twin)) < 1e-4 and FLOAT_LAYER in fp8bridge.report(model).skipped
+        assert all(torch.equal(values(each), twin.state_dict()[key]) for key, each in model.state_dict().items())
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [{"tp": 2}, {"ep": 2}, {"dp_shard": 2}, pytest.param({"dp_shard": 2, "tp": 2}, marks=pytest.mark.sweep)],
+    ids=str,
+)
+def test_fp8_files_on_every_mesh(tmp_path, request, sizes):
+    for name in ("hub-block", "hub-static"):
+        write(build("qwen3_moe", 384), name, tmp_path / name)
+    request.getfixturevalue("two" if len(sizes) == 1 else "four").run(reloaded, tmp_path, sizes)
+
+
+@pytest.mark.parametrize("mode", [None, "train"])
+def test_a_float_model_gets_an_fp8_files_values(tmp_path, mode):
+    folder = write(build("mixtral", 192), "compressed-block", tmp_path)
+    model, twin = on_meta(tmp_path / "twin"), pretrained(tmp_path / "twin")
+    fp8bridge.load(fp8bridge.prepare(model) if mode else model, folder)
+    assert all(map(torch.equal, model.parameters(), twin.parameters()))
+
+
+def test_scales_that_are_exponents(tmp_path):
+    folder = write(build("llama", 192), "hub-block", tmp_path)
+    tensors = {key: each.clone() for key, each in load_file(folder / "model.safetensors").items()}
+    results = []
+    for form in (torch.exp2, lambda n: (n + 127).byte(), lambda n: n.exp2().to(torch.float8_e8m0fnu)):
+        scales = {key: form(each.log2().ceil()) for key, each in tensors.items() if key.endswith("_scale_inv")}
+        renamed = {key.replace("weight_scale_inv", "scale"): each for key, each in (tensors | scales).items()}
+        save_file(renamed, folder / "model.safetensors")
+        results.append(logits(loaded(build("llama", 192), folder)))
+    assert torch.equal(results[0], results[1]) and torch.equal(results[0], results[2])
+
+
+MEASURED = """
+import sys, threading, torch, transformers, fp8bridge
+def anonymous():
+    return int(open("/proc/self/status").read().split("RssAnon:")[1].split()[0]) * 1024
+def load(folder):
+    if sys.argv[1] == "from_pretrained":
+        return transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=fp8bridge.Fp8Config())
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder))
+    fp8bridge.load(fp8bridge.prepare(model, mode="inference"), folder)
+    return model
+def watch():
+    global peak
+    while not done.wait(0.0005):
+        peak = max(peak, anonymous())
+load(sys.argv[2])
+done, start, peak = threading.Event(), anonymous(), 0
+threading.Thread(target=watch).start()
+model = load(sys.argv[3])
+done.set()
+print(peak - start)
+"""
+
+
+@pytest.mark.sweep
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@pytest.mark.parametrize("is_fp8", [False, True])
+def test_loading_holds_the_fp8_model_and_two_float_parameters(tmp_path, is_fp8):
+    sizes = {"hidden_size": 1024, "moe_intermediate_size": 1024, "num_experts": 8, "num_hidden_layers": 4}
+    for name, model in (("small", moe()), ("large", moe(**sizes).bfloat16())):
+        (fp8bridge.prepare(model, mode="inference") if is_fp8 else model).save_pretrained(tmp_path / name)
+    fp8bridge.prepare(model, mode="inference")
+    stored = sum(each.bytes for each in fp8bridge.report(model).layers) + sum(
+        p.nbytes for p in model.parameters() if p.requires_grad
+    )
+    largest = 2 * max(each.numel() for each in model.parameters())
+    for way in ("from_pretrained", "load"):
+        command = [sys.executable, "-c", MEASURED, way, tmp_path / "small", tmp_path / "large"]
+        peak = int(subprocess.run(command, check=True, capture_output=True, text=True).stdout.split()[-1])
+        print(f"{way}: the FP8 model and {(peak - stored) / largest:.2f} float parameters")
+        assert 0.9 * stored < peak <= stored + 2 * largest

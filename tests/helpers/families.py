@@ -1,0 +1,71 @@
+"""A small model of each family in transformers, where its config can be shrunk by the names of its sizes."""
+
+import contextlib
+import re
+
+import torch
+from support import data, tokens
+
+_SIZES = {
+    r"^(hidden_size|d_model|hidden_dim|embed_dim|n_embd|dim|emb_dim|embedding_size|word_embed_proj_dim)$": 1,
+    r"(intermediate_size\w*|ffn_hidden_size|ffn_dim|d_ff|expert_dim|n_inner|mlp_dim|_lora_rank)$": 1,
+}
+_COUNTS = {
+    r"(num_(local_|routed_)?experts|n_routed_experts)$": 4,
+    r"(num_experts_per_tok(en)?|moe_topk|moe_k|top_k_experts)$": 2,
+    r"(num_hidden_layers|^n_layers?|^num_layers|coder_layers)$": 2,
+    r"(attention_heads|^n_heads?|^num_heads|^num_key_value_heads)$": 4,
+    r"^(n_group|topk_group|first_k_dense_replace)$": 1,
+    r"^vocab_size": 128,
+    r"^image_size$": 32,
+    r"(pad|bos|eos|decoder_start)_token_id$": 1,
+}
+TASKS = ("CausalLM", "MaskedLM", "Seq2SeqLM", "ImageClassification")
+
+
+def names(task):
+    import transformers
+
+    return sorted(config.model_type for config in getattr(transformers, f"AutoModelFor{task}")._model_mapping)
+
+
+def _options(config, width):
+    from transformers import PreTrainedConfig
+
+    options, layers = {}, getattr(config, "num_hidden_layers", None)
+    for name, value in vars(config).items():
+        sizes = dict.fromkeys(_SIZES, width) | _COUNTS | {r"^(head_dim|d_kv)$": width // 4}
+        size = next((size for pattern, size in sizes.items() if re.search(pattern, name)), None)
+        if isinstance(value, PreTrainedConfig):
+            options[name] = value.to_dict() | _options(value, width)
+        elif size and type(value) is int and not (name == "head_dim" and hasattr(config, "qk_rope_head_dim")):
+            options[name] = size
+        elif isinstance(value, list) and len(value) == layers and "layer" in name:
+            options[name] = [value[0], value[-1]]
+    return options
+
+
+def build(task, name, width=128):
+    """None if it does not shrink, or does not run."""
+    import transformers
+
+    auto = getattr(transformers, f"AutoModelFor{task}")
+    with contextlib.suppress(Exception):
+        default = transformers.AutoConfig.for_model(name)
+        config = type(default)(**_options(default, width))
+        with torch.device("meta"):
+            if sum(each.numel() for each in auto.from_config(config).parameters()) > 2 * 10**7:
+                return None
+        torch.manual_seed(0)
+        model = auto.from_config(config, dtype=torch.float32).eval()
+        return model if 1e-10 < logits(model).abs().max() < 1e10 else None
+    return None
+
+
+@torch.no_grad()
+def logits(model):
+    torch.manual_seed(0)  # some draw numbers in eval too
+    if model.main_input_name == "pixel_values":
+        return model(data(1, 3, 32, 32)).logits
+    decoder = {"decoder_input_ids": tokens(1, 4)} if model.config.is_encoder_decoder else {}
+    return model(tokens(1, 8), **decoder).logits
