@@ -23,7 +23,7 @@ from fp8bridge.tensor.wrappers import as_floats
 
 
 class Serving:
-    """The constructor decides, refuses and warns, and makes no collective. With no format, it takes the best."""
+    """The constructor decides, refuses and warns, with no collective. With no format, it is for transformers alone."""
 
     def __init__(self, state: State, format: str | None) -> None:
         _check_is_exportable(state)
@@ -50,6 +50,7 @@ class Serving:
             self.floats = dict.fromkeys(self.weights, reason) | self.floats
         if self.floats.keys() == self.weights.keys():  # it is a float model's folder, then
             self._decide(self.rules)
+        self.rounded_experts = self._round_experts_inputs() if format == serving_formats.COMPRESSED else set()
         self.config = self._config()
         self._warn()
 
@@ -102,6 +103,16 @@ class Serving:
         for key in group.keys:
             self.served.pop(key, None)
 
+    def _round_experts_inputs(self) -> set[str]:
+        """vLLM takes experts with row scales only beside inputs that are scaled by the token."""
+        changed = set()
+        for name, keys in ((each.names[0], each.keys) for each in self.groups if each.keys[0] in self.served):
+            block, recipe, _ = self.served[keys[0]]
+            if self.weights[name].kind.is_stack and block == PER_ROW and recipe != "rowwise":
+                self.served |= dict.fromkeys(keys, Served(PER_ROW, "rowwise", is_static=False))
+                changed.add(name.rpartition(".")[0])
+        return changed
+
     def _config(self) -> dict[str, Any] | None:
         """None if no layer is in FP8."""
         layers: dict[Layer, Served] = {}
@@ -131,6 +142,11 @@ class Serving:
             if any(backend.rounds_attention(each, name) for backend in adapters.concerned_with(each))
         ]:
             warn(f"An export leaves attention's inputs in float, and drops {listed(attention)}.")
+        if self.rounded_experts:
+            warn(
+                f"{listed(self.rounded_experts)} will have the recipe 'rowwise', with the same weights: vLLM has no "
+                "kernel for FP8 experts whose inputs stay float."
+            )
         by_reason = collections.defaultdict(set)
         for name, reason in self.floats.items():
             by_reason[reason].add(name.rpartition(".")[0])
@@ -168,7 +184,8 @@ class Serving:
         return dict(itertools.chain.from_iterable(parts))
 
     def _in_blocks(self, key: str, coded: Any) -> Coded:
-        block = self.served[key].block
+        block, _, is_static = self.served[key]
+        coded.scaling = coded.scaling if is_static else coded.scaling._replace(input_scale=None)
         if (exact := coded.in_blocks(block)) is not None:
             return exact  # type: ignore[no-any-return]
         warn(f"{key} has been scaled in parts, as after a write into its shards, so it is rounded again as a whole.")

@@ -117,6 +117,23 @@ def test_a_pipeline(tmp_path, is_mapped):
     assert torch.equal(output(Pipeline.from_pretrained(tmp_path / "fp8").transformer), want)
 
 
+@pytest.mark.parametrize("has_hook", [False, True])
+def test_a_model_that_modelopt_has_compressed(tmp_path, has_hook):
+    import modelopt.torch.quantization as mtq
+    from modelopt.torch.opt.plugins.diffusers import modelmixin_patch_methods
+
+    fp8bridge.patch()
+    config = copy.deepcopy(mtq.FP8_DEFAULT_CFG)
+    config["quant_cfg"] += [] if has_hook else [{"quantizer_name": "*input_quantizer", "enable": False}]
+    mtq.compress(model := mtq.quantize(flux(), config, output))
+    # What mto.enable_huggingface_checkpointing() does, which has no way back.
+    own = {name: getattr(diffusers.ModelMixin, name) for name, _ in modelmixin_patch_methods}
+    hooks = {"_modelopt_cache": own} | (dict(modelmixin_patch_methods) if has_hook else {})
+    with mock.patch.multiple(diffusers.ModelMixin, create=True, **hooks):
+        model.save_pretrained(tmp_path)
+        assert error(output(Flux.from_pretrained(tmp_path)), output(model)) < 1e-5
+
+
 def wan():
     torch.manual_seed(0)
     sizes = {"num_attention_heads": 2, "attention_head_dim": 32, "text_dim": 32, "freq_dim": 32, "ffn_dim": 128}

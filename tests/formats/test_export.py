@@ -17,7 +17,7 @@ from expert_checks import moe, twin_of
 from published_files import logits, pretrained
 from ranks import mesh
 from safetensors.torch import load_file
-from support import ROOT, SMOLLM, STORED, TRAINED, error, label, llama, tokens, with_lora
+from support import FP8_OUTPUT, ROOT, SMOLLM, STORED, TRAINED, error, label, llama, tokens, with_lora
 
 import fp8bridge
 from fp8bridge.errors import Fp8Warning
@@ -174,6 +174,14 @@ def test_export_tensors_gives_every_rank_what_one_process_writes(tmp_path, two, 
         fp8bridge.export_tensors(llama())
 
 
+def test_weight_only_experts_get_the_recipe_that_vllm_has_a_kernel_for(tmp_path):
+    with pytest.warns(Fp8Warning, match="experts will have the recipe 'rowwise'"):
+        fp8bridge.export(fp8bridge.prepare(moe(), mode="inference"), tmp_path)
+    groups = json.loads((tmp_path / "config.json").read_text())["quantization_config"]["config_groups"].values()
+    rounded = {"experts" in each["targets"][0]: (each["input_activations"] or {}).get("strategy") for each in groups}
+    assert rounded == {True: "token", False: None}
+
+
 def test_float_experts_are_ignored_under_the_name_that_vllm_looks_up(tmp_path):
     from compressed_tensors.utils.match import match_name
 
@@ -246,7 +254,9 @@ def family_outcome(task, name, recipe, format, folder):
         except fp8bridge.Error:
             return "refused"
     loaded, info = type(model).from_pretrained(folder, output_loading_info=True, dtype=torch.float32)
-    if any(info.values()) or not error(families.logits(loaded), families.logits(twin_of(model, floats))) < 1e-4:
+    # transformers runs Llama 4's experts as linear layers, which round their inputs as the export has warned.
+    limit = FP8_OUTPUT if name.startswith("llama4") and any("'rowwise'" in str(each.message) for each in seen) else 1e-4
+    if any(info.values()) or not error(families.logits(loaded), families.logits(twin_of(model, floats))) < limit:
         return "wrong"
     return "warned" if any(each.category is Fp8Warning for each in seen) else "right"
 
@@ -261,4 +271,4 @@ def test_no_family_fails_silently(tmp_path, recipe, format):
         outcomes[family_outcome(task, name, recipe, format, tmp_path / name)].append(name)
         shutil.rmtree(tmp_path / name, ignore_errors=True)
     print({outcome: len(names) for outcome, names in outcomes.items()})
-    assert outcomes["wrong"] == [] and len(outcomes["right"]) > 150 and len(outcomes["refused"]) < 5
+    assert outcomes["wrong"] == [] and len(outcomes["right"]) > 120 and len(outcomes["refused"]) < 5

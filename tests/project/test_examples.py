@@ -77,6 +77,26 @@ def test_lora_saves_an_adapter(two, tiny_model, tmp_path):
     assert len(trained) == 14 and all(trained)
 
 
+def from_an_fp8_folder(folder):
+    runs("finetune_fp8_checkpoint.py", folder / "fp8", *QUICKLY, "--output", folder, shows="Exported", falls_by=0.05)
+
+
+def test_an_fp8_checkpoint_is_fine_tuned_and_exported(two, tiny_model, tmp_path):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    import fp8bridge
+
+    model = AutoModelForCausalLM.from_pretrained(tiny_model)
+    fp8bridge.export(fp8bridge.prepare(model, mode="inference", recipe="tensorwise"), tmp_path / "fp8")
+    two.run(from_an_fp8_folder, tmp_path)
+    text = (EXAMPLES / "sample.txt").read_text(encoding="utf-8")
+    ids = AutoTokenizer.from_pretrained(tmp_path / "export")(text, return_tensors="pt").input_ids[:, :256]
+    before, after = (
+        AutoModelForCausalLM.from_pretrained(tmp_path / name)(ids, labels=ids).loss for name in ("fp8", "export")
+    )
+    assert after < before - 0.05
+
+
 def diffusion():
     accelerated.reset(pose_as_gpus=False)
     runs("qat_diffusion.py", "--steps", 6, shows="calibrated scales", falls_by=0.05)

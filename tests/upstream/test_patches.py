@@ -15,6 +15,7 @@ from unittest import mock
 
 import accelerate_scenarios  # noqa: F401  they register themselves
 import accelerated
+import file_scenarios  # noqa: F401
 import modelopt_scenarios
 import pytest
 import te_scenarios  # noqa: F401
