@@ -40,9 +40,9 @@ def _edits() -> list[Edit]:
 
         return upstream(layer, keeping_codes, *args, **kwargs)
 
-    def new(cls: Any, qtensor: Any, metadata: Any = None, requires_grad: bool | None = None) -> Any:
+    def new(cls: Any, qtensor: Any, *args: Any, requires_grad: bool | None = None, **kwargs: Any) -> Any:
         """Accelerate makes a parameter of the old one's class, from the codes alone."""
-        return upstream_new(cls, qtensor, metadata) if requires_grad is None else _Codes(qtensor, False)
+        return upstream_new(cls, qtensor, *args, **kwargs) if requires_grad is None else _Codes(qtensor, False)
 
     def setup(layer: Any) -> None:
         upstream_setup(layer)
@@ -52,8 +52,10 @@ def _edits() -> list[Edit]:
     def set_parameter(table: Any, key: str, value: Any) -> None:
         if isinstance(value, _Codes):
             old = table[key]
-            dtype = {"dtype": value.dtype} if value.element_size() > 1 else {}  # the loader has cast them, losslessly
-            value = QTensorWrapper(value.data.to(old.data.dtype), old.metadata | dtype)
+            dtype = value.dtype if value.element_size() > 1 else old.metadata["dtype"]  # a loader may have cast them
+            value = QTensorWrapper(
+                old.metadata["qtensor_class"](old.metadata["shape"], dtype, value.data.to(old.data.dtype))
+            )
         super(type(table), table).__setitem__(key, value)
 
     return [
