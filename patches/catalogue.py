@@ -1,10 +1,20 @@
 """Every patch, in the order of applying, and the groups that `prepare` needs."""
 
-from fp8bridge.patches import compressed_gradients, modelopt, peft_lora, te_extra_state
+from fp8bridge.patches import (
+    compressed_gradients,
+    modelopt,
+    peft_dtypes,
+    peft_lora,
+    peft_merging,
+    peft_tp,
+    te_extra_state,
+    te_token_count,
+)
 from fp8bridge.patches.accelerate import disk_offload, efficient_loading, te_autocast, te_conversion, tp_replicas
+from fp8bridge.patches.diffusers import footprint as diffusers_footprint
+from fp8bridge.patches.diffusers import fusion, group_offload, modelopt_config, single_file
 from fp8bridge.patches.diffusers import loading as diffusers_loading
 from fp8bridge.patches.diffusers import saving as diffusers_saving
-from fp8bridge.patches.diffusers import single_file
 from fp8bridge.patches.torch import (
     async_save,
     clip_meshes,
@@ -31,7 +41,7 @@ from fp8bridge.patches.torchao import (
     training_ops,
     zero_amax,
 )
-from fp8bridge.patches.transformers import loading, resizing, saving, tp_mesh
+from fp8bridge.patches.transformers import footprint, loading, resizing, saving, tp_mesh
 
 # Without these a stored weight is silently wrong, whoever made it.
 WHILE_STORED_WEIGHTS_LIVE = (fsdp_stored.PATCH, tp_stored.PATCH, async_save.PATCH)
@@ -41,16 +51,29 @@ _FOR_ANY_STORED = (*WHILE_STORED_WEIGHTS_LIVE, ddp_broadcast.PATCH, fsdp1_stored
 FOR_STORED_WEIGHTS = (*FOR_TORCHAO_WEIGHTS, offloading.PATCH, peft_lora.PATCH)
 _FOR_SAVING = (saving.PATCH, diffusers_saving.PATCH, disk_offload.PATCH)
 FOR_PRETRAINED = (loading.PATCH, diffusers_loading.PATCH, single_file.PATCH)
-_FOR_ANY_MODEL = (tp_replicas.PATCH, resizing.PATCH)
+_FOR_HOLDING = (peft_dtypes.PATCH, peft_merging.PATCH, footprint.PATCH, diffusers_footprint.PATCH, group_offload.PATCH)
+_FOR_ANY_MODEL = (tp_replicas.PATCH, resizing.PATCH, fusion.PATCH)
 FOR_MODE = {
-    "inference": (*_FOR_ANY_STORED, *_FOR_SAVING, *_FOR_ANY_MODEL),
+    "inference": (*_FOR_ANY_STORED, *_FOR_SAVING, *_FOR_HOLDING, *_FOR_ANY_MODEL),
     "train": (fsdp_gather.PATCH, *_FOR_ANY_MODEL),
 }
 _FOR_SCRIPTS = (device_check.PATCH, sharded_weights.PATCH)
 _FOR_TRAINING = tuple(file.PATCH for file in (all_gather, stale_scale, ties, double_cast, token_count, training_ops))
 _FOR_ACCELERATE = tuple(file.PATCH for file in (te_conversion, te_autocast, tp_replicas, tp_mesh))
 _FOR_TORCHAO = (*FOR_STORED_WEIGHTS, *_FOR_ANY_STORED, *_FOR_SCRIPTS, fsdp_gather.PATCH, *_FOR_TRAINING)
-_FOR_TE = (delayed_scales.PATCH, te_extra_state.PATCH)
+_FOR_TE = (delayed_scales.PATCH, te_extra_state.PATCH, te_token_count.PATCH)
 _FOR_FILES = (*FOR_PRETRAINED, *_FOR_SAVING, compressed_gradients.PATCH)
-_ALL = (*_FOR_TORCHAO, *modelopt.PATCHES, *_FOR_ACCELERATE, *_FOR_TE, *_FOR_FILES, resizing.PATCH, clip_meshes.PATCH)
+_ALL = (
+    *_FOR_TORCHAO,
+    *modelopt.PATCHES,
+    *_FOR_ACCELERATE,
+    *_FOR_TE,
+    *_FOR_FILES,
+    *_FOR_HOLDING,
+    fusion.PATCH,
+    modelopt_config.PATCH,
+    peft_tp.PATCH,
+    resizing.PATCH,
+    clip_meshes.PATCH,
+)
 REGISTRY = {each.name: each for each in _ALL}

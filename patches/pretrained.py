@@ -6,7 +6,7 @@ tensors go to the library's own loader, which gets the values of an FP8 one when
 
 import dataclasses
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -57,9 +57,9 @@ def opened(paths: Sequence[Any] | None) -> Published | None:
 class Loading:
     """For mode="inference"."""
 
-    def __init__(self, model: nn.Module, config: Any, contents: Contents, in_fp32: Iterable[str]) -> None:
+    def __init__(self, model: nn.Module, config: Any, contents: Contents) -> None:
         self.model, self.contents, self.found = model, contents, targets.find(model)
-        in_fp32, by_file = list(in_fp32), dict[filling.Place, str | None]()
+        by_file: dict[filling.Place, str | None] = {}
         tied = {id(target.matrix): self._in_file(target) for target in self.found if self._in_file(target)}
         for target in self.found:
             place, name = (target.module, target.parameter), self._in_file(target) or tied.get(id(target.matrix))
@@ -67,8 +67,6 @@ class Loading:
                 by_file[place] = _NOT_IN_FILE
             elif isinstance(contents.found[name], Coded):
                 by_file[place] = None if self._in_file(target) else Skip.FLOAT_IN_FILE
-            elif any(re.search(each, name) for each in in_fp32):
-                by_file[place] = "the model keeps it in fp32"
             elif contents.has_fp8:
                 by_file[place] = Skip.FLOAT_IN_FILE
         self.request = dataclasses.replace(request_of(config), by_file=by_file)
@@ -85,6 +83,7 @@ class Loading:
         chosen = selection.select(self.model, self.found, Way.STORING, request.skip, request.include, request.by_file)
         return {name for target, reason in chosen.reasons.items() if reason is None for name in self._names(target)}
 
+    @torch.inference_mode(False)
     @torch.no_grad()
     def store(
         self, device_of: Callable[[str], Any], offload_folder: Any, track: Callable[..., Any] = iter

@@ -63,6 +63,10 @@ class Fp8Config:
             options["recipe"] = type(options["recipe"]).__name__
         return {"quant_method": OWN_METHOD} | options
 
+    def get(self, key: str, default: Any = None) -> Any:
+        """transformers takes it for a dict where a loaded model's config is used again."""
+        return self.to_dict().get(key, default)
+
     def to_diff_dict(self) -> dict[str, Any]:
         return self.to_dict()
 

@@ -31,6 +31,7 @@ class Contents:
         encoder = trees.Encoder(state)
         self.description = {"layers": state.layers(), "model": list(model), "ties": state.ties}
         self.description["float_experts"] = float_experts.kept_in_float(state.modules)
+        self.description["left_out"] = state.left_out
         self.description["scalings"] = scales.scalings(model)
         self.description["objects"] = {name: encoder.encode(each, name) for name, each in state.objects.items()}
         objects = len(encoder.tensors)

@@ -18,7 +18,7 @@ from fp8bridge.errors import Error, warn
 from fp8bridge.formats import folders, importing, lookup
 from fp8bridge.formats.state import State, plain
 from fp8bridge.kernels.formats import Block
-from fp8bridge.planning import float_experts
+from fp8bridge.planning import float_experts, stored_heads
 
 
 def load(model: nn.Module, path: str | os.PathLike[str], *, optimizer: Any = None) -> Any:
@@ -111,6 +111,8 @@ class _Load:
             optimizers.check(self.optimizer, state, checkpoint.optimizers)
             self.float_experts = [state.modules[n] for n in matching.experts_saved_in_float(state, checkpoint.content)]
             float_experts.announce(self.float_experts)
+            self.heads = matching.heads_saved_in_fp8(state, checkpoint.content)
+            stored_heads.announce(self.heads)
             self.extra_tree, other_count = checkpoint.extra_of(self.index, self.count)
             if other_count:
                 saved = f"Each of {other_count} ranks saved an extra of its own."
@@ -135,6 +137,9 @@ class _Load:
         else:
             if self.float_experts:
                 float_experts.restore(state.model, self.float_experts)
+                state.refresh()
+            if self.heads:
+                stored_heads.restore(state.model, [state.modules[name] for name in self.heads])
                 state.refresh()
             self.weights.read(self.companions, finer)
             read = self.companions.read

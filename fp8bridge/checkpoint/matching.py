@@ -7,6 +7,7 @@ from fp8bridge import adapters
 from fp8bridge.errors import Error, warn
 from fp8bridge.formats.state import HIDDEN, State, listed
 from fp8bridge.layers import experts
+from fp8bridge.planning import stored_heads
 
 
 def is_for_serving(state: State, content: dict[str, Any]) -> bool:
@@ -26,8 +27,18 @@ def experts_saved_in_float(state: State, content: dict[str, Any]) -> list[str]:
     return [name for name in in_float if experts.record(state.modules[name])]
 
 
+def heads_saved_in_fp8(state: State, content: dict[str, Any]) -> list[str]:
+    """Those that the model has in float, by a default that earlier releases did not have."""
+    stored = (name for name, layer in content["layers"].items() if layer["mode"] == "inference")
+    return [name for name in stored if name in state.modules and stored_heads.is_float_by_default(state.modules[name])]
+
+
 def check(state: State, folder: Path, content: dict[str, Any]) -> None:
     theirs, ours = {*content["model"], *content["ties"], *content["objects"]}, {*state.tensors, *state.objects}
+    left_out = set(content.get("left_out", ()))
+    if absent := [name for name in left_out if name not in ours or state.tensors[name].is_meta]:
+        raise Error(f"{folder} was saved without its stored weights ({listed(absent)}). Load the base model first.")
+    ours -= left_out
     differing = {name for name in theirs ^ ours if not state.is_calibrated(name)}
     if is_for_serving(state, content):
         calibrated = {name for name in differing - ours if adapters.is_calibration(name)}
@@ -51,7 +62,8 @@ def check(state: State, folder: Path, content: dict[str, Any]) -> None:
 
 
 def _check_recipes(state: State, folder: Path, content: dict[str, Any], differing: set[str]) -> None:
-    for name in sorted((content["layers"].keys() | state.schemes.keys()) - set(experts_saved_in_float(state, content))):
+    restored = {*experts_saved_in_float(state, content), *heads_saved_in_fp8(state, content)}
+    for name in sorted((content["layers"].keys() | state.schemes.keys()) - restored):
         saved, own = content["layers"].get(name), state.schemes.get(name)
         recipes = [saved and (saved["mode"], saved["recipe"]), own and (own.mode, own.recipe)]
         if recipes[0] != recipes[1] and f"{name}.weight".lstrip(".") not in differing:

@@ -26,18 +26,42 @@ _private: dict[str, PrivateChannel] = {}  # the last one, by its token, because 
 
 @overload
 def save(
-    model: nn.Module, path: _Path, *, optimizer: Any = None, extra: object = None, wait: Literal[True] = True
+    model: nn.Module,
+    path: _Path,
+    *,
+    optimizer: Any = None,
+    extra: object = None,
+    wait: Literal[True] = True,
+    stored_weights: bool = True,
 ) -> None: ...
 @overload
 def save(
-    model: nn.Module, path: _Path, *, optimizer: Any = None, extra: object = None, wait: Literal[False]
+    model: nn.Module,
+    path: _Path,
+    *,
+    optimizer: Any = None,
+    extra: object = None,
+    wait: Literal[False],
+    stored_weights: bool = True,
 ) -> Future[None]: ...
 @overload
 def save(
-    model: nn.Module, path: _Path, *, optimizer: Any = None, extra: object = None, wait: bool
+    model: nn.Module,
+    path: _Path,
+    *,
+    optimizer: Any = None,
+    extra: object = None,
+    wait: bool,
+    stored_weights: bool = True,
 ) -> Future[None] | None: ...
 def save(
-    model: nn.Module, path: _Path, *, optimizer: Any = None, extra: object = None, wait: bool = True
+    model: nn.Module,
+    path: _Path,
+    *,
+    optimizer: Any = None,
+    extra: object = None,
+    wait: bool = True,
+    stored_weights: bool = True,
 ) -> Future[None] | None:
     """Writes a checkpoint that `load` reads on any mesh. Every rank of the model's mesh must call it, in every stage.
 
@@ -47,8 +71,11 @@ def save(
         optimizer: an optimizer, or a list or a dict of them.
         extra: numbers, strings, tensors, and lists and dicts of them: a step, a scheduler's state, an EMA's shards.
         wait: False returns a Future as soon as the state has been copied to host memory.
+        stored_weights: False leaves out the frozen FP8 weights. `load` then keeps those that its model has.
     """
     state = State(model)
+    if not stored_weights:
+        state.leave_out_stored()
     channel = MeshChannel(state)
     job = _Save(state, channel)
     with job.giving_up_on_error(), torch.no_grad():

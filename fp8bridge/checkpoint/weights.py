@@ -29,7 +29,7 @@ class Weights:
 
     def _targets(self) -> list[tuple[str, str, Tensor]]:
         """Each tensor's name, its key in the checkpoint, and itself."""
-        left_out = self.calibrated | self.state.ties.keys()
+        left_out = self.calibrated | self.state.ties.keys() | set(self.checkpoint.content.get("left_out", ()))
         return [(n, self.ties.get(n, n), each) for n, each in self.state.tensors.items() if n not in left_out]
 
     def _mask(self, name: str) -> str | None:

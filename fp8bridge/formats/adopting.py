@@ -1,4 +1,4 @@
-"""The layers that transformers has loaded in FP8, made into plain layers that `prepare` stores with the same codes."""
+"""Layers that are in FP8 by transformers or by a cast, made into plain ones that `prepare` stores with their codes."""
 
 import contextlib
 import copy
@@ -14,7 +14,7 @@ from fp8bridge.adapters import file_conventions
 from fp8bridge.errors import Error
 from fp8bridge.formats import conventions, conversions, filling
 from fp8bridge.formats.coded import Coded
-from fp8bridge.kernels.formats import E4M3, check_codes
+from fp8bridge.kernels.formats import E4M3, FLOAT_DTYPES, check_codes
 from fp8bridge.parallel import dtensors
 from fp8bridge.planning import targets
 from fp8bridge.planning.plan import Plan
@@ -41,7 +41,10 @@ class Adoption:
 def published_layers(model: nn.Module, request: Request) -> Iterator[Adoption]:
     """Inside, those layers have float weights on the meta device. An error puts them back as they were."""
     loaded = [each for each in model.modules() if _method(each) in _METHODS]
-    if not loaded:
+    unscaled = (
+        [] if loaded or (request.mode == "train" and not isinstance(request.mode, Default)) else _in_raw_float8(model)
+    )
+    if not (loaded or unscaled):
         yield Adoption(request)
         return
     request = dataclasses.replace(request, mode="inference" if isinstance(request.mode, Default) else request.mode)
@@ -49,8 +52,16 @@ def published_layers(model: nn.Module, request: Request) -> Iterator[Adoption]:
     try:
         for root in loaded:
             _make_plain(root, adoption, before)
+        _take_unscaled(model, unscaled, adoption, before)
         places = ((each.module, each.parameter) for each in targets.find(model) if request.mode == "inference")
-        by_file = {place: None if place in adoption.weights else _LOADED_IN_FLOAT for place in places}
+        by_file = {
+            place: None
+            if place in adoption.weights
+            else _LOADED_IN_FLOAT
+            if loaded
+            else "it was float beside float8 weights"
+            for place in places
+        }
         adoption.request = dataclasses.replace(request, by_file=by_file)
         yield adoption
     except BaseException:
@@ -64,6 +75,39 @@ def published_layers(model: nn.Module, request: Request) -> Iterator[Adoption]:
         while adoption.weights:
             place, coded = adoption.weights.popitem()
             filler.put(place, coded, coded.device if request.mesh is None else request.mesh.device_type)
+
+
+def _is_raw(parameter: Any) -> bool:
+    """A stored weight may pose as float8 too."""
+    return type(parameter) is nn.Parameter and conventions.is_raw_fp8(parameter)
+
+
+def _in_raw_float8(model: nn.Module) -> list[nn.Module]:
+    """The modules of a model that was cast to float8. None if a layer has more, which may be a scale of its own."""
+    found = [each for each in model.modules() if any(map(_is_raw, own_parameters(each).values()))]
+    linear = [each for each in found if isinstance(each, nn.Linear) and _is_raw(each.weight)]
+    is_plain = all(type(each) is nn.Linear and len(each.state_dict()) == 1 + (each.bias is not None) for each in linear)
+    return found if linear and is_plain and not any(each.weight.is_meta for each in linear) else []
+
+
+def _take_unscaled(
+    model: nn.Module, modules: list[nn.Module], adoption: Adoption, before: dict[nn.Module, Any]
+) -> None:
+    floats = (each.dtype for each in model.parameters() if each.dtype in FLOAT_DTYPES) if modules else iter(())
+    default, ties = next(floats, torch.bfloat16), dict[int, nn.Parameter]()
+    for module in modules:
+        casting = getattr(vars(module).get("_diffusers_hook"), "hooks", {}).get("layerwise_casting")
+        dtype, parameters = casting.compute_dtype if casting else default, dict(own_parameters(module))
+        for key, each in parameters.items():
+            if _is_raw(each) and type(module) is nn.Linear and key == "weight":
+                adoption.weights[module, key] = conventions.decode(
+                    {key: each.detach()}, conventions.Convention(), {}, ""
+                )[0][key]
+                parameters[key] = ties.setdefault(id(each), nn.Parameter(each.to("meta", dtype), requires_grad=False))
+            elif _is_raw(each) and not casting:  # whose hook casts it at each call
+                parameters[key] = ties.setdefault(id(each), nn.Parameter(each.to(dtype), each.requires_grad))
+        before[module] = type(module), dict(vars(module))
+        replace_tables(module, parameters, own_buffers(module))
 
 
 def _method(module: nn.Module) -> str | None:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from fp8bridge.adapters.file_conventions import LOADER_TRACES
 from fp8bridge.errors import Error
 
 USED = "_weight_conversions"  # of a model: the rules that its file needed, by which it is saved
@@ -66,7 +67,9 @@ class Group(NamedTuple):
 def rules_of(model: nn.Module, for_saving: bool = False) -> list[Any]:
     if not hasattr(model, "base_model_prefix") or not find_spec("transformers.conversion_mapping"):
         return []
-    if for_saving and (used := getattr(model, USED, None)) is not None:
+    used = getattr(model, USED, None) if for_saving else None
+    # Another library's quantizer has rules for its own files, which cannot be reversed.
+    if used is not None and not any(hasattr(op, LOADER_TRACES[0]) for r in used for op in getattr(r, "operations", ())):
         return list(used)
     mapping = importlib.import_module("transformers.conversion_mapping")
     rules: list[Any] = mapping.get_model_conversion_mapping(model, add_legacy=not for_saving)

@@ -84,7 +84,9 @@ def runs_in_fp8(state: State, name: str) -> bool:
     path, _, parameter = name.rpartition(".")
     if path not in state.modules or parameter not in kinds.claimed(state.modules[path]):
         return False
-    return adapters.existing_scheme(state.modules[path], parameter) is not None
+    scheme = adapters.existing_scheme(state.modules[path], parameter)
+    # A state dict that the caller gives may have floats for a stored weight.
+    return scheme is not None and (scheme.mode == "train" or is_fp8(dtensors.local_part(state.tensors[name])))
 
 
 def entries(key: str, coded: Coded, scale_name: str) -> dict[str, Tensor]:

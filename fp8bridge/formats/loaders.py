@@ -1,7 +1,7 @@
 """What transformers' own loaders make of a model's FP8 files."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from torch import nn
@@ -31,6 +31,15 @@ def declared_ties(state: State) -> dict[str, str]:
     if not getattr(getattr(model, "config", None), "tie_word_embeddings", False):
         return {}
     return {name: first for name, first in state.ties.items() if isinstance(state.owner(first), nn.Embedding)}
+
+
+def with_other_prefix(model: nn.Module, names: Iterable[str]) -> Iterator[str]:
+    """A file may be loaded into the base model of the one that saved it, or into a model with a head."""
+    prefix = getattr(model, "base_model_prefix", "")
+    for name in names:
+        yield name
+        if prefix:
+            yield name.removeprefix(f"{prefix}.") if hasattr(model, prefix) else f"{prefix}.{name}"
 
 
 def unstacking_rules(model: nn.Module, format: str) -> list[Any]:

@@ -122,12 +122,16 @@ class Serving:
             modules = [name.rpartition(".")[0] for name in group.names if self.state.tensors[name].dim() > 1]
             if not all(modules) or all(isinstance(self.state.modules.get(n), nn.Embedding) for n in modules):
                 continue
-            kind = kinds.of(self.state.owner(group.names[0]), group.names[0].rpartition(".")[2])
+            path, _, parameter = group.names[0].rpartition(".")
+            kind = kinds.of(self.state.modules.get(path, nn.Module()), parameter)
             is_stack = kind is not None and kind.is_stack and kind.is_default
             in_file = [key.rpartition(".")[0] for key in group.keys]
             if is_stack and len(set(in_file)) > 1:  # the parent of the single experts
                 in_file = [re.sub(r"\.\d+(\.[^.]+)?$", "", in_file[0])]
-            layer = Layer(tuple(dict.fromkeys(filter(None, (*modules, *in_file)))), is_stack)
+            layer = Layer(
+                tuple(dict.fromkeys(loaders.with_other_prefix(self.state.model, filter(None, (*modules, *in_file))))),
+                is_stack,
+            )
             if group.keys[0] in self.served:
                 layers[layer] = self.served[group.keys[0]]
             else:

@@ -13,6 +13,7 @@ from fp8bridge._torch.modules import COMPILED, WRAPPED, has_fsdp1, own_children,
 from fp8bridge.adapters.protocol import Adapter, Scheme
 from fp8bridge.errors import Error
 from fp8bridge.parallel import dtensors, meshes
+from fp8bridge.tensor.wrappers import is_fp8
 
 HIDDEN = "._fp8."  # joins a layer's name to that of a tensor which its backend keeps outside the state_dict
 _WRAPPERS = re.compile(rf"(^|\.)({'|'.join(WRAPPED)})(?![^.])")
@@ -37,6 +38,7 @@ class State:
             name: adapters.existing_scheme(module) for name, module in self.modules.items() if own_parameters(module)
         }
         self.schemes: dict[str, Scheme] = {name: scheme for name, scheme in existing.items() if scheme}
+        self.left_out: list[str] = []
         self.refresh()
 
     def refresh(self) -> None:
@@ -54,6 +56,11 @@ class State:
             None,
             {name: whole.get(self.ties.get(name, name), each) for name, each in whole.items()},
         )
+
+    def leave_out_stored(self) -> None:
+        self.left_out = [name for name, each in self.tensors.items() if is_fp8(dtensors.local_part(each))]
+        self.tensors = {name: each for name, each in self.tensors.items() if not is_fp8(dtensors.local_part(each))}
+        self.ties = {name: first for name, first in self.ties.items() if name in self.tensors}
 
     def is_bookkeeping(self, name: str) -> bool:
         """Whether a tensor is a backend's own, and means nothing to other programs."""

@@ -55,9 +55,9 @@ def own_forwards(cls: type, plain: type = nn.Linear) -> list[Callable[..., Any]]
 
 
 def convert(module: nn.Module, layer: type, recipe: TrainingRecipe) -> None:
-    if forwards.is_replaced(module):  # transformers 5 does that for tensor parallelism, around the old class's forward
+    if forwards.is_opaque(module):  # transformers 5 does that for tensor parallelism, around the old class's forward
         forwards.wrap(module, _rerouted)
-    else:
+    elif not forwards.is_replaced(module):
         vars(module).pop("forward", None)  # Accelerate leaves the old bound method behind when it removes a hook
     cls = _swap_class(module, lambda inner: _converted_class(inner, layer))
     vars(module)["fp8_recipe"] = recipe
@@ -70,7 +70,7 @@ def irreversible_reason(module: nn.Module) -> str | None:
     if not isinstance(module, Fp8Layer):
         return "prepare did not convert it"
     arounds, innermost = forwards.unwrapped(module)
-    is_foreign = innermost is not None and _rerouted not in arounds
+    is_foreign = innermost is not None and _rerouted not in arounds and not forwards.hook_slots(module)
     return "another library has wrapped its forward since" if is_foreign else None
 
 
@@ -88,6 +88,7 @@ def revert(module: Any) -> None:
 
 def _swap_class(module: nn.Module, change: Callable[[type], type]) -> type:
     cls: Any = type(module)
+    slots = forwards.hook_slots(module)
     if cls.__bases__[0].__name__ in ("FSDPModule", "ReplicateModule"):
         # FSDP finds the class that it wrapped by its position among the bases.
         inner = change(cls.__bases__[1])
@@ -95,6 +96,8 @@ def _swap_class(module: nn.Module, change: Callable[[type], type]) -> type:
     else:
         cls = change(cls)
     module.__class__ = cls
+    for owner, name in slots:
+        vars(owner)[name] = cls.forward.__get__(module)
     return type(module)
 
 

@@ -12,6 +12,25 @@ def is_replaced(module: nn.Module) -> bool:
     return getattr(module.forward, "__func__", None) is not type(module).forward
 
 
+def hook_slots(module: nn.Module) -> list[tuple[Any, str]]:
+    """Where the hooks of Accelerate and diffusers keep the class's own forward, which they call and will put back."""
+    references = getattr(vars(module).get("_diffusers_hook"), "_fn_refs", ())
+    slots = [
+        (module, "_old_forward"),
+        *((each, name) for each in references for name in ("forward", "original_forward")),
+    ]
+    return [
+        (owner, name)
+        for owner, name in slots
+        if getattr(vars(owner).get(name), "__func__", None) is type(module).forward
+    ]
+
+
+def is_opaque(module: nn.Module) -> bool:
+    """Whether the forward has been replaced by one that may not lead to the class's own."""
+    return is_replaced(module) and not hook_slots(module)
+
+
 def wrap(module: nn.Module, around: Callable[..., Any]) -> None:
     """Calls `around(module, forward, ...)`. Not a closure, which in a deep copy would run the original's weights."""
     forward = module.forward

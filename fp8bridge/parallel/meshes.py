@@ -8,8 +8,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from fp8bridge._torch import dtensor
 from fp8bridge.errors import Error
 
-_SHARDING = ("dp_shard", "fsdp", "cp", "ep")
-_NAMES = ("dp_replicate", *_SHARDING, "tp", "pp")
+_SHARDING = ("dp_shard", "fsdp", "cp", "ep", "data_parallel")  # the last is Lightning's, as is "tensor_parallel"
+TENSOR_PARALLEL = ("tp", "tensor_parallel")
+_NAMES = ("dp_replicate", *_SHARDING, *TENSOR_PARALLEL, "pp")
 STAGE = "_fp8bridge_stage"  # on a model, whose parameters need not show it
 _FLATTENED = "dp_shard_cp"  # Accelerate's and torchtitan's name for the two together
 
@@ -31,7 +32,7 @@ class Roles(NamedTuple):
 
     @property
     def tp(self) -> DeviceMesh | None:
-        return self.mesh["tp"] if "tp" in (self.mesh.mesh_dim_names or ()) else None
+        return next((self.mesh[name] for name in self.mesh.mesh_dim_names or () if name in TENSOR_PARALLEL), None)
 
     @property
     def ep_size(self) -> int:
@@ -85,6 +86,11 @@ def roles(mesh: DeviceMesh) -> Roles:
     if sharding and "dp_replicate" in names and names.index("dp_replicate") > names.index(sharding[0]):
         raise Error(f"'dp_replicate' must come before {sharding[0]!r} in the mesh. Reorder its dimensions.")
     return Roles(mesh, tuple(name for name in names if name == "dp_replicate"), sharding)
+
+
+def tensor_parallel_part(mesh: DeviceMesh) -> DeviceMesh:
+    """Of the mesh of a weight that tensor parallelism has split, and maybe FSDP after it."""
+    return mesh if mesh.ndim == 1 else mesh[(mesh.mesh_dim_names or ())[-1]]
 
 
 def ranks(mesh: DeviceMesh) -> set[int]:

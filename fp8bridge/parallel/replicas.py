@@ -43,8 +43,9 @@ def replicate(model: nn.Module, mesh: DeviceMesh, on_shards: Collection[nn.Modul
         near = _outside_blocks(module) if module is model else [module, *module.children()]
         owners = [each for each in near if each in changed]
         if owners and type(module).forward is not nn.Module.forward:
-            vars(module)[_OWNERS] = owners
-            forwards.wrap(module, _with_plain_parameters)
+            if _OWNERS not in vars(module):
+                forwards.wrap(module, _with_plain_parameters)
+            vars(module)[_OWNERS] = [*vars(module).get(_OWNERS, ()), *owners]
 
 
 def _outside_blocks(module: nn.Module) -> list[nn.Module]:

@@ -9,10 +9,11 @@ from torch.distributed.device_mesh import DeviceMesh
 from fp8bridge import ties
 from fp8bridge._torch import fsdp
 from fp8bridge.errors import Error
-from fp8bridge.parallel import dtensors, ep, tp_plans, whole_styles
+from fp8bridge.parallel import dtensors, ep, lora, replicas, tp_plans, whole_styles
 
+_TAKES_WHOLE = "_fp8bridge_takes_whole_tensors"
 _HEAD_WIDTHS = ("head_dim", "head_size", "attention_head_size", "key_value_proj_dim", "dim_head")
-_ON_SHARDS_NAMES = re.compile(r"[qk]_(layer)?norm|norm_[qk]|act(_fn)?|activation(_fn)?")
+_ON_SHARDS_NAMES = re.compile(r"[qk]_(layer)?norm|norm_(added_)?[qk]|act(_fn)?|activation(_fn)?")
 
 
 def present_mesh(model: nn.Module) -> Any:
@@ -29,8 +30,12 @@ def plan(model: nn.Module, size: int, tp_plan: Any) -> dict[str, Any]:
     modules = dict(model.named_modules())
     for name, style in styles.items():
         _check_style(name, modules, style, size)
-    for name in {name.rpartition(".")[0]: None for name in styles}:
+    for name in sorted({name.rpartition(".")[0] for name in styles}, reverse=True):  # children first
         styles |= _between_shards(name, modules[name], styles)
+    for name, style in list(styles.items()):
+        if (base := lora.base_of(modules[name])) is not modules[name]:
+            styles[f"{name}.base_layer"], dim = styles.pop(name), split_dim(base, style)
+            styles |= {} if dim is None else lora.adapter_styles(name, modules[name], style, dim)
     for holders in ties.holders(model).values():
         names = list(dict.fromkeys(holder.path for holder in holders if holder.path in modules))
         dims = {split_dim(modules[name], styles.get(name)) for name in names}
@@ -66,6 +71,9 @@ def apply(model: nn.Module, mesh: DeviceMesh, styles: dict[str, Any], ignored: s
             continue
         before = dict(modules[path].named_parameters())
         parallelize_module(modules[path], mesh, style)
+        if split_dim(modules[path], style) is not None:
+            vars(modules[path])[lora.STYLE] = style
+            whole_styles.unpack_runs(modules[path], style, split_dim(modules[path], style))
         # The routed experts' output is added in place to the shared one's, which torch forbids on a style's output.
         if isinstance(modules[path], nn.Embedding) or (path.startswith(mixtures) and split_dim(modules[path], style)):
             modules[path].register_forward_hook(_finish_collective)
@@ -78,6 +86,21 @@ def apply(model: nn.Module, mesh: DeviceMesh, styles: dict[str, Any], ignored: s
             if old in ignored:
                 ignored.remove(old)
                 ignored.add(new)
+    on_shards = [modules[name] for name, style in styles.items() if style == tp_plans.ON_SHARDS]
+    replicas.replicate(model, mesh, {module for each in on_shards for module in each.modules()}, ignored)
+    for path, module in modules.items():
+        if path.rpartition(".")[2] in ("lora_A", "lora_B") and not vars(module).get(_TAKES_WHOLE):
+            vars(module)[_TAKES_WHOLE] = True
+            module.register_load_state_dict_pre_hook(lora.take_whole_tensors)
+
+
+def follow_adapters(model: nn.Module) -> None:
+    """Splits the LoRA adapters that have come since the model was split."""
+    styles: dict[str, Any] = {}
+    for path, module in model.named_modules():
+        if (base := lora.base_of(module)) is not module and (style := vars(base).get(lora.STYLE)):
+            styles |= lora.adapter_styles(path, module, style, split_dim(base, style) or 0)
+    apply(model, present_mesh(model), styles, set())
 
 
 def _finish_collective(module: nn.Module, args: object, output: Any) -> Any:
@@ -86,7 +109,7 @@ def _finish_collective(module: nn.Module, args: object, output: Any) -> Any:
 
 
 def _check_style(name: str, modules: dict[str, Any], style: Any, size: int) -> None:
-    module, parent = modules[name], modules[name.rpartition(".")[0]]
+    module, parent = lora.base_of(modules[name]), modules[name.rpartition(".")[0]]
     dim, label = split_dim(module, style), name or "the model"
     if style == tp_plans.LATENT and not hasattr(parent, "qk_rope_head_dim"):
         raise Error(f"The style {style!r} needs a qk_rope_head_dim on the parent of {label}. Give it another style.")
@@ -114,7 +137,7 @@ def _check_style(name: str, modules: dict[str, Any], style: Any, size: int) -> N
 def _between_shards(path: str, parent: nn.Module, styles: dict[str, Any]) -> dict[str, str]:
     """A whole parameter between a column and a row layer sees one rank's shard, and gets a term of its gradient."""
     prefix, found = f"{path}." if path else "", {}
-    split = [(child, styles.get(prefix + name)) for name, child in parent.named_children()]
+    split = [(lora.base_of(child), styles.get(prefix + name)) for name, child in parent.named_children()]
     widths = {
         child.in_features
         for child, style in split

@@ -16,6 +16,7 @@ WHOLE = "replicate"
 ON_SHARDS = "replicated_with_grad_allreduce"
 LATENT = "mla_kv_a_proj"  # whole on each rank, with a rotary part of the output that meets only that rank's heads
 EXPERTS = "moe_tp_experts"  # experts that each take an equal run of the input's rows
+RUNS = "fp8bridge_runs"  # on a style for one of diffusers' packed layers: the proportions of its parts
 _OWN_PLAN = "Pass a tp_plan= of your own, or let transformers shard the model before prepare."
 
 
@@ -45,7 +46,9 @@ def declared(model: nn.Module) -> dict[str, Any]:
             if (style := plan.get(generic(name))) is not None and not is_of_experts:
                 raise Error(f"The model's own plan gives the parameter {name} the style {style!r}. {_OWN_PLAN}")
         for name, module in inner.named_modules():
-            style = plan.get(_unwrapped(name), plan.get(generic(name)))
+            style = next(
+                (plan[each] for each in (_unwrapped(name), generic(name), generic(name, 1)) if each in plan), None
+            )
             if style is not None and set(WRAPPED).isdisjoint(own_children(module)):
                 styles[f"{prefix}{name}"] = _style(style, module, f"The model's own plan for {name}")
     if not styles:
@@ -71,8 +74,8 @@ def _unwrapped(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in WRAPPED)
 
 
-def generic(name: str) -> str:
-    return re.sub(r"(?<=\.)\d+(?![^.])", "*", _unwrapped(name))
+def generic(name: str, count: int = 0) -> str:
+    return re.sub(r"(?<=\.)\d+(?![^.])", "*", _unwrapped(name), count=count)
 
 
 def _style(style: object, module: nn.Module, source: str) -> Any:
@@ -94,6 +97,13 @@ def _style(style: object, module: nn.Module, source: str) -> Any:
         named[name] = lambda: RowwiseParallel(input_layouts=Replicate())
     if isinstance(style, ParallelStyle):
         return style
+    if (way := {"PackedColwiseParallel": "col", "PackedRowwiseParallel": "row"}.get(type(style).__name__)) is not None:
+        packed = named["colwise_gather_output" if way == "col" else "rowwise_split_input"]()  # type: ignore[operator]
+        runs = getattr(style, "blocks", None) or getattr(
+            getattr(module, "base_layer", module), f"_tp_packed_{way}_blocks"
+        )
+        setattr(packed, RUNS, tuple(runs))
+        return packed
     if isinstance(module, nn.Embedding) and style in ("colwise", "rowwise"):
         style = f"embedding_{style}"  # its input is whole, and so must its output be
     if isinstance(style, str) and style in named:

@@ -1,4 +1,4 @@
-"""Two of transformers' styles for tensor parallelism, done so that every matrix stays whole, and keeps its scales."""
+"""Styles of transformers and diffusers for tensor parallelism, done so that no matrix is cut into interleaved runs."""
 
 import inspect
 from collections.abc import Callable
@@ -10,10 +10,43 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from fp8bridge._torch.modules import own_parameters
 from fp8bridge.errors import Error
-from fp8bridge.parallel import forwards
+from fp8bridge.parallel import forwards, meshes, tp_plans
 
 _MESH = "_fp8bridge_tp_mesh"
 _ROTARY = "_fp8bridge_rotary_width"
+
+
+def unpack_runs(layer: nn.Module, style: Any, dim: int | None) -> None:
+    """A packed layer's input or output is several runs, of which a rank has a part each.
+
+    Its weight is split into plain chunks all the same, which keeps blocks whole, at the price of an all-gather.
+    """
+    if (runs := getattr(style, tp_plans.RUNS, None)) is not None:
+        vars(layer)[tp_plans.RUNS] = runs
+        if dim:
+            layer.register_forward_pre_hook(_join_runs, prepend=True)
+        else:
+            layer.register_forward_hook(_cut_runs)
+
+
+def _runs(layer: nn.Module, x: Tensor) -> tuple[Tensor, ...]:
+    runs = getattr(layer, tp_plans.RUNS)
+    return x.split([each * x.shape[-1] // sum(runs) for each in runs], -1)
+
+
+def _join_runs(layer: Any, args: Any) -> Tensor:
+    from torch.distributed.tensor import DTensor, Shard
+
+    mesh = meshes.tensor_parallel_part(layer.weight.device_mesh)
+    return torch.cat([DTensor.from_local(each, mesh, [Shard(-1)]).full_tensor() for each in _runs(layer, args[0])], -1)
+
+
+def _cut_runs(layer: Any, args: object, out: Tensor) -> Tensor:
+    from torch.distributed.tensor import DTensor, Replicate, Shard
+
+    mesh = meshes.tensor_parallel_part(layer.weight.device_mesh)
+    wholes = (DTensor.from_local(each, mesh, [Replicate()], run_check=False) for each in _runs(layer, out))
+    return torch.cat([each.redistribute(placements=[Shard(each.dim() - 1)]).to_local() for each in wholes], -1)
 
 
 def sum_rotary_gradient(layer: nn.Module, attention: Any, mesh: DeviceMesh) -> None:

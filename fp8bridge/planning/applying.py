@@ -12,7 +12,7 @@ from fp8bridge._torch.modules import own_parameters
 from fp8bridge.adapters.protocol import Scheme
 from fp8bridge.layers import storing
 from fp8bridge.parallel import collectives, dtensors
-from fp8bridge.planning import checks, float_experts, marks, trained, watching
+from fp8bridge.planning import checks, float_experts, marks, stored_heads, trained, watching
 from fp8bridge.planning.plan import Plan
 from fp8bridge.planning.targets import Target
 from fp8bridge.tensor.wrappers import is_fp8
@@ -54,6 +54,7 @@ def apply(model: nn.Module, plan: Plan, need: object = None) -> None:
             target.module.register_load_state_dict_pre_hook(quantize_on_load)
     if plan.scheme.mode == "inference" and any(target.is_stack for target in plan.convert):
         float_experts.watch_state_dicts(model)
+    stored_heads.watch_state_dicts(model)
     watching.watch(model, {target.module for target in plan.in_fp8})
 
 

@@ -13,7 +13,7 @@ from fp8bridge.errors import Error
 from fp8bridge.parallel import collectives, dtensors, meshes
 from fp8bridge.planning import checks, experts, marks, selection, sharding, targets, trained
 from fp8bridge.planning.plan import Plan
-from fp8bridge.planning.reasons import Skip, Way
+from fp8bridge.planning.reasons import FLOAT_WHEN_STORED, Skip, Way
 from fp8bridge.planning.request import Default, Request
 from fp8bridge.planning.targets import Target
 
@@ -53,6 +53,8 @@ def _make(model: nn.Module, request: Request, mesh: object, needs: Needs) -> Pla
         plan.trained, existing = list(existing), {}
     else:
         reasons, included = selection.select(model, found, way, request.skip, request.include, request.by_file)
+    if adapter.rewrites_model:  # its quantizers go in only once, so an older file's head could not be stored again
+        reasons = {target: None if reason in FLOAT_WHEN_STORED else reason for target, reason in reasons.items()}
     plan.sharding = sharding.plan(model, request, stores)
     experts.settle(reasons, plan.scheme, request, plan.sharding)
     by_hand = not all(map(marks.is_marked, existing))

@@ -11,12 +11,14 @@ from fp8bridge._torch.modules import own_buffers, own_children, own_parameters
 from fp8bridge.kernels.formats import FLOAT_DTYPES
 from fp8bridge.layers import experts, kinds
 from fp8bridge.parallel.dtensors import is_sharded, local_part
-from fp8bridge.parallel.forwards import is_replaced
+from fp8bridge.parallel.forwards import is_opaque
 from fp8bridge.planning import bytecode
 from fp8bridge.planning.targets import Target
 from fp8bridge.tensor.wrappers import is_fp8
 
 _HEAD_NAMES = ("head", "output", "decoder", "embed_out", "proj_out")
+_TASK_HEAD_NAMES = ("score", "classifier")
+_FP32_LISTS = ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")  # of transformers and diffusers
 _ROUTER_NAMES = ("gate", "shared_expert_gate")
 
 
@@ -26,10 +28,15 @@ class Skip(str, enum.Enum):
     BY_USER = "matched skip="
     FLOAT_IN_FILE = "the model's file keeps it in float"
     ROUTER = "mixture-of-experts router"
+    TASK_HEAD = "task head, which stays trainable"
+    IN_FP32 = "the model keeps it in fp32"
     EXPERTS = "stacked experts"  # of a kind that no kernel takes, or prepared before any did
 
     def __str__(self) -> str:
         return self.value
+
+
+FLOAT_WHEN_STORED = (Skip.TASK_HEAD, Skip.IN_FP32)
 
 
 class Way(enum.Enum):
@@ -70,7 +77,7 @@ def unconvertible(target: Target, way: Way) -> str | None:
         return (
             "a sparsity mask is applied to its weight at every call" if is_masked else kind.unsupported_reason(module)
         )
-    if way is Way.SWAPPING_CLASSES and is_replaced(module) and not is_sharded(weight):
+    if way is Way.SWAPPING_CLASSES and is_opaque(module) and not is_sharded(weight):
         return "its forward has been replaced on the instance"
     if way is Way.SWAPPING_CLASSES and not (
         adapters.existing_scheme(module) or bytecode.multiplies_catchably(type(module))
@@ -97,6 +104,31 @@ def default_skip(target: Target, heads: set[nn.Module], way: Way) -> str | None:
     if _is_router(target) and not target.is_stack:
         return Skip.ROUTER
     return None if way is Way.STORING else _read_by_parent(target, also_called=True)
+
+
+def float_when_stored(model: nn.Module, targets: list[Target]) -> dict[Target, str]:
+    """The linear layers that are converted for training, and yet not frozen in FP8."""
+    found: dict[Target, str] = {}
+    declared = {
+        path: names
+        for path, module in model.named_modules()
+        if (
+            names := [
+                n for each in _FP32_LISTS for n in getattr(type(module), each, None) or vars(module).get(each) or ()
+            ]
+        )
+    }
+    for target in (each for each in targets if each.is_linear):
+        if any(part in _TASK_HEAD_NAMES for part in target.name.split(".")):
+            found[target] = Skip.TASK_HEAD
+        elif any(
+            f".{n}." in f".{target.name}."
+            for path, names in declared.items()
+            if target.name.startswith(path)
+            for n in names
+        ):
+            found[target] = Skip.IN_FP32
+    return found
 
 
 def heads(model: nn.Module, targets: list[Target]) -> set[nn.Module]:

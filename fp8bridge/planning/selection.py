@@ -39,9 +39,9 @@ def select(
             raise Error(f"include={pattern!r} matches no layer that can be converted: {_cause(found, way)}")
         included.update(found)
     heads = reasons.heads(model, targets)
-    chosen = {}
+    chosen, unfrozen = {}, reasons.float_when_stored(model, targets) if way is Way.STORING else {}
     for target in targets:
-        reason = None if barred[target] else reasons.default_skip(target, heads, way)
+        reason = None if barred[target] else reasons.default_skip(target, heads, way) or unfrozen.get(target)
         place = (target.module, target.parameter)
         if by_file and place in by_file:
             reason = by_file[place] and (reason or by_file[place])

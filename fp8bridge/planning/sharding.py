@@ -11,7 +11,7 @@ from torch.nn.parameter import is_lazy
 from fp8bridge._torch import dtensor, fsdp
 from fp8bridge.adapters.protocol import Site
 from fp8bridge.errors import Error
-from fp8bridge.parallel import ep, meshes, replicas, tp, tp_plans
+from fp8bridge.parallel import ep, meshes, tp, tp_plans
 from fp8bridge.parallel.fsdp import sharding as fsdp_sharding
 from fp8bridge.planning.request import Request
 from fp8bridge.planning.targets import Target, tp_layout
@@ -67,8 +67,6 @@ class Sharding:
         experts_mesh = ep.apply(model, self.roles, self.ep_styles) if self.roles and self.ep_styles else None
         if self.tp_mesh is not None:
             tp.apply(model, self.tp_mesh, self.styles, self.ignored)
-            on_shards = [model.get_submodule(n) for n, style in self.styles.items() if style == tp_plans.ON_SHARDS]
-            replicas.replicate(model, self.tp_mesh, {m for each in on_shards for m in each.modules()}, self.ignored)
         if self.roles is not None and self.fsdp_options is not None:
             if experts_mesh is not None:
                 ep.shard(model, self.roles, experts_mesh, self.fsdp_options)

@@ -15,7 +15,7 @@ from fp8bridge._torch.modules import own_parameters
 from fp8bridge.adapters.protocol import Site
 from fp8bridge.kernels.formats import Cast, block_count
 from fp8bridge.layers import kinds
-from fp8bridge.parallel import dtensors
+from fp8bridge.parallel import dtensors, meshes
 from fp8bridge.tensor.collectives import gathered_block
 from fp8bridge.tensor.wrappers import WRAPPERS, is_fp8, unpack
 
@@ -109,7 +109,7 @@ def tp_layout(module: nn.Module, parameter: str, records: Records) -> Any:
         return fsdp.tp_spec(record)
     weight = own_parameters(module).get(parameter)
     names = getattr(getattr(weight, "device_mesh", None), "mesh_dim_names", None)
-    return None if fsdp.is_managed(module) and names != ("tp",) else weight
+    return None if fsdp.is_managed(module) and names not in [(each,) for each in meshes.TENSOR_PARALLEL] else weight
 
 
 def element_count(chosen: Iterable[Target]) -> int:

@@ -1,6 +1,5 @@
 """The quantizer that diffusers makes for an `Fp8Config`. Pickled models name it."""
 
-import re
 from typing import Any
 
 import torch
@@ -19,7 +18,6 @@ class Fp8Quantizer(DiffusersQuantizer):  # type: ignore[misc]
         super().__init__(quantization_config, **options)
         self.dtype: torch.dtype | None = None
         self.paths: list[str] = []
-        self.in_fp32: list[str] = []
 
     def update_torch_dtype(self, torch_dtype: Any) -> Any:
         self.dtype = torch_dtype
@@ -31,7 +29,7 @@ class Fp8Quantizer(DiffusersQuantizer):  # type: ignore[misc]
 
     def loading(self, model: Any, file: Published) -> pretrained.Loading:
         contents = Contents(model, file, model.state_dict(), ())
-        return pretrained.Loading(model, self.quantization_config, contents, self.in_fp32)
+        return pretrained.Loading(model, self.quantization_config, contents)
 
     def get_special_dtypes_update(self, model: Any, torch_dtype: Any) -> dict[str, torch.dtype]:
         """For planning a device map."""
@@ -41,10 +39,9 @@ class Fp8Quantizer(DiffusersQuantizer):  # type: ignore[misc]
 
     def _process_model_before_weight_loading(self, model: Any, state_dict: Any = None, **options: Any) -> None:
         """Only `from_single_file` passes its tensors here."""
-        self.in_fp32 = [rf"(^|\.){re.escape(each)}(\.|$)" for each in options.get("keep_in_fp32_modules") or ()]
         if state_dict is None or self.quantization_config.mode == "train":
             return
-        for each in model.parameters():  # it builds the model in fp32, whatever it is asked for
+        for each in model.parameters():  # it builds the model in fp32, and casts each tensor as it loads
             each.data = each.data.to(self.dtype or each.dtype) if each.dim() > 1 else each.data
         file = Published.of_decoded(state_dict, "The single file")
         _, rest, _ = self.loading(model, file).store(lambda name: "cpu", None)

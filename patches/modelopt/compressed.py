@@ -1,4 +1,4 @@
-"""A weight from `mtq.compress` cannot be copied or loaded by `from_pretrained`, and keeps its dtype through a cast."""
+"""A weight from `mtq.compress` cannot be copied, offloaded or loaded, and keeps its old dtype through a cast."""
 
 from typing import Any
 
@@ -21,6 +21,8 @@ def _edits() -> list[Edit]:
 
     upstream, upstream_setup, upstream_new = RealQuantLinear._apply, RealQuantLinear._setup, QTensorWrapper.__new__
 
+    upstream_to = QTensorWrapper.to
+
     def copied(weight: Any, memo: dict[int, Any]) -> Any:
         metadata = dict(weight.metadata)
         return QTensorWrapper(metadata["qtensor_class"](metadata["shape"], metadata["dtype"], weight.data.clone()))
@@ -42,7 +44,14 @@ def _edits() -> list[Edit]:
 
     def new(cls: Any, qtensor: Any, *args: Any, requires_grad: bool | None = None, **kwargs: Any) -> Any:
         """Accelerate makes a parameter of the old one's class, from the codes alone."""
-        return upstream_new(cls, qtensor, *args, **kwargs) if requires_grad is None else _Codes(qtensor, False)
+        return upstream_new(cls, qtensor, *args, **kwargs) if requires_grad is None else _Codes(qtensor.data, False)
+
+    def to(weight: Any, *args: Any, **kwargs: Any) -> Any:
+        """Its own moves the codes in place, which cannot reach the meta device."""
+        if (kwargs.get("device") or next(iter(args), None)) not in ("meta", torch.device("meta")):
+            return upstream_to(weight, *args, **kwargs)
+        about = weight.metadata
+        return QTensorWrapper(about["qtensor_class"](about["shape"], about["dtype"], weight.data.to("meta")))
 
     def setup(layer: Any) -> None:
         upstream_setup(layer)
@@ -61,6 +70,7 @@ def _edits() -> list[Edit]:
     return [
         Edit(QTensorWrapper, "__deepcopy__", copied),
         Edit(QTensorWrapper, "__new__", staticmethod(new)),
+        Edit(QTensorWrapper, "to", to),
         Edit(RealQuantLinear, "_apply", apply),
         Edit(RealQuantLinear, "_setup", setup),
     ]

@@ -1,4 +1,7 @@
-"""`quantize_` on a sharded model puts DTensors inside its FP8 tensors, where FSDP and the kernels cannot use them."""
+"""`quantize_` on a sharded model puts DTensors inside its FP8 tensors, where FSDP and the kernels cannot use them.
+
+On an offloaded model it quantizes only the placeholders.
+"""
 
 import contextvars
 from typing import Any
@@ -9,7 +12,9 @@ from torch import nn
 from fp8bridge._torch import fsdp
 from fp8bridge.layers import storing
 from fp8bridge.parallel import dtensors
+from fp8bridge.patches.accelerate import offloaded
 from fp8bridge.patches.ledger import Edit, Patch
+from fp8bridge.planning import targets
 from fp8bridge.tensor.wrappers import is_fp8
 
 _walking = contextvars.ContextVar("walking", default=False)
@@ -30,7 +35,7 @@ def _edits() -> list[Edit]:
     classes.classes()
 
     def walk(model: nn.Module, quantize: Any, *args: Any, **kwargs: Any) -> Any:
-        if _walking.get() or not (dtensors.mesh_of(model) or fsdp.records(model)):  # it calls itself
+        if _walking.get():  # it calls itself
             return upstream(model, quantize, *args, **kwargs)
         fsdp.reshard(model)
         weights = storing.Weights(model)
@@ -51,9 +56,11 @@ def _edits() -> list[Edit]:
 
         token = _walking.set(True)
         try:
-            return upstream(model, quantize_whole, *args, **kwargs)
+            out = upstream(model, quantize_whole, *args, **kwargs)
         finally:
             _walking.reset(token)
+        offloaded.store(offloaded.find(model, (each for each in targets.find(model) if is_fp8(each.matrix))))
+        return out
 
     return [Edit(quant_api, "_replace_with_custom_fn_if_matches_filter", walk)]
 

@@ -62,8 +62,8 @@ def _loading_edits() -> list[Edit]:
             vars(quantizer)[_TAKEN_OVER] = file
         return upstream_preprocess(quantizer, model, *args, **kwargs)
 
-    def load(model: Any, state_dict: Any, paths: Any, config: Any, expected_keys: Any = None) -> Any:
-        quantizer, file = config.hf_quantizer, None
+    def load(model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, expected_keys: Any = None) -> Any:
+        paths, config, quantizer, file = checkpoint_files, load_config, load_config.hf_quantizer, None
         is_ours = isinstance(quantizer, Fp8Quantizer) and not quantizer.has_loaded  # an adapter may come next
         if is_ours:
             file = Published(paths or (), state_dict, config.pretrained_model_name_or_path).decode()
@@ -71,6 +71,8 @@ def _loading_edits() -> list[Edit]:
             quantizer.pre_quantized = True  # so that it takes its config off the model
         elif quantizer is None and expected_keys is None and (found := pretrained.opened(paths)):
             file = found.decode() if pretrained.scales_would_be_dropped(model, found) else None
+            if file is not None:  # the model is float, and must not be saved as anything else
+                vars(model.config).pop("quantization_config", None)
         if file is None:
             return upstream_load(model, state_dict, paths, config, expected_keys)
         added = conversions.unstacked_experts(model)
@@ -90,9 +92,9 @@ def _loading_edits() -> list[Edit]:
         vars(model)[conversions.USED] = [each for each in vars(model)[conversions.USED] if each not in added]
         return info, index if not on_disk else index | on_disk
 
-    def finalize(model: Any, config: Any, info: Any) -> Any:
+    def finalize(model: Any, load_config: Any, loading_info: Any) -> Any:
         """Training starts here: after the ties are made, and before Accelerate hooks the layers."""
-        info, quantizer = upstream_finalize(model, config, info), config.hf_quantizer
+        info, quantizer = upstream_finalize(model, load_config, loading_info), load_config.hf_quantizer
         if isinstance(quantizer, Fp8Quantizer) and not quantizer.has_loaded:
             quantizer.has_loaded = True
             if quantizer.quantization_config.mode == "train":
@@ -117,7 +119,7 @@ def _store(model: Any, file: Published, config: Any, options: Any) -> Any:
         if name not in contents.found and not dtensors.is_sharded(model.get_parameter_or_buffer(name)):
             owner, _, leaf = name.rpartition(".")
             setattr(model.get_submodule(owner), leaf, model.get_parameter_or_buffer(source))
-    return pretrained.Loading(model, options, contents, config.dtype_plan or ()).store(
+    return pretrained.Loading(model, options, contents).store(
         lambda name: get_device(config.device_map or {"": "cpu"}, name),
         config.disk_offload_folder,
         functools.partial(logging.tqdm, desc="Loading FP8 weights"),

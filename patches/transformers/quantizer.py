@@ -31,7 +31,7 @@ class Fp8Quantizer(HfQuantizer):  # type: ignore[misc]
         if options.get("device_map") and checkpoint_files and self.quantization_config.mode == "inference":
             rules = [*conversions.rules_of(model), *conversions.unstacked_experts(model)]
             contents = Contents(model, Published(checkpoint_files).decode(), model.state_dict(), rules)
-            self.stored_names = pretrained.Loading(model, self.quantization_config, contents, ()).stored_names()
+            self.stored_names = pretrained.Loading(model, self.quantization_config, contents).stored_names()
 
     def param_element_size(self, model: Any, param_name: str, param: Any) -> float:
         return 1 if param_name in self.stored_names else param.element_size()

@@ -17,7 +17,7 @@ from expert_checks import FAMILIES, moe, twin_of
 from published_files import FLOAT_LAYER, build, edit_config, logits, on_meta, pretrained, write
 from ranks import mesh, values
 from safetensors.torch import load_file, save_file
-from support import SMOLLM, STORED, error, label, llama, sampled, tokens
+from support import SMOLLM, STORED, error, label, llama, sampled, tokens, with_lora
 
 import fp8bridge
 from fp8bridge import Fp8Config
@@ -252,6 +252,7 @@ def test_a_plain_load_that_would_be_wrong_gives_the_files_values(tmp_path, conve
     model = pretrained(folder)
     assert has_values_of(model, twin) and torch.equal(logits(model), logits(twin))
     model.save_pretrained(tmp_path / "saved")
+    assert "quantization_config" not in json.loads((tmp_path / "saved" / "config.json").read_text())
     assert torch.equal(logits(pretrained(tmp_path / "saved")), logits(twin))
 
 
@@ -308,6 +309,57 @@ def test_prepare_adopts_the_layers_that_transformers_builds_for_a_gpu(tmp_path):
     fp8bridge.prepare(model)
     assert has_values_of(model, twin) and error(logits(model), logits(twin)) < 1e-5
     assert "model.layers.0.mlp.experts" in fp8bridge.report(model).converted
+
+
+@pytest.mark.parametrize("has_config", [False, True])
+def test_an_adapter_folder(tmp_path, has_config):
+    fp8bridge.patch()
+    folder, twin = files(tmp_path, "hub-static")
+    adapted = with_lora(twin)
+    adapted.peft_config["default"].base_model_name_or_path = str(folder)
+    adapted.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+    model = pretrained(tmp_path / "adapter", quantization_config=Fp8Config() if has_config else None)
+    assert error(logits(model), logits(adapted)) < 1e-5
+
+
+@pytest.mark.parametrize("options", [STORED[0], STORED[3], STORED[6]], ids=label)
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_load_state_dict_takes_what_save_pretrained_wrote_as_trainer_does(tmp_path, family, options):
+    model = fp8bridge.prepare(build(family, 128), **options)
+    model.save_pretrained(tmp_path)
+    other = build(family, 128)
+    for each in other.parameters():
+        each.data.mul_(2)
+    fp8bridge.prepare(other, **options)
+    result = other.load_state_dict(load_file(tmp_path / "model.safetensors"), strict=False)
+    assert not result.unexpected_keys and torch.equal(logits(other), logits(model))
+
+
+def test_a_saved_folder_loads_under_another_prefix(tmp_path):
+    folder, twin = files(tmp_path, "compressed-row")
+    model, want = pretrained(folder, quantization_config=Fp8Config()), twin.model(tokens(2, 5))[0]
+    for index, each in enumerate((model, model.model)):
+        each.save_pretrained(tmp_path / str(index))
+    assert error(transformers.AutoModel.from_pretrained(tmp_path / "0")(tokens(2, 5))[0], want) < 1e-5
+    assert error(logits(pretrained(tmp_path / "1")), logits(twin)) < 1e-5
+
+
+def test_a_given_state_dict_is_saved_as_it_is(tmp_path):
+    folder, twin = files(tmp_path, "hub-block", width=256)
+    with torch.inference_mode():
+        model = pretrained(folder, quantization_config=Fp8Config())
+    fp8bridge.load(model, folder)
+    given = {name: values(each) if "mlp" in name else each for name, each in model.state_dict().items()}
+    model.save_pretrained(tmp_path / "saved", state_dict=given | {"v_head.weight": torch.ones(2, 2)})
+    assert has_values_of(pretrained(tmp_path / "saved"), twin)
+    assert "v_head.weight" in load_file(tmp_path / "saved" / "model.safetensors")
+    assert has_values_of(pretrained(folder, config=model.config), twin)
+
+
+def test_a_model_that_torchaos_quantizer_has_loaded_is_exported(tmp_path):
+    folder, twin = files(tmp_path, "torchao")
+    fp8bridge.export(fp8bridge.prepare(pretrained(folder)), tmp_path / "export")
+    assert error(logits(pretrained(tmp_path / "export")), logits(twin)) < 1e-5
 
 
 def test_llama_4_with_single_experts(tmp_path):

@@ -14,6 +14,8 @@ import torch
 import torch.distributed as dist
 from support import ROOT
 
+import fp8bridge
+
 EXAMPLES = ROOT / "examples"
 QUICKLY = ("--steps", 8, "--lr", 0.01, "--length", 32)
 
@@ -84,8 +86,6 @@ def from_an_fp8_folder(folder):
 def test_an_fp8_checkpoint_is_fine_tuned_and_exported(two, tiny_model, tmp_path):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    import fp8bridge
-
     model = AutoModelForCausalLM.from_pretrained(tiny_model)
     fp8bridge.export(fp8bridge.prepare(model, mode="inference", recipe="tensorwise"), tmp_path / "fp8")
     two.run(from_an_fp8_folder, tmp_path)
@@ -118,3 +118,26 @@ def with_transformer_engine(model):
 @pytest.mark.sweep
 def test_transformer_engine_under_accelerate(te_four, tiny_model):
     te_four.run(with_transformer_engine, tiny_model)
+
+
+@pytest.mark.parametrize("options", [[], ["--offload"]], ids=["whole", "offloaded"])
+def test_a_diffusion_pipeline(tmp_path, options, capsys):
+    import diffusers
+    import numpy
+    from PIL import Image
+
+    torch.manual_seed(0)
+    blocks = {
+        "down_block_types": ("AttnDownBlock2D",),
+        "up_block_types": ("AttnUpBlock2D",),
+        "block_out_channels": (32,),
+    }
+    pipeline = diffusers.DDIMPipeline(diffusers.UNet2DModel(8, layers_per_block=1, **blocks), diffusers.DDIMScheduler())
+    pipeline.save_pretrained(tmp_path)
+    with mock.patch.object(
+        sys, "argv", ["", str(tmp_path), "--steps", "2", "--output", str(tmp_path / "out.png"), *options]
+    ):
+        runpy.run_path(str(EXAMPLES / "diffusion_inference.py"), run_name="__main__")
+    fp8bridge.prepare(pipeline.unet.eval(), mode="inference")
+    want = pipeline(num_inference_steps=2, generator=torch.Generator().manual_seed(0)).images[0]
+    assert numpy.array_equal(Image.open(tmp_path / "out.png"), want) and "layers in FP8" in capsys.readouterr().out

@@ -22,7 +22,7 @@ SIGNATURES = {
     "include=None, calibration=None, sparsity=None, fallback=True",
     "report": "model",
     "compare": "model, reference, batch",
-    "save": "model, path, *, optimizer=None, extra=None, wait=True",
+    "save": "model, path, *, optimizer=None, extra=None, wait=True, stored_weights=True",
     "load": "model, path, *, optimizer=None",
     "export": "model, path, format='compressed-tensors'",
     "export_tensors": "model, format='compressed-tensors'",

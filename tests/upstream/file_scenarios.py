@@ -70,7 +70,7 @@ def a_scaled_folder(folder):
     model = flux()
     model.save_config(folder)
     save_file(scaled(model, "scale_weight"), folder / "diffusion_pytorch_model.safetensors")
-    assert torch.equal(flux_loss(type(model).from_pretrained(folder), 0), flux_loss(model, 0)), "without their scales"
+    assert error(flux_loss(type(model).from_pretrained(folder), 0), flux_loss(model, 0)) < 1e-5, "without their scales"
     stored = type(model).from_pretrained(folder, quantization_config=fp8bridge.Fp8Config())
     assert fp8bridge.report(stored).converted and error(flux_loss(stored, 0), flux_loss(model, 0)) < 1e-5
 

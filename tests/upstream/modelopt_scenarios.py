@@ -6,7 +6,6 @@ import io
 import subprocess
 import sys
 import warnings
-from unittest import mock
 
 import pytest
 import torch
@@ -101,24 +100,19 @@ def amax_of_all_ranks():
 
 @cures("modelopt-amax-sync", ranks="two")
 def amax_on_another_device_than_the_group():
-    """The group says that it takes only "meta", and the all-reduce holds it to that, as NCCL would with "cuda"."""
+    """Like NCCL, this group takes only CUDA tensors. Without a GPU, the amax gets as far as its move to one."""
     from modelopt.torch.quantization.nn import TensorQuantizer
 
     if "_collective_device" in TensorQuantizer.sync_amax_across_distributed_group.__code__.co_names:
         return amax_of_all_ranks()
-    quantizer, group = quantize(mlp(32, 32))[0].input_quantizer, mock.Mock(_device_types=[torch.device("meta")])
+    from modelopt.torch.utils.distributed import DistributedProcessGroup
 
-    def all_reduce(tensor, *args, **kwargs):
-        if not tensor.is_meta:
-            raise RuntimeError("No backend type associated with device type cpu")
-        raise StopIteration
-
-    with (
-        without_warning("Failed to synchronize"),
-        mock.patch.object(dist, "all_reduce", all_reduce),
-        contextlib.suppress(StopIteration),
-    ):
-        quantizer.sync_amax_across_distributed_group(mock.Mock(group=group))
+    quantizer, group = quantize(mlp(32, 32))[0].input_quantizer, dist.new_group(backend="cuda:gloo")
+    quantizer._amax.fill_(dist.get_rank() + 1)
+    no_gpu = pytest.raises((AssertionError, RuntimeError), match="CUDA|NVIDIA")
+    with contextlib.nullcontext() if torch.cuda.is_available() else no_gpu, without_warning("Failed to synchronize"):
+        quantizer.sync_amax_across_distributed_group(DistributedProcessGroup(group))
+    assert quantizer.amax == (dist.get_world_size() if torch.cuda.is_available() else dist.get_rank() + 1)
     amax_of_all_ranks()
 
 

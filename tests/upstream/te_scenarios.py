@@ -8,7 +8,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from ranks import device
 from scripts import cures
-from support import data, error, mlp
+from support import FP8_GRADIENT, data, error, forward_backward, mlp
 from torch import nn
 
 
@@ -64,3 +64,15 @@ def resuming_from_a_state_dict():
     torch.save(trained.state_dict(), file := io.BytesIO())
     fresh.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
     assert error(gradient(fresh), gradient(trained)) < 1e-6
+
+
+@cures("te-token-count", ranks="te_two")
+def a_packed_batch():
+    from transformer_engine.common.recipe import Float8CurrentScaling
+
+    from fp8bridge.adapters.te import package
+
+    with package.autocast(True, Float8CurrentScaling(), None):
+        got = forward_backward(own_layers(0), data(1, 23, 32, device=device()))
+    want = forward_backward(mlp(32, 32), data(1, 23, 32))
+    assert all(error(got[name], each) < FP8_GRADIENT for name, each in want.items())

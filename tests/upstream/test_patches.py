@@ -22,6 +22,7 @@ import te_scenarios  # noqa: F401
 import torch
 import torch.distributed as dist
 import torch_scenarios  # noqa: F401
+import workflow_scenarios  # noqa: F401
 from cuda_rules import strict_scaled_mm
 from ranks import mesh, values
 from scripts import GENERATIONS, SCENARIOS, cures, fp8_train, gradient_factor, needs_cpu_fsdp, quantize, shard

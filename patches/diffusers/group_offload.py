@@ -1,0 +1,94 @@
+"""Group offloading cannot write an FP8 weight to disk, and moves one in a way that compiled blocks forbid."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from fp8bridge.patches.ledger import Edit, Patch
+from fp8bridge.tensor.wrappers import is_fp8, repack, unpack
+
+_MODULE = "diffusers.hooks.group_offloading"
+
+
+def _has_defect() -> bool:
+    from diffusers.hooks.group_offloading import ModuleGroup
+
+    return hasattr(ModuleGroup, "_offload_to_disk")
+
+
+def _edits() -> list[Edit]:
+    from diffusers.hooks import group_offloading
+
+    group_class = group_offloading.ModuleGroup
+    upstream_offload, upstream_to_disk, upstream_from_disk = (
+        getattr(group_class, name) for name in ("_offload_to_memory", "_offload_to_disk", "_onload_from_disk")
+    )
+
+    def offload(group: Any) -> None:
+        """`Module.to` swaps a tensor subclass for a new object, of which the compiler's guards hold the old."""
+        if group.stream is not None or not any(
+            is_fp8(each) for module in group.modules for each in module.parameters()
+        ):
+            return upstream_offload(group)  # type: ignore[no-any-return]
+        held = (each for module in group.modules for each in (*module.parameters(), *module.buffers()))
+        for each in (*held, *group.parameters, *group.buffers):
+            each.data = each.data.to(group.offload_device)
+            if each.grad is not None:
+                each.grad.data = each.grad.data.to(group.offload_device)
+
+    edits = [
+        Edit(group_class, "_offload_to_memory", offload),
+        Edit(group_class, "_offload_to_disk", _by_parts(upstream_to_disk)),
+        Edit(group_class, "_onload_from_disk", _by_parts(upstream_from_disk)),
+    ]
+    if is_torchaos := getattr(group_offloading, "_is_torchao_tensor", None):  # the op table takes `.data =`
+        edits.append(Edit(group_offloading, "_is_torchao_tensor", lambda each: not is_fp8(each) and is_torchaos(each)))
+    return edits
+
+
+def _by_parts(upstream: Any) -> Any:
+    @functools.wraps(upstream)
+    def move(group: Any) -> None:
+        with _as_plain_parts(group):
+            upstream(group)
+
+    return move
+
+
+@contextlib.contextmanager
+def _as_plain_parts(group: Any) -> Iterator[None]:
+    """The group moves each FP8 weight's codes and scales, as two plain tensors."""
+    whole, by_key = group.tensor_to_key, {}
+    for tensor, key in whole.items():
+        if is_fp8(tensor):
+            codes, scale, _ = unpack(tensor)
+            by_key |= {key: codes.view(torch.uint8).contiguous().detach(), f"{key}_scale": scale.contiguous().detach()}
+        else:
+            by_key[key] = tensor
+    group.key_to_tensor, group.tensor_to_key = by_key, {tensor: key for key, tensor in by_key.items()}
+    try:
+        yield
+    finally:
+        group.tensor_to_key, group.key_to_tensor = whole, {key: tensor for tensor, key in whole.items()}
+    for tensor, key in whole.items():
+        if is_fp8(tensor):
+            old = unpack(tensor)
+            matrix = old._replace(codes=by_key[key].view(old.codes.dtype), scale=by_key[f"{key}_scale"])
+            tensor.data = repack(matrix, tensor, shape=tensor.shape)
+
+
+PATCH = Patch(
+    name="diffusers-group-offload",
+    module=_MODULE,
+    errors=[
+        "Attempted to access the data pointer on an invalid python storage",
+        "Disk offloading is not supported for TorchAO quantized tensors",
+        "Cannot swap t1 because it has weakref associated with it",
+    ],
+    report_url=None,
+    has_defect=_has_defect,
+    edits=_edits,
+)

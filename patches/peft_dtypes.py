@@ -1,0 +1,57 @@
+"""PEFT gives an adapter the dtype and device of its base's weight, also where that rests in float8 or is offloaded."""
+
+import functools
+from typing import Any
+
+import torch
+
+from fp8bridge._torch.modules import own_parameters
+from fp8bridge.patches.ledger import Edit, Patch
+
+
+def _compute_dtype(layer: Any) -> torch.dtype | None:
+    """Of a layer whose weight rests in float8: by diffusers' layerwise casting, or by `mtq.compress`."""
+    weight = own_parameters(layer).get("weight")
+    if weight is None or weight.element_size() > 1 or not weight.is_floating_point():
+        return None
+    casting = getattr(vars(layer).get("_diffusers_hook"), "hooks", {}).get("layerwise_casting")
+    dtype: torch.dtype | None = casting.compute_dtype if casting else getattr(weight, "metadata", {}).get("dtype")
+    return dtype
+
+
+def _execution_device(layer: Any) -> torch.device | None:
+    """Of a layer that Accelerate has offloaded, whose weight is on the meta device between calls."""
+    hook = vars(layer).get("_hf_hook")
+    found = (each.execution_device for each in getattr(hook, "hooks", [hook]) if getattr(each, "offload", 0) is True)
+    return next((torch.device(each) for each in found if each is not None), None)
+
+
+def _edits() -> list[Edit]:
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+    upstream = BaseTunerLayer._move_adapter_to_device_of_base_layer
+
+    @functools.wraps(upstream)
+    def move(layer: Any, *args: Any, **kwargs: Any) -> Any:
+        base = layer.get_base_layer()
+        table, dtype, device = own_parameters(base), _compute_dtype(base), _execution_device(base)
+        if (weight := table.get("weight")) is None or (dtype, device) == (None, None):
+            return upstream(layer, *args, **kwargs)
+        stand_in = torch.empty(0, dtype=dtype or weight.dtype, device=device or weight.device)
+        dict.__setitem__(table, "weight", stand_in)  # past ModelOpt's setter
+        try:
+            return upstream(layer, *args, **kwargs)
+        finally:
+            dict.__setitem__(table, "weight", weight)
+
+    return [Edit(BaseTunerLayer, "_move_adapter_to_device_of_base_layer", move)]
+
+
+PATCH = Patch(
+    name="peft-adapter-dtype",
+    module="peft",
+    errors=["not implemented for 'Float8_e4m3fn'", "No error: an adapter on an offloaded layer loses its values"],
+    report_url=None,
+    has_defect=lambda: True,  # it knows nothing of those hooks and weights
+    edits=_edits,
+)

@@ -1,0 +1,58 @@
+"""PEFT gives a layer that `prepare` has split an adapter the size of its shard, and each rank trains its own."""
+
+import functools
+from typing import Any
+
+from fp8bridge._torch import fsdp
+from fp8bridge.errors import Error
+from fp8bridge.parallel import lora, tp
+from fp8bridge.patches.ledger import Edit, Patch
+
+
+def _edits() -> list[Edit]:
+    from peft.tuners.lora import layer
+    from peft.tuners.tuners_utils import BaseTuner
+
+    upstream_inject, upstream_sizes = BaseTuner.inject_adapter, getattr(layer, "_get_in_out_features", None)
+
+    def sizes(module: Any) -> Any:
+        return (module.in_features, module.out_features) if _is_split_linear(module) else upstream_sizes(module)  # type: ignore[misc]
+
+    @functools.wraps(upstream_inject)
+    def inject(tuner: Any, model: Any, adapter_name: str, *args: Any, **kwargs: Any) -> Any:
+        if not any(lora.STYLE in vars(each) for each in model.modules()):
+            return upstream_inject(tuner, model, adapter_name, *args, **kwargs)
+        _check(model, tuner.peft_config[adapter_name], upstream_sizes is not None)
+        out = upstream_inject(tuner, model, adapter_name, *args, **kwargs)
+        tp.follow_adapters(model)
+        return out
+
+    return [
+        Edit(BaseTuner, "inject_adapter", inject),
+        *[Edit(layer, "_get_in_out_features", sizes)] * bool(upstream_sizes),
+    ]
+
+
+def _is_split_linear(module: Any) -> bool:
+    return lora.STYLE in vars(module) and hasattr(module, "in_features")
+
+
+def _check(model: Any, config: Any, knows_sizes: bool) -> None:
+    """Before PEFT changes anything."""
+    remedy = "Attach the adapter first, and then pass the model to prepare with its mesh."
+    if fsdp.records(model):
+        raise Error(f"FSDP would not average the gradients of an adapter that comes after it. {remedy}")
+    if config.peft_type != "LORA" or config.use_dora or getattr(config, "lora_bias", False):
+        raise Error("Tensor parallelism splits only plain LoRA adapters. Shard the model over 'dp_shard' instead.")
+    if not knows_sizes or config.init_lora_weights not in (True, False, "gaussian"):
+        raise Error(f"This PEFT, or this init_lora_weights, cannot take layers that are tensor parallel. {remedy}")
+
+
+PATCH = Patch(
+    name="peft-tensor-parallel",
+    module="peft",
+    errors=["No error: LoRA that is attached after tensor parallelism trains another adapter on each rank"],
+    report_url=None,
+    has_defect=lambda: True,  # it knows only transformers' own tensor parallelism
+    edits=_edits,
+)

@@ -1,0 +1,39 @@
+"""`get_memory_footprint` counts a stored weight as the floats that it poses as."""
+
+import functools
+import importlib
+from typing import Any
+
+from fp8bridge.parallel import dtensors
+from fp8bridge.patches.ledger import Edit, Patch
+from fp8bridge.tensor.wrappers import is_fp8, unpack
+
+
+def edits_for(module: str, name: str) -> list[Edit]:
+    owner = getattr(importlib.import_module(module), name)
+    upstream = owner.get_memory_footprint
+
+    @functools.wraps(upstream)
+    def footprint(model: Any, *args: Any, **kwargs: Any) -> int:
+        total: int = upstream(model, *args, **kwargs)
+        for each in model.parameters():
+            if is_fp8(local := dtensors.local_part(each)):  # like upstream, it counts a sharded weight whole
+                scales = unpack(local).scale.nbytes * each.numel() // max(local.numel(), 1)
+                total += each.numel() + scales - each.numel() * each.element_size()
+        return total
+
+    return [Edit(owner, "get_memory_footprint", footprint)]
+
+
+def _edits() -> list[Edit]:
+    return edits_for("transformers.modeling_utils", "PreTrainedModel")
+
+
+PATCH = Patch(
+    name="transformers-footprint",
+    module="transformers.modeling_utils",
+    errors=["No error: get_memory_footprint() does not fall when weights are stored in FP8"],
+    report_url=None,
+    has_defect=lambda: True,  # it goes by each parameter's dtype
+    edits=_edits,
+)

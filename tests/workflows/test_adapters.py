@@ -1,0 +1,154 @@
+"""PEFT's adapters on stored weights: under tensor parallelism, with heads, and in checkpoints."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from expert_checks import twin_of
+from peft import LoraConfig, PeftModel, get_peft_model
+from ranks import mesh, values
+from support import error, flux, flux_loss, llama, tokens
+
+import fp8bridge
+from fp8bridge.tensor.wrappers import is_fp8
+
+
+def adapted(model, **options):
+    torch.manual_seed(1)
+    targets = ["q_proj", "v_proj", "o_proj", "down_proj"]
+    return get_peft_model(model, LoraConfig(r=4, lora_alpha=16, **{"target_modules": targets} | options))
+
+
+def stored(model, **options):
+    return fp8bridge.prepare(model, mode="inference", **options)
+
+
+def train(model, steps=8):
+    trained = [each for each in model.parameters() if each.requires_grad]
+    optimizer = torch.optim.SGD(trained, 0.5, foreach=True)
+    for step in range(steps):
+        model(tokens(2, 9, step), labels=tokens(2, 9, step)).loss.backward()
+        torch.nn.utils.clip_grad_norm_(trained, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+    return model
+
+
+@torch.no_grad()
+def logits(model):
+    return model(tokens(2, 9)).logits
+
+
+def trains_as_one_process(sizes, adapter_first, folder):
+    over, whole = mesh(**sizes), train(adapted(stored(llama())))
+    if adapter_first:
+        model = stored(adapted(llama()), mesh=over)
+    else:
+        model = stored(adapted(stored(llama(), mesh=over[list(sizes)[-1]])), mesh=over)
+    assert error(logits(train(model)), logits(whole)) < 1e-4 < error(logits(stored(llama())), logits(whole))
+    if hasattr(model, "reshard"):
+        model.reshard()
+    model.save_pretrained(folder / str(dist.get_rank()), save_embedding_layers=False)
+    dist.barrier()
+    assert error(logits(PeftModel.from_pretrained(stored(llama()), folder / "0")), logits(whole)) < 1e-4
+    again = PeftModel.from_pretrained(stored(llama(), mesh=over[list(sizes)[-1]]), folder / "0")
+    assert error(logits(again), logits(whole)) < 1e-4
+
+
+@pytest.mark.parametrize("adapter_first", [False, True])
+@pytest.mark.parametrize(
+    "sizes", [{"tp": 2}, {"dp_shard": 2, "tp": 2}, {"data_parallel": 2, "tensor_parallel": 2}], ids="+".join
+)
+def test_lora_under_tensor_parallelism(request, tmp_path, sizes, adapter_first):
+    request.getfixturevalue("two" if len(sizes) == 1 else "four").run(
+        trains_as_one_process, sizes, adapter_first, tmp_path
+    )
+
+
+def refusals():
+    with pytest.raises(fp8bridge.Error, match="Attach the adapter first"):
+        adapted(stored(llama(), mesh=mesh(dp_shard=2, tp=2)))
+    with pytest.raises(fp8bridge.Error, match="only plain LoRA"):
+        adapted(stored(llama(), mesh=mesh(dp_shard=2, tp=2)["tp"]), use_dora=True)
+    with pytest.raises(fp8bridge.Error, match="without DoRA"):
+        stored(adapted(llama(), use_dora=True), mesh=mesh(dp_shard=2, tp=2))
+
+
+def test_what_tensor_parallelism_cannot_take_is_refused(four):
+    four.run(refusals)
+
+
+def flux_by_its_own_plan():
+    for options in ({"mode": "inference"}, {"mode": "inference", "recipe": "rowwise"}):
+        model, whole = (fp8bridge.prepare(flux(), mesh=over, **options) for over in (mesh(tp=2), None))
+        assert values(model.single_transformer_blocks[0].proj_out.weight).equal(
+            whole.single_transformer_blocks[0].proj_out.weight.dequantize()
+        )
+        losses = [flux_loss(each, 0) for each in (model, whole)]
+        assert error(*losses) < (1e-5 if len(options) == 1 else 1e-2)
+    model, whole = (stored(flux(), mesh=over) for over in (mesh(tp=2), None))
+    for each in (model, whole):
+        flux_loss(each, 0).backward()
+    pairs = zip(model.parameters(), whole.parameters(), strict=True)
+    assert (
+        error(
+            *map(
+                torch.cat,
+                zip(
+                    *((values(a.grad).flatten(), b.grad.flatten()) for a, b in pairs if b.grad is not None), strict=True
+                ),
+            )
+        )
+        < 1e-4
+    )
+
+
+def test_fluxs_own_plan(two):
+    two.run(flux_by_its_own_plan)
+
+
+@pytest.mark.parametrize(
+    "options", [{"use_dora": True}, {"init_lora_weights": "pissa"}, {"init_lora_weights": "olora"}], ids=str
+)
+def test_variants_of_lora(options):
+    model = adapted(base := stored(llama()), **options)
+    assert is_fp8(base.model.layers[0].self_attn.q_proj.base_layer.weight)
+    assert error(logits(model), logits(stored(llama()))) < (
+        1e-5 if "use_dora" in options else 0.05
+    )  # the rest is rounded
+    twin = twin_of(model, adapted(llama(), **options))
+    assert error(logits(train(model, 2)), logits(train(twin, 2))) < 1e-4
+
+
+def test_a_reward_models_head_stays_trainable():
+    config = llama(num_labels=1, pad_token_id=0).config
+    floats = transformers.LlamaForSequenceClassification(config)
+    model = stored(copy.deepcopy(floats))
+    assert "trainable" in fp8bridge.report(model).skipped["score"]
+    pair = [adapted(each, task_type="SEQ_CLS") for each in (twin_of(model, floats), model)]
+    for each in pair:
+        each(tokens(2, 9)).logits.sum().backward()
+    assert error(*(each.score.modules_to_save.default.weight.grad for each in pair)) < 1e-5
+
+
+def test_what_a_model_keeps_in_fp32_is_not_stored():
+    config = transformers.T5Config(vocab_size=8, d_model=32, d_ff=32, num_layers=1)
+    name = "encoder.block.0.layer.1.DenseReluDense.wo"
+    assert "fp32" in fp8bridge.report(stored(transformers.T5EncoderModel(config))).skipped[name]
+    assert name in fp8bridge.report(stored(transformers.T5EncoderModel(config), include="*.wo")).converted
+
+
+def test_a_checkpoint_without_the_stored_weights(tmp_path):
+    model = train(adapted(stored(llama())), 2)
+    fp8bridge.save(model, tmp_path / "whole")
+    fp8bridge.save(model, tmp_path / "adapter", stored_weights=False)
+    whole, small = (
+        sum(each.stat().st_size for each in (tmp_path / n).glob("*.safetensors")) for n in ("whole", "adapter")
+    )
+    assert whole - small > sum(each.bytes for each in fp8bridge.report(model).layers)
+    fp8bridge.load(resumed := adapted(stored(llama())), tmp_path / "adapter")
+    assert torch.equal(logits(resumed), logits(model))
+    with pytest.raises(fp8bridge.Error, match="Load the base model first"):
+        fp8bridge.load(resumed.to("meta"), tmp_path / "adapter")

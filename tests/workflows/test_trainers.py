@@ -1,0 +1,119 @@
+"""Trainer, TRL and Lightning each train, and a resumed run ends where an unbroken one does."""
+
+import copy
+import math
+
+import pytest
+import torch
+import transformers
+from published_files import pretrained
+from ranks import values
+from support import error, llama, tokens, with_lora
+
+import fp8bridge
+from fp8bridge import Fp8Config
+
+ARGUMENTS = {
+    "max_steps": 4,
+    "save_steps": 2,
+    "logging_steps": 1,
+    "learning_rate": 1e-2,
+    "report_to": [],
+    "use_cpu": True,
+}
+ARGUMENTS |= {"per_device_train_batch_size": 2, "disable_tqdm": True, "bf16": False}
+
+
+def flat(model):
+    return torch.cat([values(each).detach().flatten() for each in model.parameters()])
+
+
+def resumes(make, folder):
+    """Returns the losses."""
+    start = flat((whole := make(folder / "whole")).model)
+    whole.train()
+    (resumed := make(folder / "resumed")).train(resume_from_checkpoint=str(folder / "whole" / "checkpoint-2"))
+    assert error(flat(resumed.model), flat(whole.model)) < 1e-6 and error(flat(whole.model), start) > 1e-3
+    return [each["loss"] for each in whole.state.log_history if "loss" in each]
+
+
+MODELS = {
+    "train": lambda: fp8bridge.prepare(llama()),
+    "stored": lambda: fp8bridge.prepare(llama(), mode="inference"),  # its norms and its embedding train
+    "lora": lambda: with_lora(fp8bridge.prepare(llama(), mode="inference")),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_trainer(tmp_path, name):
+    rows = [{"input_ids": each, "labels": each} for each in tokens(8, 9)]
+    resumes(
+        lambda to: transformers.Trainer(
+            MODELS[name](), transformers.TrainingArguments(to, **ARGUMENTS), train_dataset=rows
+        ),
+        tmp_path,
+    )
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("mode", ["train", "inference"])
+def test_trls_sft(tmp_path, tiny_model, mode):
+    import datasets
+    import trl
+    from peft import LoraConfig
+
+    def make(to):
+        torch.manual_seed(0)
+        config = trl.SFTConfig(to, model_init_kwargs={"quantization_config": Fp8Config(mode=mode)}, **ARGUMENTS)
+        rows = datasets.Dataset.from_dict({"text": [f"{n} and {n} make {2 * n}" for n in range(8)]})
+        trainer = trl.SFTTrainer(
+            str(tiny_model), config, train_dataset=rows, peft_config=None if mode == "train" else LoraConfig()
+        )
+        assert {each.mode for each in fp8bridge.report(trainer.model).layers} == {mode}
+        return trainer
+
+    resumes(make, tmp_path)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("way", ["config", "copy"])
+def test_trls_dpo_starts_level_with_its_reference(tmp_path, tiny_model, way):
+    import datasets
+    import trl
+
+    def make(to):
+        rows = datasets.Dataset.from_list(
+            [{"prompt": f"{n} and {n}", "chosen": f" make {2 * n}", "rejected": " no"} for n in range(8)]
+        )
+        options = {"model_init_kwargs": {"quantization_config": Fp8Config(mode="train")}} if way == "config" else {}
+        model = str(tiny_model) if options else fp8bridge.prepare(pretrained(tiny_model))
+        reference = None if options else copy.deepcopy(model)
+        return trl.DPOTrainer(model, reference, args=trl.DPOConfig(to, **options, **ARGUMENTS), train_dataset=rows)
+
+    assert resumes(make, tmp_path)[0] == pytest.approx(math.log(2), abs=1e-4)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", MODELS)
+def test_lightning(tmp_path, name):
+    import lightning
+
+    class Task(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.model = MODELS[name]()
+
+        def training_step(self, batch):
+            return self.model(batch, labels=batch).loss
+
+        def configure_optimizers(self):
+            return torch.optim.AdamW([each for each in self.parameters() if each.requires_grad], 1e-2)
+
+    def fit(epochs, **options):
+        trainer = lightning.Trainer(accelerator="cpu", max_epochs=epochs, logger=False, enable_checkpointing=False)
+        trainer.fit(task := Task(), torch.utils.data.DataLoader(tokens(4, 9), batch_size=2), **options)
+        trainer.save_checkpoint(tmp_path / f"{epochs}.ckpt")
+        return flat(task)
+
+    half, whole = fit(1), fit(2)
+    assert error(fit(2, ckpt_path=tmp_path / "1.ckpt"), whole) < 1e-6 and error(half, whole) > 1e-3
