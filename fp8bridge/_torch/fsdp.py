@@ -92,7 +92,9 @@ def forget_gathered(record: Any) -> None:
 def replace(record: Any, parameter: nn.Parameter) -> None:
     record.sharded_param = parameter
     record._setattr_on_modules(parameter)
-    record._sharded_param_data = shard(record).view(-1)
+    flat = shard(record).view(-1)
+    # FSDP does not pad a plain shard whose memory it takes for its own.
+    record._sharded_param_data = flat.new_empty(0) if type(flat) is Tensor else flat
     record.reset_sharded_param()
     forget_gathered(record)
 

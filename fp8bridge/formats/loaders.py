@@ -42,6 +42,13 @@ def with_other_prefix(model: nn.Module, names: Iterable[str]) -> Iterator[str]:
             yield name.removeprefix(f"{prefix}.") if hasattr(model, prefix) else f"{prefix}.{name}"
 
 
+def heads_to_come(model: nn.Module) -> tuple[str, ...]:
+    """Those that a base model's file may be loaded beside. They are float."""
+    prefix = getattr(model, "base_model_prefix", "")
+    heads = ("lm_head", "score", "classifier") if prefix and not hasattr(model, prefix) else ()
+    return tuple(name for name in heads if not hasattr(model, name))
+
+
 def unstacking_rules(model: nn.Module, format: str) -> list[Any]:
     """For compressed-tensors, transformers builds Llama 4 with single experts."""
     return conversions.unstacked_experts(model) if format == COMPRESSED else []

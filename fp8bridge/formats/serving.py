@@ -136,6 +136,7 @@ class Serving:
                 layers[layer] = self.served[group.keys[0]]
             else:
                 floats[layer] = None
+        floats |= {Layer((name,)): None for name in loaders.heads_to_come(self.state.model)}
         return serving_formats.config(self.format, layers, floats) if layers else None
 
     def _warn(self) -> None:

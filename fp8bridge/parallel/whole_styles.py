@@ -31,7 +31,7 @@ def unpack_runs(layer: nn.Module, style: Any, dim: int | None) -> None:
 
 def _runs(layer: nn.Module, x: Tensor) -> tuple[Tensor, ...]:
     runs = getattr(layer, tp_plans.RUNS)
-    return x.split([each * x.shape[-1] // sum(runs) for each in runs], -1)
+    return tuple(x.split([each * x.shape[-1] // sum(runs) for each in runs], -1))
 
 
 def _join_runs(layer: Any, args: Any) -> Tensor:

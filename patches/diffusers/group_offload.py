@@ -61,7 +61,7 @@ def _by_parts(upstream: Any) -> Any:
 @contextlib.contextmanager
 def _as_plain_parts(group: Any) -> Iterator[None]:
     """The group moves each FP8 weight's codes and scales, as two plain tensors."""
-    whole, by_key = group.tensor_to_key, {}
+    whole, by_key = group.tensor_to_key, dict[str, torch.Tensor]()
     for tensor, key in whole.items():
         if is_fp8(tensor):
             codes, scale, _ = unpack(tensor)

@@ -38,7 +38,7 @@ def _share(model: Any) -> None:
     """An idle quantizer starts from another rank's amax. ModelOpt's own all-reduce then finds the largest."""
     from fp8bridge.adapters.modelopt import quantizers
 
-    by_group = collections.defaultdict(list)
+    by_group: dict[Any, list[Any]] = collections.defaultdict(list)
     for module in model.modules():
         ranks = getattr(getattr(module, "_parallel_state", None), "data_parallel_group", None)
         if ranks is not None and ranks.is_initialized():

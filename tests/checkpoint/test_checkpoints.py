@@ -285,5 +285,7 @@ def test_folders_whose_weights_transformers_renames_or_stacks(kind, tmp_path):
     fp8bridge.load(fp8bridge.prepare(model, mode="inference"), tmp_path)
     assert torch.equal(model(tokens(2, 8)).logits, fp8bridge.prepare(source, mode="inference")(tokens(2, 8)).logits)
     fp8bridge.export(model, tmp_path / "export")
-    ignored = json.loads((tmp_path / "export" / "config.json").read_text())["quantization_config"]["ignore"]
-    assert kind != "mixtral" or "model.layers.0.mlp.experts" in ignored
+    fp8bridge.load(
+        again := fp8bridge.prepare(AutoModelForCausalLM.from_config(config), mode="inference"), tmp_path / "export"
+    )
+    assert torch.equal(again(tokens(2, 8)).logits, model(tokens(2, 8)).logits)

@@ -23,7 +23,7 @@ Flux = diffusers.FluxTransformer2DModel
 @torch.no_grad()
 def output(model):
     inputs = data(2, 6, 16), data(2, 5, 32), data(2, 32), torch.tensor([0.1, 0.7]), data(6, 3), data(5, 3)
-    return model(*(each.to(model.dtype) for each in inputs)).sample
+    return model(*(each.to(model.proj_out.bias.dtype) for each in inputs)).sample
 
 
 @pytest.mark.parametrize("options", sampled(STORED, 3), ids=label)

@@ -96,7 +96,7 @@ def test_skip_include_and_a_new_head(tmp_path):
     config = Fp8Config(skip=lambda name, module: name == UP, include=FLOAT_LAYER)
     model = transformers.AutoModelForSequenceClassification.from_pretrained(folder, quantization_config=config)
     skipped = fp8bridge.report(model).skipped
-    assert FLOAT_LAYER not in skipped and "skip=" in skipped[UP] and "no such weight" in skipped["score"]
+    assert FLOAT_LAYER not in skipped and "skip=" in skipped[UP] and "trainable" in skipped["score"]
     assert torch.equal(model.get_submodule(UP).weight, twin.get_submodule(UP).weight)
     assert model.score.weight.requires_grad and 0 < model.score.weight.std() < 1
     assert json.loads(model.config.to_json_string())["quantization_config"]["include"] == [FLOAT_LAYER]
@@ -346,9 +346,7 @@ def test_a_saved_folder_loads_under_another_prefix(tmp_path):
 
 def test_a_given_state_dict_is_saved_as_it_is(tmp_path):
     folder, twin = files(tmp_path, "hub-block", width=256)
-    with torch.inference_mode():
-        model = pretrained(folder, quantization_config=Fp8Config())
-    fp8bridge.load(model, folder)
+    model = pretrained(folder, quantization_config=Fp8Config())
     given = {name: values(each) if "mlp" in name else each for name, each in model.state_dict().items()}
     model.save_pretrained(tmp_path / "saved", state_dict=given | {"v_head.weight": torch.ones(2, 2)})
     assert has_values_of(pretrained(tmp_path / "saved"), twin)

@@ -7,7 +7,6 @@ import warnings
 import pytest
 import torch
 from expert_checks import EXPERTS, OwnExperts, moe, twin_of
-from safetensors.torch import load_file
 from support import EVERY, FP8_GRADIENT, FP8_OUTPUT, STORED, TRAINED, data, error, held_bytes, label, sampled, tokens
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -115,10 +114,11 @@ def test_what_users_do_next(family, options, tmp_path):
         assert torch.equal(other(X).logits, want)
     errors = {each.name: each.snr_db for each in fp8bridge.compare(model, moe(family), X).layers}
     assert 20 < errors[layer.name] < 32
-    with pytest.warns(Fp8Warning, match="experts will be float"):
-        fp8bridge.export(model, tmp_path / "served")
-    served = load_file(next((tmp_path / "served").glob("*.safetensors")))[f"{layer.name}.down_proj"]
-    assert served.dtype == torch.float32 and torch.equal(served, experts_of(model).down_proj)
+    fp8bridge.export(model, tmp_path / "served")
+    fp8bridge.load(served := moe(family, seed=1), tmp_path / "served")
+    assert error(experts_of(served).down_proj, experts_of(model).down_proj) < (
+        0.04 if options["mode"] == "train" else 1e-7
+    )
     with torch.autocast("cpu", torch.bfloat16):
         assert error(model(X).logits, want) < 0.2
     assert error(model.bfloat16()(X).logits, want) < 0.2 and fp8bridge.report(model).converted == report.converted

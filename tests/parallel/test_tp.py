@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from ranks import device, mesh, values
 from sharded_checks import assert_same_step, both, refused, warns_once
-from support import EVERY, STORED, data, error, forward_backward, held_bytes, label, llama, mlp, sampled, with_lora
+from support import EVERY, STORED, data, error, forward_backward, held_bytes, label, llama, mlp, sampled
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Replicate, Shard
@@ -161,7 +161,7 @@ def refusals():
     refused("ranks disagree", mlp(16, 16, 16), over, tp_plan=(pair, {"0": "colwise_rep"})[rank])
     refused("k_proj has 1 heads, which do not divide by tp=2", llama(num_key_value_heads=1), over)
     refused("share a weight", llama(), over, tp_plan={"lm_head": "colwise_gather_output"})
-    refused("q_proj is a Linear. Take it out|splits a plain nn.Linear", with_lora(llama()), over)
+    refused("splits a plain nn.Linear", nn.Sequential(mlp(16, 16, 16)), over, tp_plan={"0": "colwise"})
     refused("is lazy", nn.Sequential(*mlp(16, 16, 16), nn.LazyBatchNorm1d()), over, tp_plan=pair)
     gated = nn.Sequential(nn.Linear(16, 16), nn.PReLU(), nn.Linear(16, 16))
     refused("1.weight lies beside.*'replicated_with_grad_allreduce'", gated, over, tp_plan=pair)

@@ -109,7 +109,7 @@ def amax_on_another_device_than_the_group():
 
     quantizer, group = quantize(mlp(32, 32))[0].input_quantizer, dist.new_group(backend="cuda:gloo")
     quantizer._amax.fill_(dist.get_rank() + 1)
-    no_gpu = pytest.raises((AssertionError, RuntimeError), match="CUDA|NVIDIA")
+    no_gpu = pytest.raises((AssertionError, RuntimeError), match=r"CUDA|NVIDIA")
     with contextlib.nullcontext() if torch.cuda.is_available() else no_gpu, without_warning("Failed to synchronize"):
         quantizer.sync_amax_across_distributed_group(DistributedProcessGroup(group))
     assert quantizer.amax == (dist.get_world_size() if torch.cuda.is_available() else dist.get_rank() + 1)

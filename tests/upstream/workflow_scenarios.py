@@ -2,6 +2,7 @@
 
 import copy
 import tempfile
+from unittest import mock
 
 import pytest
 import torch
@@ -76,7 +77,9 @@ def group_offloading_to_disk():
     if not hasattr(ModuleGroup, "_offload_to_disk"):
         return
     model = fp8bridge.prepare(flux(), mode="inference")
-    with tempfile.TemporaryDirectory() as folder, torch.no_grad():
+    # Older versions look one up, and use it only for streams.
+    with_an_accelerator = mock.patch("torch.accelerator.current_accelerator", return_value=torch.device("cpu"))
+    with tempfile.TemporaryDirectory() as folder, torch.no_grad(), with_an_accelerator:
         want = flux_loss(model, 0)
         model.enable_group_offload(torch.device("cpu"), num_blocks_per_group=1, offload_to_disk_path=folder)
         assert all(torch.equal(flux_loss(model, 0), want) for _ in range(2)) and is_fp8(model.proj_out.weight)

@@ -127,7 +127,7 @@ def outcome(build, order):
     exact = build().eval()
     for step in (each for each in order if each in (lora, fuse, cast)):
         step(exact)
-    own = dict(exact.named_parameters())
+    own = dict(exact.named_parameters(remove_duplicate=False))
     for name, each in weights.items():
         own[name].data = each.dequantize() if is_fp8(each) else own[name].data
     for name, each in own.items():  # where the parts of a fused projection were called in its place
