@@ -1,9 +1,11 @@
 """PEFT gives an adapter the dtype and device of its base's weight, also where that rests in float8 or is offloaded."""
 
-import functools
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch import nn
 
 from fp8bridge._torch.modules import own_parameters
 from fp8bridge.patches.ledger import Edit, Patch
@@ -26,25 +28,40 @@ def _execution_device(layer: Any) -> torch.device | None:
     return next((torch.device(each) for each in found if each is not None), None)
 
 
+@contextlib.contextmanager
+def _as_it_runs(layer: Any) -> Iterator[None]:
+    """Meanwhile the base of an adapted layer has a weight of the dtype and device that it computes with."""
+    base = layer.get_base_layer() if hasattr(layer, "get_base_layer") else nn.Module()
+    table, dtype, device = own_parameters(base), _compute_dtype(base), _execution_device(base)
+    if (weight := table.get("weight")) is None or (dtype, device) == (None, None):
+        yield
+        return
+    stand_in = torch.empty(0, dtype=dtype or weight.dtype, device=device or weight.device)
+    dict.__setitem__(table, "weight", stand_in)  # past ModelOpt's setter
+    try:
+        yield
+    finally:
+        dict.__setitem__(table, "weight", weight)
+
+
 def _edits() -> list[Edit]:
+    from peft import LoraModel
     from peft.tuners.tuners_utils import BaseTunerLayer
 
-    upstream = BaseTunerLayer._move_adapter_to_device_of_base_layer
+    upstream_move, upstream_replace = BaseTunerLayer._move_adapter_to_device_of_base_layer, LoraModel._replace_module
 
-    @functools.wraps(upstream)
     def move(layer: Any, *args: Any, **kwargs: Any) -> Any:
-        base = layer.get_base_layer()
-        table, dtype, device = own_parameters(base), _compute_dtype(base), _execution_device(base)
-        if (weight := table.get("weight")) is None or (dtype, device) == (None, None):
-            return upstream(layer, *args, **kwargs)
-        stand_in = torch.empty(0, dtype=dtype or weight.dtype, device=device or weight.device)
-        dict.__setitem__(table, "weight", stand_in)  # past ModelOpt's setter
-        try:
-            return upstream(layer, *args, **kwargs)
-        finally:
-            dict.__setitem__(table, "weight", weight)
+        with _as_it_runs(layer):
+            return upstream_move(layer, *args, **kwargs)
 
-    return [Edit(BaseTunerLayer, "_move_adapter_to_device_of_base_layer", move)]
+    def replace(tuner: Any, parent: Any, child_name: str, new_module: Any, child: Any) -> Any:
+        with _as_it_runs(new_module):
+            return upstream_replace(tuner, parent, child_name, new_module, child)
+
+    return [
+        Edit(BaseTunerLayer, "_move_adapter_to_device_of_base_layer", move),
+        Edit(LoraModel, "_replace_module", replace),
+    ]
 
 
 PATCH = Patch(

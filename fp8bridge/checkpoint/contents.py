@@ -141,7 +141,7 @@ def _check_weight(name: str, local: Tensor) -> None:
 def _check_tensor(name: str, tensor: Tensor) -> None:
     local = dtensors.local_part(tensor)
     if local.is_meta:
-        raise Error(f"{name} is on the meta device, so it has no values to save. Load the model's weights first.")
+        raise Error(f"{name} is on the meta device. Load the model's weights first, and save before you offload it.")
     if local.layout != torch.strided or local.is_nested or files.dtype_name(local.dtype) is None:
         raise Error(f"A checkpoint cannot hold {name}, which is {local.layout}, of {local.dtype}. Convert it first.")
     if dtensors.is_interleaved(tensor) or local.shape != tuple(map(len, dtensors.box(tensor))):

@@ -209,7 +209,9 @@ def _check_is_exportable(state: State) -> None:
             f"The model has unmerged LoRA or other adapters ({listed(unmerged)}). Merge them, or serve them apart."
         )
     if empty := [name for name, each in state.tensors.items() if each.is_meta]:
-        raise Error(f"{listed(empty)} is on the meta device. Load the model's weights first.")
+        raise Error(
+            f"{listed(empty)} is on the meta device. Load the model's weights first, and save before offloading."
+        )
     if state.stage is not None:
         raise Error("This is one stage of a pipeline. Load the whole model, and export that.")
 

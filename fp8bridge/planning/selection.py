@@ -46,6 +46,8 @@ def select(
         if by_file and place in by_file:
             reason = by_file[place] and (reason or by_file[place])
         chosen[target] = barred[target] or (None if target in included else reason)
+    if all(chosen.values()) and not by_file:  # a convolutional classifier has nothing else
+        chosen = {target: None if reason in reasons.FLOAT_WHEN_STORED else reason for target, reason in chosen.items()}
     if way is Way.STORING:
         _keep_ties(chosen, barred)
     return Selection(chosen, included)

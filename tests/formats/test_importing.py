@@ -1,5 +1,6 @@
 """`load` on published files: the forms that they come in, and the memory that reading them takes."""
 
+import os
 import subprocess
 import sys
 
@@ -170,8 +171,12 @@ def test_loading_holds_the_fp8_model_and_two_float_parameters(tmp_path, is_fp8):
         p.nbytes for p in model.parameters() if p.requires_grad
     )
     largest = 2 * max(each.numel() for each in model.parameters())
+    # What glibc keeps of freed blocks varies from run to run, so it is told to give them back.
+    environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": str(2**20)}
     for way in ("from_pretrained", "load"):
         command = [sys.executable, "-c", MEASURED, way, tmp_path / "small", tmp_path / "large"]
-        peak = int(subprocess.run(command, check=True, capture_output=True, text=True).stdout.split()[-1])
+        peak = int(
+            subprocess.run(command, check=True, capture_output=True, text=True, env=environment).stdout.split()[-1]
+        )
         print(f"{way}: the FP8 model and {(peak - stored) / largest:.2f} float parameters")
         assert 0.9 * stored < peak <= stored + 2 * largest

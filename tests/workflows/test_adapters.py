@@ -133,6 +133,11 @@ def test_a_reward_models_head_stays_trainable():
     assert error(*(each.score.modules_to_save.default.weight.grad for each in pair)) < 1e-5
 
 
+def test_a_head_that_is_the_only_linear_layer_is_stored():
+    model = torch.nn.ModuleDict({"features": torch.nn.Conv2d(3, 8, 1), "classifier": torch.nn.Linear(8, 4)})
+    assert fp8bridge.report(stored(model)).converted == ["classifier"]
+
+
 def test_what_a_model_keeps_in_fp32_is_not_stored():
     config = transformers.T5Config(vocab_size=8, d_model=32, d_ff=32, num_layers=1)
     name = "encoder.block.0.layer.1.DenseReluDense.wo"
