@@ -19,6 +19,7 @@ from fp8bridge.formats import conventions, filling
 from fp8bridge.formats.coded import Coded
 from fp8bridge.formats.importing import Contents
 from fp8bridge.formats.published import Published
+from fp8bridge.parallel import collectives
 from fp8bridge.patches import preparing
 from fp8bridge.patches.accelerate import disk_offload
 from fp8bridge.planning import selection, targets
@@ -103,8 +104,10 @@ class Loading:
                     f"The device_map puts {name} on disk, where it needs a file of its own. Pass offload_folder=."
                 )
         coded = {name: each for name, each in contents.found.items() if isinstance(each, Coded) and name in stored}
-        filling.check({n: (each.scaling, plan.scheme_for(stored[n])) for n, each in coded.items()}, contents.file.where)
-        contents.file.check_codes()
+        scalings = {name: (each.scaling, plan.scheme_for(stored[name])) for name, each in coded.items()}
+        # A warning comes on one rank, and may have been made an error. So may one rank's copy of a file be damaged.
+        collectives.together(plan.job.mesh, lambda: filling.check(scalings, contents.file.where))
+        collectives.together(plan.job.mesh, contents.file.check_codes)
         preparing.apply(self.model, plan)
         filler, rest, on_disk = filling.Filler(self.model), dict(contents.file.tensors), {}
         names = [name for name in contents.sources if name in stored]

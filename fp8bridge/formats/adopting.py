@@ -15,7 +15,7 @@ from fp8bridge.errors import Error
 from fp8bridge.formats import conventions, conversions, filling
 from fp8bridge.formats.coded import Coded
 from fp8bridge.kernels.formats import E4M3, FLOAT_DTYPES, check_codes
-from fp8bridge.parallel import dtensors
+from fp8bridge.parallel import collectives, dtensors
 from fp8bridge.planning import targets
 from fp8bridge.planning.plan import Plan
 from fp8bridge.planning.request import Default, Request
@@ -34,7 +34,8 @@ class Adoption:
     def check(self, plan: Plan) -> None:
         found = {each.name: self.weights.get((each.module, each.parameter)) for each in plan.convert}
         stored = {name: (each.scaling, plan.scheme) for name, each in found.items() if each is not None}
-        filling.check(stored if plan.scheme.mode == "inference" else {}, "The model's file")
+        if self.weights:  # its warning comes on one rank, and may have been made an error
+            collectives.together(plan.job.mesh, lambda: filling.check(stored, "The model's file"))
 
 
 @contextlib.contextmanager

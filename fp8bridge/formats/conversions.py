@@ -76,6 +76,10 @@ def rules_of(model: nn.Module, for_saving: bool = False) -> list[Any]:
     return [each for each in rules if not for_saving or type(each).__name__ != "PrefixChange"]
 
 
+def loading_rules(model: nn.Module) -> list[Any]:
+    return [*rules_of(model), *unstacked_experts(model)]
+
+
 def unstacked_experts(model: nn.Module) -> list[Any]:
     """Llama 4's float files hold stacks, so transformers has no rule for the single experts of its FP8 files."""
     if not (find_spec(_LOADING) if hasattr(model, "base_model_prefix") else None):

@@ -74,7 +74,7 @@ class Import:
             "2:4" in str(each["variant"]) for each in state.layers().values()
         ):
             raise Error("Calibration and sparsity depend on the weights. Load the weights first, and then prepare.")
-        rules = [*conversions.rules_of(model), *conversions.unstacked_experts(model)]
+        rules = conversions.loading_rules(model)
         self.contents = Contents(model, file, state.tensors, rules)
         self._check_names()
         self.untied = self._untied()

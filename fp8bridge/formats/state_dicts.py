@@ -25,8 +25,8 @@ def watch(model: nn.Module) -> None:
 @torch.no_grad()
 def _before_load(model: nn.Module, state: dict[str, Any], prefix: str, *unused: object) -> None:
     given = {key.removeprefix(prefix): each for key, each in state.items() if key.startswith(prefix)}
-    own = model.state_dict(keep_vars=True) if conventions.scale_keys(given) else {}
-    if not own or own.keys() & conventions.scale_keys(given):
+    scales = conventions.scale_keys(given)
+    if not scales or (own := model.state_dict(keep_vars=True)).keys() & scales:
         return
     stored = (local for each in own.values() if is_fp8(local := dtensors.local_part(each)))
     blocks = {WRAPPERS[type(each)].recipe(each).weight.block: None for each in stored}
@@ -34,7 +34,7 @@ def _before_load(model: nn.Module, state: dict[str, Any], prefix: str, *unused: 
         conventions.Convention(None, (*blocks, *conventions.USUAL_BLOCKS))
     )
     file.check_codes()
-    contents = Contents(model, file, own, [*conversions.rules_of(model), *conversions.unstacked_experts(model)])
+    contents = Contents(model, file, own, conversions.loading_rules(model))
     for key in given.keys() - set(contents.spare):
         del state[prefix + key]
     filler = filling.Filler(model)

@@ -33,8 +33,8 @@ def _edits() -> list[Edit]:
         quantization = {"quant_method": conventions.OWN_METHOD, "recipe": _recipe(state, weights)}
         tensors: dict[str, Tensor] = {}
         for name in (name for name in state.tensors if not state.is_bookkeeping(name)):
-            whole = dtensors.whole(state.tensors[name])
-            tensors |= _entries(name, whole, weights.get(name)) if is_leader else {}
+            encode = functools.partial(_entries, name, dtensors.whole(state.tensors[name]), weights.get(name))
+            tensors |= collectives.together(state.mesh, encode if is_leader else dict)
         config = FrozenDict({**model.config, "quantization_config": quantization})
         with with_attributes(model, hf_quantizer=None, state_dict=lambda: tensors, _internal_dict=config):
             return collectives.together(state.mesh, lambda: upstream(model, *args, **kwargs) if is_leader else None)

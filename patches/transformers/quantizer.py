@@ -29,7 +29,7 @@ class Fp8Quantizer(HfQuantizer):  # type: ignore[misc]
 
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **options: Any) -> None:
         if options.get("device_map") and checkpoint_files and self.quantization_config.mode == "inference":
-            rules = [*conversions.rules_of(model), *conversions.unstacked_experts(model)]
+            rules = conversions.loading_rules(model)
             contents = Contents(model, Published(checkpoint_files).decode(), model.state_dict(), rules)
             self.stored_names = pretrained.Loading(model, self.quantization_config, contents).stored_names()
 

@@ -70,6 +70,18 @@ def test_a_sharded_model_is_saved_whole(tmp_path, two):
     )
 
 
+def diverged_on_one_rank(folder):
+    model = fp8bridge.prepare(flux(), mesh=mesh(), mode="inference")
+    model.x_embedder.weight.to_local().scale[0] = torch.nan if torch.distributed.get_rank() else 1
+    with pytest.raises(fp8bridge.Error, match="x_embedder holds NaN"):
+        model.save_pretrained(folder)
+
+
+def test_a_refusal_to_save_reaches_every_rank(tmp_path, two):
+    two.run(diverged_on_one_rank, tmp_path)
+    assert not any(tmp_path.iterdir())
+
+
 def test_training_from_an_fp8_folder_saves_floats(tmp_path):
     stored = fp8bridge.prepare(flux(), mode="inference")
     stored.save_pretrained(tmp_path / "fp8")
