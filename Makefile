@@ -1,11 +1,12 @@
 PYTHON ?= python3
 VENV ?= .venv
+RESULTS ?= gpu-results.jsonl
 BIN := $(VENV)/bin
 # Threads that spin while they wait would starve the other worker.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n 2 --dist loadfile
 KERNEL_SOURCES := $(wildcard fp8bridge/kernels/csrc/*)
 
-.PHONY: demo test sweep lint matrix bench gpu
+.PHONY: demo test sweep lint matrix bench gpu gpu-rehearsal
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/quickstart.py
@@ -28,11 +29,12 @@ matrix: $(VENV)/installed
 bench: $(VENV)/installed
 	$(BIN)/python benchmarks/run.py
 
-# Installs nothing: it runs on the packages that a GPU machine already has.
+# These two install nothing: they run on the packages that PYTHON already has.
 gpu:
-	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no CUDA GPU')"
-	$(PYTHON) -m pytest -m gpu $(PYTEST_ARGS)
-	PYTHONPATH=.:$$PYTHONPATH $(PYTHON) benchmarks/run.py
+	$(PYTHON) benchmarks/gpu_stages.py $(STAGES) --results $(RESULTS)
+
+gpu-rehearsal:
+	$(PYTHON) benchmarks/gpu_stages.py $(STAGES) --results build/gpu-rehearsal.jsonl --rehearse
 
 $(VENV)/installed: stacks.py patches/tested_versions.py pyproject.toml setup.py $(KERNEL_SOURCES)
 	$(PYTHON) -m venv $(VENV)

@@ -9,6 +9,8 @@ sys.path.insert(0, str(Path(__file__).parent))
 import stacks
 
 NATIVE_TESTS = ("tests/kernel/test_cpu_kernels.py", "tests/layers/test_layers.py", "tests/tensor/test_op_table.py")
+# sm89 differs from sm80 and sm90 only in the casts, and `make sweep` compiles all three on the newest Triton.
+COMPILE_TESTS = ("tests/kernel/test_triton_without_gpu.py", "-k", "not 80 and (not 89 or casts)")
 # What a new torch is most likely to break.
 TORCH_TESTS = (
     "tests/_torch",
@@ -45,6 +47,9 @@ def define(name):
         session.run(*pytest, "tests/_torch", "tests/upstream", *session.posargs)
         if not session.posargs:
             session.run(*pytest, "-k", "native or cpu_kernels", *NATIVE_TESTS)
+        if name == "2024-11" and not session.posargs:
+            session.install("triton==3.1.0", "setuptools<80")  # that of torch 2.5
+            session.run(*pytest, "--dist", "load", *COMPILE_TESTS)
 
 
 for name in stacks.STACKS:
@@ -57,3 +62,12 @@ def newest_torch(session):
     """The contracts with torch, FSDP2 and checkpoints, on the newest stack."""
     pytest = pytest_on(session, "newest", "compressed-tensors")
     session.run(*pytest, "-m", "not gpu and not sweep", *(session.posargs or TORCH_TESTS))
+
+
+@nox.session(name="gpu-rehearsal", venv_backend="uv|venv", tags=["ci"])
+def gpu_rehearsal(session):
+    """`make gpu`, on what a rented GPU machine may have: torch 2.11 with its Triton 3.6, and no torchao."""
+    packages = ("torch==2.11.0", "transformers==5.17.0", "accelerate==1.15.0", "peft", "pytest", "pytest-xdist")
+    session.install(*packages, "-e", ".")
+    session.run("python", "-m", "pytest", "-n", "2", *COMPILE_TESTS)
+    session.run("make", "gpu-rehearsal", "PYTHON=python", external=True)

@@ -4,7 +4,8 @@ import copy
 import statistics
 
 import torch
-from timing import DEVICE, ON_GPU, paired, peak_megabytes, speedup
+from rehearsal import HALF
+from timing import DEVICE, ON_GPU, as_graph, paired, peak_megabytes, speedup
 
 import fp8bridge
 
@@ -16,7 +17,7 @@ def _layer(count, hidden, width, active):
 
     sizes = {"num_experts": count, "hidden_size": hidden, "moe_intermediate_size": width, "num_experts_per_tok": active}
     with torch.device("meta"):
-        layer = Qwen3MoeExperts(Qwen3MoeConfig(**sizes)).bfloat16()
+        layer = Qwen3MoeExperts(Qwen3MoeConfig(**sizes)).to(HALF)
     for parameter in layer.to_empty(device=DEVICE).parameters():
         parameter.data.normal_(std=0.02)
     return layer
@@ -31,10 +32,14 @@ def _step(layer, implementation, x, active, trains):
         if implementation:
             layer.config._experts_implementation = implementation
         with torch.set_grad_enabled(trains):
-            out = layer(x, routes[0].indices, routes[0].values.bfloat16())
+            out = layer(x, routes[0].indices, routes[0].values.to(HALF))
         return torch.autograd.grad(out, [x, *layer.parameters()], x) if trains else out
 
     return step
+
+
+def _repeated(step, count):
+    return lambda: [step() for _ in range(count)]
 
 
 def experts(quick):
@@ -46,16 +51,21 @@ def experts(quick):
     cases += [("train", recipe, (4096,)) for recipe in ("tensorwise", "blockwise") if ON_GPU]
     for mode, recipe, sizes in cases:
         ours = fp8bridge.prepare(copy.deepcopy(dense), mode=mode, recipe=recipe)
-        for tokens in sizes:
-            x = torch.randn(tokens, hidden, device=DEVICE, dtype=torch.bfloat16, requires_grad=mode == "train")
+        for tokens in [8] if quick else sizes:
+            x = torch.randn(tokens, hidden, device=DEVICE, dtype=HALF, requires_grad=mode == "train")
             names = [name for name in IMPLEMENTATIONS if name != "batched_mm" or tokens <= 8]  # it copies per route
             steps = {name: _step(dense, name, x, active, mode == "train") for name in names}
-            samples = paired(steps := steps | {"ours": _step(ours, None, x, active, mode == "train")})
+            timed = steps = steps | {"ours": _step(ours, None, x, active, mode == "train")}
+            calls = 1
+            if ON_GPU and tokens <= 8:  # decoding, as a server runs it. `eager` waits for the GPU, so it has no graph.
+                names, calls = [name for name in names if name != "eager"], 1 if quick else 8
+                timed = {name: as_graph(_repeated(steps[name], calls)) for name in (*names, "ours")}
+            samples = paired(timed)
             fastest = min(names, key=lambda name: statistics.median(samples[name]))
             yield (
                 recipe + ", train" * (mode == "train"),
                 tokens,
-                f"{statistics.median(samples['ours']) * 1e3:.2f}",
+                f"{statistics.median(samples['ours']) / calls * 1e3:.2f}",
                 speedup(samples, "ours", fastest),
                 fastest,
                 peak_megabytes(steps["ours"], ours),

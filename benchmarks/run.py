@@ -2,25 +2,37 @@
 
 import argparse
 import os
+import sys
+import traceback
 import warnings
 
 import checkpoints
 import experts
+import host_time
+import results
 import suites
 import torch
-from timing import DEVICE, ON_GPU
+from timing import machine
 
-from fp8bridge import kernels
 from fp8bridge.errors import Fp8Warning
-from fp8bridge.tensor.recipes import STORAGE
 
-SUITES = suites.SUITES | experts.SUITES | checkpoints.SUITES
+SUITES = suites.SUITES | experts.SUITES | host_time.SUITES | checkpoints.SUITES
+
+
+def show(rows, path):
+    """Markdown, a row at a time, so that a long run shows its progress."""
+    title, columns = next(rows)
+    print(results.heading(title, columns))
+    for cells in rows:
+        print(results.row(cells, columns), flush=True)
+        results.append(path, table=title, columns=columns, cells=cells)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; all by default")
     parser.add_argument("--quick", action="store_true", help="tiny sizes, to see that it runs")
+    parser.add_argument("--results", help="a file that each row is appended to")
     args = parser.parse_args()
     if unknown := set(args.suites) - set(SUITES):
         parser.error(f"no suite {unknown.pop()!r}: choose from {', '.join(SUITES)}")
@@ -28,19 +40,19 @@ def main():
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the memory profiler would print between the rows
     torch.manual_seed(0)
 
-    hardware = torch.cuda.get_device_name() if ON_GPU else f"CPU, {torch.get_num_threads()} threads"
-    kernel = kernels.choose(DEVICE, None, STORAGE["weight_only"].weight)
-    print(f"{hardware}; torch {torch.__version__}; kernel: {kernel.name}")
+    print(machine())
+    results.append(args.results, machine=machine())
     if not suites.HAS_TORCHAO:
         print("torchao is not installed, so its columns are empty.")
+    failed = []
     for name in args.suites or SUITES:
-        # Markdown, a row at a time, so that a long run shows its progress.
-        rows = SUITES[name](args.quick)
-        title, columns = next(rows)
-        print(f"\n{title}\n\n| {' | '.join(columns)} |\n|{'|'.join('-' * (len(column) + 2) for column in columns)}|")
-        for row in rows:
-            cells = (str(cell).ljust(len(column)) for cell, column in zip(row, columns, strict=True))
-            print(f"| {' | '.join(cells)} |", flush=True)
+        try:
+            show(SUITES[name](args.quick), args.results)
+        except Exception as error:  # the other suites still run
+            traceback.print_exc()
+            results.append(args.results, step=name, error=repr(error))
+            failed.append(name)
+    sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)
 
 
 if __name__ == "__main__":

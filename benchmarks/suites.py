@@ -8,17 +8,19 @@ import statistics
 from unittest import mock
 
 import torch
-from timing import DEVICE, ON_GPU, as_graph, paired, peak_megabytes, read_bandwidth, speedup
+from rehearsal import COMPILER, HALF
+from timing import DEVICE, HAS_CUDA, ON_GPU, as_graph, paired, peak_megabytes, read_bandwidth, speedup
 from torch import nn
 
 import fp8bridge
 from fp8bridge import patches
 from fp8bridge.kernels import devices
 
-DTYPE = torch.bfloat16 if ON_GPU else torch.float32
+DTYPE = HALF if ON_GPU else torch.float32
 DENSE = "bf16" if ON_GPU else "fp32"
 HAS_TORCHAO = importlib.util.find_spec("torchao") is not None
 LLAMA_8B_LAYERS = [(4096, 4096), (14336, 4096), (4096, 14336), (1024, 4096)]  # outputs, inputs
+GPU_ROWS = (1, 4, 16, 32, 64, 65, 128, 256, 512, 1024, 1025, 4096)
 PAST_THE_CACHE = 200e6 if ON_GPU else 100e6  # bytes of FP8 weights that take turns
 
 
@@ -41,7 +43,7 @@ def torchao_stored(model, recipe="weight_only"):
 def torchao_trained(model, recipe):
     from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
-    config = dataclasses.replace(Float8LinearConfig.from_recipe_name(recipe), emulate=not ON_GPU)
+    config = dataclasses.replace(Float8LinearConfig.from_recipe_name(recipe), emulate=not HAS_CUDA)
     return convert_to_float8_training(copy.deepcopy(model), config=config, module_filter_fn=lambda _, n: n != "lm_head")
 
 
@@ -81,13 +83,13 @@ def weight_only(quick):
         "Weight-only linear" + (", replayed as a CUDA graph" if ON_GPU else ""),
         ["outputs x inputs", "rows", "us", f"vs {DENSE}", second, "vs torchao", "of floor", "peak MB", f"{DENSE} MB"],
     )
-    bandwidth = read_bandwidth()
-    for outputs, inputs in [(256, 512)] if quick else LLAMA_8B_LAYERS:
+    bandwidth = read_bandwidth(2**20 if quick else 2**28)
+    for outputs, inputs in [(64, 128)] if quick else LLAMA_8B_LAYERS:
         dense = linears(2 if quick else int(PAST_THE_CACHE / outputs / inputs) + 1, outputs, inputs)
         models = {"ours": ours(dense, mode="inference"), DENSE: dense}
         models |= {} if ON_GPU else {"bf16": copy.deepcopy(dense).bfloat16()}
         models |= {"torchao": torchao_stored(dense)} if HAS_TORCHAO else {}
-        for rows in (1, 4, 16, 64, 512) if ON_GPU else (1, 2, 16, 64, 512):
+        for rows in (1, 65) if quick else GPU_ROWS if ON_GPU else (1, 2, 16, 64, 512):
             x = torch.randn(rows, inputs, device=DEVICE, dtype=DTYPE)
             # On a CPU, many rows take long enough for the cache not to matter, and bf16 can take minutes.
             count = len(dense) if ON_GPU or rows <= 16 else 1
@@ -134,7 +136,7 @@ def training(quick):
         models = {"ours": ours(dense, recipe=recipe), DENSE: dense}
         if HAS_TORCHAO and recipe != "blockwise":
             models["torchao"] = torchao_trained(dense, recipe)
-            if ON_GPU:
+            if HAS_CUDA:
                 torch.compiler.reset()
                 models["compiled"] = torch.compile(torchao_trained(dense, recipe), dynamic=False)
         x = torch.randn(tokens, inputs, device=DEVICE, dtype=DTYPE, requires_grad=True)
@@ -157,7 +159,7 @@ def torchao_backend(quick):
     many, width = (64, 128) if quick else (8192, 4096) if ON_GPU else (512, 1024)
     dense = nn.Sequential(*linears(1, width, width))
     cases = [("train", "tensorwise", many), ("train", "rowwise", many), ("inference", "weight_only", 1)]
-    for mode, recipe, rows in cases + [("inference", "rowwise", count) for count in (1, many) if ON_GPU]:
+    for mode, recipe, rows in cases + [("inference", "rowwise", count) for count in (1, many) if HAS_CUDA]:
         x = torch.randn(rows, width, device=DEVICE, dtype=DTYPE, requires_grad=True)
         by_hand = torchao_trained(dense, recipe) if mode == "train" else torchao_stored(dense, recipe)
         models = {"ours": ours(dense, backend="torchao", mode=mode, recipe=recipe), "hand": by_hand}
@@ -181,25 +183,25 @@ class FeedForward(nn.Module):
 
 
 def compiled(quick):
-    """Our ops are opaque to the compiler, which could fuse plain torch code with its neighbours."""
     yield (
         "A Llama feed-forward block under torch.compile",
         ["work", "rows", "ms", f"vs {DENSE} compiled", "vs our recipe in plain torch", "vs torchao compiled"],
     )
-    if quick:
+    if quick and not ON_GPU:
         return
-    many, width, hidden = (8192, 4096, 14336) if ON_GPU else (512, 576, 1536)
+    many, width, hidden = (32, 64, 128) if quick else (8192, 4096, 14336) if ON_GPU else (512, 576, 1536)
     dense = FeedForward(width, hidden).to(DEVICE, DTYPE)
-    for recipe, rows in (("tensorwise", many), ("rowwise", many), ("weight_only", 1)):
+    for recipe, rows in (("tensorwise", many), ("rowwise", many), ("weight_only", 1))[:: 2 if quick else 1]:
         torch.compiler.reset()
         mode = "inference" if recipe == "weight_only" else "train"
-        models = {name: ours(dense, mode=mode, recipe=recipe) for name in ("ours", "plain")} | {DENSE: dense}
+        names = ["ours"] if ON_GPU else ["ours", "plain"]  # on a GPU, these casts are plain torch already
+        models = {name: ours(dense, mode=mode, recipe=recipe) for name in names} | {DENSE: dense}
         if HAS_TORCHAO and mode == "train":
             models["torchao"] = torchao_trained(dense, recipe)
         x = torch.randn(rows, width, device=DEVICE, dtype=DTYPE, requires_grad=mode == "train")
         gradient, steps = torch.randn_like(x), {}
         for name, model in models.items():
-            model = torch.compile(model, fullgraph=True, dynamic=False)
+            model = torch.compile(model, fullgraph=True, dynamic=False, backend=COMPILER)
             step = training_step(model, x, gradient) if mode == "train" else each([model], x)
             if name == "plain":
                 step = mock.patch.multiple(devices, _HAS_TRITON=False, _HAS_C_KERNELS=False)(step)
@@ -229,20 +231,21 @@ def whole_models(quick):
             LlamaConfig(**dict(zip(keys.split(), sizes, strict=True)), tie_word_embeddings=not ON_GPU)
         )
     dense = dense.to(DTYPE).eval()
-    batch = torch.randint(sizes[0], (4, 2048) if ON_GPU and not quick else (2, 128), device=DEVICE)
-    prompt = batch[:1, :8]
+    batch = torch.randint(sizes[0], (4, 2048) if ON_GPU and not quick else (2, 16 if quick else 128), device=DEVICE)
+    prompt, new = batch[:1, :8], 2 if quick else 16
 
     def decode(model):
-        options = {"max_new_tokens": 16, "min_new_tokens": 16, "do_sample": False, "pad_token_id": 0}
+        options = {"max_new_tokens": new, "min_new_tokens": new, "do_sample": False, "pad_token_id": 0}
         return lambda: model.generate(prompt, attention_mask=torch.ones_like(prompt), **options)
 
     def one_token(model):
-        return torch.no_grad()(lambda: model(prompt[:, :1], use_cache=False))
+        mask = torch.zeros(1, 1, 1, 1, device=DEVICE, dtype=DTYPE)  # to build one, transformers would wait for the GPU
+        return torch.no_grad()(lambda: model(prompt[:, :1], attention_mask=mask, use_cache=False))
 
     def train(model):
         return lambda: torch.autograd.grad(model(batch, labels=batch, use_cache=False).loss, list(model.parameters()))
 
-    works = {"generate 16 tokens": decode} | ({"one token, as a CUDA graph": one_token} if ON_GPU else {})
+    works = {f"generate {new} tokens": decode} | ({"one token, as a CUDA graph": one_token} if ON_GPU else {})
     for title, work in (works | {f"training step, {batch.numel()} tokens": train}).items():
         models = {"ours": ours(dense, mode="train" if work is train else "inference"), DENSE: dense}
         if HAS_TORCHAO:

@@ -4,23 +4,36 @@ import statistics
 import time
 from pathlib import Path
 
+import rehearsal
 import torch
 
+from fp8bridge import kernels
+from fp8bridge.tensor.recipes import STORAGE
+
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-ON_GPU = DEVICE.type == "cuda"
-ROUNDS = 7
+HAS_CUDA = DEVICE.type == "cuda"
+ON_GPU = HAS_CUDA or rehearsal.IS_ON
 LEAST_SECONDS = 0.02  # per sample
 
 
-def paired(steps):
+def machine():
+    hardware = torch.cuda.get_device_name() if HAS_CUDA else f"CPU, {torch.get_num_threads()} threads"
+    kernel = kernels.choose(DEVICE, None, STORAGE["weight_only"].weight).name
+    rehearsed = ". A rehearsal, under Triton's interpreter: its times mean nothing" * rehearsal.IS_ON
+    return f"{hardware}; torch {torch.__version__}; kernel: {kernel}{rehearsed}"
+
+
+def paired(steps, rounds=7):
     """Runs the steps in turn, round after round, so that drift hits all alike. Returns each one's seconds per round."""
+    if rehearsal.IS_ON:
+        return {name: [_seconds(step, 1)] for name, step in steps.items()}
     repeats = {}
     for name, step in steps.items():
         for _ in range(2):
             seconds = _seconds(step, 1)
         repeats[name] = max(1, round(LEAST_SECONDS / seconds))
     samples = {name: [] for name in steps}
-    for turn in range(ROUNDS):
+    for turn in range(rounds):
         for name in reversed(steps) if turn % 2 else steps:
             samples[name].append(_seconds(steps[name], repeats[name]))
     return samples
@@ -36,18 +49,12 @@ def speedup(samples, name, over):
 def as_graph(step):
     """Replays a step as a CUDA graph, which leaves out the host's time."""
     _set_up(step)
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        step()
-    with torch.cuda.graph(graph, stream=stream):
-        step()
-    return graph.replay
+    return rehearsal.as_graph(step)
 
 
 def peak_megabytes(step, module):
     """The module's weights, plus the most that a step allocates through torch."""
-    if ON_GPU:
+    if HAS_CUDA:
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         step()
@@ -74,9 +81,9 @@ def added_resident_bytes(step):
     return field("VmHWM") - before
 
 
-def read_bandwidth():
+def read_bandwidth(count):
     """Bytes per second, for a sum over far more memory than any cache holds."""
-    block = torch.randn(2**28, device=DEVICE)
+    block = torch.randn(count, device=DEVICE)
     return block.nbytes / min(paired({"read": block.sum})["read"])
 
 
@@ -91,7 +98,7 @@ def _held(tensor):
 
 
 def _seconds(step, repeats):
-    synchronize = torch.cuda.synchronize if ON_GPU else lambda: None
+    synchronize = torch.cuda.synchronize if HAS_CUDA else lambda: None
     _set_up(step)
     synchronize()
     start = time.perf_counter()

@@ -5,7 +5,6 @@ from typing import Any
 
 from torch import nn
 
-from fp8bridge.kernels.formats import ALIGNMENT
 from fp8bridge.patches.ledger import Edit, Patch
 
 
@@ -17,10 +16,10 @@ def _edits() -> list[Edit]:
 
     @functools.wraps(upstream)
     def forward(layer: Any, inp: Any, *args: Any, **kwargs: Any) -> Any:
-        count = inp.shape[:-1].numel()
-        if count % ALIGNMENT == 0 or layer.sequence_parallel or not package.state().is_fp8_enabled():
+        count, multiple = inp.shape[:-1].numel(), package.alignment()
+        if count % multiple == 0 or layer.sequence_parallel or not package.state().is_fp8_enabled():
             return upstream(layer, inp, *args, **kwargs)
-        padded = nn.functional.pad(inp.reshape(count, -1), (0, 0, 0, -count % ALIGNMENT))  # zeros change no scale
+        padded = nn.functional.pad(inp.reshape(count, -1), (0, 0, 0, -count % multiple))  # zeros change no scale
         out = upstream(layer, padded, *args, **kwargs)
         product, *bias = out if isinstance(out, tuple) else (out,)
         product = product[:count].view(*inp.shape[:-1], -1)

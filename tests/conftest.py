@@ -2,14 +2,16 @@ from importlib.metadata import version
 from importlib.util import find_spec
 
 import pytest
+import rehearsal
+import results
 import te_stand_in
 import torch
 from packaging.version import Version
-from ranks import Ranks
+from ranks import Ranks, share_a_card
 from support import SMOLLM, llama
 
 import stacks
-from fp8bridge.kernels import choice
+from fp8bridge.kernels import plans
 
 pytest.register_assert_rewrite("aliasing", "op_checks", "kernel_checks")
 # `pytest -m gpu` also runs in a checkout that was never built, with nothing but torch, triton and pytest.
@@ -18,7 +20,24 @@ collect_ignore = [] if find_spec("torchao") else ["upstream"]
 
 def pytest_addoption(parser):
     parser.addoption("--stack", choices=stacks.STACKS, help="fail unless this stack is installed and a test passes")
+    parser.addoption("--results", help="a file that each test's outcome is appended to")
     parser.addoption("--update-docs", action="store_true", help="rewrite the generated parts of the docs")
+
+
+class _Results:
+    def __init__(self, path):
+        self.path = path
+
+    def pytest_runtest_logreport(self, report):
+        if report.when == "call" or not report.passed:
+            crash = getattr(report.longrepr, "reprcrash", None)
+            error = (crash.message if crash else report.longreprtext) if report.failed else None
+            results.append(self.path, test=report.nodeid, outcome=report.outcome, error=error)
+
+
+def pytest_configure(config):
+    if not hasattr(config, "workerinput"):  # xdist's workers report to this process
+        config.pluginmanager.register(_Results(config.getoption("--results")))
 
 
 def pytest_sessionstart(session):
@@ -45,7 +64,7 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker("upstream")
     if not torch.cuda.is_available():
         for item in items:
-            if "gpu" in item.keywords:
+            if item.get_closest_marker("gpu") and not (rehearsal.IS_ON and item.path.parent.name == "gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
 
 
@@ -57,7 +76,7 @@ def device(request):
 @pytest.fixture(autouse=True)
 def fresh_kernel_choices():
     """Some tests let the CPU pass for a GPU."""
-    choice.remembered_choice.cache_clear()
+    plans.KNOWN.clear()
 
 
 @pytest.fixture(autouse=True)
@@ -112,10 +131,11 @@ def te_four(te_device, tmp_path_factory):
     yield from _te_ranks(te_device, tmp_path_factory, 4)
 
 
-@pytest.fixture(scope="module", params=[(1, "cuda:nccl,cpu:gloo"), (2, "gloo")], ids=["nccl", "two-gloo"])
+@pytest.fixture(scope="session", params=["nccl", "gloo"][rehearsal.IS_ON :])
 def one_card(request, tmp_path_factory):
-    size, backend = request.param
-    yield (ranks := Ranks(size, tmp_path_factory.mktemp("ranks"), "cuda", backend))
+    """NCCL allows one rank on a card, and like a user's group takes no CPU tensor. gloo allows two."""
+    size, setup = (1, None) if request.param == "nccl" else (2, share_a_card)
+    yield (ranks := Ranks(size, tmp_path_factory.mktemp("ranks"), rehearsal.GPU, request.param, setup))
     ranks.stop()
 
 

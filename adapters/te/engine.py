@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fp8bridge._torch import autograd
+from fp8bridge._torch.dtensor import arrived
 from fp8bridge._torch.modules import own_parameters
 from fp8bridge.adapters.te import package, passes
 from fp8bridge.functional.activations import with_padding
@@ -78,7 +79,7 @@ class Engine:
         return self.linear.fp8_meta["scaling_fwd"]
 
     def _run(self, x: Tensor, weight: Tensor) -> Tensor:
-        return with_padding(self._with_lent_weight, _Plain.apply(x), weight)  # type: ignore[no-untyped-call]
+        return with_padding(self._with_lent_weight, _Plain.apply(x), weight, package.alignment())  # type: ignore[no-untyped-call]
 
     def _with_lent_weight(self, x: Tensor, weight: Tensor) -> Tensor:
         linear = self.linear
@@ -96,8 +97,8 @@ class _Plain(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Any) -> Any:
-        return (x.trigger_wait() if hasattr(x, "trigger_wait") else x).detach()
+        return arrived(x).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Any) -> Any:
-        return grad.trigger_wait() if hasattr(grad, "trigger_wait") else grad
+        return arrived(grad)

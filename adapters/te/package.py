@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from fp8bridge.kernels.formats import ALIGNMENT
+
 if find_spec("transformer_engine") is None:
     raise ImportError("No module named 'transformer_engine'")
 
@@ -41,6 +43,12 @@ def fallback_reason(device_type: str, by_blocks: bool) -> str | None:
 
 def state() -> Any:
     return module("pytorch.fp8").FP8GlobalStateManager
+
+
+def alignment() -> int:
+    """What every size must be a multiple of, under the recipe of the autocast that is open."""
+    recipe = state().get_fp8_recipe()
+    return 32 if state().is_fp8_enabled() and getattr(recipe, "mxfp8", bool)() else ALIGNMENT
 
 
 def is_in_autocast() -> bool:

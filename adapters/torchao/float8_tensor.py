@@ -11,6 +11,7 @@ from torchao.utils import TorchAOBaseTensor
 from fp8bridge.adapters.protocol import Site
 from fp8bridge.adapters.torchao.weights import (
     NO_FP8_CORES,
+    NO_ROW_SCALING,
     OF_STACK,
     PER_SHARD,
     WeightWrapper,
@@ -46,6 +47,8 @@ def fallback_reason(recipe: str, site: Site) -> str | None:
     multiple = BLOCK_WIDTH if recipe == "blockwise" else ALIGNMENT
     if not devices.has_fp8_cores(site.device):
         return NO_FP8_CORES
+    if recipe == "rowwise" and not devices.has_row_scaling(site.device):
+        return NO_ROW_SCALING
     if site.shape[0] % multiple or site.shape[1] % multiple:
         return f"torchao's {recipe} kernel needs widths that are multiples of {multiple}"
     if site.dtype not in (FLOAT_DTYPES if recipe == "tensorwise" else (torch.bfloat16,)):
@@ -80,6 +83,9 @@ class _Float8TensorWrapper(WeightWrapper):
             return Scaled(tensor.qdata.flatten(0, 1), tensor.scale.flatten(0, 1), block_of(tensor, tensor.qdata))
         scale = tensor.scale if tensor.scale.dim() == 2 else tensor.scale.view(-1, 1)
         return Scaled(tensor.qdata, scale, block_of(tensor, tensor.qdata))
+
+    def for_float_inputs(self, tensor: Any) -> Scaled | None:
+        return self.unpack(tensor) if tensor.act_quant_kwargs is None and tensor.qdata.dim() == 2 else None
 
     def pack(self, matrix: Scaled, like: Any, dtype: torch.dtype) -> Tensor:
         settings = _settings(like) | {"block_size": list(sizes_of(matrix)), "dtype": dtype}

@@ -10,14 +10,15 @@ from torchao.float8.float8_linear import Float8Linear, matmul_with_hp_or_float8_
 from torchao.float8.float8_utils import EPS
 
 from fp8bridge.adapters.protocol import Scheme, check_recipe
-from fp8bridge.adapters.torchao import training_tensor  # noqa: F401  its parallel styles send these
-from fp8bridge.adapters.torchao.weights import NO_FP8_CORES, PER_SHARD
+from fp8bridge.adapters.torchao import gathered
+from fp8bridge.adapters.torchao.weights import NO_FP8_CORES, NO_ROW_SCALING, PER_SHARD
 from fp8bridge.functional.activations import as_tokens, shaped_like, with_padding
 from fp8bridge.kernels import devices
 from fp8bridge.kernels.formats import PER_ROW, PER_TENSOR, POWER_OF_TWO, RECIPROCAL, Cast
 from fp8bridge.layers import classes
 from fp8bridge.tensor.recipes import Product, TrainingRecipe
 from fp8bridge.tensor.splits import Split
+from fp8bridge.tensor.training_weight import GatheredWeight
 
 RECIPES = ("tensorwise", "rowwise")
 
@@ -36,6 +37,9 @@ def existing_scheme(module: Any) -> Scheme | None:
 def fallback_reason(config: Any, device: torch.device, is_split: bool) -> str | None:
     if not (config.emulate or devices.has_fp8_cores(device)):
         return NO_FP8_CORES
+    by_rows = config.cast_config_input.scaling_granularity is ScalingGranularity.AXISWISE
+    if by_rows and not (config.emulate or devices.has_row_scaling(device)):
+        return NO_ROW_SCALING
     return PER_SHARD if is_split else None
 
 
@@ -94,7 +98,8 @@ class TorchaoLayer(classes.Fp8Layer):
         return out if bias is None else out + bias.to(out.dtype)  # after the rounding, as torchao adds it
 
     def _on_torchao(self, tokens: Tensor, weight: Tensor) -> Tensor:
-        out: Tensor = matmul_with_hp_or_float8_args.apply(tokens, weight.t(), self.linear_mm_config, self.config)
+        matmul: Any = gathered.Matmul if isinstance(weight, GatheredWeight) else matmul_with_hp_or_float8_args
+        out: Tensor = matmul.apply(tokens, weight.t(), self.linear_mm_config, self.config)
         return out
 
 

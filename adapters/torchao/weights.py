@@ -14,6 +14,7 @@ from fp8bridge.tensor.splits import Split
 from fp8bridge.tensor.wrappers import WRAPPERS, Wrapper, unpack
 
 NO_FP8_CORES = "torchao's kernels need an NVIDIA GPU from sm89 on"
+NO_ROW_SCALING = "torchao's rowwise kernel needs row scales in torch's scaled matmul, which this GPU may lack"
 PER_SHARD = "torchao's kernels would scale each tensor-parallel shard by itself"
 IN_OP_TABLE = "_fp8bridge_in_op_table"
 OF_STACK = "_fp8bridge_of_stack"  # on the experts that prepare has stored. Other stacks stay torchao's own.

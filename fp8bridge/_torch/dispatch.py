@@ -13,6 +13,8 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 without_torch_function = torch._C.DisableTorchFunctionSubclass
 below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
+any_autocast = torch._C._is_any_autocast_enabled
+_dispatch_modes, _is_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
 COLLECTIVES = "_c10d_functional"  # the namespace of the ops that DTensor communicates by
 collective_ops = getattr(torch.ops, COLLECTIVES)
 
@@ -37,7 +39,7 @@ def written_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> l
 
 def is_intercepted() -> bool:
     """Whether a dispatch mode or a trace must see each op."""
-    return bool(torch._C._len_torch_dispatch_stack() or torch._C._is_tracing())
+    return _dispatch_modes() > 0 or _is_tracing()
 
 
 def constant_when_compiled(function: _Function) -> _Function:

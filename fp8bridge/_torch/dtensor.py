@@ -26,6 +26,12 @@ def all_reduce(tensor: Tensor, reduction: str, mesh: Any, dim: int) -> Tensor:
     return out
 
 
+def arrived(tensor: Any) -> Tensor:
+    """The plain result of a collective that may still be under way. Kernels that read by address do not wait."""
+    out: Tensor = tensor.trigger_wait() if hasattr(tensor, "trigger_wait") else tensor
+    return out
+
+
 def flatten(mesh: Any, name: str) -> None:
     """A collective. Afterwards the mesh that this one was sliced from has a dimension of that name."""
     mesh._flatten(name)

@@ -59,6 +59,7 @@ class MeshChannel(Channel):
 
     def __init__(self, state: State) -> None:
         mesh, pipeline = state.mesh, getattr(state.stage, "pipeline", None)
+        self.mesh = mesh
         self.rank = 0 if mesh is None and pipeline is None else dist.get_rank()
         dims = [] if mesh is None else collectives.working_dimensions(mesh)
         self.stage_ranks = sorted(_ranks_along(mesh, dims)) if dims else [self.rank]
@@ -72,14 +73,16 @@ class MeshChannel(Channel):
         values = {self.rank: value}
         for group, first in self.groups:
             parts: Any = [None] * dist.get_world_size(group) if self.rank == first else None
-            dist.gather_object(values, parts, first, group)
+            with collectives.on_own_device(self.mesh):
+                dist.gather_object(values, parts, first, group)
             values = {rank: each for part in parts or () for rank, each in part.items()}
         return values if self.rank in values else None
 
     def broadcast(self, value: Any) -> Any:
         holder = [value]
         for group, first in self.groups:
-            dist.broadcast_object_list(holder, first, group)
+            with collectives.on_own_device(self.mesh):
+                dist.broadcast_object_list(holder, first, group)
         return holder[0]
 
 

@@ -10,7 +10,7 @@ from fp8bridge._torch import fsdp
 from fp8bridge._torch.modules import own_buffers, own_parameters, replace_tables, unsaved_buffers
 from fp8bridge.errors import Error
 from fp8bridge.formats.state import State
-from fp8bridge.parallel import dtensors
+from fp8bridge.parallel import collectives, dtensors
 
 
 def computed_buffers(state: State) -> dict[tuple[nn.Module, str], Tensor]:
@@ -34,7 +34,11 @@ def materialize(state: State, buffers: dict[tuple[nn.Module, str], Tensor]) -> N
     if not any(each.is_meta for each in (*state.model.parameters(), *state.model.buffers())):
         return
     places = (*(each.device for each in state.model.parameters()), torch.get_default_device(), torch.device("cpu"))
-    device = next(each for each in places if each.type != "meta") if state.mesh is None else state.mesh.device_type
+    device = (
+        next(each for each in places if each.type != "meta")
+        if state.mesh is None
+        else collectives.device_of(state.mesh)
+    )
     records = fsdp.records(state.model)
     for module in state.model.modules():
         for name, parameter in own_parameters(module).items():

@@ -14,7 +14,7 @@ from fp8bridge.errors import Error
 from fp8bridge.formats.state import State
 from fp8bridge.kernels.formats import Block, Scaled, has_nan_codes
 from fp8bridge.layers import storing
-from fp8bridge.parallel import dtensors
+from fp8bridge.parallel import collectives, dtensors
 from fp8bridge.tensor.native import Fp8Tensor
 from fp8bridge.tensor.wrappers import is_fp8, repack, unpack
 from fp8bridge.tensor.writes import quantize_like
@@ -71,7 +71,9 @@ class Weights:
         for name in self.calibrated:
             own_buffers(state.owner(name)).pop(key := name.rpartition(".")[2], None)
             if name in self.saved:
-                device = next(state.model.parameters()).device if state.mesh is None else state.mesh.device_type
+                device = (
+                    next(state.model.parameters()).device if state.mesh is None else collectives.device_of(state.mesh)
+                )
                 state.owner(name).register_buffer(key, companions.read(name).to(device))
         if self.calibrated:
             state.refresh()

@@ -56,7 +56,7 @@ def compare(model: nn.Module, reference: nn.Module, batch: Any) -> Comparison:
             if experts.record(layer):
                 measure = functools.partial(_measure_experts, sums[name], state.schemes[name], original)
             stack.enter_context(layer.register_forward_hook(measure, prepend=True, with_kwargs=True))
-        got = batches.run(state.model, batch, device if state.mesh is None else state.mesh.device_type)
+        got = batches.run(state.model, batch, device if state.mesh is None else collectives.device_of(state.mesh))
     outputs = [[each for each in tree_leaves(out) if isinstance(each, Tensor) and each.dim()] for out in (got, want)]
     overall = _energies(dtensors.whole(outputs[0][0]), outputs[1][0]) if all(outputs) else collections.Counter()
 

@@ -4,7 +4,6 @@ import re
 from typing import Any
 
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel import DistributedDataParallel
 
 from fp8bridge import adapters, ties
@@ -12,7 +11,7 @@ from fp8bridge._torch import fsdp
 from fp8bridge._torch.modules import COMPILED, WRAPPED, has_fsdp1, own_children, own_parameters
 from fp8bridge.adapters.protocol import Adapter, Scheme
 from fp8bridge.errors import Error
-from fp8bridge.parallel import dtensors, meshes
+from fp8bridge.parallel import collectives, dtensors, meshes
 from fp8bridge.tensor.wrappers import is_fp8
 
 HIDDEN = "._fp8."  # joins a layer's name to that of a tensor which its backend keeps outside the state_dict
@@ -26,7 +25,7 @@ class State:
         self.mesh = None
         while isinstance(model, DistributedDataParallel) or COMPILED in own_children(model):
             if isinstance(model, DistributedDataParallel):
-                self.mesh = DeviceMesh.from_group(model.process_group, model.device_type)
+                self.mesh = collectives.mesh_on(model.process_group, model.device)
             model = next(model.children())
         if has_fsdp1(model):
             raise Error("FSDP1 keeps flat parameters. Use its own state_dict, or shard with prepare(model, mesh=...).")

@@ -21,13 +21,15 @@ def shaped_like(out: Tensor, x: Tensor) -> Tensor:
     return out if x.dim() == 2 else out.view(*x.shape[:-1], out.shape[1])
 
 
-def with_padding(multiply: Callable[[Tensor, Tensor], Tensor], tokens: Tensor, weight: Tensor) -> Tensor:
+def with_padding(
+    multiply: Callable[[Tensor, Tensor], Tensor], tokens: Tensor, weight: Tensor, multiple: int = ALIGNMENT
+) -> Tensor:
     """`tokens @ weight.T` on a backend's own kernel, in whose three matmuls each size must suit tensor cores once."""
-    out, shape = multiply(_padded(tokens), _padded(weight)), (tokens.shape[0], weight.shape[0])
+    out, shape = multiply(_padded(tokens, multiple), _padded(weight, multiple)), (tokens.shape[0], weight.shape[0])
     return out if out.shape == shape else out[: shape[0], : shape[1]].contiguous()
 
 
-def _padded(matrix: Tensor) -> Tensor:
+def _padded(matrix: Tensor, multiple: int) -> Tensor:
     """Zeros change no scale."""
-    rows, columns = (round_up(max(size, 1), ALIGNMENT) - size for size in matrix.shape)
+    rows, columns = (round_up(max(size, 1), multiple) - size for size in matrix.shape)
     return nn.functional.pad(matrix, (0, columns, 0, rows)) if rows or columns else matrix

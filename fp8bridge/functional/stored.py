@@ -5,14 +5,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from fp8bridge import kernels
 from fp8bridge._torch import autograd
+from fp8bridge._torch.dispatch import any_autocast
 from fp8bridge.errors import Error
 from fp8bridge.functional import dequantizing
 from fp8bridge.functional.activations import as_tokens, shaped_like
+from fp8bridge.kernels import choice
 from fp8bridge.kernels.formats import Scaled, check_float
-from fp8bridge.tensor import ops
+from fp8bridge.kernels.ops import is_plain_eager
+from fp8bridge.kernels.plans import KNOWN, layout, remember
+from fp8bridge.tensor import chosen_kernels, ops
 from fp8bridge.tensor.splits import Split
 from fp8bridge.tensor.wrappers import WRAPPERS, as_floats, is_fp8, reads_fp8, unpack
 
@@ -21,6 +26,8 @@ def linear(
     input: Tensor, weight: Tensor, bias: Tensor | None = None, transposed: bool = False, split: Split | None = None
 ) -> Tensor:
     """`split` says how the input is divided among ranks."""
+    if not transposed and (decoded := _decoding(input, weight, bias)) is not None:
+        return decoded
     if reads_fp8(input) or not is_fp8(weight) or weight.shape != unpack(weight).codes.shape:
         x, right = as_floats(input), dequantizing.operand(weight)
         out: Tensor = x @ (right if transposed else right.t())
@@ -38,6 +45,30 @@ def linear(
     else:
         out = WRAPPERS[type(weight)].multiply(tokens, weight, transposed, bias, split)
     return shaped_like(out, input)
+
+
+def _decoding(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+    """The short way for a weight-only layer without gradients, where Python would cost more than the kernel."""
+    if is_compiling() or type(x) is not Tensor or (wrapper := WRAPPERS.get(type(weight))) is None:
+        return None
+    if torch.is_grad_enabled() and (
+        x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
+    ):
+        return None
+    matrix = wrapper.for_float_inputs(weight)
+    if matrix is None or not (x.is_contiguous() and is_plain_eager(x, matrix[0], bias)):
+        return None
+    if any_autocast() or autograd.in_forward_mode():
+        return None
+    key = (x.shape, x.dtype, x.device, weight.shape, layout(matrix), layout(bias))
+    if (plan := KNOWN.get(key)) is None:
+        if x.dim() < 2 or weight.shape != matrix.codes.shape or (bias is not None and bias.shape != weight.shape[:1]):
+            return None
+        plan = remember(key, choice.direct_plan(x, matrix, bias, x.dtype, False))
+    if chosen_kernels.CHOSEN.get(id(matrix[0])) is not plan[0]:
+        chosen_kernels.note(matrix[0], plan[0])
+    out: Tensor = plan[1](x, matrix, bias)
+    return out
 
 
 class _FrozenLinear(torch.autograd.Function):

@@ -6,9 +6,12 @@ import torch
 from torch import Tensor
 
 from fp8bridge import kernels
+from fp8bridge._torch.dtensor import arrived
 from fp8bridge.errors import Error
 from fp8bridge.functional.activations import as_tokens, shaped_like
-from fp8bridge.kernels.formats import Block, Scaled, pad_codes, round_up
+from fp8bridge.kernels import casts
+from fp8bridge.kernels.formats import Block, Scaled
+from fp8bridge.kernels.ops import PLAIN
 from fp8bridge.kernels.reference import float_matmul
 from fp8bridge.tensor import splits, training_weight
 from fp8bridge.tensor.recipes import Product, TrainingRecipe
@@ -57,8 +60,8 @@ class _Linear(torch.autograd.Function):
         _, to_input, to_weight = recipe
         for_input, for_weight, for_bias = ctx.needs_input_grad[:3]
         grad, grad_split = _floats(grad), split.t() if split and split.dim == 0 else None
-        casts = (to_input.a if for_input else None, to_weight.a if for_weight else None)
-        grad8, grad8_t = splits.operands(grad, *casts, grad_split)
+        wanted = (to_input.a if for_input else None, to_weight.a if for_weight else None)
+        grad8, grad8_t = splits.operands(grad, *wanted, grad_split)
         grad_x = grad_weight = grad_bias = None
         if for_input:
             kept = _whole(weight_codes, weight_scale, ctx.blocks[1])
@@ -82,20 +85,17 @@ def _weight_operands(
     if transposed and recipe.casts_weight_once:
         turned = _aligned(matrix.t())
     elif transposed:
-        turned = splits.operands(kernels.dequantize(matrix, weight.dtype), None, backward, split)[1]
+        turned = splits.operands(kernels.Deferred(matrix, weight.dtype), None, backward, split)[1]
     return _aligned(matrix) if plain else None, turned
 
 
 def _aligned(matrix: Scaled) -> Scaled:
-    rows, columns = matrix.codes.shape
-    codes = pad_codes(matrix.codes, rows, round_up(columns, splits.alignment(matrix.block)))
-    # Tensor cores read along the inner dimension. The C kernels have a faster transpose than torch.
-    return Scaled(codes if codes.is_cpu else codes.contiguous(), matrix.scale, matrix.block)
+    return casts.aligned(matrix, splits.alignment(matrix.block))
 
 
 def _floats(x: Tensor) -> Tensor:
     """torchao's parallel styles send operands in FP8. Cast again, they get the same codes."""
-    return dequantized(x) if is_fp8(x) else x
+    return x if type(x) in PLAIN else dequantized(x) if is_fp8(x) else arrived(x)
 
 
 def _multiply(

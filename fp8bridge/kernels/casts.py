@@ -1,47 +1,88 @@
 """Casts to FP8 and back, each on the fastest kernel that takes it."""
 
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
-from fp8bridge.kernels import devices, ops, reference
+from fp8bridge.kernels import devices, ops, plans, reference
 from fp8bridge.kernels.formats import (
     ALIGNMENT,
+    E4M3,
     FAST_CODES,
     FLOAT_DTYPES,
     PER_ROW,
     PER_STRIP,
     PER_TENSOR,
     PER_TILE,
+    WHOLE,
+    Block,
     Cast,
     Scaled,
+    Shard,
     check_float,
     check_scales,
+    pad_codes,
+    round_up,
     with_float_scales,
 )
+from fp8bridge.kernels.plans import KNOWN
 
 _FAST_BLOCKS = (PER_TENSOR, PER_ROW, PER_STRIP, PER_TILE)
 
 
-def quantize(x: Tensor, cast: Cast) -> Scaled:
+class Deferred(NamedTuple):
+    """A float matrix that need not be made, because a GPU kernel converts its source as it reads."""
+
+    source: Tensor | Scaled
+    dtype: torch.dtype
+
+    def floats(self) -> Tensor:
+        source = self.source
+        return dequantize(source, self.dtype) if isinstance(source, Scaled) else source.to(self.dtype)
+
+
+class Shared(NamedTuple):
+    """The ranks split a dimension, and have at most `step` of it each. `maximum` reduces in place, across them."""
+
+    dim: int
+    step: int
+    maximum: Callable[[Tensor], object]
+
+
+def quantize(x: Tensor | Deferred, cast: Cast) -> Scaled:
     return _quantize(x, cast, True, False, 1)[0]
 
 
-def operands(x: Tensor, plain: Cast | None, transposed: Cast | None) -> tuple[Scaled | None, Scaled | None]:
+def operands(
+    x: Tensor | Deferred, plain: Cast | None, transposed: Cast | None, shared: Shared | None = None
+) -> tuple[Scaled | None, Scaled | None]:
     """`x` and `x.T`, each quantized if it has a cast, and padded with zero codes to a width that tensor cores take."""
     if plain is not None and plain == transposed:
-        first, second = _quantize(x, plain, True, True, ALIGNMENT)
+        first, second = _quantize(x, plain, True, True, ALIGNMENT, shared)
         return first, second
     return (
-        None if plain is None else _quantize(x, plain, True, False, ALIGNMENT)[0],
-        None if transposed is None else _quantize(x, transposed, False, True, ALIGNMENT)[0],
+        None if plain is None else _quantize(x, plain, True, False, ALIGNMENT, shared)[0],
+        None if transposed is None else _quantize(x, transposed, False, True, ALIGNMENT, shared)[0],
     )
 
 
-def encode(x: Tensor, amax: Tensor, cast: Cast, align: int = 1) -> Scaled:
+def can_share(x: Tensor | Deferred, cast: Cast) -> bool:
+    """Whether `operands` can exchange amaxes between its two passes. The answer is the same on every rank."""
+    return cast.block in (PER_TENSOR, PER_ROW) and _reads_directly(x, cast)
+
+
+def encode(x: Tensor | Deferred, amax: Tensor, cast: Cast, align: int = 1) -> Scaled:
     """Quantizes part of a larger matrix, with the amax that each block has in the whole."""
     check_float(x.dtype)
-    tier = devices.tier(x.device)
-    if tier == "reference" or x.numel() == 0 or cast.dtype not in FAST_CODES:
+    if isinstance(x, Deferred):
+        if isinstance(x.source, Tensor) and x.source.numel() and _reads_directly(x, cast):
+            out: Scaled = ops.kernels_of("gpu").encode(x.source, amax, cast, align, x.dtype)
+            return out
+        x = x.floats()
+    tier = _tier(x, cast)
+    if tier == "reference":
         return reference.quantize(x.detach(), cast, align, amax)
     return ops.encode(tier, x, amax, cast, align)
 
@@ -61,10 +102,76 @@ def dequantize(matrix: Scaled, dtype: torch.dtype) -> Tensor:
     return ops.dequantize(tier, matrix, dtype)
 
 
-def _quantize(x: Tensor, cast: Cast, plain: bool, transposed: bool, align: int) -> list[Scaled]:
+def aligned(matrix: Scaled, align: int) -> Scaled:
+    """Padded with zero codes to a multiple of `align`, and on a GPU row-major: tensor cores read along a row."""
+    codes, width = matrix.codes, round_up(matrix.codes.shape[1], align)
+    tier, is_ready = devices.tier(codes.device), width == codes.shape[1] and codes.is_contiguous()
+    if tier == "gpu" and not is_ready and codes.numel() and ops.is_plain_eager(codes):
+        return Scaled(ops.kernels_of(tier).row_major(codes, width), matrix.scale, matrix.block)
+    codes = pad_codes(codes, codes.shape[0], width)
+    return Scaled(codes if tier == "cpu" else codes.contiguous(), matrix.scale, matrix.block)
+
+
+def measure(shards: Sequence[Shard], block: Block, dtype: torch.dtype, out: Tensor) -> None:
+    """Enters the amax of each shard's blocks, as `dtype` rounds it, into `out`: zeroed int32, for the bits of fp32."""
+    is_plain = all(each.data.device == out.device and each.data.stride(1) == 1 for each in shards)
+    if is_plain and _reads_directly(shards[0].data, Cast(block)) and ops.kernels_of("gpu").amax.takes_shards(block):
+        ops.kernels_of("gpu").amax.of_shards(shards, block, dtype, out)
+        return
+    for shard in shards:
+        reference.measure(shard, block, dtype, out)
+
+
+def _reads_directly(x: Tensor | Deferred, cast: Cast) -> bool:
+    source = x.source if isinstance(x, Deferred) else x
+    if isinstance(source, Scaled):
+        codes, scale, block = source
+        if (block, codes.dtype, scale.dtype) != (PER_ROW, E4M3, torch.float32) or not scale.is_contiguous():
+            return False
+        source = codes
+    elif source.dtype not in FLOAT_DTYPES:
+        return False
+    return devices.tier(source.device) == "gpu" and cast.dtype in FAST_CODES and ops.is_plain_eager(source)
+
+
+def _tier(x: Tensor, cast: Cast) -> str:
+    """Plain torch code lets the compiler fuse the pass that finds an amax into whatever produced `x`."""
+    is_fused = torch.compiler.is_compiling() and cast.block[1] == WHOLE and devices.compiler_rounds_once(x.device)
+    return "reference" if is_fused or x.numel() == 0 or cast.dtype not in FAST_CODES else devices.tier(x.device)
+
+
+def _quantize(
+    x: Tensor | Deferred, cast: Cast, plain: bool, transposed: bool, align: int, shared: Shared | None = None
+) -> list[Scaled]:
+    if shared is not None or isinstance(x, Deferred):
+        return _fused(x if isinstance(x, Deferred) else Deferred(x, x.dtype), cast, plain, transposed, align, shared)
+    if not ops.is_plain_eager(x):
+        return _plan(x, cast, plain, transposed, align, False)(x)
+    key = (x.shape, x.stride(), x.dtype, x.device, cast, plain, transposed, align)
+    out: list[Scaled] = (KNOWN.get(key) or plans.remember(key, _plan(x, cast, plain, transposed, align, True)))(x)
+    return out
+
+
+def _plan(
+    x: Tensor, cast: Cast, plain: bool, transposed: bool, align: int, is_direct: bool
+) -> Callable[[Tensor], list[Scaled]]:
     check_float(x.dtype)
-    tier = devices.tier(x.device)
-    if tier == "reference" or x.numel() == 0 or cast.block not in _FAST_BLOCKS or cast.dtype not in FAST_CODES:
-        x = x.detach()
-        return [reference.quantize(source, cast, align) for source in [x] * plain + [x.t()] * transposed]
-    return ops.quantize(tier, x, cast, plain, transposed, align)
+    tier = _tier(x, cast)
+    if tier == "reference" or cast.block not in _FAST_BLOCKS:
+        return lambda x: reference.operands(x.detach(), cast, plain, transposed, align)
+    if not is_direct:
+        return lambda x: ops.quantize(tier, x, cast, plain, transposed, align)
+    run: Callable[[Tensor], list[Scaled]] = ops.kernels_of(tier).plan_quantize(x, cast, plain, transposed, align)
+    return run
+
+
+def _fused(x: Deferred, cast: Cast, plain: bool, transposed: bool, align: int, shared: Shared | None) -> list[Scaled]:
+    check_float(x.dtype)
+    data, row_scales = x.source[:2] if isinstance(x.source, Scaled) else (x.source, None)
+    if shared is None and not (data.numel() and cast.block in _FAST_BLOCKS and _reads_directly(x, cast)):
+        return _quantize(x.floats(), cast, plain, transposed, align)
+    how = (cast, plain, transposed, align, x.dtype, shared and shared[:2])
+    key = (plans.layout(data), *how)
+    run = KNOWN.get(key) or plans.remember(key, ops.kernels_of("gpu").plan_quantize(data, *how))
+    out: list[Scaled] = run(data, row_scales, shared and shared.maximum)
+    return out

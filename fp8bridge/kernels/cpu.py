@@ -1,16 +1,35 @@
 """Calls the C kernels. Importing this fails where the package was installed without a compiler."""
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from fp8bridge.kernels import _cpu
-from fp8bridge.kernels.formats import E4M3, E5M2, Cast, Scaled, Stack, allocate, least_quotient, with_contiguous_rows
+from fp8bridge.kernels.formats import (
+    E4M3,
+    E5M2,
+    Cast,
+    Matmul,
+    Scaled,
+    Stack,
+    allocate,
+    least_quotient,
+    with_contiguous_rows,
+)
 
 _TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, E4M3: 3, E5M2: 4}
+_LATER = 1  # in place of an address that each call brings
 
 
 def name() -> str:
     return f"cpu ({_cpu.selected()}{'' if _cpu.threaded else ', one thread'})"
+
+
+def plan_quantize(x: Tensor, cast: Cast, plain: bool, transposed: bool, align: int) -> Callable[[Tensor], list[Scaled]]:
+    return functools.partial(quantize, cast=cast, plain=plain, transposed=transposed, align=align)
 
 
 def quantize(x: Tensor, cast: Cast, plain: bool, transposed: bool, align: int) -> list[Scaled]:
@@ -38,20 +57,32 @@ def dequantize(matrix: Scaled, dtype: torch.dtype) -> Tensor:
     return out
 
 
-def matmul(a: Tensor | Scaled, b: Scaled, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    # The names keep any copy alive while the kernel reads it by address.
-    a = _row_major(a) if isinstance(a, Scaled) else with_contiguous_rows(a)
-    b = _row_major(b)
-    bias = None if bias is None else bias.contiguous()
-    left, right = _codes(a) if isinstance(a, Scaled) else _floats(a), _codes(b)
-    out = b.scale.new_empty((left[2], right[2]), dtype=dtype)
-    addend = None if bias is None else (bias.data_ptr(), _TYPES[bias.dtype], 1, right[2], 0)
-    _cpu.matmul(left, right, addend, _floats(out), torch.get_num_threads())
-    return out
+def plan_matmul(a: Any, b: Scaled, bias: Tensor | None, dtype: torch.dtype) -> Matmul:
+    is_float, columns = not isinstance(a, Scaled), len(b.codes)
+    shape = (*(a if is_float else a.codes).shape[:-1], columns)
+    left, right = _by_rows(a), _by_rows(b)
+    fields = _floats(left.flatten(0, -2)) if is_float else _codes(left)
+    addend = None if bias is None else (_LATER, _TYPES[bias.dtype], 1, columns, 0)
+    call = _cpu.describe(fields, _codes(right), addend, (_LATER, _TYPES[dtype], fields[2], columns, columns))
+    multiply, threads = _cpu.matmul, torch.get_num_threads
+
+    def run(a: Any, b: Scaled, bias: Tensor | None) -> Tensor:
+        codes, scale, _ = b
+        x, x_scale = (a, 0) if is_float else (a[0], a[1].data_ptr())
+        out: Tensor = x.new_empty(shape, dtype=dtype)
+        addend = 0 if bias is None else bias.data_ptr()
+        multiply(
+            call, x.data_ptr(), x_scale, codes.data_ptr(), scale.data_ptr(), addend, 0, out.data_ptr(), 0, threads()
+        )
+        return out
+
+    if left is a and right is b and (bias is None or bias.is_contiguous()):
+        return run
+    return lambda a, b, bias: run(_by_rows(a), _by_rows(b), None if bias is None else bias.contiguous())
 
 
 def grouped_matmul(a: Tensor | Scaled, b: Stack, ends: Tensor, out: Tensor) -> None:
-    a = _row_major(a) if isinstance(a, Scaled) else with_contiguous_rows(a)
+    a = _by_rows(a)
     left, steps = _codes(a) if isinstance(a, Scaled) else _floats(a), (b.codes.stride(0), b.scale.stride(0))
     codes = (b.codes.data_ptr(), _TYPES[b.codes.dtype], *b.codes.shape[1:], b.codes.stride(1))
     first = (*codes, b.scale.data_ptr(), *b.scale.stride()[1:], *b.block)
@@ -77,6 +108,10 @@ def _transposed(source: Scaled, cast: Cast, align: int) -> Scaled:
     _cpu.transpose(_codes(source), _codes(out), torch.get_num_threads())
     out.scale.copy_(source.scale.t())
     return out
+
+
+def _by_rows(x: Any) -> Any:
+    return _row_major(x) if isinstance(x, Scaled) else with_contiguous_rows(x) if x.dim() == 2 else x
 
 
 def _row_major(matrix: Scaled) -> Scaled:

@@ -1,15 +1,29 @@
-"""What a device can run."""
+"""What a device can run, with the torch and the Triton that are installed."""
 
 import functools
+import importlib
 from importlib.util import find_spec
+from typing import NamedTuple
 
 import torch
+from torch.torch_version import TorchVersion
 
 from fp8bridge._torch.dispatch import constant_when_compiled
 
 _FIRST_WITH_TRITON, _FIRST_WITH_FP8_CORES = 80, 89
 _HAS_C_KERNELS = find_spec("fp8bridge.kernels._cpu") is not None
 _HAS_TRITON = find_spec("triton") is not None
+# The first torch whose scaled matmul takes a scale per row, by generation. Some builds for sm120 lack that kernel.
+_ROW_SCALING = {8: "2.7", 9: "2.5", 10: "2.8"}
+
+
+class Gpu(NamedTuple):
+    """What the Triton kernels may use."""
+
+    capability: int
+    fp8_cores: bool
+    rounds_once: bool  # in its own conversion to FP8. For sm89, older versions truncate to fp16 first.
+    batched_dot: bool
 
 
 def capability(device: torch.device) -> int:
@@ -21,11 +35,49 @@ def has_fp8_cores(device: torch.device) -> bool:
     return capability(device) >= _FIRST_WITH_FP8_CORES
 
 
+def has_row_scaling(device: torch.device) -> bool:
+    return has_fp8_cores(device) and _has_row_scaling(capability(device))
+
+
+def compiler_rounds_once(device: torch.device) -> bool:
+    """Whether the code that `torch.compile` generates for a cast gives the reference's codes."""
+    return tier(device) == "gpu" and _rounds_once(capability(device))
+
+
 def tier(device: torch.device) -> str:
     """The module under `fp8bridge.kernels` that serves a device: "cpu", "gpu" or "reference"."""
     if device.type == "cpu":
         return "cpu" if _HAS_C_KERNELS else "reference"
     return "gpu" if _HAS_TRITON and capability(device) >= _FIRST_WITH_TRITON else "reference"
+
+
+@functools.cache
+def gpu(capability: int) -> Gpu:
+    triton, fp8_cores = TorchVersion(importlib.import_module("triton").__version__), capability >= _FIRST_WITH_FP8_CORES
+    return Gpu(capability, fp8_cores, capability >= 90 or (fp8_cores and triton >= "3.9"), triton >= "3.3.1")
+
+
+def slowness(device: torch.device, trains: bool) -> str | None:
+    """Why FP8 is slower than bf16 on an accelerator, if it is."""
+    if device.type in ("cpu", "meta"):
+        return None
+    if tier(device) == "reference":
+        lacks_triton = capability(device) >= _FIRST_WITH_TRITON
+        cause = "Triton is not installed" if lacks_triton else "fp8bridge has kernels only for NVIDIA GPUs from sm80 on"
+        return f"{cause}, so casts and weight-only layers go through an fp32 copy of the weight at every call"
+    if trains and not has_fp8_cores(device):
+        return f"sm{capability(device)} has no FP8 tensor cores, so training pays for the casts and gains nothing"
+    return None
+
+
+@constant_when_compiled
+def _has_row_scaling(capability: int) -> bool:
+    return capability // 10 in _ROW_SCALING and torch.__version__ >= _ROW_SCALING[capability // 10]
+
+
+@constant_when_compiled
+def _rounds_once(capability: int) -> bool:
+    return gpu(capability).rounds_once
 
 
 @constant_when_compiled

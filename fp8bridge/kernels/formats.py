@@ -1,6 +1,7 @@
 """How a matrix is held in FP8, and how a float matrix gets there."""
 
-from typing import Final, NamedTuple
+from collections.abc import Callable
+from typing import Any, Final, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,6 +23,8 @@ PER_TENSOR: Final[Block] = (WHOLE, WHOLE)
 PER_ROW: Final[Block] = (1, WHOLE)
 PER_STRIP: Final[Block] = (1, BLOCK_WIDTH)
 PER_TILE: Final[Block] = (BLOCK_WIDTH, BLOCK_WIDTH)
+# The widths of a block that the grouped matmuls apply to their sums. The small ones come from uneven layers.
+GROUPED_WIDTHS: Final = (WHOLE, 32, 64, BLOCK_WIDTH)
 
 ALIGNMENT: Final = 16  # FP8 tensor cores take widths in multiples of this
 
@@ -68,6 +71,19 @@ class Stack(NamedTuple):
 
     def matrix(self, index: int) -> Scaled:
         return Scaled(self.codes[index], self.scale[index], self.block)
+
+
+class Shard(NamedTuple):
+    """A rank's part of a matrix, and where the amaxes of that matrix's blocks lie in a flat buffer."""
+
+    data: Tensor
+    start: tuple[int, int]  # its first row and column, in the whole
+    grid: tuple[int, int]  # the number of blocks down and across the whole
+    offset: int
+
+
+Matmul = Callable[[Any, Scaled, Tensor | None], Tensor]
+"""`a @ b.T + bias`, for operands that are laid out as those it was planned for."""
 
 
 def check_scales(matrix: Scaled) -> None:
@@ -139,14 +155,29 @@ def least_quotient(dtype: torch.dtype) -> float:
     return 2.0**-24 if dtype == torch.float16 else 2.0**-126
 
 
-def allocate(like: Tensor, rows: int, columns: int, cast: Cast, align: int = 1) -> Scaled:
-    """Uninitialised codes and scales on `like`'s device, with the width rounded up to `align`."""
-    codes = like.new_empty((rows, round_up(columns, align)), dtype=cast.dtype)
+class Allocation(NamedTuple):
+    shape: tuple[int, int]
+    scale_shape: tuple[int, int]
+    scale_strides: tuple[int, int]
+    cast: Cast
+
+    def __call__(self, like: Tensor) -> Scaled:
+        """Uninitialised codes and scales on `like`'s device."""
+        shape, scale_shape, scale_strides, cast = self
+        scale = like.new_empty_strided(scale_shape, scale_strides, dtype=torch.float32)
+        return Scaled(like.new_empty(*shape, dtype=cast.dtype), scale, cast.block)
+
+
+def allocator(rows: int, columns: int, cast: Cast, align: int = 1) -> Allocation:
+    """The width is rounded up to `align`."""
     down, across = block_count(rows, cast.block[0]), block_count(columns, cast.block[1])
-    if cast.block == PER_STRIP and align > 1:
-        # A matmul reads one column of these scales per step.
-        return Scaled(codes, like.new_empty((across, down), dtype=torch.float32).t(), cast.block)
-    return Scaled(codes, like.new_empty((down, across), dtype=torch.float32), cast.block)
+    # A matmul reads one column of a strip's scales per step.
+    strides = (1, down) if cast.block == PER_STRIP and align > 1 else (across, 1)
+    return Allocation((rows, round_up(columns, align)), (down, across), strides, cast)
+
+
+def allocate(like: Tensor, rows: int, columns: int, cast: Cast, align: int = 1) -> Scaled:
+    return allocator(rows, columns, cast, align)(like)
 
 
 def spread(scale: Tensor, dim: int, extent: int, size: int) -> Tensor:

@@ -14,6 +14,7 @@ from fp8bridge.kernels import choice, devices, ops
 from fp8bridge.kernels.formats import (
     BLOCK_WIDTH,
     FAST_CODES,
+    GROUPED_WIDTHS,
     PER_STRIP,
     WHOLE,
     Cast,
@@ -22,8 +23,6 @@ from fp8bridge.kernels.formats import (
     block_count,
     check_float,
 )
-
-_FAST_WIDTHS = (WHOLE, 32, 64, BLOCK_WIDTH)  # of a block. The small ones come from widths that 128 does not divide.
 
 
 def kernel_name(device: torch.device, weight: Cast) -> str:
@@ -56,11 +55,12 @@ def outer(a: Scaled, b: Scaled, ends: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _is_direct(left: Tensor, right: Tensor) -> bool:
-    return ops.is_plain_eager(left) and type(right) is Tensor and not left.is_meta
+    return ops.is_plain_eager(left, right) and not (left.is_meta and devices.tier(left.device) == "reference")
 
 
 def _tier(device: torch.device, weight: Cast) -> str:
-    return devices.tier(device) if weight.block[1] in _FAST_WIDTHS and weight.dtype in FAST_CODES else "reference"
+    tier = devices.tier(device)
+    return tier if (tier == "gpu" or weight.block[1] in GROUPED_WIDTHS) and weight.dtype in FAST_CODES else "reference"
 
 
 def _edges(ends: Tensor, size: int) -> list[int]:

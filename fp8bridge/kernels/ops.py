@@ -10,8 +10,10 @@ from types import ModuleType
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from fp8bridge._torch.dispatch import is_intercepted
+from fp8bridge.kernels import plans
 from fp8bridge.kernels.formats import PER_TENSOR, Block, Cast, Scaled, allocate
 
 _SCHEMAS = {
@@ -26,9 +28,6 @@ _SCHEMAS = {
 
 
 def quantize(tier: str, x: Tensor, cast: Cast, plain: bool, transposed: bool, align: int) -> list[Scaled]:
-    if is_plain_eager(x):
-        results: list[Scaled] = kernels_of(tier).quantize(x, cast, plain, transposed, align)
-        return results
     flat = torch.ops.fp8bridge.quantize(x.detach(), *cast, plain, transposed, align, tier)
     return [Scaled(flat[i], flat[i + 1], cast.block) for i in range(0, len(flat), 2)]
 
@@ -51,20 +50,17 @@ def dequantize(tier: str, matrix: Scaled, dtype: torch.dtype) -> Tensor:
 
 def matmul(tier: str, a: Tensor | Scaled, b: Scaled, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     left = a if isinstance(a, Scaled) else (a, None, PER_TENSOR)
-    if is_plain_eager(left[0]) and type(b.codes) is Tensor and (bias is None or type(bias) in _PLAIN):
-        out: Tensor = kernels_of(tier).matmul(a, b, bias, dtype)
-    else:
-        out = torch.ops.fp8bridge.matmul(*left, *b, bias, dtype, tier)
+    out: Tensor = torch.ops.fp8bridge.matmul(*left, *b, bias, dtype, tier)
     return out
 
 
-_PLAIN = (Tensor, torch.nn.Parameter)
+PLAIN = (Tensor, torch.nn.Parameter, type(None))
 
 
-def is_plain_eager(x: Tensor) -> bool:
-    if torch.compiler.is_compiling():
+def is_plain_eager(x: Tensor, second: Tensor | None = None, third: Tensor | None = None) -> bool:
+    if is_compiling():
         return False
-    return type(x) in _PLAIN and not (x.is_neg() or is_intercepted())
+    return type(x) in PLAIN and type(second) in PLAIN and type(third) in PLAIN and not (x.is_neg() or is_intercepted())
 
 
 @functools.cache
@@ -80,8 +76,10 @@ def _quantize(
     x: Tensor, block: list[int], dtype: torch.dtype, rule: int, least_amax: float, plain: bool, transposed: bool,
     align: int, tier: str,
 ) -> list[Tensor]:  # fmt: skip
-    results = kernels_of(tier).quantize(x, Cast(_block(block), dtype, rule, least_amax), plain, transposed, align)
-    return [part for result in results for part in result[:2]]
+    how = (Cast(_block(block), dtype, rule, least_amax), plain, transposed, align)
+    key = (tier, plans.layout(x), *how)
+    run = plans.KNOWN.get(key) or plans.remember(key, kernels_of(tier).plan_quantize(x, *how))
+    return [part for result in run(x) for part in result[:2]]
 
 
 def _fake_quantize(
@@ -117,8 +115,13 @@ def _matmul(
     a: Tensor, a_scale: Tensor | None, a_block: list[int], b: Tensor, b_scale: Tensor, b_block: list[int],
     bias: Tensor | None, dtype: torch.dtype, tier: str,
 ) -> object:  # fmt: skip
-    left = a if a_scale is None else Scaled(a, a_scale, _block(a_block))
-    return kernels_of(tier).matmul(left, Scaled(b, b_scale, _block(b_block)), bias, dtype)
+    operands = (
+        a if a_scale is None else Scaled(a, a_scale, _block(a_block)),
+        Scaled(b, b_scale, _block(b_block)),
+        bias,
+    )
+    key = (tier, *map(plans.layout, operands), dtype)
+    return (plans.KNOWN.get(key) or plans.remember(key, kernels_of(tier).plan_matmul(*operands, dtype)))(*operands)
 
 
 def _fake_matmul(

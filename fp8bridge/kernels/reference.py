@@ -12,6 +12,7 @@ from fp8bridge.kernels.formats import (
     Block,
     Cast,
     Scaled,
+    Shard,
     block_count,
     element_scales,
     least_quotient,
@@ -29,6 +30,25 @@ def quantize(x: Tensor, cast: Cast, align: int = 1, amax: Tensor | None = None) 
     # Unclamped, some torch versions cast past the largest code to NaN.
     codes = scaled.clamp(-largest, largest).to(cast.dtype).contiguous()
     return Scaled(pad_codes(codes, x.shape[0], round_up(x.shape[1], align)), scale.contiguous(), cast.block)
+
+
+def operands(x: Tensor, cast: Cast, plain: bool, transposed: bool, align: int) -> list[Scaled]:
+    if not (plain and transposed and cast.block[0] == cast.block[1]):
+        return [quantize(source, cast, align) for source in [x] * plain + [x.t()] * transposed]
+    amax = block_amax(x, cast.block)
+    return [quantize(x, cast, align, amax), quantize(x.t(), cast, align, amax.t())]
+
+
+def measure(shard: Shard, block: Block, dtype: torch.dtype, out: Tensor) -> None:
+    if not shard.data.numel():
+        return
+    (top, above), (left, before) = (
+        divmod(at, size) if size else (0, 0) for at, size in zip(shard.start, block, strict=True)
+    )
+    x = torch.nn.functional.pad(shard.data, (before, 0, above, 0)) if above or before else shard.data
+    bits = block_amax(x, block).to(dtype).float().abs().view(torch.int32)  # rounding may give NaN a sign
+    grid = out[shard.offset :][: shard.grid[0] * shard.grid[1]].view(shard.grid)
+    grid[top : top + bits.shape[0], left : left + bits.shape[1]] = bits
 
 
 def scaling(amax: Tensor, cast: Cast, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -90,4 +110,7 @@ def block_amax(x: Tensor, block: Block) -> Tensor:
     tiles = (torch.nn.functional.pad(x, margins) if margins[1] or margins[3] else x).reshape(
         down, height, across, width
     )
+    if not x.is_cpu:  # in one pass, which the CPU does not vectorize
+        amax: Tensor = torch.linalg.vector_norm(tiles, torch.inf, (1, 3), dtype=torch.float32)
+        return amax
     return torch.maximum(tiles.amax((1, 3)).abs(), tiles.amin((1, 3)).abs()).float()  # with no copy of x

@@ -1,14 +1,53 @@
 """The one call to `torch._scaled_mm`."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from fp8bridge._torch.dispatch import scaled_mm
-from fp8bridge.kernels.formats import ALIGNMENT, E5M2, PER_TENSOR, WHOLE, Cast, Scaled, pad_codes, round_up, spread
+from fp8bridge.kernels import devices
+from fp8bridge.kernels.formats import (
+    ALIGNMENT,
+    E5M2,
+    PER_ROW,
+    PER_TENSOR,
+    WHOLE,
+    Cast,
+    Matmul,
+    Scaled,
+    pad_codes,
+    round_up,
+    spread,
+)
 
 
-def takes(a: Cast, b: Cast) -> bool:
-    return a.block[1] == WHOLE and b.block[1] == WHOLE and not (a.dtype == E5M2 and b.dtype == E5M2)
+def takes(device: torch.device, a: Cast, b: Cast) -> bool:
+    if a.block[1] != WHOLE or b.block[1] != WHOLE or (a.dtype == E5M2 and b.dtype == E5M2):
+        return False
+    return devices.has_fp8_cores(device) if a.block == b.block == PER_TENSOR else devices.has_row_scaling(device)
+
+
+def plan(a: Scaled, b: Scaled, bias: Tensor | None, dtype: torch.dtype, fast: bool, general: Matmul) -> Matmul:
+    """Operands that need no padding and no copy go straight to the call."""
+    per_row = a.block == b.block == PER_ROW and dtype == torch.bfloat16 and b.codes.dtype != E5M2
+    is_ready = (
+        (per_row or a.block == b.block == PER_TENSOR)
+        and all(size % ALIGNMENT == 0 for size in b.codes.shape)
+        and all(_is_row_major(each) for each in (*a[:2], *b[:2]))
+        and a.scale.dtype == b.scale.dtype == torch.float32
+        and (bias is None or (bias.dtype == dtype != torch.float32 and bias.is_contiguous()))
+    )
+
+    def run(a: Scaled, b: Scaled, bias: Tensor | None) -> Tensor:
+        (left, a_scale, _), (right, b_scale, _) = a, b
+        addresses = left.data_ptr(), a_scale.data_ptr(), right.data_ptr(), b_scale.data_ptr()
+        if math.gcd(ALIGNMENT, *addresses, 0 if bias is None else bias.data_ptr()) != ALIGNMENT:
+            return general(a, b, bias)
+        b_scale = b_scale.view(1, -1) if per_row else b_scale
+        return scaled_mm(left, right.t(), a_scale, b_scale, bias=bias, out_dtype=dtype, use_fast_accum=fast)
+
+    return run if is_ready else general
 
 
 def matmul(a: Scaled, b: Scaled, bias: Tensor | None, dtype: torch.dtype, fast_accumulation: bool) -> Tensor:
@@ -20,8 +59,9 @@ def matmul(a: Scaled, b: Scaled, bias: Tensor | None, dtype: torch.dtype, fast_a
     a_scale, b_scale = a.scale, b.scale
     per_row = a.block != PER_TENSOR or b.block != PER_TENSOR
     if per_row:
-        a_scale = spread(a_scale, 0, a.block[0], rows).expand(rows, 1).contiguous()
-        b_scale = _dense(spread(b_scale, 0, b.block[0], columns).expand(columns, 1).t())
+        a_scale = spread(a_scale, 0, a.block[0], rows).expand(rows, 1)
+        b_scale = spread(b_scale, 0, b.block[0], columns).expand(columns, 1).t()
+    a_scale, b_scale = _dense(a_scale), _dense(b_scale)
 
     if per_row and (dtype != torch.bfloat16 or b.codes.dtype == E5M2):
         # CUDA's row scaling is portable only with bf16 results, and a wider result must not be rounded through bf16.
@@ -38,11 +78,15 @@ def matmul(a: Scaled, b: Scaled, bias: Tensor | None, dtype: torch.dtype, fast_a
     return (out if bias is None else out + bias).to(dtype)
 
 
+def _is_row_major(matrix: Tensor) -> bool:
+    return matrix.stride() == (matrix.shape[1], 1)
+
+
 def _dense(tensor: Tensor) -> Tensor:
-    """Row-major by its strides, even along a dimension of one, and on a 16-byte boundary."""
-    by_strides = tensor.stride(-1) == 1 and (tensor.dim() == 1 or tensor.stride(0) == tensor.shape[1])
-    if by_strides and (torch.compiler.is_compiling() or tensor.storage_offset() % ALIGNMENT == 0):
-        return tensor
+    """Row-major by its strides, even along a dimension of one, and on the 16-byte boundary that cuBLAS wants."""
+    is_aligned = torch.compiler.is_compiling() or tensor.storage_offset() * tensor.element_size() % ALIGNMENT == 0
+    if is_aligned and tensor.is_contiguous():
+        return tensor.view(-1).view(tensor.shape)
     return tensor.clone(memory_format=torch.contiguous_format)
 
 

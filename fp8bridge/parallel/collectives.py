@@ -1,5 +1,6 @@
 """The collectives that fp8bridge makes itself."""
 
+import contextlib
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -13,6 +14,7 @@ from fp8bridge._torch.dtensor import all_reduce
 from fp8bridge.errors import Error
 
 _Value = TypeVar("_Value")
+_DEVICE = "_fp8bridge_device"
 
 
 class Peers(NamedTuple):
@@ -26,10 +28,26 @@ class Peers(NamedTuple):
         sent = amax.nan_to_num(math.inf, math.inf).to(self.mesh.device_type)
         return all_reduce(sent, "max", self.mesh, self.dim).to(amax.device)
 
-    def maxima(self, grids: list[Tensor]) -> list[Tensor]:
-        """Many, in one all-reduce."""
-        parts = self.maximum(torch.cat([grid.flatten() for grid in grids])).split([grid.numel() for grid in grids])
-        return [part.view(grid.shape) for part, grid in zip(parts, grids, strict=True)]
+    def maximum_of_bits(self, bits: Tensor) -> None:
+        """In place, for amaxes on the mesh's device that are read as int32."""
+        dist.all_reduce(bits, dist.ReduceOp.MAX, self.mesh.get_group(self.dim))
+
+
+def mesh_on(group: Any, device: torch.device) -> DeviceMesh:
+    """The mesh of a process group whose rank works on `device`, which need not be the current one."""
+    mesh = DeviceMesh.from_group(group, device.type)
+    vars(mesh)[_DEVICE] = device
+    return mesh
+
+
+def device_of(mesh: DeviceMesh) -> torch.device:
+    return getattr(mesh, _DEVICE, None) or torch.device(mesh.device_type)
+
+
+def on_own_device(mesh: DeviceMesh | None) -> contextlib.AbstractContextManager[object]:
+    """NCCL sends objects through the current GPU. In a script that never chose one, all ranks would use the first."""
+    device = getattr(mesh, _DEVICE, None)
+    return torch.cuda.device(device) if device is not None and device.type == "cuda" else contextlib.nullcontext()
 
 
 def working_dimensions(mesh: DeviceMesh) -> list[int]:
@@ -45,7 +63,8 @@ def gather_objects(mesh: DeviceMesh | None, value: _Value) -> dict[int, _Value]:
     values = {dist.get_rank(): value}
     for dim in working_dimensions(mesh):
         parts: list[Any] = [None] * mesh.size(dim)
-        dist.all_gather_object(parts, values, group=mesh.get_group(dim))
+        with on_own_device(mesh):
+            dist.all_gather_object(parts, values, group=mesh.get_group(dim))
         values = {rank: item for part in parts for rank, item in part.items()}
     return dict(sorted(values.items()))
 

@@ -7,6 +7,7 @@ import torch
 from fp8bridge import adapters
 from fp8bridge._torch import fsdp
 from fp8bridge.errors import Error, NothingToConvertError, warn
+from fp8bridge.kernels import devices
 from fp8bridge.kernels.formats import BLOCK_WIDTH, block_count, check_codes
 from fp8bridge.parallel import dtensors
 from fp8bridge.planning import marks, targets
@@ -28,6 +29,7 @@ def check(plan: Plan, fallback: bool) -> None:
     if not adapters.load(plan.scheme.backend).rewrites_model:  # else the share is known only afterwards
         warn_of_small_share(plan)
     _warn_of_cut_blocks(plan)
+    _warn_of_slow_devices(plan)
 
 
 def confirm(plan: Plan) -> None:
@@ -99,6 +101,19 @@ def _check_kernels(plan: Plan, fallback: bool) -> None:
         raise Error(f"{blocked[0]}. Pass fallback=True to run the same recipe on fp8bridge's kernels.")
     if blocked:
         warn(f"{blocked[0]}. Layers that run the same recipe on fp8bridge's kernels: {len(blocked)}.")
+
+
+def _warn_of_slow_devices(plan: Plan) -> None:
+    trains = plan.scheme.mode == "train"
+    for device in dict.fromkeys(plan.sharding.site(target).device for target in plan.convert):
+        if cause := devices.slowness(device, trains):
+            use = (
+                "Train in bf16, unless you are checking a recipe"
+                if trains
+                else "The weights still take half the memory"
+            )
+            warn(f"FP8 will be slower than bf16 on {device}: {cause}. {use}.")
+            return
 
 
 def _warn_of_cut_blocks(plan: Plan) -> None:

@@ -1,26 +1,18 @@
-"""The kernel that each stored weight runs on.
+"""The kernel that each stored weight last ran on, for the report.
 
-It is filed under the weight's codes, weakly. So no copy or pickle takes it along, and a weight that has moved, or has
-been gathered into new buffers, is checked and gets its kernel anew.
+It is filed under the weight's codes, weakly. So no copy or pickle takes it along.
 """
 
-from typing import NamedTuple
+import weakref
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fp8bridge.kernels import choice
-from fp8bridge.kernels.formats import Cast, Scaled, check_scales
+from fp8bridge.kernels.formats import Scaled
 
-
-class _Chosen(NamedTuple):
-    scale: Tensor
-    use: object
-    kernel: choice.Kernel
-
-
-_chosen = WeakIdKeyDictionary()
+CHOSEN: dict[int, choice.Kernel] = {}  # by id, because a weak dictionary is too slow for every call
 _dequantized = WeakIdKeyDictionary()  # by the codes' storage, which views share
 
 
@@ -28,14 +20,16 @@ def multiply(
     x: Tensor | Scaled, weight: Scaled, transposed: bool, bias: Tensor | None, dtype: torch.dtype, fast: bool
 ) -> Tensor:
     matrix = weight.t() if transposed else weight
-    if torch.compiler.is_compiling():
-        return choice.matmul(x, matrix, bias, dtype, fast)
-    chosen, cast = _chosen.get(weight.codes), choice.cast_of(x)
-    if chosen is None or chosen.scale is not weight.scale or chosen.use != (cast, matrix.block):
-        check_scales(matrix)
-        kernel = choice.choose(matrix.codes.device, cast, Cast(matrix.block, matrix.codes.dtype))
-        chosen = _chosen[weight.codes] = _Chosen(weight.scale, (cast, matrix.block), kernel)
-    return choice.run(chosen.kernel, x, matrix, bias, dtype, fast)
+    kernel, run = choice.plan(x, matrix, bias, dtype, fast)
+    if not torch.compiler.is_compiling():
+        note(weight.codes, kernel)
+    return run(x, matrix, bias)
+
+
+def note(codes: Tensor, kernel: choice.Kernel) -> None:
+    if id(codes) not in CHOSEN:
+        weakref.finalize(codes, CHOSEN.pop, id(codes), None)
+    CHOSEN[id(codes)] = kernel
 
 
 def note_dequantized(weight: Scaled) -> None:
@@ -52,6 +46,6 @@ def note_grouped(codes: Tensor) -> None:
 
 def observed(weight: Scaled) -> str | None:
     """The name of the kernel that last multiplied by a weight, if one has."""
-    if (chosen := _chosen.get(weight.codes)) is not None:
-        return str(chosen.kernel.name)
+    if (kernel := CHOSEN.get(id(weight.codes))) is not None:
+        return kernel.name
     return choice.DEQUANTIZING if weight.codes.untyped_storage() in _dequantized else None

@@ -65,6 +65,9 @@ class _NativeWrapper(Wrapper):
     def unpack(self, tensor: Fp8Tensor) -> Scaled:
         return Scaled(tensor.codes, tensor.scale, tensor.block)
 
+    def for_float_inputs(self, tensor: Fp8Tensor) -> Scaled | None:
+        return Scaled(tensor.codes, tensor.scale, tensor.block) if tensor.recipe.activation is None else None
+
     def pack(self, matrix: Scaled, like: Fp8Tensor, dtype: torch.dtype) -> Tensor:
         return Fp8Tensor(matrix, like.recipe, dtype)
 

@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 
 from fp8bridge import kernels
-from fp8bridge.kernels import reference
+from fp8bridge.kernels import casts, reference
 from fp8bridge.kernels.formats import ALIGNMENT, BLOCK_WIDTH, WHOLE, Block, Cast, Scaled, block_count
 
 
 class Peers(Protocol):
     def maximum(self, amax: Tensor) -> Tensor: ...
+
+    def maximum_of_bits(self, bits: Tensor) -> None: ...
 
 
 class Split(NamedTuple):
@@ -57,17 +59,28 @@ class Split(NamedTuple):
 
 
 def quantize(x: Tensor, cast: Cast, split: Split | None) -> Scaled:
-    return _with_peers(x, cast, split, 1) if split and split.shares(cast.block) else kernels.quantize(x, cast)
+    if split is None or not split.shares(cast.block):
+        return kernels.quantize(x, cast)
+    if (
+        split.dim == 1 and math.gcd(split.step, split.size) % ALIGNMENT == 0 and casts.can_share(x, cast)
+    ):  # it pads the width
+        return operands(x, cast, None, split)[0]  # type: ignore[return-value]
+    return _with_peers(x, cast, split, 1)
 
 
 def operands(
-    x: Tensor, plain: Cast | None, transposed: Cast | None, split: Split | None
+    x: Tensor | casts.Deferred, plain: Cast | None, transposed: Cast | None, split: Split | None
 ) -> tuple[Scaled | None, Scaled | None]:
     """`kernels.operands` for a part of a matrix."""
     if split is None:
         return kernels.operands(x, plain, transposed)
     shares = plain is not None and split.shares(plain.block)
     shares_t = transposed is not None and split.t().shares(transposed.block)
+    if not (shares or shares_t):
+        return kernels.operands(x, plain, transposed)
+    if all(cast is None or casts.can_share(x, cast) for cast in (plain, transposed)):
+        return kernels.operands(x, plain, transposed, casts.Shared(split.dim, split.step, split.peers.maximum_of_bits))
+    x = x.floats() if isinstance(x, casts.Deferred) else x
     first, second = kernels.operands(x, None if shares else plain, None if shares_t else transposed)
     if plain is not None and shares:
         block = split.refined(plain.block)

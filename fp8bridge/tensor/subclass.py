@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
+from fp8bridge._torch.dispatch import without_torch_function
 from fp8bridge.tensor import functions, serialization
 from fp8bridge.tensor.wrappers import dequantized
 
@@ -20,7 +21,10 @@ class Subclass(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return functions.call(func, args, kwargs or {})
+        if (own := functions.FUNCTIONS.get(func)) is None or kwargs:
+            return functions.call(func, args, kwargs or {})
+        with without_torch_function():  # the same, with one call less on the way to a kernel
+            return own(*args)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]

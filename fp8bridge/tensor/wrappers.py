@@ -53,6 +53,10 @@ class Wrapper(ABC):
         vars(out).update(vars(tensor) | {geometry.OFFSET: offset})
         return out
 
+    def for_float_inputs(self, tensor: Any) -> Scaled | None:
+        """The matrix of a weight whose recipe leaves the input as it is. It opens a shorter way to the kernel."""
+        return None
+
     def round_input(self, x: Tensor, tensor: Any, split: Split | None) -> Tensor | Scaled:
         """The input as the weight's recipe multiplies it."""
         recipe = self.recipe(tensor)

@@ -107,6 +107,9 @@ def test_the_compiler_and_scaled_mm():
 
     ours = marked(dispatch.constant_when_compiled)
     assert ours and ours.items() <= marked(torch.compiler.assume_constant_result).items()
+    with torch.autocast("cpu"):
+        assert dispatch.any_autocast()
+    assert not dispatch.any_autocast()
     codes, one = torch.empty(32, 16, dtype=torch.float8_e4m3fn, device="meta"), torch.empty((), device="meta")
     options = {"bias": None, "out_dtype": torch.bfloat16, "use_fast_accum": True}
     assert dispatch.scaled_mm(codes, codes.t(), one, one, **options).shape == (32, 32)
@@ -184,7 +187,7 @@ def test_pickles(tmp_path):
 
 
 def dtensors():
-    from torch.distributed.tensor import Shard, distribute_tensor
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
     over = mesh(first=2, second=1)
     spread = distribute_tensor(data(4, 3), over["first"], [Shard(0)])
@@ -192,6 +195,9 @@ def dtensors():
     halved = dtensor.with_local_shard(spread, dtensor.local_shard(spread).half())
     assert halved.dtype == torch.float16 and torch.equal(halved.full_tensor(), data(4, 3).half())
     assert dtensor.all_reduce(torch.tensor([dist.get_rank()]), "max", over, 0).tolist() == [1]
+    pending = spread.redistribute(placements=[Replicate()], async_op=True).to_local()
+    assert type(pending) is not torch.Tensor and type(dtensor.arrived(pending)) is torch.Tensor
+    assert torch.equal(dtensor.arrived(pending), data(4, 3))
     assert dtensor.root_mesh(over["first"]) == over and dtensor.can_combine(over["first"], over["second"])
     dtensor.flatten(over, "both")
     assert over["both"].size() == 2 and "cpu" in dtensor.device_types(dist.group.WORLD)

@@ -1,12 +1,13 @@
 """Checks of a fast kernel against the reference, shared by the C, interpreted Triton and GPU tests."""
 
+import itertools
 import random
 
 import torch
 from support import ROUNDING, data, error
 
 from fp8bridge import kernels
-from fp8bridge.kernels import reference
+from fp8bridge.kernels import casts, reference
 from fp8bridge.kernels.formats import (
     E4M3,
     E5M2,
@@ -20,6 +21,7 @@ from fp8bridge.kernels.formats import (
     RECIPROCAL,
     Cast,
     Scaled,
+    Shard,
 )
 
 BLOCKS = (PER_TENSOR, PER_ROW, PER_STRIP, PER_TILE)
@@ -97,6 +99,36 @@ def casts_match(device, seed, dtypes=FLOAT_DTYPES, sizes=SIZES):
     assert_same(kernels.encode(placed, amax.to(device), cast, 16), reference.quantize(x, cast, 16, amax))
     for matrix in (stored, stored.t()):
         assert torch.equal(kernels.dequantize(matrix, x.dtype).cpu(), reference.dequantize(to(matrix, "cpu"), x.dtype))
+
+
+def deferred_casts_match(device, seed, dtype):
+    draw = random.Random(seed)
+    cast, x = Cast(BLOCKS[seed % 4], rule=draw.randrange(3)), uneven(draw.choice(SIZES), draw.choice(SIZES), seed)
+    assert_same(kernels.quantize(kernels.Deferred(x.to(device), dtype), cast), reference.quantize(x.to(dtype), cast))
+    cut = cast._replace(block=draw.choice([cast.block, (1, 32), (64, 128), (3, 48), (2, 7)]))
+    amax = 2 * reference.block_amax(x, cut.block)
+    got = kernels.encode(kernels.Deferred(x.to(device), dtype), amax.to(device), cut)
+    assert_same(got, reference.quantize(x.to(dtype), cut, 1, amax))
+    rows = reference.quantize(x, Cast(PER_ROW, rule=POWER_OF_TWO))
+    turned = kernels.operands(kernels.Deferred(to(rows, device), dtype), None, cast)[1]
+    assert_same(turned, reference.quantize(reference.dequantize(rows, dtype).t(), cast, 16))
+
+
+def shards_are_measured(device, seed, dtype):
+    """Two matrices are each cut in four. The largest of what the parts enter is the amax of the whole."""
+    draw, block, sizes = random.Random(seed), BLOCKS[seed % 4], SIZES[-6:] if seed < 4 else (144, 256, 272)
+    wholes = [uneven(draw.choice(sizes), draw.choice(sizes), seed + index) for index in range(2)]
+    wholes[1][5, 7] = float("nan")
+    grids = [reference.block_amax(each.to(dtype), block) for each in wholes]
+    found, top, left = [], draw.choice((0, 48, 50)), draw.choice((32, 33) if seed < 4 else (32, 128))
+    for rows, columns in itertools.product((slice(0, top), slice(top, None)), (slice(0, left), slice(left, None))):
+        parts = [each[rows, columns].contiguous().to(device) for each in wholes]
+        places = zip(parts, grids, (0, grids[0].numel()), strict=True)
+        shards = [Shard(part, (rows.start, columns.start), tuple(grid.shape), at) for part, grid, at in places]
+        found.append(torch.zeros(sum(grid.numel() for grid in grids), dtype=torch.int32, device=device))
+        casts.measure(shards, block, dtype, found[-1])
+    got, want = torch.stack(found).amax(0).view(torch.float32).cpu(), torch.cat([grid.flatten() for grid in grids])
+    torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
 
 
 def matmuls_match(device, seed, dtypes=FLOAT_DTYPES, sizes=SIZES, fp8_sums=0.0):

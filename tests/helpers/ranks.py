@@ -9,6 +9,7 @@ import warnings
 from multiprocessing.connection import wait
 
 import pytest
+import rehearsal
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
@@ -35,6 +36,18 @@ def mesh(**sizes):
 def values(parameter):
     whole = parameter.full_tensor() if hasattr(parameter, "full_tensor") else parameter
     return whole.dequantize() if is_fp8(whole) else whole
+
+
+def share_a_card():
+    """gloo's coalesced collectives, which DTensor uses, read a GPU's addresses as the CPU's. So copy them over."""
+    collectives = torch.ops._c10d_functional
+    share_a_card.library = torch.library.Library("_c10d_functional", "IMPL")
+    for name in ("all_gather_into_tensor", "reduce_scatter_tensor", "all_to_all_single"):
+
+        def through_the_cpu(tensor, *args, op=getattr(collectives, name)):  # noqa: B008
+            return collectives.wait_tensor(op(tensor.cpu(), *args)).to(tensor.device)
+
+        share_a_card.library.impl(name, through_the_cpu, "CUDA")
 
 
 class Ranks:
@@ -65,7 +78,8 @@ class Ranks:
     def _start(self):
         self.starts += 1
         # The server's imports may have touched CUDA, which a forked process then cannot use.
-        context = CONTEXT if self.setting[0] == "cpu" else multiprocessing.get_context("spawn")
+        forks = not (torch.cuda.is_available() or rehearsal.IS_ON)
+        context = CONTEXT if forks else multiprocessing.get_context("spawn")
         for rank in range(self.size):
             ours, theirs = context.Pipe()
             store = f"file://{self.folder}/store{self.starts}"

@@ -152,3 +152,25 @@ def forward_backward(model, x, seed=1):
     out = model(x)
     out.backward(data(*out.shape, seed=seed, dtype=out.dtype, device=out.device))
     return {"output": out, "input": x.grad} | {n: p.grad for n, p in model.named_parameters() if p.grad is not None}
+
+
+def assert_compiles(model, backend, inputs, tolerance):
+    wanted = [forward_backward(model, x) for x in inputs]
+    model.compile(backend=backend, fullgraph=True)
+    for x, want in zip(inputs, wanted, strict=True):
+        got = forward_backward(model, x)
+        assert got.keys() == want.keys()
+        assert all(error(got[name], want[name]) <= tolerance for name in want)
+        with torch.no_grad():
+            assert error(model(x), want["output"]) <= tolerance
+
+
+class Block(nn.Module):
+    """dynamo leaves torch's own containers alone when they are the root."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, x):
+        return self.inner(x)

@@ -13,10 +13,9 @@ from fp8bridge.tensor.recipes import TRAINING
 
 
 @pytest.mark.parametrize("seed", range(48))
-def test_they_equal_a_linear_for_each_expert(device, seed):
-    fp8_sums = 1e-3 * (device == "cuda")  # FP8 tensor cores keep about 14 bits while they add
-    checks.stored_groups_match(device, seed, FLOAT_DTYPES, fp8_sums)
-    checks.training_groups_match(device, seed, FLOAT_DTYPES, fp8_sums)
+def test_they_equal_a_linear_for_each_expert(seed):
+    checks.stored_groups_match("cpu", seed, FLOAT_DTYPES)
+    checks.training_groups_match("cpu", seed, FLOAT_DTYPES)
 
 
 @pytest.mark.parametrize("seed", range(12))

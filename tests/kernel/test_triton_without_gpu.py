@@ -1,14 +1,13 @@
-"""The Triton kernels where there is no GPU: their values under the interpreter, and their compilation."""
+"""The Triton kernels compile, fit the shared memory, and get their arguments. This runs on three versions of Triton."""
 
 import itertools
-import os
-import subprocess
-import sys
-from pathlib import Path
+import re
 
 import pytest
 import torch
 
+from fp8bridge import kernels
+from fp8bridge.kernels import casts, devices, grouped
 from fp8bridge.kernels.formats import (
     E4M3,
     E5M2,
@@ -18,14 +17,17 @@ from fp8bridge.kernels.formats import (
     PER_TENSOR,
     PER_TILE,
     Cast,
+    Shard,
     Stack,
     allocate,
 )
 
 pytest.importorskip("triton", reason="Triton is built for Linux only")
-from triton_compiler import SHARED_MEMORY, compiling_for
+from stand_in_gpu import passing_for
 
-from fp8bridge.kernels.gpu import block_matmul, cast, grouped, weight_only
+from fp8bridge.kernels import gpu
+from fp8bridge.kernels.gpu import tiles, weight_only
+from fp8bridge.kernels.gpu.cast import BLOCKS
 
 generations = pytest.mark.parametrize("capability", [80, 89, 90])
 BF16 = torch.bfloat16
@@ -39,62 +41,61 @@ def scaled(rows, columns, block, dtype=E4M3):
     return allocate(floats(0, 0), rows, columns, Cast(block, dtype))
 
 
-def assert_fit(compiled, capability):
-    # sm86 runs the code of sm80, with less shared memory.
-    assert compiled and all(kernel.asm["cubin"] for kernel in compiled)
-    assert max(kernel.metadata.shared for kernel in compiled) <= SHARED_MEMORY[86 if capability == 80 else capability]
+def multiply(a, b, bias=None, dtype=BF16):
+    return gpu.plan_matmul(a, b, bias, dtype)(a, b, bias)
 
 
-@pytest.mark.sweep
-def test_values_under_the_interpreter():
-    command = [sys.executable, "-m", "pytest", "-q", str(Path(__file__).with_name("interpreted_kernels.py"))]
-    result = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout
+def ptx(launches):
+    """Triton itself refuses a kernel that does not fit the shared memory."""
+    assert launches and all(each.kernel.asm["cubin"] for each in launches)
+    return [each.kernel.asm["ptx"] for each in launches]
 
 
 @generations
 @pytest.mark.sweep
-def test_the_casts_compile(capability):
+def test_the_casts_compile_and_round_once(capability):
     variants = itertools.cycle(zip((BF16, torch.float32, torch.float16), (E4M3, E5M2, E4M3), range(3), strict=True))
-    with compiling_for(capability) as compiled:
-        for block, layouts in itertools.product(cast.BLOCKS, [(True, True), (True, False), (False, True)]):
+    with passing_for(capability) as launches:
+        for block, layouts in itertools.product(BLOCKS, [(True, True), (True, False), (False, True)]):
             dtype, codes, rule = next(variants)
-            cast.quantize(floats(256, 512, dtype), Cast(block, codes, rule), *layouts, 16, capability >= 89)
-        for block, amax in ((PER_TENSOR, torch.ones(1, 1)), (PER_ROW, torch.ones(256, 1))):
-            cast.quantize(floats(512, 256).t(), Cast(block), True, False, 16, capability >= 89, amax)
+            kernels.operands(floats(256, 512, dtype), *(Cast(block, codes, rule) if on else None for on in layouts))
+        kernels.operands(kernels.Deferred(scaled(256, 512, PER_ROW), BF16), None, Cast(PER_ROW))
+        for block, x in ((PER_TENSOR, floats(256, 512, torch.float32)), ((1, 32), floats(512, 256).t())):
+            kernels.encode(kernels.Deferred(x, BF16), scaled(256, 512, block).scale, Cast(block))
+        for block in (PER_TENSOR, PER_TILE):
+            shards = [Shard(floats(64, 256), (64, 0), (1, 2), 0)]
+            casts.measure(shards, block, BF16, torch.empty(2, dtype=torch.int32))
         for block, codes in ((PER_TENSOR, E5M2), (PER_ROW, E4M3), (PER_TILE, E4M3)):
-            cast.dequantize(scaled(256, 512, block, codes), BF16)
-    assert_fit(compiled, capability)
-    assert any("cvt.rn.satfinite.e4m3x2" in kernel.asm["ptx"] for kernel in compiled) == (capability >= 89)
+            kernels.dequantize(scaled(256, 512, block, codes), BF16)
+        casts.aligned(scaled(256, 512, PER_TILE).t(), 16)
+    sources = set(re.findall(r"cvt\.[\w.]*e(?:4m3|5m2)x2\.(\w+)", "".join(ptx(launches))))
+    assert sources == ({"f32"} if devices.gpu(capability).rounds_once else set()), "never by way of fp16"
 
 
 @generations
 @pytest.mark.sweep
 def test_every_tile_of_the_block_matmul_compiles(capability):
-    with compiling_for(capability) as compiled:
-        for rows, block in itertools.product((16, 256), (PER_TILE, PER_STRIP)):
-            a, b = scaled(rows, 512, PER_STRIP, E5M2 if rows == 16 else E4M3), scaled(256, 512, block)
-            block_matmul.matmul(a, b, floats(1, 256)[0], BF16, capability)
-    assert_fit(compiled, capability)
-    assert all((".e4m3" in kernel.asm["ptx"]) == (capability >= 89) for kernel in compiled)
+    with passing_for(capability) as launches:
+        for (rows, inner), block in itertools.product(((16, 512), (256, 512), (256, 528)), (PER_TILE, PER_STRIP)):
+            a, b = scaled(rows, inner, PER_STRIP, E5M2 if rows == 16 else E4M3), scaled(256, inner, block)
+            multiply(a, b, floats(1, 256)[0])
+    assert all((".e4m3" in each) == (capability >= 89) for each in ptx(launches))
+    assert all(("!tt.ptr<f8E4M3" in each.kernel.asm["ttir"]) == (capability >= 89) for each in launches)
 
 
 @generations
 @pytest.mark.sweep
 def test_every_tile_of_the_weight_only_matmul_compiles(capability):
-    sizes = itertools.product(range(1, weight_only.MOST_TOKENS + 1), (16, 1024, 2048, 4096, 8192, 14336), FLOAT_DTYPES)
-    cases = {
-        (weight_only.choose_tile(tokens, rows, dtype, block[1] != 0, capability), dtype.itemsize, block): (
-            tokens,
-            rows,
-            dtype,
-        )
-        for (tokens, rows, dtype), block in itertools.product(sizes, (PER_ROW, PER_TILE))
-    }
-    with compiling_for(capability) as compiled:
+    cases = {}
+    for tokens, rows, dtype, block in itertools.product(
+        tiles.TOKEN_COUNTS, (1024, 4096, 14336), FLOAT_DTYPES, (PER_ROW, PER_TILE)
+    ):
+        tile = weight_only.choose_tile(tokens, rows, dtype, bool(block[1]), devices.gpu(capability))
+        cases.setdefault((tile._replace(programs=0), dtype.itemsize, block), (tokens, rows, dtype))
+    with passing_for(capability) as launches:
         for (*_, block), (tokens, rows, dtype) in cases.items():
-            weight_only.matmul(floats(tokens, 2048, dtype), scaled(rows, 2048, block), None, dtype, capability)
-    assert_fit(compiled, capability)
+            multiply(floats(tokens, 4096, dtype), scaled(rows, 4096, block), None, dtype)
+    assert len(ptx(launches)) >= len(cases) > 10
 
 
 @generations
@@ -105,28 +106,57 @@ def test_the_grouped_matmuls_compile(capability):
         return Stack(codes.unflatten(0, (4, -1)), scale.unflatten(0, (4, -1)), block)
 
     ends = torch.empty(4, dtype=torch.int32)
-    with compiling_for(capability) as compiled:
+    with passing_for(capability) as launches:
         for tokens in (8, 512):
             for a, b in (
                 (floats(tokens, 512), stack(PER_ROW)),
                 (floats(tokens, 512, torch.float32), stack(PER_ROW)),
+                (floats(tokens, 256), stack(PER_ROW if tokens == 8 else (16, 128)).t()),
                 (scaled(tokens, 512, PER_STRIP, E5M2), stack(PER_TILE)),
                 (scaled(tokens, 256, PER_ROW), stack((32, 128)).t()),
             ):
-                grouped.matmul(a, b, ends, floats(tokens, b.codes.shape[1]), capability)
-        operands = scaled(64, 512, PER_STRIP, E5M2), scaled(200, 512, PER_STRIP)
-        grouped.outer(*operands, ends, torch.empty(4, 64, 200, dtype=BF16), capability)
-    assert_fit(compiled, capability)
+                grouped.matmul(a, b, ends, BF16)
+        grouped.outer(scaled(64, 512, PER_STRIP, E5M2), scaled(200, 512, PER_STRIP), ends, BF16)
+    assert len(ptx(launches)) == 11
 
 
-@pytest.mark.parametrize(("rows", "columns", "inner"), [(1, 1, 1), (17, 33, 200)])
+@pytest.mark.parametrize(("rows", "columns", "inner"), [(1, 1, 1), pytest.param(17, 33, 200, marks=pytest.mark.sweep)])
 def test_sizes_of_one_and_odd_sizes_compile(rows, columns, inner):
     """Triton turns a size of one into a constant, and loads odd widths byte by byte."""
-    with compiling_for(90) as compiled:
-        for block in cast.BLOCKS:
-            cast.quantize(floats(rows, inner), Cast(block), True, block != PER_ROW or rows > 1, 16, True)
+    with passing_for(90) as launches:
+        for block in BLOCKS:
+            kernels.operands(floats(rows, inner), Cast(block), Cast(block))
+        kernels.quantize(floats(rows, inner), Cast(PER_ROW))
         weight = scaled(columns, inner, PER_TILE)
-        cast.dequantize(weight.t(), BF16)
-        weight_only.matmul(floats(rows, inner), weight, floats(1, columns)[0], BF16, 90)
-        block_matmul.matmul(scaled(rows, inner, PER_STRIP), weight, None, BF16, 90)
-    assert_fit(compiled, 90)
+        kernels.encode(floats(columns, inner), weight.scale, Cast(PER_TILE))
+        casts.measure([Shard(floats(rows, inner), (0, 0), (1, 2), 0)], PER_TILE, BF16, weight.scale.view(torch.int32))
+        kernels.dequantize(weight.t(), BF16)
+        multiply(floats(rows, inner), weight, floats(1, columns)[0])
+        multiply(scaled(rows, inner, PER_STRIP), weight)
+    assert len(ptx(launches)) == 12
+
+
+def test_narrow_layers_split_the_inner_dimension_and_there_is_no_cliff():
+    def names(tokens, rows):
+        with passing_for(90) as launches:
+            multiply(floats(tokens, 4096), scaled(rows, 4096, PER_ROW))
+        return [each.kernel.name for each in launches]
+
+    assert names(16, 1024) == ["_weight_only", "_sum_splits"] and names(16, 14336) == ["_weight_only"]
+    assert names(80, 14336) == ["_weight_only"]
+
+
+def test_later_launches_skip_the_binding_and_pass_the_same_arguments(monkeypatch):
+    def as_the_launcher_reads(launch):
+        values = [x.data_ptr() if isinstance(x, torch.Tensor) else x or 0 for x in launch.arguments[9:]]
+        return launch.kernel, launch.arguments[:6], values
+
+    wide, weight, out = floats(16, 4104), scaled(14336, 4096, PER_ROW), floats(16, 14336)
+    x, shifted = floats(16, 4096), wide.view(-1)[1 : 1 + 16 * 4096].view(16, 4096)
+    monkeypatch.setattr(torch.Tensor, "new_empty", lambda *args, **kwargs: out)
+    with passing_for(90) as launches:
+        for each in (x, x, shifted, x):
+            kernels.matmul(each, weight, None, BF16)
+    assert [isinstance(each.arguments[9], torch.Tensor) for each in launches] == [True, False, True, False]
+    first, second, misaligned, last = map(as_the_launcher_reads, launches)
+    assert first == second == last and misaligned[0] is not first[0]

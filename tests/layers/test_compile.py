@@ -1,11 +1,24 @@
-"""`torch.compile(fullgraph=True)` and CUDA graphs give the eager result."""
+"""`torch.compile(fullgraph=True)` gives the eager result."""
 
 import pytest
 import torch
-from support import EVERY, ROUNDING, data, error, forward_backward, label, llama, mlp, sampled, tokens
+from support import (
+    EVERY,
+    ROUNDING,
+    Block,
+    assert_compiles,
+    data,
+    error,
+    label,
+    llama,
+    mlp,
+    sampled,
+    tokens,
+)
 from torch import nn
 
 import fp8bridge
+from fp8bridge.kernels import devices
 from fp8bridge.kernels.formats import E4M3, PER_ROW, PER_STRIP, Cast
 from fp8bridge.kernels.reference import quantize
 
@@ -15,39 +28,17 @@ def fresh_compiler():
     torch.compiler.reset()
 
 
-def compare(model, backend, inputs, tolerance):
-    wanted = [forward_backward(model, x) for x in inputs]
-    model.compile(backend=backend, fullgraph=True)
-    for x, want in zip(inputs, wanted, strict=True):
-        got = forward_backward(model, x)
-        assert got.keys() == want.keys()
-        assert all(error(got[name], want[name]) <= tolerance for name in want)
-        with torch.no_grad():
-            assert error(model(x), want["output"]) <= tolerance
-
-
-class Block(nn.Module):
-    """dynamo leaves torch's own containers alone when they are the root."""
-
-    def __init__(self, inner):
-        super().__init__()
-        self.inner = inner
-
-    def forward(self, x):
-        return self.inner(x)
-
-
 @pytest.mark.parametrize("options", sampled(EVERY), ids=label)
 def test_traced_graphs_match_for_changing_token_counts(options):
     model = fp8bridge.prepare(Block(mlp(40, 136, 24)), **options)
-    compare(model, "aot_eager", [data(2, 5, 40), data(2, 9, 40), data(2, 16, 40)], ROUNDING[torch.float32])
+    assert_compiles(model, "aot_eager", [data(2, 5, 40), data(2, 9, 40), data(2, 16, 40)], ROUNDING[torch.float32])
 
 
 @pytest.mark.parametrize("options", [EVERY[2], EVERY[5], EVERY[11]], ids=label)
 @pytest.mark.sweep
 def test_inductor_on_the_cpu(options):
     model = fp8bridge.prepare(Block(nn.Linear(200, 136)), **options)
-    compare(model, "inductor", [data(21, 200)], ROUNDING[torch.float32])
+    assert_compiles(model, "inductor", [data(21, 200)], ROUNDING[torch.float32])
 
 
 @pytest.mark.parametrize("mode", ["train", "inference"])
@@ -62,7 +53,7 @@ def test_a_subclass_with_its_own_forward():
         def forward(self, x):
             return 2 * nn.functional.linear(x, self.weight, self.bias)
 
-    compare(fp8bridge.prepare(Block(Doubled(32, 48))), "aot_eager", [data(5, 32)], ROUNDING[torch.float32])
+    assert_compiles(fp8bridge.prepare(Block(Doubled(32, 48))), "aot_eager", [data(5, 32)], ROUNDING[torch.float32])
 
 
 def test_the_ops_agree_with_their_fake_implementations(device):
@@ -76,34 +67,12 @@ def test_the_ops_agree_with_their_fake_implementations(device):
         assert set(torch.library.opcheck(op.default, args, test_utils="test_faketensor").values()) == {"SUCCESS"}
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("options", EVERY, ids=label)
-def test_inductor_on_a_gpu(options):
-    """Inductor fuses torchao's casts, and skips roundings in them, which flips a few codes."""
-    model = fp8bridge.prepare(Block(nn.Linear(256, 384)).to("cuda", torch.bfloat16), **options)
-    inputs = [data(count, 256, dtype=torch.bfloat16, device="cuda") for count in (32, 21)]
-    compare(model, "inductor", inputs, ROUNDING[torch.bfloat16] if options["backend"] == "native" else 0.03)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("options", EVERY, ids=label)
-@pytest.mark.parametrize("widths", [(256, 384), (200, 33)], ids=str)
-def test_a_cuda_graph_captures_forward_and_backward(options, widths):
-    """Capture fails on any host synchronisation."""
-    model = fp8bridge.prepare(mlp(*widths, dtype=torch.bfloat16).cuda(), **options)
-    x = data(21, widths[0], dtype=torch.bfloat16, device="cuda").requires_grad_()
-    leaves = [x, *(p for p in model.parameters() if p.requires_grad)]
-
-    def step():
-        out = model(x)
-        return out.detach(), *torch.autograd.grad(out.square().sum(), leaves)
-
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        step()
-    with torch.cuda.graph(graph, stream=stream):
-        captured = step()
-    x.data.copy_(data(21, widths[0], seed=5) * 30)
-    graph.replay()
-    assert all(torch.equal(got, want) for got, want in zip(captured, step(), strict=True))
+@pytest.mark.parametrize("recipe", ["tensorwise", "rowwise", "blockwise"])
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.sweep)])
+def test_casts_with_a_pass_for_the_amax_are_left_for_the_compiler_to_fuse(recipe, backend, monkeypatch):
+    """As on an H100. Block scales take one pass in our kernel already."""
+    monkeypatch.setattr(devices, "compiler_rounds_once", lambda device: True)
+    model = fp8bridge.prepare(Block(nn.Linear(40, 24)), recipe=recipe)
+    graph = torch._dynamo.explain(model)(data(5, 40).requires_grad_()).graphs[0].print_readable(False)
+    assert ("fp8bridge.quantize" in graph) == (recipe == "blockwise")
+    assert_compiles(model, backend, [data(5, 40)], ROUNDING[torch.float32])

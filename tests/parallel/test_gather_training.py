@@ -1,5 +1,8 @@
 """In training, FSDP2 gathers FP8 bytes."""
 
+import dataclasses
+from unittest import mock
+
 import pytest
 import torch
 from ranks import device, mesh, values
@@ -10,6 +13,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard
 
 import fp8bridge
+from fp8bridge.tensor import training_weight
 
 
 def sends_bytes(options):
@@ -27,7 +31,7 @@ def scales_follow_a_fused_optimizer(options):
         with AllReduces() as reduces:
             out = sharded(x)
             out.square().mean().backward()
-        assert reduces.count == (mesh().size() > 1)
+        assert reduces.count == (mesh().size() > 1 and options["recipe"] != "rowwise")  # a rank has whole rows
         assert error(out, whole(x)) <= ONE_LAYER
         optimizer.step()
         optimizer.zero_grad()
@@ -133,6 +137,13 @@ def on_torchaos_own_matmul():
     with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each):
         sharded(data(16, 64).requires_grad_())
     assert [type(each).__name__ for each in saved if each.numel() == 64 * 48] == ["GatheredWeight"], "FSDP frees it"
+    for recipe, copies in (("tensorwise", 0), ("rowwise", 1)):  # the backward of rowwise scales the other axis
+        config = dataclasses.replace(Float8LinearConfig.from_recipe_name(recipe), emulate=True)
+        sharded, whole = both(mlp(64, 48), {"backend": "torchao", "recipe": config})
+        assert_same_step(sharded, whole, data(16, 64))
+        with mock.patch.object(training_weight, "dequantized", wraps=training_weight.dequantized) as dequantized:
+            forward_backward(sharded, data(16, 64))
+        assert dequantized.call_count == copies
 
 
 def test_a_gathered_weight_reaches_torchaos_kernel(two):

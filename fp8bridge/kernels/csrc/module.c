@@ -32,6 +32,11 @@ static void detect_processor(void) {
 #endif
 }
 
+static int freed(void) {
+    PyErr_SetString(PyExc_RuntimeError, "fp8bridge was given a tensor whose memory has been freed");
+    return 0;
+}
+
 static int parse_matrix(PyObject *fields, void *address) {
     Matrix *m = address;
     long long data, rows, columns, stride, scale = 0, down = 0, across = 0, height = 0, width = 0;
@@ -40,10 +45,7 @@ static int parse_matrix(PyObject *fields, void *address) {
     if (!PyArg_ParseTuple(fields, "LiLLL|LLLLL", &data, &m->type, &rows, &columns, &stride, &scale, &down, &across,
                           &height, &width))
         return 0;
-    if (!data || (m->type >= E4M3 && !scale)) {
-        PyErr_SetString(PyExc_RuntimeError, "fp8bridge was given a tensor whose memory has been freed");
-        return 0;
-    }
+    if (!data || (m->type >= E4M3 && !scale)) return freed();
     *m = (Matrix){(char *)(intptr_t)data,   m->type, rows,   columns, stride,
                   (float *)(intptr_t)scale, down,    across, height,  width};
     return 1;
@@ -79,15 +81,37 @@ static PyObject *dequantize(PyObject *self, PyObject *args) { return convert(ker
 
 static PyObject *transpose(PyObject *self, PyObject *args) { return convert(kernels->transpose, args); }
 
-static PyObject *matmul(PyObject *self, PyObject *args) {
-    Matrix a, b, bias, out;
-    int threads;
-    bool done;
-    if (!PyArg_ParseTuple(args, "O&O&O&O&i", parse_matrix, &a, parse_matrix, &b, parse_matrix, &bias, parse_matrix,
-                          &out, &threads))
+/* The matrices of a matmul, parsed once, as bytes. Each call then brings only their addresses. */
+static PyObject *describe(PyObject *self, PyObject *args) {
+    Matrix m[4];
+    if (!PyArg_ParseTuple(args, "O&O&O&O&", parse_matrix, m, parse_matrix, m + 1, parse_matrix, m + 2, parse_matrix,
+                          m + 3))
         return NULL;
+    return PyBytes_FromStringAndSize((const char *)m, sizeof m);
+}
+
+/* Reads a description, and then the address of each matrix and of each one's scales. Returns the thread count, or 0. */
+static int parse_call(PyObject *const *args, Py_ssize_t count, Matrix m[4]) {
+    if (count != 10) return PyErr_BadArgument();
+    const char *description = PyBytes_AsString(args[0]);
+    if (!description) return 0;
+    memcpy(m, description, 4 * sizeof *m);
+    for (int i = 0; i < 4; i++) {
+        bool has_data = m[i].data, has_scale = m[i].scale;
+        m[i].data = PyLong_AsVoidPtr(args[1 + 2 * i]);
+        m[i].scale = PyLong_AsVoidPtr(args[2 + 2 * i]);
+        if ((has_data && !m[i].data) || (has_scale && !m[i].scale)) return freed();
+    }
+    return (int)PyLong_AsLong(args[9]);
+}
+
+static PyObject *matmul(PyObject *self, PyObject *const *args, Py_ssize_t count) {
+    Matrix m[4];
+    int threads = parse_call(args, count, m);
+    bool done;
+    if (threads < 1) return NULL;
     Py_BEGIN_ALLOW_THREADS
-    done = kernels->matmul(&a, &b, bias.data ? &bias : NULL, &out, threads);
+    done = kernels->matmul(m, m + 1, m[2].data ? m + 2 : NULL, m + 3, threads);
     Py_END_ALLOW_THREADS
     return finish(done);
 }
@@ -174,7 +198,8 @@ static PyMethodDef methods[] = {
     {"quantize", quantize, METH_VARARGS, NULL},
     {"dequantize", dequantize, METH_VARARGS, NULL},
     {"transpose", transpose, METH_VARARGS, NULL},
-    {"matmul", matmul, METH_VARARGS, NULL},
+    {"describe", describe, METH_VARARGS, NULL},
+    {"matmul", (PyCFunction)(void (*)(void))matmul, METH_FASTCALL, NULL},
     {"grouped_matmul", grouped_matmul, METH_VARARGS, NULL},
     {"grouped_outer", grouped_outer, METH_VARARGS, NULL},
     {"instruction_sets", instruction_sets, METH_NOARGS, NULL},

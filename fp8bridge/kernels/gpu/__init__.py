@@ -1,41 +1,66 @@
 """Triton kernels for NVIDIA GPUs from sm80 on. Importing this fails where Triton is not installed."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from fp8bridge.kernels import devices, reference
-from fp8bridge.kernels.formats import PER_ROW, PER_TENSOR, Cast, Scaled, Stack
-from fp8bridge.kernels.gpu import block_matmul, grouped, weight_only
+from fp8bridge.kernels.formats import Cast, Matmul, Scaled, Stack, with_contiguous_rows
+from fp8bridge.kernels.gpu import amax, block_matmul, elementwise, grouped, weight_only
 from fp8bridge.kernels.gpu import cast as casts
-from fp8bridge.kernels.gpu.cast import dequantize
+from fp8bridge.kernels.gpu.elementwise import dequantize, row_major
 
-__all__ = ["dequantize", "encode", "grouped_matmul", "grouped_outer", "matmul", "quantize"]
+__all__ = [
+    "amax",
+    "dequantize",
+    "encode",
+    "grouped_matmul",
+    "grouped_outer",
+    "plan_matmul",
+    "plan_quantize",
+    "row_major",
+]
 
 
-def quantize(x: Tensor, cast: Cast, plain: bool, transposed: bool, align: int) -> list[Scaled]:
-    return casts.quantize(x, cast, plain, transposed, align, devices.has_fp8_cores(x.device))
+def plan_quantize(
+    x: Tensor, cast: Cast, plain: bool, transposed: bool, align: int, dtype: torch.dtype | None = None,
+    shared: tuple[int, int] | None = None,
+) -> Callable[..., list[Scaled]]:  # fmt: skip
+    return casts.plan(x, dtype or x.dtype, cast, plain, transposed, align, _gpu(x), shared)
 
 
-def encode(x: Tensor, amax: Tensor, cast: Cast, align: int) -> Scaled:
-    if cast.block not in (PER_TENSOR, PER_ROW):
-        return reference.quantize(x, cast, align, amax)
-    return casts.quantize(x, cast, True, False, align, devices.has_fp8_cores(x.device), amax)[0]
+def encode(x: Tensor, amax: Tensor, cast: Cast, align: int, dtype: torch.dtype | None = None) -> Scaled:
+    if not elementwise.encodes(cast.block):
+        return reference.quantize(x.to(dtype or x.dtype), cast, align, amax)
+    return elementwise.encode(x, dtype or x.dtype, amax, cast, align, _gpu(x))
 
 
 def grouped_matmul(a: Tensor | Scaled, b: Stack, ends: Tensor, out: Tensor) -> None:
-    grouped.matmul(a, b, ends, out, devices.capability(out.device))
+    grouped.matmul(a, b, ends, out, _gpu(out))
 
 
 def grouped_outer(a: Scaled, b: Scaled, ends: Tensor, out: Tensor) -> None:
-    grouped.outer(a, b, ends, out, devices.capability(out.device))
+    grouped.outer(a, b, ends, out, _gpu(out))
 
 
-def matmul(a: Tensor | Scaled, b: Scaled, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    capability = devices.capability(b.scale.device)
-    bias = None if bias is None else bias.contiguous()
-    if isinstance(a, Scaled):
-        return block_matmul.matmul(a, b, bias, dtype, capability)
-    if a.shape[0] <= weight_only.MOST_TOKENS:
-        return weight_only.matmul(a, b, bias, dtype, capability)
-    # With many tokens arithmetic is the cost, and cuBLAS on a passing float copy beats decoding once per tile.
-    return reference.float_matmul(a, dequantize(b, a.dtype), bias, dtype)
+def plan_matmul(a: Tensor | Scaled, b: Scaled, bias: Tensor | None, dtype: torch.dtype) -> Matmul:
+    left, gpu = _by_rows(a), _gpu(b.codes)
+    if isinstance(left, Scaled):
+        run = block_matmul.plan(left, right := _by_rows(b), dtype, gpu)
+    else:
+        run = weight_only.plan(left, right := _by_rows(b), dtype, gpu)
+    if left is a and right is b and (bias is None or bias.is_contiguous()):
+        return run
+    return lambda a, b, bias: run(_by_rows(a), _by_rows(b), None if bias is None else bias.contiguous())
+
+
+def _by_rows(x: Any) -> Any:
+    if not isinstance(x, Scaled):
+        return x if x.dim() != 2 else with_contiguous_rows(x)
+    return x if x.codes.stride(1) == 1 else Scaled(row_major(x.codes, x.codes.shape[1]), x.scale, x.block)
+
+
+def _gpu(x: Tensor) -> devices.Gpu:
+    return devices.gpu(devices.capability(x.device))

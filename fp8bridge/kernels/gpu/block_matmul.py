@@ -5,30 +5,36 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fp8bridge.kernels.formats import BLOCK_WIDTH, E5M2, Scaled, block_count, with_contiguous_rows
+from fp8bridge.kernels.devices import Gpu
+from fp8bridge.kernels.formats import BLOCK_WIDTH, E5M2, Matmul, Scaled, block_count
+from fp8bridge.kernels.gpu import tiles
 from fp8bridge.kernels.gpu.codes import decode
-from fp8bridge.kernels.gpu.launch import PACKED, as_bytes, launch, scale_arguments
+from fp8bridge.kernels.gpu.launch import PACKED, Launch, scale_layout
 
 _DEPTH = tl.constexpr(BLOCK_WIDTH)
 _GROUP = tl.constexpr(16)  # rows of tiles that run together, and so share their operands in the L2 cache
 
 
 @triton.jit
-def operand(codes, E5M2: tl.constexpr, HARDWARE: tl.constexpr, PACKED: tl.constexpr):
-    if HARDWARE:
-        values = codes.to(tl.float8e5 if E5M2 else tl.float8e4nv, bitcast=True)
+def operand(pointers, mask, E5M2: tl.constexpr, FP8_CORES: tl.constexpr, PACKED: tl.constexpr):
+    """With FP8 tensor cores the pointers have an FP8 type. Bytes would take a detour through registers."""
+    if mask is None:
+        values = tl.load(pointers)
+    elif FP8_CORES:
+        values = tl.load(pointers, mask=mask, other=0.0)
     else:
-        values = decode(codes, tl.float16, E5M2, PACKED)
+        values = tl.load(pointers, mask=mask, other=0)
+    if not FP8_CORES:
+        values = decode(values, tl.float16, E5M2, PACKED)
     return values
 
 
 @triton.jit
 def _block_matmul(
-    a, a_stride, a_scales, a_down, a_across, a_height,
-    b, b_stride, b_scales, b_down, b_across, b_height,
-    bias, out, rows, columns, inner,
+    a, a_scales, b, b_scales, bias, out,
+    a_stride, a_down, a_across, a_height, b_stride, b_down, b_across, b_height, rows, columns, inner,
     A_E5M2: tl.constexpr, B_E5M2: tl.constexpr, ONE_B_SCALE: tl.constexpr, RAGGED: tl.constexpr,
-    HARDWARE: tl.constexpr, PACKED: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
+    FP8_CORES: tl.constexpr, PACKED: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
     group_tiles = _GROUP * tl.cdiv(columns, WIDTH)
     first = tl.program_id(0) // group_tiles * _GROUP
@@ -45,12 +51,12 @@ def _block_matmul(
     total = tl.zeros((HEIGHT, WIDTH), tl.float32)
     for step in range(tl.cdiv(inner, _DEPTH)):
         if RAGGED:
-            left = tl.load(a, mask=k[None, :] < inner - step * _DEPTH, other=0)
-            right = tl.load(b, mask=k[:, None] < inner - step * _DEPTH, other=0)
+            left = operand(a, k[None, :] < inner - step * _DEPTH, A_E5M2, FP8_CORES, PACKED)
+            right = operand(b, k[:, None] < inner - step * _DEPTH, B_E5M2, FP8_CORES, PACKED)
         else:
-            left, right = tl.load(a), tl.load(b)
+            left, right = operand(a, None, A_E5M2, FP8_CORES, PACKED), operand(b, None, B_E5M2, FP8_CORES, PACKED)
         a_scale, b_scale = tl.load(a_scales + step * a_across), tl.load(b_scales + step * b_across)
-        sums = tl.dot(operand(left, A_E5M2, HARDWARE, PACKED), operand(right, B_E5M2, HARDWARE, PACKED))
+        sums = tl.dot(left, right)
         if ONE_B_SCALE:
             total += sums * (a_scale * b_scale)[:, None]
         else:
@@ -64,33 +70,28 @@ def _block_matmul(
     tl.store(out + r[:, None].to(tl.int64) * columns + c[None, :], total, mask=inside)
 
 
-def _tile(rows: int, capability: int) -> tuple[int, int, int, int]:
-    """Rows, columns, warps and pipeline stages."""
-    if rows <= 64:
-        return 64, 32, 4, 4
-    return (128, 128, 8, 4) if capability == 90 else (64, 128, 4, 3)
-
-
-def matmul(a: Scaled, b: Scaled, bias: Tensor | None, dtype: torch.dtype, capability: int) -> Tensor:
-    left, right = with_contiguous_rows(as_bytes(a.codes)), with_contiguous_rows(as_bytes(b.codes))
-    (rows, inner), columns = left.shape, right.shape[0]
-    out = left.new_empty((rows, columns), dtype=dtype)
-    height, width, warps, stages = _tile(rows, capability)
-    launch(
+def plan(a: Scaled, b: Scaled, dtype: torch.dtype, gpu: Gpu) -> Matmul:
+    (rows, inner), columns = a.codes.shape, b.codes.shape[0]
+    tile = tiles.tile("block_matmul/few" if rows <= 64 else "block_matmul/many", gpu.capability)
+    multiply = Launch(
         _block_matmul,
-        (block_count(rows, height) * block_count(columns, width),),
-        *(left, left.stride(0), *scale_arguments(a)),
-        *(right, right.stride(0), *scale_arguments(b)),
-        *(bias, out, rows, columns, inner),
+        (block_count(rows, tile.height) * block_count(columns, tile.width),),
+        *(a.codes.stride(0), *scale_layout(a), b.codes.stride(0), *scale_layout(b), rows, columns, inner),
         A_E5M2=a.codes.dtype == E5M2,
         B_E5M2=b.codes.dtype == E5M2,
-        ONE_B_SCALE=b.block[0] % width == 0,
+        ONE_B_SCALE=b.block[0] % tile.width == 0,
         RAGGED=inner % BLOCK_WIDTH != 0,
-        HARDWARE=capability >= 89,
+        FP8_CORES=gpu.fp8_cores,
         PACKED=PACKED,
-        HEIGHT=height,
-        WIDTH=width,
-        num_warps=warps,
-        num_stages=stages,
+        HEIGHT=tile.height,
+        WIDTH=tile.width,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
     )
-    return out
+
+    def run(a: Scaled, b: Scaled, bias: Tensor | None) -> Tensor:
+        out = a[0].new_empty(rows, columns, dtype=dtype)
+        multiply(a[0], a[1], b[0], b[1], bias, out)
+        return out
+
+    return run

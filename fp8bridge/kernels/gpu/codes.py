@@ -1,11 +1,15 @@
 """Triton functions that turn floats into FP8 bytes and back.
 
-Codes always travel as uint8, because sm80 has no e4m3 type. HARDWARE says that the GPU converts FP8 itself; PACKED that
-inline PTX may be used, which Triton's interpreter cannot run.
+Codes travel as uint8, because sm80 has no e4m3 type. HARDWARE says that Triton's own conversion rounds once; PACKED
+that inline PTX may be used, which Triton's interpreter cannot run.
 """
 
 import triton
 import triton.language as tl
+
+from fp8bridge.kernels import formats
+
+_POWER_OF_TWO, _QUOTIENT = tl.constexpr(formats.POWER_OF_TWO), tl.constexpr(formats.QUOTIENT)
 
 
 @triton.jit
@@ -37,7 +41,7 @@ def encode(x, E5M2: tl.constexpr, HARDWARE: tl.constexpr):
 def decode(codes, dtype: tl.constexpr, E5M2: tl.constexpr, PACKED: tl.constexpr):
     """Exact for every finite code. It reads e4m3's NaN as 480."""
     if E5M2:
-        values = (codes.to(tl.uint16) << 8).to(tl.float16, bitcast=True).to(dtype)
+        values = (codes.to(tl.uint16) << 8).to(tl.uint16).to(tl.float16, bitcast=True).to(dtype)
     elif PACKED and dtype == tl.bfloat16:
         # Sign-extended and shifted, a code is a bf16 worth 2**-120 of its value.
         values = tl.inline_asm_elementwise(
@@ -77,3 +81,49 @@ def decode(codes, dtype: tl.constexpr, E5M2: tl.constexpr, PACKED: tl.constexpr)
         half = (((wide & 0x80) << 8) | ((wide & 0x7F) << 7)).to(tl.uint16).to(tl.float16, bitcast=True)
         values = (half * 256.0).to(dtype)
     return values
+
+
+@triton.jit
+def load_tile(x, r, c, rows, columns, down, across):
+    inside = (r[:, None] < rows) & (c[None, :] < columns)
+    return tl.load(x + r[:, None].to(tl.int64) * down + c[None, :].to(tl.int64) * across, mask=inside, other=0)
+
+
+@triton.jit
+def load_floats(x, row_scales, r, c, rows, columns, down, across, DTYPE: tl.constexpr, PACKED: tl.constexpr):
+    """A tile of a `Deferred`, in fp32."""
+    values = load_tile(x, r, c, rows, columns, down, across)
+    if row_scales is not None:
+        values = decode(values, tl.float16, False, PACKED).to(tl.float32)
+        values *= tl.load(row_scales + r, mask=r < rows, other=0)[:, None]
+    return values.to(DTYPE).to(tl.float32)
+
+
+@triton.jit
+def scaling(amax_bits, least_amax, dtype: tl.constexpr, E5M2: tl.constexpr, RULE: tl.constexpr):
+    """The factor that `scaled_codes` takes, and the scale."""
+    amax = amax_bits.to(tl.float32, bitcast=True)
+    amax = tl.where(amax < least_amax, least_amax, amax)
+    largest = tl.full(amax.shape, 57344.0 if E5M2 else 448.0, tl.float32)
+    if RULE == _QUOTIENT:
+        least: tl.constexpr = 2.0**-24 if dtype == tl.float16 else 2.0**-126
+        scale = tl.div_rn(amax, largest).to(dtype).to(tl.float32)
+        scale = tl.where(scale < least, least, scale).to(tl.float32)
+        factor = scale
+    else:
+        factor = tl.div_rn(largest, amax)
+        if RULE == _POWER_OF_TWO:
+            without_mantissa = (factor.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+            factor = tl.where(amax_bits > 0x7F800000, factor, without_mantissa)
+        scale = tl.div_rn(tl.full(amax.shape, 1.0, tl.float32), factor)
+    return factor, scale
+
+
+@triton.jit
+def scaled_codes(values, factor, E5M2: tl.constexpr, RULE: tl.constexpr, HARDWARE: tl.constexpr):
+    if RULE == _QUOTIENT:
+        values, factor = tl.broadcast(values, factor)
+        scaled = tl.div_rn(values, factor)
+    else:
+        scaled = values * factor
+    return encode(scaled, E5M2, HARDWARE)

@@ -1,37 +1,52 @@
-"""Float activations times FP8 weights, for few tokens: the bytes are decoded in registers, and read only once."""
+"""Float activations times FP8 weights: the bytes are decoded in registers, on their way to the tensor cores."""
+
+import functools
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from fp8bridge.kernels.formats import E5M2, WHOLE, Scaled, block_count, with_contiguous_rows
+from fp8bridge.kernels import reference
+from fp8bridge.kernels.devices import Gpu
+from fp8bridge.kernels.formats import BLOCK_WIDTH, E5M2, WHOLE, Matmul, Scaled, block_count, round_up
+from fp8bridge.kernels.gpu import elementwise, tiles
 from fp8bridge.kernels.gpu.codes import decode
-from fp8bridge.kernels.gpu.launch import PACKED, as_bytes, launch, scale_arguments
+from fp8bridge.kernels.gpu.launch import PACKED, Launch, scale_layout
+from fp8bridge.kernels.gpu.tiles import Tile
 
-MOST_TOKENS = 64
+_MOST_SPLITS, _LEAST_STEPS = 8, 4  # fewer steps than that would not fill a program's pipeline
+_SUMMED = 1024  # results per program of `_sum_splits`
 
 
 @triton.jit
 def _weight_only(
-    x, x_stride, codes, stride, scales, down, across, height, bias, out, tokens, rows, inner,
+    x, codes, scales, bias, out, x_stride, stride, down, across, height, tokens, rows, inner, span,
     E5M2: tl.constexpr, BLOCKED: tl.constexpr, RAGGED: tl.constexpr, PACKED: tl.constexpr,
     TOKENS: tl.constexpr, ROWS: tl.constexpr, SLICES: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """Computes the transposed product, because the tensor cores take their first operand from registers.
 
-    The warps split the inner dimension into SLICES. A weight then fills the GPU with no sum across programs.
+    Each program sums `span` of the inner dimension into a result of its own, and its warps split that into SLICES.
     """
-    r = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    t = tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)
-    slices, depth = tl.arange(0, SLICES) * DEPTH, tl.arange(0, DEPTH)
-    weight_k, token_k = slices[:, None, None] + depth[None, None, :], slices[:, None, None] + depth[None, :, None]
-    codes += (r % rows)[None, :, None].to(tl.int64) * stride + weight_k
-    x += t[None, None, :].to(tl.int64) * x_stride + token_k
-    scales += r % rows // height * down
-    present = t[None, None, :] < tokens
-    total = tl.zeros((SLICES, ROWS, TOKENS), tl.float32)
-    for start in range(0, inner, SLICES * DEPTH):
+    t = tl.program_id(0) % tl.cdiv(tokens, TOKENS) * TOKENS + tl.arange(0, TOKENS)
+    r = tl.program_id(0) // tl.cdiv(tokens, TOKENS) * ROWS + tl.arange(0, ROWS)
+    depth = tl.arange(0, DEPTH)
+    if SLICES > 1:
+        slices = (tl.arange(0, SLICES) * DEPTH)[:, None, None]
+        weight_r, weight_k = (r % rows)[None, :, None], slices + depth[None, None, :]
+        token_t, token_k = t[None, None, :], slices + depth[None, :, None]
+        total = tl.zeros((SLICES, ROWS, TOKENS), tl.float32)
+    else:
+        slices = 0
+        weight_r, weight_k = (r % rows)[:, None], depth[None, :]
+        token_t, token_k = t[None, :], depth[:, None]
+        total = tl.zeros((ROWS, TOKENS), tl.float32)
+    codes += weight_r.to(tl.int64) * stride + weight_k
+    x += token_t.to(tl.int64) * x_stride + token_k
+    present, first = token_t < tokens, tl.program_id(1) * span
+    for offset in range(0, tl.minimum(span, inner - first), SLICES * DEPTH):
+        start = first + offset
         if RAGGED:
             weights = tl.load(codes + start, mask=weight_k < inner - start, other=0)
             values = tl.load(x + start, mask=present & (token_k < inner - start), other=0)
@@ -39,50 +54,88 @@ def _weight_only(
             weights, values = tl.load(codes + start), tl.load(x + start, mask=present, other=0)
         weights = decode(weights, values.dtype, E5M2, PACKED)
         if BLOCKED:
-            block = tl.minimum(start + slices, inner - 1) // 128
-            scale = tl.load(scales[None, :] + block[:, None] * across)
-            total += tl.dot(weights, values, input_precision="tf32x3") * scale[:, :, None]
+            scale = tl.load(scales + weight_r // height * down + tl.minimum(start + slices, inner - 1) // 128 * across)
+            total += tl.dot(weights, values, input_precision="tf32x3") * scale
         else:
             total = tl.dot(weights, values, total, input_precision="tf32x3")
 
-    sums = tl.sum(total, 0)
+    if SLICES > 1:  # noqa: SIM108  Triton would build both sides of a conditional expression
+        sums = tl.sum(total, 0)
+    else:
+        sums = total
     if not BLOCKED:
-        sums *= tl.load(scales)[:, None]
+        sums *= tl.load(scales + r % rows // height * down)[:, None]
     if bias is not None:
         sums += tl.load(bias + r % rows).to(tl.float32)[:, None]
-    tl.store(out + t[None, :].to(tl.int64) * rows + r[:, None], sums, mask=(r[:, None] < rows) & (t[None, :] < tokens))
+    out += (tl.program_id(1) * tokens + t)[None, :].to(tl.int64) * rows + r[:, None]
+    tl.store(out, sums, mask=(r[:, None] < rows) & (t[None, :] < tokens))
 
 
-def choose_tile(
-    tokens: int, rows: int, dtype: torch.dtype, blocked: bool, capability: int
-) -> tuple[int, int, int, int, int, int]:
-    """Tokens, rows, slices, depth, warps and pipeline stages."""
-    tile_tokens = 16 if tokens <= 16 else 32 if tokens <= 32 or dtype == torch.float32 else 64
-    tile_rows = 16 if rows <= 2048 else 32
-    depth = next(d for d in (128, 64, 32) if 4 * d * (tile_rows + tile_tokens * dtype.itemsize) <= 32 * 1024)
-    return tile_tokens, tile_rows, 4, depth, 4, 4
+@triton.jit
+def _sum_splits(parts, bias, out, count, rows, SPLITS: tl.constexpr, SUMMED: tl.constexpr):
+    """In a fixed order. Atomics would save this launch, but give other bits at each run."""
+    index = tl.program_id(0) * SUMMED + tl.arange(0, SUMMED)
+    total = tl.zeros((SUMMED,), tl.float32)
+    for split in tl.static_range(SPLITS):
+        total += tl.load(parts + split * count + index, mask=index < count)
+    if bias is not None:
+        total += tl.load(bias + index % rows).to(tl.float32)
+    tl.store(out + index, total, mask=index < count)
 
 
-def matmul(x: Tensor, weight: Scaled, bias: Tensor | None, dtype: torch.dtype, capability: int) -> Tensor:
-    x, codes = with_contiguous_rows(x), with_contiguous_rows(as_bytes(weight.codes))
-    (tokens, inner), rows = x.shape, codes.shape[0]
-    out = x.new_empty((tokens, rows), dtype=dtype)
-    tile_tokens, tile_rows, slices, depth, warps, stages = choose_tile(
-        tokens, rows, x.dtype, weight.block[1] != WHOLE, capability
-    )
-    launch(
+def choose_tile(tokens: int, rows: int, dtype: torch.dtype, blocked: bool, gpu: Gpu) -> Tile:
+    """The table is for 16-bit inputs and a scale per row. The others need more memory for a tile."""
+    case = tiles.weight_only_case(tokens, rows)
+    if case is None or (dtype == torch.float32 and tokens > 64):  # next to an fp32 matmul, a copy costs little
+        return tiles.DEQUANTIZE
+    tile = tiles.tile(case, gpu.capability)
+    if tile.slices > 1 and not gpu.batched_dot:
+        tile = tiles.WITHOUT_SLICES._replace(height=tile.height)
+    if dtype == torch.float32:
+        tile = tile._replace(height=min(tile.height, 32), depth=tile.depth // 2)
+    return tile._replace(height=min(tile.height, 128), depth=min(tile.depth, BLOCK_WIDTH)) if blocked else tile
+
+
+def plan(x: Tensor, weight: Scaled, dtype: torch.dtype, gpu: Gpu) -> Matmul:
+    shape, (rows, inner), blocked = (*x.shape[:-1], len(weight.codes)), weight.codes.shape, weight.block[1] != WHOLE
+    tokens, x_stride = x.numel() // inner, x.stride(0) if x.dim() == 2 else inner
+    tile = choose_tile(tokens, rows, x.dtype, blocked, gpu)
+    if not tile.height:
+        return functools.partial(_on_a_float_copy, dtype)
+    step, tile_count = tile.slices * tile.depth, block_count(rows, tile.width) * block_count(tokens, tile.height)
+    wanted = max(min(tile.programs // tile_count, inner // (_LEAST_STEPS * step), _MOST_SPLITS), 1)
+    span = round_up(block_count(inner, wanted), step)
+    splits = block_count(inner, span)
+    multiply = Launch(
         _weight_only,
-        (block_count(rows, tile_rows), block_count(tokens, tile_tokens)),
-        *(x, x.stride(0), codes, codes.stride(0), *scale_arguments(weight), bias, out, tokens, rows, inner),
+        (tile_count, splits),
+        *(x_stride, weight.codes.stride(0), *scale_layout(weight), tokens, rows, inner, span),
         E5M2=weight.codes.dtype == E5M2,
-        BLOCKED=weight.block[1] != WHOLE,
-        RAGGED=inner % (slices * depth) != 0,
+        BLOCKED=blocked,
+        RAGGED=inner % step != 0,
         PACKED=PACKED,
-        TOKENS=tile_tokens,
-        ROWS=tile_rows,
-        SLICES=slices,
-        DEPTH=depth,
-        num_warps=warps,
-        num_stages=stages,
+        TOKENS=tile.height,
+        ROWS=tile.width,
+        SLICES=tile.slices,
+        DEPTH=tile.depth,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
     )
-    return out
+    count, keeps_dtype = tokens * rows, x.dtype == dtype
+    add = Launch(_sum_splits, (block_count(count, _SUMMED),), count, rows, SPLITS=splits, SUMMED=_SUMMED)
+
+    def run(x: Tensor, weight: Scaled, bias: Tensor | None) -> Tensor:
+        out = x.new_empty(*shape) if keeps_dtype else x.new_empty(*shape, dtype=dtype)
+        if splits == 1:
+            multiply(x, weight[0], weight[1], bias, out)
+        else:
+            parts = x.new_empty(splits * count, dtype=torch.float32)
+            multiply(x, weight[0], weight[1], None, parts)
+            add(parts, bias, out)
+        return out
+
+    return run
+
+
+def _on_a_float_copy(dtype: torch.dtype, x: Tensor, weight: Scaled, bias: Tensor | None) -> Tensor:
+    return reference.float_matmul(x, elementwise.dequantize(weight, x.dtype), bias, dtype)

@@ -1,0 +1,36 @@
+"""`make gpu-rehearsal` runs the GPU's tests and benchmarks on the CPU, under Triton's interpreter.
+
+The interpreter rounds to FP8 and to bf16 wrongly, so the CPU passes for sm80, which encodes with integers, and fp16
+stands in for bf16.
+"""
+
+import os
+
+import torch
+
+from fp8bridge.kernels import devices
+
+IS_ON = os.environ.get("TRITON_INTERPRET") == "1"
+GPU, HALF, COMPILER = ("cpu", torch.float16, "aot_eager") if IS_ON else ("cuda", torch.bfloat16, "inductor")
+DTYPES = tuple(dict.fromkeys((torch.float32, HALF, torch.float16)))
+
+if IS_ON:
+    devices.capability, devices.tier = (lambda device: 80), (lambda device: "gpu")
+
+
+def as_graph(step):
+    """Captures a step as a CUDA graph, and returns what replays it. The capture fails on any host synchronisation."""
+    if IS_ON:
+        return step
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step()
+    with torch.cuda.graph(graph, stream=stream):
+        out = step()
+
+    def replay(keeps_alive=step):
+        graph.replay()
+        return out
+
+    return replay

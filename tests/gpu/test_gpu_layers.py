@@ -1,0 +1,109 @@
+"""Layers on the GPU's kernels: against the reference, compiled, as CUDA graphs, and sharded on one card."""
+
+import pytest
+import rehearsal
+import torch
+from ranks import device, mesh, values
+from rehearsal import COMPILER, GPU, HALF
+from sharded_checks import assert_same_step, both
+from support import EVERY, ROUNDING, Block, assert_compiles, data, error, forward_backward, label, mlp
+from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy
+
+import fp8bridge
+from fp8bridge.kernels import devices, plans
+
+pytestmark = pytest.mark.gpu
+NATIVE = [options for options in EVERY if options["backend"] == "native"]
+TRAINED = [options for options in NATIVE if options["mode"] == "train"]
+every = pytest.mark.parametrize("options", NATIVE[::3] if rehearsal.IS_ON else EVERY, ids=label)
+
+
+@pytest.mark.parametrize("options", NATIVE, ids=label)
+def test_a_step_equals_the_reference(options, monkeypatch):
+    model, x = fp8bridge.prepare(mlp(150, 70).to(GPU), **options), data(3, 7, 150, device=GPU)
+    got = forward_backward(model, x)
+    with torch.no_grad():
+        assert torch.equal(model(x), got["output"])
+    monkeypatch.setattr(devices, "tier", lambda device: "reference")
+    monkeypatch.setattr(devices, "capability", lambda device: 0)
+    plans.KNOWN.clear()
+    tolerance = ROUNDING[torch.float32] + 1e-3 * (not rehearsal.IS_ON)  # FP8 tensor cores add with about 14 bits
+    assert all(error(got[name], want) < tolerance for name, want in forward_backward(model, x).items())
+
+
+@every
+def test_a_compiled_layer(options):
+    """The compiler fuses casts, and skips roundings in them, which flips a few codes."""
+    torch.compiler.reset()
+    model = fp8bridge.prepare(Block(nn.Linear(128, 144)).to(GPU, HALF), **options)
+    is_fused = options["recipe"] in ("tensorwise", "rowwise") or options["backend"] != "native"
+    inputs = [data(count, 128, dtype=HALF, device=GPU) for count in (32, 21)]
+    assert_compiles(model, COMPILER, inputs, 0.03 if is_fused and not rehearsal.IS_ON else ROUNDING[HALF])
+
+
+@every
+@pytest.mark.parametrize("widths", [(256, 384), (200, 33)][rehearsal.IS_ON :], ids=str)
+def test_a_cuda_graph_captures_forward_and_backward(options, widths):
+    model = fp8bridge.prepare(mlp(*widths, dtype=HALF).to(GPU), **options)
+    x = data(21, widths[0], dtype=HALF, device=GPU).requires_grad_()
+    leaves = [x, *(p for p in model.parameters() if p.requires_grad)]
+
+    def step():
+        out = model(x)
+        return out.detach(), *torch.autograd.grad(out.square().mean(), leaves)
+
+    replay = rehearsal.as_graph(step)
+    x.data.copy_(data(21, widths[0], seed=5) * 30)
+    assert all(torch.equal(got, want) for got, want in zip(replay(), step(), strict=True))
+
+
+def sharded_steps(options):
+    """The halves differ in size, so that a scale of one rank's own would show. 161 rows split unevenly."""
+    size = mesh().size()
+    for (inputs, outputs), style in (((40, 161), None), ((32, 256), "colwise"), ((256, 32), "rowwise")):
+        model, x = mlp(inputs, outputs), data(9, inputs)
+        model[0].weight.data[-10:, -10:] *= 8
+        x[:, :10] *= 5
+        over, plan = (mesh(tp=size), {"0": whole_style(style)}) if style else (None, "auto")
+        assert_same_step(*both(model, options, over, plan), x)
+
+
+def whole_style(name):
+    from torch.distributed.tensor import Replicate
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
+
+    return (
+        ColwiseParallel(output_layouts=Replicate()) if name == "colwise" else RowwiseParallel(input_layouts=Replicate())
+    )
+
+
+@pytest.mark.parametrize("options", NATIVE[: 5 if rehearsal.IS_ON else None], ids=label)
+def test_sharded_layers_get_the_codes_of_one_process(one_card, options):
+    one_card.run(sharded_steps, options)
+
+
+def mixed_precision(options):
+    sharded, whole = both(mlp(32, 160), options, mp_policy=MixedPrecisionPolicy(param_dtype=HALF))
+    x = data(9, 32, dtype=HALF, device=device())
+    got, want = forward_backward(sharded, x), forward_backward(whole.to(HALF), x)
+    assert torch.equal(got["output"], want["output"])
+    assert all(error(values(got[name]), want[name]) < ROUNDING[HALF] for name in want)
+
+
+@pytest.mark.parametrize("options", TRAINED, ids=label)
+def test_fsdp_casts_its_fp32_shards_as_the_policy_rounds_them(one_card, options):
+    one_card.run(mixed_precision, options)
+
+
+def saves_and_loads(folder):
+    def wrapped(seed):
+        return nn.parallel.DistributedDataParallel(fp8bridge.prepare(mlp(32, 48, seed=seed).to(device())))
+
+    fp8bridge.save(model := wrapped(0), folder)
+    fp8bridge.load(other := wrapped(1), folder)
+    assert torch.equal(other.module[0].weight, model.module[0].weight)
+
+
+def test_a_checkpoint_over_a_group_without_a_cpu_backend(one_card, tmp_path):
+    one_card.run(saves_and_loads, tmp_path / "checkpoint")
