@@ -7,13 +7,12 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from fp8bridge import kernels
 from fp8bridge._torch import autograd
 from fp8bridge._torch.dispatch import any_autocast
 from fp8bridge.errors import Error
 from fp8bridge.functional import dequantizing
 from fp8bridge.functional.activations import as_tokens, shaped_like
-from fp8bridge.kernels import choice
+from fp8bridge.kernels import choice, panels
 from fp8bridge.kernels.formats import Scaled, check_float
 from fp8bridge.kernels.ops import is_plain_eager
 from fp8bridge.kernels.plans import KNOWN, layout, remember
@@ -92,8 +91,8 @@ class _FrozenLinear(torch.autograd.Function):
         grad_x = None
         if for_input:
             codes, scale = ctx.saved_tensors
-            weight = kernels.dequantize(Scaled(codes, scale, ctx.block), grad.dtype)
-            grad_x = grad @ (weight.t() if ctx.transposed else weight)
+            weight = Scaled(codes, scale, ctx.block)
+            grad_x = panels.matmul(grad, weight if ctx.transposed else weight.t(), None, grad.dtype)
         return grad_x, None, grad.sum(0) if for_bias else None, None, None
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fp8bridge.errors import Error
-from fp8bridge.kernels import casts, devices, ops, plans, reference, scaled_mm
+from fp8bridge.kernels import casts, devices, ops, panels, plans, reference, scaled_mm
 from fp8bridge.kernels.formats import (
     BLOCK_WIDTH,
     FAST_CODES,
@@ -108,7 +108,7 @@ def _through_ops(a: Tensor | Scaled, b: Scaled, bias: Tensor | None, dtype: torc
 
 def _dequantizing(a: Tensor | Scaled, b: Scaled, bias: Tensor | None, dtype: torch.dtype, fast: bool) -> Tensor:
     floats = casts.dequantize(a, torch.float32) if isinstance(a, Scaled) else a
-    return reference.float_matmul(floats, casts.dequantize(b, floats.dtype), bias, dtype)
+    return panels.matmul(floats, b, bias, dtype)
 
 
 def _reference(a: Tensor | Scaled, b: Scaled, bias: Tensor | None, dtype: torch.dtype, fast: bool) -> Tensor:

@@ -1,53 +1,46 @@
 """Calls the C kernels. Importing this fails where the package was installed without a compiler."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fp8bridge.kernels import _cpu
+from fp8bridge.kernels import _cpu, panels
 from fp8bridge.kernels.formats import (
     E4M3,
     E5M2,
+    E8M0,
     Cast,
     Matmul,
     Scaled,
     Stack,
-    allocate,
+    allocator,
     least_quotient,
     with_contiguous_rows,
 )
 
-_TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, E4M3: 3, E5M2: 4}
+_TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, E4M3: 3, E5M2: 4, E8M0: 5}
 _LATER = 1  # in place of an address that each call brings
+_AMX_TOKENS = 64  # from here on, AMX should gain more than dequantizing the weight costs
 
 
 def name() -> str:
     return f"cpu ({_cpu.selected()}{'' if _cpu.threaded else ', one thread'})"
 
 
-def plan_quantize(x: Tensor, cast: Cast, plain: bool, transposed: bool, align: int) -> Callable[[Tensor], list[Scaled]]:
-    return functools.partial(quantize, cast=cast, plain=plain, transposed=transposed, align=align)
-
-
-def quantize(x: Tensor, cast: Cast, plain: bool, transposed: bool, align: int) -> list[Scaled]:
-    if x.stride(1) != 1 and x.stride(0) == 1 and plain != transposed:
-        return quantize(x.t(), cast, transposed, plain, align)
-    x = with_contiguous_rows(x)
-    results = [_quantize(x, cast, align)] if plain else []
-    if transposed:
-        turned = (cast.block[1], cast.block[0])
-        source = results[0] if plain and turned == cast.block else _quantize(x, cast._replace(block=turned), 1)
-        results.append(_transposed(source._replace(codes=source.codes[:, : x.shape[1]]), cast, align))
-    return results
+def plan_quantize(x: Tensor, cast: Cast, plain: bool, transposed: bool, align: int) -> Callable[..., list[Scaled]]:
+    if _lies_by_columns(x):
+        turned = plan_quantize(x.t(), cast, transposed, plain, align)
+        return lambda x: turned(x.t())[::-1]
+    run = _plan_cast(with_contiguous_rows(x), cast, plain, transposed, align, False)
+    return run if x.stride(1) == 1 else lambda x: run(with_contiguous_rows(x))
 
 
 def encode(x: Tensor, amax: Tensor, cast: Cast, align: int) -> Scaled:
-    if x.stride(1) != 1 and x.stride(0) == 1:
-        return _transposed(_quantize(x.t(), cast._replace(block=cast.block[::-1]), 1, amax.t()), cast, align)
-    return _quantize(with_contiguous_rows(x), cast, align, amax)
+    amax, is_turned = amax.float().expand(allocator(len(x), x.shape[1], cast).scale_shape), _lies_by_columns(x)
+    x, amax = (x.t(), amax.t().contiguous()) if is_turned else (with_contiguous_rows(x), amax.contiguous())
+    return _plan_cast(x, cast, not is_turned, is_turned, align, True)(x, amax.data_ptr())[0]
 
 
 def dequantize(matrix: Scaled, dtype: torch.dtype) -> Tensor:
@@ -59,17 +52,19 @@ def dequantize(matrix: Scaled, dtype: torch.dtype) -> Tensor:
 
 def plan_matmul(a: Any, b: Scaled, bias: Tensor | None, dtype: torch.dtype) -> Matmul:
     is_float, columns = not isinstance(a, Scaled), len(b.codes)
+    if is_float and a.dtype == dtype == torch.bfloat16 and a.shape[:-1].numel() >= _AMX_TOKENS and _torch_has_amx():
+        return lambda a, b, bias: panels.matmul(a, b, bias, dtype)
     shape = (*(a if is_float else a.codes).shape[:-1], columns)
     left, right = _by_rows(a), _by_rows(b)
     fields = _floats(left.flatten(0, -2)) if is_float else _codes(left)
     addend = None if bias is None else (_LATER, _TYPES[bias.dtype], 1, columns, 0)
     call = _cpu.describe(fields, _codes(right), addend, (_LATER, _TYPES[dtype], fields[2], columns, columns))
-    multiply, threads = _cpu.matmul, torch.get_num_threads
+    multiply, threads, keeps_dtype = _cpu.matmul, torch.get_num_threads, is_float and a.dtype == dtype
 
     def run(a: Any, b: Scaled, bias: Tensor | None) -> Tensor:
         codes, scale, _ = b
         x, x_scale = (a, 0) if is_float else (a[0], a[1].data_ptr())
-        out: Tensor = x.new_empty(shape, dtype=dtype)
+        out: Tensor = x.new_empty(*shape) if keeps_dtype else x.new_empty(*shape, dtype=dtype)
         addend = 0 if bias is None else bias.data_ptr()
         multiply(
             call, x.data_ptr(), x_scale, codes.data_ptr(), scale.data_ptr(), addend, 0, out.data_ptr(), 0, threads()
@@ -85,7 +80,7 @@ def grouped_matmul(a: Tensor | Scaled, b: Stack, ends: Tensor, out: Tensor) -> N
     a = _by_rows(a)
     left, steps = _codes(a) if isinstance(a, Scaled) else _floats(a), (b.codes.stride(0), b.scale.stride(0))
     codes = (b.codes.data_ptr(), _TYPES[b.codes.dtype], *b.codes.shape[1:], b.codes.stride(1))
-    first = (*codes, b.scale.data_ptr(), *b.scale.stride()[1:], *b.block)
+    first = (*codes, b.scale.data_ptr(), _TYPES[b.scale.dtype], *b.scale.stride()[1:], *b.block)
     _cpu.grouped_matmul(left, first, _floats(out), ends.data_ptr(), len(b.codes), *steps, torch.get_num_threads())
 
 
@@ -94,20 +89,46 @@ def grouped_outer(a: Scaled, b: Scaled, ends: Tensor, out: Tensor) -> None:
     _cpu.grouped_outer(_codes(a), _codes(b), _floats(out[0]), ends.data_ptr(), len(ends), torch.get_num_threads())
 
 
-def _quantize(x: Tensor, cast: Cast, align: int, amax: Tensor | None = None) -> Scaled:
-    out = allocate(x, x.shape[0], x.shape[1], cast, align)
-    if amax is not None:
-        out.scale.copy_(amax)
-    scaling = (cast.rule, cast.least_amax, least_quotient(x.dtype), amax is not None)
-    _cpu.quantize(_floats(x), _codes(out), *scaling, torch.get_num_threads())
-    return out
+def _plan_cast(
+    x: Tensor, cast: Cast, plain: bool, transposed: bool, align: int, has_amax: bool
+) -> Callable[..., list[Scaled]]:
+    rows, columns = x.shape
+    first = allocator(rows, columns, cast, align) if plain else None
+    second = allocator(columns, rows, cast, align) if transposed else None
+    outputs = (
+        out
+        and (
+            _LATER,
+            _TYPES[cast.dtype],
+            *out.shape,
+            out.shape[1],
+            _LATER,
+            _TYPES[cast.scale_dtype],
+            *out.scale_strides,
+            *cast.block,
+        )
+        for out in (first, second)
+    )
+    amax = (_LATER, 0, 0, 0, 0) if has_amax else None
+    call = _cpu.describe(_floats(x), *outputs, amax, cast.rule, cast.least_amax, least_quotient(x.dtype))
+    quantize, threads = _cpu.quantize, torch.get_num_threads
+
+    def run(x: Tensor, amax: int = 0) -> list[Scaled]:
+        a, b = first and first(x), second and second(x)
+        a_at = (a[0].data_ptr(), a[1].data_ptr()) if a else (0, 0)
+        b_at = (b[0].data_ptr(), b[1].data_ptr()) if b else (0, 0)
+        quantize(call, x.data_ptr(), 0, *a_at, *b_at, amax, 0, threads())
+        return [a, b] if a and b else [a or b]  # type: ignore[list-item]
+
+    return run
 
 
-def _transposed(source: Scaled, cast: Cast, align: int) -> Scaled:
-    out = allocate(source.codes, source.codes.shape[1], source.codes.shape[0], cast, align)
-    _cpu.transpose(_codes(source), _codes(out), torch.get_num_threads())
-    out.scale.copy_(source.scale.t())
-    return out
+def _torch_has_amx() -> bool:
+    return bool(_cpu.has_amx and torch.backends.mkldnn.is_available())  # type: ignore[no-untyped-call]
+
+
+def _lies_by_columns(x: Tensor) -> bool:
+    return x.stride(1) != 1 and x.stride(0) == 1
 
 
 def _by_rows(x: Any) -> Any:
@@ -138,6 +159,7 @@ def _codes(matrix: Scaled) -> tuple[int, ...]:
         *codes.shape,
         codes.stride(0),
         scale.data_ptr(),
+        _TYPES[scale.dtype],
         *scale.stride(),
         *block,
     )

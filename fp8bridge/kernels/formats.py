@@ -33,6 +33,7 @@ ALIGNMENT: Final = 16  # FP8 tensor cores take widths in multiples of this
 RECIPROCAL: Final = 0  # code = x * (largest / amax)
 POWER_OF_TWO: Final = 1  # the same, with the factor rounded down to a power of two
 QUOTIENT: Final = 2  # code = x / (amax / largest), with the divisor rounded to x's dtype
+ROUND_UP: Final = 3  # code = x / 2 ** ceil(log2(amax / largest)), with that divisor held as E8M0
 
 
 class Cast(NamedTuple):
@@ -42,6 +43,10 @@ class Cast(NamedTuple):
     dtype: torch.dtype = E4M3
     rule: int = RECIPROCAL
     least_amax: float = 1e-24  # keeps the scale of an all-zero block finite
+
+    @property
+    def scale_dtype(self) -> torch.dtype:
+        return E8M0 if self.rule == ROUND_UP else torch.float32
 
 
 class Scaled(NamedTuple):
@@ -164,7 +169,9 @@ class Allocation(NamedTuple):
     def __call__(self, like: Tensor) -> Scaled:
         """Uninitialised codes and scales on `like`'s device."""
         shape, scale_shape, scale_strides, cast = self
-        scale = like.new_empty_strided(scale_shape, scale_strides, dtype=torch.float32)
+        scale = like.new_empty_strided(
+            scale_shape, scale_strides, dtype=E8M0 if cast.rule == ROUND_UP else torch.float32
+        )
         return Scaled(like.new_empty(*shape, dtype=cast.dtype), scale, cast.block)
 
 

@@ -1,4 +1,4 @@
-/* x86-64 with AVX-512 F, BW and VL. */
+/* x86-64 with AVX-512 F, BW and VL, and a second matmul for those that also have BF16 and VBMI. */
 #include "kernels.h"
 
 #if defined(__x86_64__)
@@ -28,6 +28,18 @@ INLINE Pair decode_pair(const uint8_t *codes, int type) {
 #include "matmul.h"
 
 const Kernels avx512_kernels = {quantize, dequantize, transpose, matmul};
+
+#if defined(__clang__)
+#pragma clang attribute pop
+#pragma clang attribute push(__attribute__((target("avx512f,avx512bw,avx512vl,fma,avx512bf16,avx512vbmi"))), \
+                             apply_to = function)
+#else
+#pragma GCC target("avx512bf16,avx512vbmi")
+#endif
+
+#include "matmul_bf16.h"
+
+const Kernels avx512_bf16_kernels = {quantize, dequantize, transpose, matmul_bf16};
 
 #if defined(__clang__)
 #pragma clang attribute pop

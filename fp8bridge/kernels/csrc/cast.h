@@ -27,21 +27,31 @@ static void measure_band(const void *context, int64_t band, int worker) {
                     amax[column + i] = magnitude > amax[column + i] ? magnitude : amax[column + i];
                 }
             else
-                for (int64_t start = 0, run; start < count; start += run) {
-                    run = block_run(column + start, count - start, width);
-                    int32_t most = amax[block_of(column + start, width)];
-                    for (int64_t i = start; i < start + run; i++) {
+                for (Run run = first_run(column, count, width); run.count; run = next_run(run, count, width)) {
+                    int32_t most = amax[run.block];
+                    for (int64_t i = run.start; i < run.start + run.count; i++) {
                         int32_t magnitude = bits_of(values[i]) & MAGNITUDE;
                         most = magnitude > most ? magnitude : most;
                     }
-                    amax[block_of(column + start, width)] = most;
+                    amax[run.block] = most;
                 }
         }
 }
 
-/* Returns what the block's values are multiplied by, or under QUOTIENT divided by. */
-static float choose_factor(float amax, Scaling scaling, int from, int to, float *scale) {
+/* The E8M0 byte of the least power of two that is at least `quotient`. */
+INLINE uint8_t rounded_up(float quotient) {
+    int32_t bits = bits_of(quotient) & MAGNITUDE;
+    return bits > INFINITE ? 255 : bits <= 1 << 22 ? 0 : (uint8_t)smaller((bits + 0x7FFFFF) >> 23, 254);
+}
+
+/* Stores a block's scale, and returns what its values are multiplied by, or under QUOTIENT divided by. */
+INLINE float choose_factor(float amax, Scaling scaling, int from, int to, void *at) {
+    float *scale = at;
     if (amax < scaling.least_amax) amax = scaling.least_amax;
+    if (scaling.rule == ROUND_UP) {
+        uint8_t byte = *(uint8_t *)at = rounded_up(amax / largest_code(to));
+        return byte ? from_e8m0((uint8_t)(254 - byte)) : 1.0f;
+    }
     if (scaling.rule == QUOTIENT) {
         float quotient = amax / largest_code(to);
         quotient = from == BF16 ? from_bf16(to_bf16(quotient)) : from == F16 ? from_f16(to_f16(quotient)) : quotient;
@@ -72,10 +82,8 @@ static void encode_band(const void *context, int64_t band, int worker) {
             if (width == 1)
                 apply_factors(values, factors + column, 1, count, q->rule);
             else
-                for (int64_t start = 0, run; start < count; start += run) {
-                    run = block_run(column + start, count - start, width);
-                    apply_factors(values + start, factors + block_of(column + start, width), 0, run, q->rule);
-                }
+                for (Run run = first_run(column, count, width); run.count; run = next_run(run, count, width))
+                    apply_factors(values + run.start, factors + run.block, 0, run.count, q->rule);
             write_row(q->out, row, column, count, values);
         }
         memset(element(q->out, row, columns), 0, (size_t)(q->out->columns - columns));
@@ -92,15 +100,15 @@ static bool quantize(const Matrix *x, const Matrix *out, Scaling scaling, int th
     q.factors = allocate_floats(down * q.across);
     bool allocated = q.amax && q.factors;
     if (allocated) {
-        if (!scaling.measured) run_tasks(measure_band, &q, divide_up(x->rows, BAND), threads_for(x, threads));
+        if (!scaling.amax) run_tasks(measure_band, &q, divide_up(x->rows, BAND), threads_for(x, threads));
         for (int64_t block = 0; block < down; block++) {
             int32_t *amax = q.amax + block * block_groups * q.across;
             for (int64_t group = 1; group < smaller(block_groups, groups - block * block_groups); group++)
                 for (int64_t j = 0; j < q.across; j++)
                     amax[j] = amax[group * q.across + j] > amax[j] ? amax[group * q.across + j] : amax[j];
             for (int64_t j = 0; j < q.across; j++) {
-                float *scale = out->scale + block * out->scale_row_stride + j * out->scale_column_stride;
-                float most = scaling.measured ? *scale : float_of(amax[j]);
+                float most = scaling.amax ? scaling.amax[block * q.across + j] : float_of(amax[j]);
+                void *scale = scale_address(out, block, j);
                 q.factors[block * q.across + j] = choose_factor(most, scaling, x->type, out->type, scale);
             }
         }
@@ -130,7 +138,7 @@ static void dequantize_band(const void *context, int64_t band, int worker) {
             for (int64_t i = 0; most >= first_special && i < count; i++)
                 if ((codes[i] & 0x7F) >= first_special) {
                     float special = x->type == E4M3 ? float_of(QUIET_NAN) : from_f16((uint16_t)(codes[i] << 8));
-                    values[i] = special * scale_at(x, row, column + i);
+                    values[i] = special * block_scale(scales_of(x, row), block_of(column + i, x->block_columns));
                 }
             write_row(out, row, column, count, values);
         }

@@ -2,8 +2,8 @@
 
 typedef struct {
     const Matrix *a, *b, *bias, *out;
-    float *tokens;  /* `a` in fp32, laid out for the kernel in use */
-    int64_t stride; /* of `tokens`: the inner size, rounded up to a whole pair of vectors */
+    float *tokens;  /* `a`, laid out for the kernel in use */
+    int64_t stride; /* the floats that each token takes there */
     int64_t task_weights;
     float *scratch;
 } Product;
@@ -36,11 +36,11 @@ INLINE void dot_step(Floats sums[][DOT_TOKENS], int w, Pair weight, const float 
 INLINE void dot(const Product *p, int64_t first, int weights, const float *x, int tokens, int type, float *out) {
     const Matrix *b = p->b;
     const uint8_t *codes[DOT_WEIGHTS];
-    int64_t rows[DOT_WEIGHTS];
+    RowScales scales[DOT_WEIGHTS];
     Floats totals[DOT_WEIGHTS][DOT_TOKENS];
     UNROLLED for (int w = 0; w < weights; w++) {
-        rows[w] = smaller(first + w, b->rows - 1);
-        codes[w] = element(b, rows[w], 0);
+        codes[w] = element(b, smaller(first + w, b->rows - 1), 0);
+        scales[w] = scales_of(b, smaller(first + w, b->rows - 1));
         UNROLLED for (int t = 0; t < tokens; t++) totals[w][t] = (Floats){0};
     }
     int64_t ahead = weights * b->stride, step = b->block_columns == WHOLE ? b->columns : b->block_columns;
@@ -53,11 +53,13 @@ INLINE void dot(const Product *p, int64_t first, int weights, const float *x, in
             UNROLLED for (int part = 0; part < CACHE_LINE; part += PAIR) UNROLLED for (int w = 0; w < weights; w++)
                 dot_step(sums, w, decode_pair(codes[w] + k + part, type), x + k + part, p->stride, tokens);
         }
-        for (; k + PAIR <= stop; k += PAIR) UNROLLED for (int w = 0; w < weights; w++)
+        for (; k + PAIR <= stop; k += PAIR) UNROLLED for (int w = 0; w < weights; w++) {
+            __builtin_prefetch(codes[w] + k + ahead);
             dot_step(sums, w, decode_pair(codes[w] + k, type), x + k, p->stride, tokens);
+        }
         UNROLLED for (int w = 0; w < weights; w++) {
             if (k < stop) dot_step(sums, w, decode_tail(codes[w] + k, stop - k, type), x + k, p->stride, tokens);
-            float scale = scale_at(b, rows[w], start);
+            float scale = scale_in(scales[w], start);
             UNROLLED for (int t = 0; t < tokens; t++) totals[w][t] += sums[w][t] * scale;
         }
     }
@@ -154,13 +156,35 @@ static __attribute__((noinline)) void multiply_panel(const float *weights, int64
             multiply_tile(weights + w * DECODED_STRIDE, panel, depth, 1, fresh, out + w * PAIR);
 }
 
+/* The weights and tokens of one task. */
+typedef struct {
+    int64_t first, count, first_token, tokens;
+} Tile;
+
+INLINE Tile tile_of(const Product *p, int64_t task) {
+    int64_t across = divide_up(p->b->rows, p->task_weights);
+    int64_t first = task % across * p->task_weights, first_token = task / across * TASK_PANELS * PAIR;
+    return (Tile){first, smaller(p->task_weights, p->b->rows - first), first_token,
+                  smaller(TASK_PANELS * PAIR, p->a->rows - first_token)};
+}
+
+/* `sums` is [panel][TASK_WEIGHTS][PAIR]. */
+static void finish_tile(const Product *p, Tile tile, const float *sums) {
+    float rows[PAIR][TASK_WEIGHTS], bias[TASK_WEIGHTS];
+    if (p->bias) read_row(p->bias, 0, tile.first, tile.count, bias);
+    for (int64_t t = 0; t < tile.tokens; t += PAIR) {
+        int64_t filled = smaller(PAIR, tile.tokens - t);
+        transpose_floats(sums + t * TASK_WEIGHTS, PAIR, rows[0], TASK_WEIGHTS, tile.count, filled);
+        for (int64_t i = 0; i < filled; i++)
+            finish_row(p, tile.first_token + t + i, tile.first, tile.count, rows[i], bias);
+    }
+}
+
 static void tile_task(const void *context, int64_t task, int worker) {
     const Product *p = context;
     const Matrix *b = p->b;
-    int64_t across = divide_up(b->rows, p->task_weights);
-    int64_t first = task % across * p->task_weights, count = smaller(p->task_weights, b->rows - first);
-    int64_t first_token = task / across * TASK_PANELS * PAIR;
-    int64_t tokens = smaller(TASK_PANELS * PAIR, p->a->rows - first_token), padded = divide_up(count, 12) * 12;
+    Tile tile = tile_of(p, task);
+    int64_t first = tile.first, count = tile.count, padded = divide_up(count, 12) * 12;
     float *weights = p->scratch + (int64_t)worker * SCRATCH, *sums = weights + TASK_WEIGHTS * DECODED_STRIDE;
 
     memset(weights + count * DECODED_STRIDE, 0, (size_t)(padded - count) * DECODED_STRIDE * sizeof(float));
@@ -171,36 +195,30 @@ static void tile_task(const void *context, int64_t task, int worker) {
             for (int line = 0; line < DEPTH; line += CACHE_LINE)
                 __builtin_prefetch(element(b, first + w, k + DEPTH + line), 0, 2);
         }
-        for (int64_t t = 0; t < tokens; t += PAIR)
-            multiply_panel(weights, padded, p->tokens + (first_token + t) * p->stride + k * PAIR, tokens - t, depth,
-                           k == 0, sums + t * TASK_WEIGHTS);
+        for (int64_t t = 0; t < tile.tokens; t += PAIR)
+            multiply_panel(weights, padded, p->tokens + (tile.first_token + t) * p->stride + k * PAIR, tile.tokens - t,
+                           depth, k == 0, sums + t * TASK_WEIGHTS);
     }
-
-    float rows[PAIR][TASK_WEIGHTS], bias[TASK_WEIGHTS];
-    if (p->bias) read_row(p->bias, 0, first, count, bias);
-    for (int64_t t = 0; t < tokens; t += PAIR) {
-        int64_t filled = smaller(PAIR, tokens - t);
-        transpose_floats(sums + t * TASK_WEIGHTS, PAIR, rows[0], TASK_WEIGHTS, padded, filled);
-        for (int64_t i = 0; i < filled; i++) finish_row(p, first_token + t + i, first, count, rows[i], bias);
-    }
+    finish_tile(p, tile, sums);
 }
 
-static bool multiply_many(Product *p, int threads) {
+static bool multiply_many(Product *p, Task pack, Task multiply, int threads) {
     int64_t panels = divide_up(p->a->rows, PAIR), down = divide_up(panels, TASK_PANELS);
-    /* Equal tasks, as many for each thread. Twelve is a whole number of tiles and of transposed squares. */
+    if (p->a->rows * p->b->rows * p->b->columns < 32 * WORTH_THREADS) threads = 1;
+    /* Equal tasks, as many for each thread. Twelve is a whole number of tiles. */
     int64_t across = divide_up(divide_up(p->b->rows, TASK_WEIGHTS), threads) * threads;
     p->task_weights = divide_up(divide_up(p->b->rows, across), 12) * 12;
     if (!(p->tokens = allocate_floats(panels * PAIR * p->stride + (int64_t)threads * SCRATCH))) return false;
     p->scratch = p->tokens + panels * PAIR * p->stride;
-    run_tasks(pack_panel, p, panels, threads_for(p->a, threads));
-    run_tasks(tile_task, p, down * divide_up(p->b->rows, p->task_weights), threads);
+    run_tasks(pack, p, panels, threads_for(p->a, threads));
+    run_tasks(multiply, p, down * divide_up(p->b->rows, p->task_weights), threads);
     return true;
 }
 
-/* The inner extent of b's blocks is WHOLE or a multiple of PAIR. */
+/* The inner extent of b's blocks is WHOLE, 32, 64 or 128. */
 static bool matmul(const Matrix *a, const Matrix *b, const Matrix *bias, const Matrix *out, int threads) {
     Product p = {a, b, bias, out, .stride = divide_up(a->columns, PAIR) * PAIR};
-    bool done = a->rows <= FEW_TOKENS ? multiply_few(&p, threads) : multiply_many(&p, threads);
+    bool done = a->rows <= FEW_TOKENS ? multiply_few(&p, threads) : multiply_many(&p, pack_panel, tile_task, threads);
     free(p.tokens);
     return done;
 }

@@ -26,7 +26,11 @@ INLINE void dot_rows(const OneToken *p, int64_t first, int64_t ahead, float *out
     const Matrix *b = p->b;
     const uint8_t *codes[RUN_ROWS];
     Floats totals[RUN_ROWS] = {0};
-    UNROLLED for (int w = 0; w < RUN_ROWS; w++) codes[w] = element(b, smaller(first + w, b->rows - 1), 0);
+    RowScales scales[RUN_ROWS];
+    UNROLLED for (int w = 0; w < RUN_ROWS; w++) {
+        codes[w] = element(b, smaller(first + w, b->rows - 1), 0);
+        scales[w] = scales_of(b, smaller(first + w, b->rows - 1));
+    }
     int64_t step = b->block_columns == WHOLE ? b->columns : b->block_columns;
     for (int64_t start = 0; start < b->columns; start += step) {
         int64_t k = start, stop = smaller(start + step, b->columns);
@@ -41,7 +45,7 @@ INLINE void dot_rows(const OneToken *p, int64_t first, int64_t ahead, float *out
                 memcpy(&tail, codes[w] + k, (size_t)(stop - k));
                 add_run(sums[w], tail, p->token + k);
             }
-            totals[w] += (sums[w][0] + sums[w][1]) * scale_at(b, smaller(first + w, b->rows - 1), start);
+            totals[w] += (sums[w][0] + sums[w][1]) * scale_in(scales[w], start);
         }
     }
     UNROLLED for (int w = 0; w < RUN_ROWS; w++) out[w] = sum_lanes(totals[w]) * p->gain;
@@ -61,7 +65,6 @@ static void one_token_task(const void *context, int64_t task, int worker) {
     write_row(p->out, 0, first, count, sums);
 }
 
-/* The inner extent of b's blocks is WHOLE or a multiple of RUN. */
 static bool matmul_avx2(const Matrix *a, const Matrix *b, const Matrix *bias, const Matrix *out, int threads) {
     if (a->rows != 1 || b->type != E4M3 || !__builtin_cpu_is("amd")) return matmul(a, b, bias, out, threads);
     int64_t size = divide_up(a->columns, RUN) * RUN;

@@ -62,15 +62,44 @@ INLINE void *element(const Matrix *m, int64_t row, int64_t column) {
 
 INLINE int64_t block_of(int64_t index, int64_t extent) { return extent == WHOLE ? 0 : extent == 1 ? index : index / extent; }
 
-/* How many of the `count` columns from `column` on share its block. */
-INLINE int64_t block_run(int64_t column, int64_t count, int64_t extent) {
-    return extent == WHOLE ? count : smaller(count, extent - column % extent);
+/* The part of a stretch of columns that lies in one block. `start` counts from the stretch's first column. */
+typedef struct {
+    int64_t block, start, count;
+} Run;
+
+INLINE Run first_run(int64_t column, int64_t count, int64_t extent) {
+    return (Run){block_of(column, extent), 0, extent == WHOLE ? count : smaller(count, extent - column % extent)};
 }
 
-INLINE float scale_at(const Matrix *m, int64_t row, int64_t column) {
-    return m->scale[block_of(row, m->block_rows) * m->scale_row_stride +
-                    block_of(column, m->block_columns) * m->scale_column_stride];
+INLINE Run next_run(Run run, int64_t count, int64_t extent) {
+    return (Run){run.block + 1, run.start + run.count, smaller(extent, count - run.start - run.count)};
 }
+
+/* The first mantissa bit makes 2^-127 of the least byte, and NaN of the greatest. */
+INLINE float from_e8m0(uint8_t byte) { return float_of(byte << 23 | ((uint8_t)(byte + 1) < 2) << 22); }
+
+/* The scales along one row. */
+typedef struct {
+    const char *first;
+    int64_t step, width; /* the bytes from one scale to the next, and the columns that each covers */
+    int type, shift;
+} RowScales;
+
+INLINE RowScales scales_of(const Matrix *m, int64_t row) {
+    static const float one = 1.0f;
+    if (!m->scale) return (RowScales){(const char *)&one, 0, WHOLE, F32, 0};
+    int64_t width = m->block_columns, step = m->scale_column_stride * item_size(m->scale_type);
+    return (RowScales){scale_address(m, block_of(row, m->block_rows), 0), step, width, m->scale_type,
+                       width == WHOLE ? 63 : __builtin_ctzll((uint64_t)width)};
+}
+
+INLINE float block_scale(RowScales scales, int64_t block) {
+    const void *at = scales.first + block * scales.step;
+    return scales.type == E8M0 ? from_e8m0(*(const uint8_t *)at) : *(const float *)at;
+}
+
+/* For the matmuls, whose blocks are WHOLE or a power of two wide, and so need no division. */
+INLINE float scale_in(RowScales scales, int64_t column) { return block_scale(scales, column >> scales.shift); }
 
 INLINE Pair decode_tail(const uint8_t *codes, int64_t count, int type) {
     uint8_t padded[PAIR] = {0};
@@ -102,15 +131,16 @@ static void read_row(const Matrix *m, int64_t row, int64_t column, int64_t count
         for (int64_t i = 0; i < count; i++) to[i] = from_bf16(halves[i]);
     else if (m->type == F16)
         for (int64_t i = 0; i < count; i++) to[i] = from_f16(halves[i]);
-    else
-        for (int64_t i = 0, run; i < count; i += run) {
-            run = block_run(column + i, count - i, m->block_columns);
-            float scale = scale_at(m, row, column + i);
+    else {
+        RowScales scales = scales_of(m, row);
+        for (Run run = first_run(column, count, scales.width); run.count; run = next_run(run, count, scales.width)) {
+            const uint8_t *codes = (const uint8_t *)from + run.start;
             if (m->type == E4M3)
-                decode_run((const uint8_t *)from + i, run, E4M3, scale, to + i);
+                decode_run(codes, run.count, E4M3, block_scale(scales, run.block), to + run.start);
             else
-                decode_run((const uint8_t *)from + i, run, E5M2, scale, to + i);
+                decode_run(codes, run.count, E5M2, block_scale(scales, run.block), to + run.start);
         }
+    }
 }
 
 /* FP8 values go in already scaled. */

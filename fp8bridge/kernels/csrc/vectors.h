@@ -41,9 +41,25 @@ INLINE float *allocate_floats(int64_t count) { return aligned_alloc(64, (size_t)
 typedef float Quad __attribute__((vector_size(16)));
 typedef int32_t QuadIndices __attribute__((vector_size(16)));
 
-/* to[j][i] = from[i][j], for sizes that are multiples of four. */
+/* to[j][i] = from[i][j]. Both matrices have room for their sizes rounded up to whole vectors. */
 INLINE void transpose_floats(const float *from, int64_t from_stride, float *to, int64_t to_stride, int64_t rows,
                              int64_t columns) {
+#if LANES == 16
+    for (int64_t j = 0; j < columns; j += 16)
+        for (int64_t i = 0; i < rows; i += 16) {
+            Floats in[16], mixed[16];
+            UNROLLED for (int r = 0; r < 16; r++) in[r] = load(from + (i + r) * from_stride + j);
+            UNROLLED for (int pass = 0; pass < 4; pass++) {
+                UNROLLED for (int r = 0; r < 8; r++) {
+                    Floats a = in[r], b = in[r + 8];
+                    mixed[2 * r] = SHUFFLE(Words, a, b, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+                    mixed[2 * r + 1] = SHUFFLE(Words, a, b, 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31);
+                }
+                UNROLLED for (int r = 0; r < 16; r++) in[r] = mixed[r];
+            }
+            UNROLLED for (int r = 0; r < 16; r++) store(to + (j + r) * to_stride + i, in[r]);
+        }
+#else
     for (int64_t j = 0; j < columns; j += 4)
         for (int64_t i = 0; i < rows; i += 4) {
             Quad in[4], mixed[4];
@@ -59,4 +75,5 @@ INLINE void transpose_floats(const float *from, int64_t from_stride, float *to, 
                 memcpy(to + (j + 2 * r + 1) * to_stride + i, &odd, sizeof odd);
             }
         }
+#endif
 }
