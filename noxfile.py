@@ -10,7 +10,7 @@ import stacks
 
 NATIVE_TESTS = ("tests/kernel/test_cpu_kernels.py", "tests/layers/test_layers.py", "tests/tensor/test_op_table.py")
 # sm89 differs from sm80 and sm90 only in the casts, and `make sweep` compiles all three on the newest Triton.
-COMPILE_TESTS = ("tests/kernel/test_triton_without_gpu.py", "-k", "not 80 and (not 89 or casts)")
+COMPILE_TESTS = ("tests/kernel/test_triton_without_gpu.py", "-k", "not 89 or casts")
 # What a new torch is most likely to break.
 TORCH_TESTS = (
     "tests/_torch",

@@ -41,7 +41,7 @@ def host_time(quick):
                 steps[name] = (
                     training_step(layer, x.clone().requires_grad_(), x) if trains else each([layer] * calls, x)
                 )
-            samples = paired(steps)
+            samples = paired(steps, 41)
             times = (f"{statistics.median(samples[name]) / calls * 1e6:.1f}" for name in steps)
             yield "training step" if mode == "train" else "decoding", recipe, *times, speedup(samples, "dense", "ours")
 

@@ -7,16 +7,18 @@ import traceback
 import warnings
 
 import checkpoints
+import cpu_inference
 import experts
 import host_time
 import results
 import suites
 import torch
-from timing import machine
+from timing import ON_GPU, machine
 
 from fp8bridge.errors import Fp8Warning
 
 SUITES = suites.SUITES | experts.SUITES | host_time.SUITES | checkpoints.SUITES
+SUITES |= {} if ON_GPU else cpu_inference.SUITES  # with a `weight_only` of its own
 
 
 def show(rows, path):

@@ -9,15 +9,15 @@ from unittest import mock
 
 import torch
 from rehearsal import COMPILER, HALF
-from timing import DEVICE, HAS_CUDA, ON_GPU, as_graph, paired, peak_megabytes, read_bandwidth, speedup
+from timing import DEVICE, HAS_BF16, HAS_CUDA, ON_GPU, as_graph, paired, peak_megabytes, read_bandwidth, speedup
 from torch import nn
 
 import fp8bridge
 from fp8bridge import patches
 from fp8bridge.kernels import devices
 
-DTYPE = HALF if ON_GPU else torch.float32
-DENSE = "bf16" if ON_GPU else "fp32"
+# The float model has the dtype that this machine multiplies fastest.
+DTYPE, DENSE = (HALF, "bf16") if ON_GPU or HAS_BF16 else (torch.float32, "fp32")
 HAS_TORCHAO = importlib.util.find_spec("torchao") is not None
 LLAMA_8B_LAYERS = [(4096, 4096), (14336, 4096), (4096, 14336), (1024, 4096)]  # outputs, inputs
 GPU_ROWS = (1, 4, 16, 32, 64, 65, 128, 256, 512, 1024, 1025, 4096)
@@ -78,36 +78,27 @@ def training_step(module, x, gradient):
 
 
 def weight_only(quick):
-    second = "eager, vs bf16" if ON_GPU else "vs bf16"
     yield (
-        "Weight-only linear" + (", replayed as a CUDA graph" if ON_GPU else ""),
-        ["outputs x inputs", "rows", "us", f"vs {DENSE}", second, "vs torchao", "of floor", "peak MB", f"{DENSE} MB"],
+        "Weight-only linear, replayed as a CUDA graph",
+        ["outputs x inputs", "rows", "us", "vs bf16", "eager, vs bf16", "vs torchao", "of floor", "peak MB", "bf16 MB"],
     )
     bandwidth = read_bandwidth(2**20 if quick else 2**28)
     for outputs, inputs in [(64, 128)] if quick else LLAMA_8B_LAYERS:
         dense = linears(2 if quick else int(PAST_THE_CACHE / outputs / inputs) + 1, outputs, inputs)
         models = {"ours": ours(dense, mode="inference"), DENSE: dense}
-        models |= {} if ON_GPU else {"bf16": copy.deepcopy(dense).bfloat16()}
         models |= {"torchao": torchao_stored(dense)} if HAS_TORCHAO else {}
-        for rows in (1, 65) if quick else GPU_ROWS if ON_GPU else (1, 2, 16, 64, 512):
+        for rows in (1, 65) if quick else GPU_ROWS:
             x = torch.randn(rows, inputs, device=DEVICE, dtype=DTYPE)
-            # On a CPU, many rows take long enough for the cache not to matter, and bf16 can take minutes.
-            count = len(dense) if ON_GPU or rows <= 16 else 1
-            steps = {
-                name: each(model[:count], x.to(model[0].weight.dtype))
-                for name, model in models.items()
-                if ON_GPU or name != "bf16" or rows <= 2
-            }
+            steps = {name: each(model, x) for name, model in models.items()}
             steps |= {"torchao": patched(steps["torchao"], on=False)} if HAS_TORCHAO else {}
-            eager = paired(steps)
-            samples = paired({name: as_graph(step) for name, step in steps.items()}) if ON_GPU else eager
-            seconds = statistics.median(samples["ours"]) / count
+            eager, samples = paired(steps), paired({name: as_graph(step) for name, step in steps.items()})
+            seconds = statistics.median(samples["ours"]) / len(dense)
             yield (
                 f"{outputs} x {inputs}",
                 rows,
                 f"{seconds * 1e6:.1f}",
                 speedup(samples, "ours", DENSE),
-                speedup(eager, "ours", "bf16"),
+                speedup(eager, "ours", DENSE),
                 speedup(samples, "ours", "torchao"),
                 f"{outputs * inputs / bandwidth / seconds:.0%}",
                 *(peak_megabytes(each(models[name][:1], x), models[name][0]) for name in ("ours", DENSE)),

@@ -13,11 +13,12 @@ from fp8bridge.tensor.recipes import STORAGE
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 HAS_CUDA = DEVICE.type == "cuda"
 ON_GPU = HAS_CUDA or rehearsal.IS_ON
+HAS_BF16 = torch.cpu.get_capabilities().get("avx512_bf16", False) if hasattr(torch.cpu, "get_capabilities") else False
 LEAST_SECONDS = 0.02  # per sample
 
 
 def machine():
-    hardware = torch.cuda.get_device_name() if HAS_CUDA else f"CPU, {torch.get_num_threads()} threads"
+    hardware = torch.cuda.get_device_name() if HAS_CUDA else f"{_processor()}, {torch.get_num_threads()} threads"
     kernel = kernels.choose(DEVICE, None, STORAGE["weight_only"].weight).name
     rehearsed = ". A rehearsal, under Triton's interpreter: its times mean nothing" * rehearsal.IS_ON
     return f"{hardware}; torch {torch.__version__}; kernel: {kernel}{rehearsed}"
@@ -85,6 +86,10 @@ def read_bandwidth(count):
     """Bytes per second, for a sum over far more memory than any cache holds."""
     block = torch.randn(count, device=DEVICE)
     return block.nbytes / min(paired({"read": block.sum})["read"])
+
+
+def _processor():
+    return torch.cpu.get_capabilities()["cpu_name"] if hasattr(torch.cpu, "get_capabilities") else "CPU"
 
 
 def _set_up(step):

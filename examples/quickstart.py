@@ -1,4 +1,4 @@
-"""Stores a language model's weights in FP8, and compares it with the float model.
+"""Stores a language model's weights in FP8, and compares it with the model in bf16 and in fp32.
 
 python examples/quickstart.py [MODEL] [--backend torchao] [--recipe rowwise] [--text FILE]
 """
@@ -19,10 +19,18 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import fp8bridge
 
 PROMPT = "The three most useful things to know about floating-point numbers are"
+DTYPES = (torch.float32, torch.bfloat16)
 
 
 def perplexity(model, ids):
     return math.exp(model(ids, labels=ids).loss.item())
+
+
+def read(model, prompt):
+    """How many tokens of a prompt the model takes in per second."""
+    start = time.perf_counter()
+    decode(model, prompt, 1)
+    return prompt.shape[1] / (time.perf_counter() - start)
 
 
 def decode(model, prompt, count):
@@ -47,7 +55,7 @@ def main():
     args = parser.parse_args()
     if args.tokens < 1:
         parser.error("--tokens must be at least 1")
-    device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
     console = Console(markup=False, highlight=False)
 
     try:
@@ -56,8 +64,8 @@ def main():
         parser.error(f"cannot read {args.text} as UTF-8 text: {error}")
     try:
         tokenizer = AutoTokenizer.from_pretrained(args.model)
-        reference = AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype).to(device)
-        model = fp8bridge.prepare(copy.deepcopy(reference), args.backend, mode="inference", recipe=args.recipe)
+        fp32, bf16 = (AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype).to(device) for dtype in DTYPES)
+        model = fp8bridge.prepare(copy.deepcopy(bf16), args.backend, mode="inference", recipe=args.recipe)
     except (OSError, ValueError, fp8bridge.Error) as error:
         parser.error(f"cannot prepare {args.model}: {error}")
     report = fp8bridge.report(model)
@@ -68,27 +76,29 @@ def main():
     if ids.shape[1] < 2:
         parser.error(f"{args.text} is too short for a perplexity")
     prompt = tokenizer(PROMPT, return_tensors="pt").input_ids.to(device)
-    models = (reference, model)
+    models, long_prompt = (fp32, bf16, model), ids[:, :128]
     with torch.inference_mode():
         perplexities = [perplexity(each, ids) for each in track(models, "Perplexity", console=console)]
-        # The two take turns, so that a busy machine slows both. The first round only warms up.
+        # The three take turns, so that a busy machine slows them alike. The first round only warms up.
         rounds = [
-            [decode(each, prompt, args.tokens) for each in models]
-            for _ in track(range(4), "Decoding  ", console=console)
+            [(read(each, long_prompt), *decode(each, prompt, args.tokens)) for each in models]
+            for _ in track(range(4), "Speed     ", console=console)
         ]
-    speeds = [statistics.median(speed for _, speed in runs) for runs in zip(*rounds[1:], strict=True)]
-    float_weights = {reference.get_submodule(name).weight for name in report.converted}
-    sizes = [sum(weight.nbytes for weight in float_weights), sum(layer.bytes for layer in report.layers)]
+    runs = list(zip(*rounds[1:], strict=True))
+    elements = sum(weight.numel() for weight in {bf16.get_submodule(name).weight for name in report.converted})
+    sizes = [*(elements * dtype.itemsize for dtype in DTYPES), sum(layer.bytes for layer in report.layers)]
 
-    table = Table(f"on {device}", str(dtype).removeprefix("torch."), "FP8", "FP8 / float")
-    for name, (before, after), form in (
+    table = Table(f"on {device}", "fp32", "bf16", "FP8", "/ fp32", "/ bf16")
+    for name, values, form in (
         (f"perplexity, {ids.shape[1]} tokens", perplexities, ".3f"),
-        ("converted weight bytes", sizes, ","),
-        ("tokens/s", speeds, ".1f"),
+        ("converted weights, MB", [size / 1e6 for size in sizes], ".4g"),
+        ("prompt, tokens/s", [statistics.median(run[0] for run in own) for own in runs], ".0f"),
+        ("decoding, tokens/s", [statistics.median(run[2] for run in own) for own in runs], ".1f"),
     ):
-        table.add_row(name, format(before, form), format(after, form), f"{after / before:.3f}")
+        ratios = (f"{values[2] / other:.3f}" for other in values[:2])
+        table.add_row(name, *(format(value, form) for value in values), *ratios)
     console.print(table)
-    console.print(f"FP8 says: {PROMPT}{tokenizer.decode(rounds[-1][1][0])}")
+    console.print(f"FP8 says: {PROMPT}{tokenizer.decode(rounds[-1][2][1])}")
 
 
 if __name__ == "__main__":

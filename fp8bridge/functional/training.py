@@ -10,11 +10,11 @@ from fp8bridge._torch.dtensor import arrived
 from fp8bridge.errors import Error
 from fp8bridge.functional.activations import as_tokens, shaped_like
 from fp8bridge.kernels import casts
-from fp8bridge.kernels.formats import Block, Scaled
+from fp8bridge.kernels.formats import Scaled
 from fp8bridge.kernels.ops import PLAIN
 from fp8bridge.kernels.reference import float_matmul
 from fp8bridge.tensor import splits, training_weight
-from fp8bridge.tensor.recipes import Product, TrainingRecipe
+from fp8bridge.tensor.recipes import TrainingRecipe
 from fp8bridge.tensor.splits import Split
 from fp8bridge.tensor.wrappers import dequantized, is_fp8
 
@@ -49,7 +49,9 @@ class _Linear(torch.autograd.Function):
         ctx.bias_dtype = None if bias is None else bias.dtype
         float_x = x if for_weight and x8_t is None else None
         ctx.save_for_backward(weight, float_x, *_parts(x8_t), *_parts(weight8_t))
-        return _multiply(recipe.output, x8, weight8, x, weight, bias, x.dtype)
+        if x8 is not None and weight8 is not None:
+            return kernels.matmul(x8, weight8, bias, x.dtype, recipe.output.fast_accumulation)
+        return float_matmul(x, weight.to(x.dtype), bias, x.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -64,12 +66,17 @@ class _Linear(torch.autograd.Function):
         grad8, grad8_t = splits.operands(grad, *wanted, grad_split)
         grad_x = grad_weight = grad_bias = None
         if for_input:
-            kept = _whole(weight_codes, weight_scale, ctx.blocks[1])
+            kept = None if weight_codes is None else Scaled(weight_codes, weight_scale, ctx.blocks[1])
             weight8_t = kept or _weight_operands(weight, recipe, split, False, True)[1]
-            grad_x = _multiply(to_input, grad8, weight8_t, grad, weight.t(), None, grad.dtype)
-        if for_weight:
-            x8_t, x_t = _whole(x_codes, x_scale, ctx.blocks[0]), None if x is None else x.t()
-            grad_weight = _multiply(to_weight, grad8_t, x8_t, grad.t(), x_t, None, weight.dtype)
+            if grad8 is not None and weight8_t is not None:
+                grad_x = kernels.matmul(grad8, weight8_t, None, grad.dtype, to_input.fast_accumulation)
+            else:
+                grad_x = float_matmul(grad, weight.t().to(grad.dtype), None, grad.dtype)
+        if for_weight and grad8_t is not None and x_codes is not None:
+            x8_t = Scaled(x_codes, x_scale, ctx.blocks[0])
+            grad_weight = kernels.matmul(grad8_t, x8_t, None, weight.dtype, to_weight.fast_accumulation)
+        elif for_weight:
+            grad_weight = float_matmul(grad.t(), x.t().to(grad.dtype), None, weight.dtype)
         if for_bias:
             grad_bias = grad.sum(0, dtype=ctx.bias_dtype)
         return grad_x, grad_weight, grad_bias, None, None, None
@@ -98,24 +105,5 @@ def _floats(x: Tensor) -> Tensor:
     return x if type(x) in PLAIN else dequantized(x) if is_fp8(x) else arrived(x)
 
 
-def _multiply(
-    product: Product,
-    a8: Scaled | None,
-    b8: Scaled | None,
-    a: Tensor,
-    b: Tensor | None,
-    bias: Tensor | None,
-    dtype: torch.dtype,
-) -> Tensor:
-    if a8 is not None and b8 is not None:
-        return kernels.matmul(a8, b8, bias, dtype, product.fast_accumulation)
-    assert b is not None
-    return float_matmul(a, b.to(a.dtype), bias, dtype)
-
-
 def _parts(matrix: Scaled | None) -> tuple[Tensor | None, Tensor | None]:
     return (None, None) if matrix is None else (matrix.codes, matrix.scale)
-
-
-def _whole(codes: Tensor | None, scale: Tensor, block: Block) -> Scaled | None:
-    return None if codes is None else Scaled(codes, scale, block)

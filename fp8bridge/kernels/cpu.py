@@ -124,7 +124,7 @@ def _plan_cast(
 
 
 def _torch_has_amx() -> bool:
-    return bool(_cpu.has_amx and torch.backends.mkldnn.is_available())  # type: ignore[no-untyped-call]
+    return bool(_cpu.has_amx and torch.backends.mkldnn.is_available())
 
 
 def _lies_by_columns(x: Tensor) -> bool:

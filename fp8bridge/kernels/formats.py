@@ -172,7 +172,7 @@ class Allocation(NamedTuple):
         scale = like.new_empty_strided(
             scale_shape, scale_strides, dtype=E8M0 if cast.rule == ROUND_UP else torch.float32
         )
-        return Scaled(like.new_empty(*shape, dtype=cast.dtype), scale, cast.block)
+        return tuple.__new__(Scaled, (like.new_empty(*shape, dtype=cast.dtype), scale, cast.block))  # the quicker way
 
 
 def allocator(rows: int, columns: int, cast: Cast, align: int = 1) -> Allocation:

@@ -3,11 +3,13 @@
 import kernel_checks as checks
 import pytest
 import torch
-from support import data, error
+from support import ROUNDING, data, error
+from torch.utils._python_dispatch import TorchDispatchMode
 
+import fp8bridge
 from fp8bridge import Error, kernels
-from fp8bridge.kernels import reference
-from fp8bridge.kernels.formats import E4M3, E5M2, FLOAT_DTYPES, PER_ROW, PER_TENSOR, Cast, Scaled
+from fp8bridge.kernels import choice, panels, plans, reference
+from fp8bridge.kernels.formats import E4M3, E5M2, FLOAT_DTYPES, PER_ROW, PER_TENSOR, PER_TILE, Cast, Scaled
 
 _cpu = pytest.importorskip("fp8bridge.kernels._cpu", reason="the C kernels are not built")
 
@@ -113,3 +115,52 @@ def test_one_token_of_any_size_meets_every_code(size, flushes):
     for value in (torch.nan, torch.inf):
         x[0, 5] = value
         assert not kernels.matmul(x, weight, None, torch.float32).isfinite().any()
+
+
+@pytest.mark.parametrize("rows", [1, 3, 6, 16, 17, 40, 530])
+def test_bf16_and_fp8_tokens_lose_nothing_to_fp32_sums(rows):
+    """With an fp32 result, so that the rounding to bf16 hides no wrong column or scale."""
+    for inner, (a_block, b_block) in zip((1, 63, 130, 513, 1100), checks.SCALE_PAIRS, strict=False):
+        x = checks.uneven(rows, inner, 0, torch.bfloat16)
+        weight = reference.quantize(checks.uneven(101, inner, 3), Cast(b_block))
+        for left in (x, reference.quantize(x, Cast(a_block, E5M2))):
+            got = kernels.matmul(left, weight, data(101), torch.float32)
+            assert error(got, reference.matmul(left, weight, data(101), torch.float32)) < 1e-6
+
+
+class LargestFloats(TorchDispatchMode):
+    elements = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        out = func(*args, **kwargs or {})
+        if type(out) is torch.Tensor and out.dtype in FLOAT_DTYPES:
+            self.elements = max(self.elements, out.numel())
+        return out
+
+
+@pytest.mark.parametrize("recipe", ["weight_only", "tensorwise", "blockwise"])
+def test_the_backward_of_a_stored_layer_dequantizes_a_panel_at_a_time(recipe, monkeypatch):
+    monkeypatch.setattr(panels, "CPU_ELEMENTS", 1)
+    layer = fp8bridge.prepare(torch.nn.Sequential(torch.nn.Linear(700, 300)), mode="inference", recipe=recipe)[0]
+    x, gradient = data(5, 700).requires_grad_(), data(5, 300)
+    out = layer(x)
+    with LargestFloats() as largest:
+        out.backward(gradient)
+    assert largest.elements == 128 * 300
+    assert error(x.grad, gradient @ layer.weight.dequantize()) < 1e-6
+
+
+@pytest.mark.parametrize("block", [PER_TENSOR, PER_ROW, PER_TILE, (48, 0)])
+def test_a_processor_with_amx_gives_many_bf16_tokens_to_torch(block, monkeypatch):
+    monkeypatch.setattr(panels, "CPU_ELEMENTS", 1)
+    monkeypatch.setattr(_cpu, "has_amx", 1)
+    monkeypatch.setattr(plans, "remember", lambda key, plan: plan)
+    weight, bias = reference.quantize(checks.uneven(401, 75, 0), Cast(block)), data(401, dtype=torch.bfloat16)
+    for tokens, by_torch in ((63, False), (64, True)):
+        x = data(1, tokens, 75, dtype=torch.bfloat16)
+        run = choice.direct_plan(x, weight, bias, torch.bfloat16, False).run
+        with torch.profiler.profile() as profile:
+            got = run(x, weight, bias)
+        assert any(event.name == "aten::linear" for event in profile.events()) == by_torch
+        assert got.shape == (1, tokens, 401)
+        assert error(got[0], reference.matmul(x[0], weight, bias, torch.float32)) < ROUNDING[torch.bfloat16]

@@ -57,7 +57,9 @@ def test_the_quickstart_runs_from_each_kind_of_install(route, source, tiny_model
     output = python("-S", QUICKSTART, *arguments, cwd=tmp_path, PYTHONPATH=path, CUDA_VISIBLE_DEVICES="")
     assert ("kernel: cpu (" if is_built else "kernel: reference") in output
     assert figures(output, "perplexity")[-1] == pytest.approx(1, abs=0.01)
-    assert figures(output, "weight bytes")[:2] == [4 * 86016, 86016 + 4 * 1152]
+    sizes = [size * 1e6 for size in figures(output, "weights, MB")[:3]]
+    assert sizes == pytest.approx([4 * 86016, 2 * 86016, 86016 + 4 * 1152], rel=1e-3)
+    assert len(figures(output, "prompt, tokens/s")) == len(figures(output, "decoding, tokens/s")) == 5
 
 
 def test_the_quickstart_names_what_is_wrong(tiny_model, tmp_path, monkeypatch, capsys):

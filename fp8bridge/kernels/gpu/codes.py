@@ -40,7 +40,16 @@ def encode(x, E5M2: tl.constexpr, HARDWARE: tl.constexpr):
 @triton.jit
 def decode(codes, dtype: tl.constexpr, E5M2: tl.constexpr, PACKED: tl.constexpr):
     """Exact for every finite code. It reads e4m3's NaN as 480."""
-    if E5M2:
+    if PACKED and E5M2:
+        values = tl.inline_asm_elementwise(
+            "prmt.b32 $0, $2, 0, 0x1404;  prmt.b32 $1, $2, 0, 0x3424;",  # a code is the upper byte of its fp16
+            "=r,=r,r",
+            [codes],
+            dtype=tl.float16,
+            is_pure=True,
+            pack=4,
+        ).to(dtype)
+    elif E5M2:
         values = (codes.to(tl.uint16) << 8).to(tl.uint16).to(tl.float16, bitcast=True).to(dtype)
     elif PACKED and dtype == tl.bfloat16:
         # Sign-extended and shifted, a code is a bf16 worth 2**-120 of its value.

@@ -103,6 +103,7 @@ def matmul(a: Tensor | Scaled, b: Stack, ends: Tensor, out: Tensor, gpu: Gpu) ->
     a = elementwise.dequantize(a, torch.float32) if is_fine and isinstance(a, Scaled) else a
     left = with_contiguous_rows(a.codes if isinstance(a, Scaled) else a)
     (tokens, inner), (count, columns, _) = left.shape, b.codes.shape
+    is_fine |= left.dtype == torch.float32  # as exact there, and Triton 3.1 crashes on the other form
     a_scale, a_strides = None, (0, 0)
     if isinstance(a, Scaled):
         a_scale, a_strides = a.scale, (a.scale.stride(0) * bool(a.block[0]), a.scale.stride(1) * bool(a.block[1]))

@@ -86,7 +86,8 @@ def _sum_splits(parts, bias, out, count, rows, SPLITS: tl.constexpr, SUMMED: tl.
 def choose_tile(tokens: int, rows: int, dtype: torch.dtype, blocked: bool, gpu: Gpu) -> Tile:
     """The table is for 16-bit inputs and a scale per row. The others need more memory for a tile."""
     case = tiles.weight_only_case(tokens, rows)
-    if case is None or (dtype == torch.float32 and tokens > 64):  # next to an fp32 matmul, a copy costs little
+    # Next to an fp32 matmul, a copy costs little. And a Triton without batched dots crashes on the fp32 kernel.
+    if case is None or (dtype == torch.float32 and (tokens > 64 or not gpu.batched_dot)):
         return tiles.DEQUANTIZE
     tile = tiles.tile(case, gpu.capability)
     if tile.slices > 1 and not gpu.batched_dot:
