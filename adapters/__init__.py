@@ -21,6 +21,7 @@ NAMES = tuple(_MODULES)
 DISTRIBUTIONS = ("torchao", "nvidia-modelopt", "transformer-engine")
 DEFAULT = "native"
 WEIGHT_ONLY = Scheme(DEFAULT, "inference", "weight_only")
+RENAMED_RECIPES = {("te", "MXFP8BlockScaling"): "mxfp8", ("modelopt", "custom"): "mxfp8"}  # as older checkpoints say
 MASK = "_weight_mask"  # the buffer that ModelOpt multiplies a sparse weight by
 CARRIED = "_fp8bridge_history"  # of a weight in a state dict: its layer's hidden state, which has no key there
 

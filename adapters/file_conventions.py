@@ -4,11 +4,11 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from fp8bridge.kernels.formats import PER_ROW, PER_TENSOR, PER_TILE, Block
+from fp8bridge.kernels.formats import PER_GROUP, PER_ROW, PER_TENSOR, PER_TILE, Block
 
 # The name in a config's quant_method, and the blocks that each of its algorithms scales weights by.
 BY_ALGORITHM = "modelopt"
-ALGORITHMS = {"FP8": PER_TENSOR, "FP8_PER_CHANNEL_PER_TOKEN": PER_ROW, "FP8_PB_WO": PER_TILE}
+ALGORITHMS = {"FP8": PER_TENSOR, "FP8_PER_CHANNEL_PER_TOKEN": PER_ROW, "FP8_PB_WO": PER_TILE, "MXFP8": PER_GROUP}
 SIDECAR = "hf_quant_config.json"  # older exports have nothing in config.json
 
 BY_HEADER = "torchao"

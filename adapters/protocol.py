@@ -53,7 +53,7 @@ class Site(NamedTuple):
         height, width = cast.block
         if self.tp_dim == 1 and width:
             width = math.gcd(width, block_count(self.shape[1], self.tp_size))
-        return Cast((height, width), cast.dtype)
+        return Cast((height, width), cast.dtype, cast.rule)
 
 
 class Job(NamedTuple):
@@ -224,6 +224,6 @@ def check_recipe(backend: str, mode: str, recipe: object, valid: Collection[str]
     hint = ""
     if recipe == "weight_only":
         hint = " 'weight_only' needs mode='inference'."
-    elif recipe == "blockwise":
-        hint = " backend='native' has 'blockwise'."
+    elif recipe in ("blockwise", "mxfp8"):
+        hint = f" backend='native' has {recipe!r}."
     raise Error(f"backend='{backend}' has no recipe {given} for mode='{mode}'. Choose from {choices}.{hint}")

@@ -83,6 +83,23 @@ def small_layer(quick):
         yield "training step" if trains else "decoding", recipe, name, *times, speedup(samples, "dense", "ours")
 
 
+def mxfp8(quick):
+    yield "MXFP8 against blockwise", ["work         ", "tokens", "outputs x inputs", "ms     ", "times its time"]
+    cases = [("inference", 1, 4096), ("inference", 8, 4096), ("inference", 512, 4096), ("train", 512, 1024)]
+    for mode, tokens, width in [("train", 8, 64)] if quick else cases:
+        dense = linears(6 if tokens <= 8 else 1, width, width).bfloat16()
+        x, steps = torch.randn(tokens, width, dtype=torch.bfloat16), {}
+        for recipe in ("mxfp8", "blockwise"):
+            layers = ours(dense, mode=mode, recipe=recipe)
+            steps[recipe] = (
+                training_step(layers[0], x.clone().requires_grad_(), x) if mode == "train" else each(layers, x)
+            )
+        samples = paired(steps, 15)
+        milliseconds = f"{statistics.median(samples['mxfp8']) / len(dense) * 1e3:.2f}"
+        work = "training step" if mode == "train" else "inference"
+        yield work, tokens, f"{width} x {width}", milliseconds, speedup(samples, "blockwise", "mxfp8")
+
+
 def _decoding(model, prompt, count, compiles):
     """Greedy, into a static cache that already holds the prompt."""
     from transformers import StaticCache
@@ -136,4 +153,4 @@ def language_models(quick):
             yield shape, work, speed, *(speedup(samples, "ours", other) for other in FLOATS)
 
 
-SUITES = {suite.__name__: suite for suite in (weight_only, small_layer, language_models)}
+SUITES = {suite.__name__: suite for suite in (weight_only, small_layer, mxfp8, language_models)}

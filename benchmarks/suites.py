@@ -121,11 +121,11 @@ def training(quick):
     )
     shapes = [(8192, 8192, 8192), (8192, 4096, 14336), (8192, 4096, 4096)] if ON_GPU else [(512, 1024, 1024)]
     for (tokens, inputs, outputs), recipe in itertools.product(
-        [(64, 128, 128)] if quick else shapes, ("tensorwise", "rowwise", "blockwise")
+        [(64, 128, 128)] if quick else shapes, ("tensorwise", "rowwise", "blockwise", "mxfp8")
     ):
         dense = nn.Sequential(*linears(1, outputs, inputs))
         models = {"ours": ours(dense, recipe=recipe), DENSE: dense}
-        if HAS_TORCHAO and recipe != "blockwise":
+        if HAS_TORCHAO and recipe in ("tensorwise", "rowwise"):
             models["torchao"] = torchao_trained(dense, recipe)
             if HAS_CUDA:
                 torch.compiler.reset()

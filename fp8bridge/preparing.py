@@ -40,7 +40,7 @@ def prepare(
         mesh: shards the model, by tensor and expert parallelism, and FSDP2. Build the optimizer afterwards.
         mode: "train" keeps float weights and multiplies in FP8; "inference" stores frozen weights in FP8, also
             those of a model that has trained.
-        recipe: "tensorwise" (the default in training), "rowwise", "blockwise", "weight_only" (the default in
+        recipe: "tensorwise" (the default in training), "rowwise", "blockwise", "mxfp8", "weight_only" (the default in
             inference), or one of the backend's own config objects.
         tp_plan: "auto" for a transformers model's own plan, or a dict from globs to styles.
         fsdp: options for `fully_shard`. False leaves FSDP to the caller.

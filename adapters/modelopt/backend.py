@@ -20,7 +20,7 @@ from fp8bridge.tensor.recipes import STORAGE, StorageRecipe
 from fp8bridge.tensor.splits import Split
 from fp8bridge.tensor.wrappers import is_fp8, unpack
 
-_TRAINING = ("tensorwise", "rowwise")
+_RECIPES = {"train": ("tensorwise", "rowwise", "mxfp8"), "inference": ("tensorwise", "rowwise", "weight_only")}
 _PRUNED = "_fp8bridge_pruned"
 
 
@@ -30,9 +30,7 @@ class ModeloptAdapter(Adapter):
     def resolve(self, mode: str, recipe: object) -> Scheme:
         if isinstance(recipe, Mapping) and "quant_cfg" in recipe:
             return Scheme("modelopt", mode, "custom", dict(recipe))
-        name = check_recipe(
-            "modelopt", mode, recipe, _TRAINING if mode == "train" else quantizers.RECIPES, "ModelOpt config"
-        )
+        name = check_recipe("modelopt", mode, recipe, _RECIPES[mode], "ModelOpt config")
         quantizers.config_for(name)
         return Scheme("modelopt", mode, name)
 
@@ -106,7 +104,9 @@ class ModeloptAdapter(Adapter):
             isinstance(given, (Tensor, Mapping, str)) or not (callable(given) or hasattr(given, "__iter__"))
         ):
             raise Error(f"calibration takes batches or a function, not one {type(given).__name__}. Put it in a list.")
-        if given is not None and scheme.mode == "inference" and scheme.recipe in ("weight_only", "rowwise"):
+        if given is not None and (
+            scheme.recipe == "mxfp8" or (scheme.mode == "inference" and scheme.recipe in ("weight_only", "rowwise"))
+        ):
             raise Error(
                 f"recipe={scheme.recipe!r} has no scale to calibrate. Use 'tensorwise', or leave calibration unset."
             )
@@ -180,7 +180,8 @@ class ModeloptAdapter(Adapter):
     def irreversible_reason(self, module: nn.Module) -> str | None:
         if masks.of(module) is not None:
             return "ModelOpt masks its weight"
-        return "it has a config of your own" if quantizers.recipe_of(module) == "custom" else None
+        reasons = {"custom": "it has a config of your own", "mxfp8": "backend='modelopt' stores no MXFP8 weights"}
+        return reasons.get(quantizers.recipe_of(module) or "")
 
     def revert(self, module: nn.Module) -> None:
         """A linear layer keeps its quantizers, and so its input's calibration."""

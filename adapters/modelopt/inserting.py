@@ -42,7 +42,7 @@ def insert_quantizers(job: Job) -> None:
         raise Error(
             "Nothing to convert: the ModelOpt config enables no weight quantizer on a layer that is not skipped."
         )
-    if job.scheme.mode == "inference" and "custom" in recipes:
+    if job.scheme.mode == "inference" and recipes & {"custom", "mxfp8"}:
         raise Error("mode='inference' stores one scale per tensor or per row. Use such a config, or backend='native'.")
 
 
@@ -52,6 +52,10 @@ def _complete_recipe(module: Any, recipe: str, chosen: set[nn.Module]) -> None:
         module.input_quantizer = type(module.input_quantizer)(
             mtq.config.QuantizerAttributeConfig(**quantizers.PER_TENSOR)
         )
-    if recipe != "weight_only" and own_children(module).get("to_q") in chosen and hasattr(module, "q_bmm_quantizer"):
+    if (
+        recipe in ("tensorwise", "rowwise")
+        and own_children(module).get("to_q") in chosen
+        and hasattr(module, "q_bmm_quantizer")
+    ):
         for name in quantizers.ATTENTION:
             getattr(module, name).set_from_attribute_config(quantizers.PER_TENSOR | {"enable": True})

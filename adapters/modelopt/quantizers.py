@@ -11,13 +11,20 @@ from torch import nn
 
 from fp8bridge._torch.modules import own_buffers, own_children
 from fp8bridge.errors import Error
+from fp8bridge.kernels.formats import MX_WIDTH
 from fp8bridge.tensor.splits import Split
 
 E4M3 = (4, 3)
 PER_TENSOR = {"num_bits": E4M3, "axis": None}
 PER_ROW = {"num_bits": E4M3, "axis": 0}
 PER_TOKEN = {"num_bits": E4M3, "type": "dynamic", "block_sizes": {-1: None}}
-RECIPES = {"tensorwise": (PER_TENSOR, PER_TENSOR), "rowwise": (PER_ROW, PER_TOKEN), "weight_only": (PER_ROW, None)}
+MX = {"num_bits": E4M3, "block_sizes": {-1: MX_WIDTH, "type": "dynamic", "scale_bits": (8, 0)}}
+RECIPES = {
+    "tensorwise": (PER_TENSOR, PER_TENSOR),
+    "rowwise": (PER_ROW, PER_TOKEN),
+    "weight_only": (PER_ROW, None),
+    "mxfp8": (MX, MX),
+}
 ATTENTION = ("q_bmm_quantizer", "k_bmm_quantizer", "v_bmm_quantizer")
 
 SPLITS: "weakref.WeakKeyDictionary[nn.Module, list[Split]]" = weakref.WeakKeyDictionary()
@@ -28,6 +35,8 @@ def config_for(recipe: str) -> dict[str, Any]:
     weight, activation = RECIPES[recipe]
     if activation is PER_TOKEN and not hasattr(mtq, "FP8_PER_CHANNEL_PER_TOKEN_CFG"):
         raise Error("This ModelOpt has no scale per token. Upgrade nvidia-modelopt, or use recipe='tensorwise'.")
+    if activation is MX and not hasattr(mtq, "MXFP8_DEFAULT_CFG"):
+        raise Error("This ModelOpt has no MXFP8. Upgrade nvidia-modelopt, or use backend='native'.")
     entries = {"*weight_quantizer": weight} | ({"*input_quantizer": activation} if activation else {})
     if isinstance(mtq.FP8_DEFAULT_CFG["quant_cfg"], dict):
         return {"quant_cfg": copy.deepcopy(entries) | {"default": {"enable": False}}, "algorithm": "max"}
@@ -53,6 +62,10 @@ def switch_off(chosen: list[Any]) -> None:
         own_buffers(each).pop("_amax", None)
 
 
+def is_mx(quantizer: Any) -> bool:
+    return bool(quantizer.num_bits == E4M3 and quantizer.block_sizes == MX["block_sizes"])
+
+
 def recipe_of(module: Any) -> str | None:
     """By its quantizers. A layer whose weight is stored has only the input's."""
     weight: Any = own_children(module).get("weight_quantizer")
@@ -61,6 +74,8 @@ def recipe_of(module: Any) -> str | None:
         return None
     if hasattr(activation, "_pre_quant_scale") or getattr(activation, "rotate_is_enabled", False):
         return "custom"  # the weight is right only for an input that is transformed first
+    if is_mx(weight) and is_mx(activation) and activation.is_enabled:
+        return "mxfp8"
     by_row = weight.axis in (0, (0,)) and not weight.block_sizes
     if not activation.is_enabled:
         return "weight_only" if by_row else "custom"

@@ -73,11 +73,11 @@ def _engine(layer: nn.Module) -> Engine:
 
 
 def _checked_fallback_reason(scheme: Scheme, device: torch.device) -> str | None:
-    reason = package.fallback_reason(device.type, scheme.recipe == "blockwise")
+    reason = package.fallback_reason(device.type, scheme.recipe)
     if reason and scheme.recipe not in recipes.PORTABLE:
         raise Error(
             f"{reason}, and {type(scheme.config).__name__} runs on no others. "
-            "Move the model to a GPU with FP8, or use recipe='tensorwise' or 'blockwise'."
+            "Move the model to a GPU with FP8, or use recipe='tensorwise', 'blockwise' or 'mxfp8'."
         )
     return reason
 
@@ -95,7 +95,7 @@ def _in_autocast(model: nn.Module, forward: Callable[..., Any], /, *args: Any, *
 
 def _has_kernels(scheme: Scheme) -> bool:
     """On some device of this machine."""
-    return any(package.fallback_reason(kind, scheme.recipe == "blockwise") is None for kind in ("cuda", "cpu"))
+    return any(package.fallback_reason(kind, scheme.recipe) is None for kind in ("cuda", "cpu"))
 
 
 class TeAdapter(Adapter):
@@ -120,7 +120,7 @@ class TeAdapter(Adapter):
         return _checked_fallback_reason(scheme, site.device)
 
     def kernel(self, scheme: Scheme, site: Site) -> str:
-        reason = package.fallback_reason(site.device.type, scheme.recipe == "blockwise")
+        reason = package.fallback_reason(site.device.type, scheme.recipe)
         if reason and scheme.recipe in recipes.PORTABLE:
             output = recipes.ours(scheme).output
             return f"{site.kernel(output.a, output.b)}, as a fallback: {reason}"

@@ -28,14 +28,14 @@ def module(name: str = "pytorch") -> Any:
 
 
 @functools.cache
-def fallback_reason(device_type: str, by_blocks: bool) -> str | None:
+def fallback_reason(device_type: str, recipe: str) -> str | None:
     if failure := import_failure():
         return failure
     if torch.device(inspect.signature(module().Linear.__init__).parameters["device"].default).type != device_type:
         return "Transformer Engine's kernels need an NVIDIA GPU"
-    checks = module("pytorch.fp8")
+    check = {"blockwise": "check_fp8_block_scaling_support", "mxfp8": "check_mxfp8_support"}.get(recipe)
     try:
-        works, reason = checks.check_fp8_block_scaling_support() if by_blocks else checks.check_fp8_support()
+        works, reason = getattr(module("pytorch.fp8"), check or "check_fp8_support")()
     except (RuntimeError, AssertionError, TypeError) as error:  # it takes a CUDA build and a device for granted
         works, reason = False, repr(error)
     return None if works else f"Transformer Engine has no such kernels here ({reason.rstrip('.')})"

@@ -6,11 +6,16 @@ from typing import Any
 from fp8bridge.adapters.protocol import Scheme, check_recipe
 from fp8bridge.adapters.te import package
 from fp8bridge.errors import Error
-from fp8bridge.kernels.formats import E4M3, E5M2, PER_STRIP, PER_TENSOR, PER_TILE, POWER_OF_TWO, RECIPROCAL, Cast
+from fp8bridge.kernels.formats import E4M3, E5M2, MX, PER_STRIP, PER_TENSOR, PER_TILE, POWER_OF_TWO, RECIPROCAL, Cast
 from fp8bridge.tensor.recipes import TRAINING, Product, TrainingRecipe
 
-_CLASSES = {"tensorwise": "Float8CurrentScaling", "blockwise": "Float8BlockScaling", "delayed": "DelayedScaling"}
-PORTABLE = ("tensorwise", "blockwise")
+_CLASSES = {
+    "tensorwise": "Float8CurrentScaling",
+    "blockwise": "Float8BlockScaling",
+    "mxfp8": "MXFP8BlockScaling",
+    "delayed": "DelayedScaling",
+}
+PORTABLE = ("tensorwise", "blockwise", "mxfp8")
 
 
 def resolve(mode: str, recipe: object) -> Scheme:
@@ -34,6 +39,10 @@ def _default(name: str) -> Any:
 def ours(scheme: Scheme) -> TrainingRecipe:
     """The same casts. It means something only for the portable recipes."""
     config, by_blocks = scheme.config, scheme.recipe == "blockwise"
+    gradient_dtype = E5M2 if config and config.fp8_format.name == "HYBRID" else E4M3
+    if scheme.recipe == "mxfp8":
+        backward = Product(MX._replace(dtype=gradient_dtype), MX)
+        return TrainingRecipe(Product(MX, MX), backward, backward)
     if scheme.recipe not in PORTABLE or (config is None and not by_blocks):
         return TRAINING["tensorwise"]
 
@@ -47,5 +56,5 @@ def ours(scheme: Scheme) -> TrainingRecipe:
         return Cast(block, dtype, POWER_OF_TWO if is_exact else RECIPROCAL)
 
     x, weight = cast("x", "fwd_inp", 1), cast("w", "fwd_weight", 2)
-    gradient = cast("grad", "bwd_grad", 1, E5M2 if config and config.fp8_format.name == "HYBRID" else E4M3)
+    gradient = cast("grad", "bwd_grad", 1, gradient_dtype)
     return TrainingRecipe(Product(x, weight, not by_blocks), Product(gradient, weight), Product(gradient, x))

@@ -9,18 +9,23 @@ from fp8bridge.adapters.protocol import Adapter, Moment, Scheme, Site
 from fp8bridge.adapters.torchao import weights
 from fp8bridge.errors import Error
 from fp8bridge.functional import grouped
-from fp8bridge.kernels.formats import PER_TENSOR
+from fp8bridge.kernels.formats import MX, PER_TENSOR
 from fp8bridge.parallel.dtensors import local_weight
 from fp8bridge.tensor.recipes import TrainingRecipe
 from fp8bridge.tensor.wrappers import is_fp8, unpack
 
 try:
-    from fp8bridge.adapters.torchao import float8_tensor, inference, training
+    from fp8bridge.adapters.torchao import float8_tensor, inference, mx_tensor, mx_training, training
 
     _TOO_OLD = None
 except ImportError as error:
     importlib.import_module("torchao")
     _TOO_OLD = str(error)
+
+
+def _trainer(recipe: object) -> Any:
+    """The module that serves a recipe's name or config."""
+    return mx_training if mx_training.takes(recipe) else training
 
 
 class _WithOptimizers(Adapter):
@@ -39,12 +44,17 @@ class _WithOptimizers(Adapter):
 
 class TorchaoAdapter(_WithOptimizers):
     def resolve(self, mode: str, recipe: object) -> Scheme:
-        return training.resolve(recipe) if mode == "train" else inference.resolve(recipe)
+        return _trainer(recipe).resolve(recipe) if mode == "train" else inference.resolve(recipe)
 
     def existing_scheme(self, module: nn.Module) -> Scheme | None:
-        return training.existing_scheme(module) or inference.existing_scheme(module)
+        return (
+            training.existing_scheme(module) or mx_training.existing_scheme(module) or inference.existing_scheme(module)
+        )
 
     def fallback_reason(self, scheme: Scheme, site: Site) -> str | None:
+        if mx_training.takes(scheme.config) or scheme.recipe == "mxfp8":
+            stored = MX if scheme.mode == "inference" else None
+            return mx_tensor.fallback_reason(scheme.config.kernel_preference, site._replace(stored=stored))
         if scheme.mode == "train":
             return training.fallback_reason(scheme.config, site.device, site.tp_dim is not None)
         return None if scheme.recipe == "weight_only" else float8_tensor.fallback_reason(scheme.recipe, site)
@@ -58,7 +68,8 @@ class TorchaoAdapter(_WithOptimizers):
         return None if scheme.recipe == "weight_only" else "torchao's kernels for stacked experts are prototypes"
 
     def training_recipe(self, scheme: Scheme) -> TrainingRecipe:
-        return training.as_recipe(scheme.config)
+        recipe: TrainingRecipe = _trainer(scheme.config).as_recipe(scheme.config)
+        return recipe
 
     def kernel(self, scheme: Scheme, site: Site) -> str:
         if scheme.mode == "inference" and not weights.is_in_op_table(float8_tensor.Float8Tensor):
@@ -66,22 +77,24 @@ class TorchaoAdapter(_WithOptimizers):
         if scheme.recipe == "weight_only":
             return site.kernel(None)
         if reason := self.fallback_reason(scheme, site):
-            casts = training.as_recipe(scheme.config).output if scheme.mode == "train" else None
+            casts = self.training_recipe(scheme).output if scheme.mode == "train" else None
             ours = site.kernel(site.activation) if casts is None else site.kernel(casts.a, casts.b)
             return f"{ours}, as a fallback: {reason}"
-        return "torchao (emulated)" if getattr(scheme.config, "emulate", False) else "torchao"
+        preference = getattr(scheme.config, "kernel_preference", None)
+        is_emulated = getattr(scheme.config, "emulate", False) or getattr(preference, "name", None) == "EMULATED"
+        return "torchao (emulated)" if is_emulated else "torchao"
 
     def served_recipe(self, scheme: Scheme) -> str:
         return scheme.recipe.removesuffix("_with_gw_hp")
 
     def convert(self, module: nn.Module, scheme: Scheme) -> None:
-        training.convert(module, scheme.config)
+        _trainer(scheme.config).convert(module, scheme.config)
 
     def revert(self, module: nn.Module) -> None:
-        training.revert(module)
+        (mx_training if isinstance(module, mx_training.TorchaoMxLayer) else training).revert(module)
 
     def quantize(self, weight: Tensor, scheme: Scheme, module: nn.Module) -> Tensor:
-        return inference.quantize(weight, scheme.config)
+        return (mx_tensor if scheme.recipe == "mxfp8" else inference).quantize(weight, scheme.config)  # type: ignore[no-any-return]
 
     def adopt(self, weight: Tensor) -> None:
         inference.mend_zero_blocks(weight)

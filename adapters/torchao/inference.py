@@ -1,9 +1,10 @@
-"""Inference with torchao's configs: weights stored as its `Float8Tensor`."""
+"""Inference with torchao's configs: weights stored as its `Float8Tensor` or `MXTensor`."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torchao.prototype.mx_formats import MXDynamicActivationMXWeightConfig
 from torchao.quantization import (
     Float8DynamicActivationFloat8WeightConfig,
     Float8Tensor,
@@ -17,12 +18,22 @@ from torchao.quantization.utils import recommended_inductor_config_setter
 
 from fp8bridge import kernels
 from fp8bridge.adapters.protocol import Scheme, check_recipe
+from fp8bridge.adapters.torchao import mx_tensor
 from fp8bridge.adapters.torchao.float8_tensor import RECIPES, WRAPPER, block_for
 from fp8bridge.errors import Error
-from fp8bridge.kernels.formats import PER_STRIP, PER_TILE, QUOTIENT, Cast, element_scales
+from fp8bridge.kernels.formats import (
+    E4M3,
+    MX_WIDTH,
+    PER_STRIP,
+    PER_TILE,
+    QUOTIENT,
+    Cast,
+    element_scales,
+    with_float_scales,
+)
 from fp8bridge.parallel.dtensors import local_weight
 from fp8bridge.tensor.recipes import STORAGE
-from fp8bridge.tensor.wrappers import unpack
+from fp8bridge.tensor.wrappers import is_fp8, unpack
 
 _GRANULARITIES = {
     "tensorwise": [PerTensor(), PerTensor()],
@@ -42,8 +53,15 @@ def resolve(recipe: Any) -> Scheme:
         if block_for(recipe.granularity[0]) not in RECIPES:
             raise Error(f"Activations cannot be scaled by {recipe.granularity[0]}. Use PerTensor() or PerRow().")
         return Scheme("torchao", "inference", RECIPES[block_for(recipe.granularity[0])], recipe)
-    configs = "Float8WeightOnlyConfig or Float8DynamicActivationFloat8WeightConfig"
+    if isinstance(recipe, MXDynamicActivationMXWeightConfig):
+        mx_tensor.check_rounding(recipe.scaling_mode)
+        if (recipe.weight_dtype, recipe.block_size) != (E4M3, MX_WIDTH):
+            raise Error(f"MXFP8 is e4m3 in blocks of {MX_WIDTH}. Leave the config's dtypes and block_size unset.")
+        return Scheme("torchao", "inference", "mxfp8", recipe)
+    configs = "Float8WeightOnlyConfig, Float8DynamicActivationFloat8WeightConfig or MXDynamicActivationMXWeightConfig"
     name = check_recipe("torchao", "inference", recipe, STORAGE, configs)
+    if name == "mxfp8":
+        return resolve(MXDynamicActivationMXWeightConfig())
     if name == "weight_only":
         return resolve(Float8WeightOnlyConfig(set_inductor_config=False))
     return resolve(
@@ -53,6 +71,8 @@ def resolve(recipe: Any) -> Scheme:
 
 def existing_scheme(module: nn.Module) -> Scheme | None:
     weight: Any = local_weight(module)
+    if type(weight) is mx_tensor.MXTensor and is_fp8(weight):
+        return resolve(MXDynamicActivationMXWeightConfig(kernel_preference=weight.kernel_preference))
     if type(weight) is not Float8Tensor or weight.dim() != 2:
         return None
     settings = weight.act_quant_kwargs
@@ -75,7 +95,7 @@ def quantize(weight: Tensor, config: Any) -> Tensor:
 
 def mend_zero_blocks(weight: Tensor) -> None:
     """Unpatched, torchao divides an all-zero block by a scale of zero, and stores NaN."""
-    codes, scale, block = unpack(weight)
+    codes, scale, block = with_float_scales(unpack(weight))
     codes.view(torch.uint8).masked_fill_(element_scales(scale, block, codes.shape) == 0, 0)
 
 

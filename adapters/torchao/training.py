@@ -25,7 +25,9 @@ RECIPES = ("tensorwise", "rowwise")
 
 def resolve(recipe: Any) -> Scheme:
     if not isinstance(recipe, Float8LinearConfig):
-        name = check_recipe("torchao", "train", recipe, RECIPES, "Float8LinearConfig")
+        name = check_recipe(
+            "torchao", "train", recipe, (*RECIPES, "mxfp8"), "Float8LinearConfig or MXFP8TrainingOpConfig"
+        )
         return Scheme("torchao", "train", name, Float8LinearConfig.from_recipe_name(name))
     return _scheme(recipe)
 

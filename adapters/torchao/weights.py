@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.torch_version import TorchVersion
 
 from fp8bridge.kernels.formats import PER_STRIP, PER_TILE, QUOTIENT, WHOLE, Block, Cast, Scaled
 from fp8bridge.tensor.recipes import StorageRecipe
@@ -51,6 +52,8 @@ def classes() -> list[Any]:
     """Also enters them in the op table."""
     if hasattr(importlib.import_module("torchao.quantization"), "Float8Tensor"):
         importlib.import_module(f"{__package__}.float8_tensor")
+    if TorchVersion(importlib.import_module("torchao").__version__) >= "0.18":  # it changed with every release before
+        importlib.import_module(f"{__package__}.mx_tensor")
     if find_spec("torchao.dtypes.affine_quantized_tensor"):
         importlib.import_module(f"{__package__}.affine_tensor")
     return [cls for cls, wrapper in WRAPPERS.items() if isinstance(wrapper, WeightWrapper)]

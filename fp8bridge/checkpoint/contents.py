@@ -13,7 +13,7 @@ from fp8bridge.checkpoint import layouts, optimizers, pieces, scales, trees
 from fp8bridge.errors import Error
 from fp8bridge.formats import files
 from fp8bridge.formats.state import State
-from fp8bridge.kernels.formats import has_nan_codes, with_float_scales
+from fp8bridge.kernels.formats import has_nan_codes
 from fp8bridge.parallel import dtensors
 from fp8bridge.planning import float_experts
 from fp8bridge.tensor import stacks
@@ -115,7 +115,7 @@ class Contents:
             if not local.numel() or not (name in differing or writes[id(self.layouts.of(each))]):
                 continue
             if is_fp8(local):
-                codes, tensors[name + pieces.SCALE], notes["blocks"][name] = with_float_scales(unpack(local))
+                codes, tensors[name + pieces.SCALE], notes["blocks"][name] = unpack(local)
                 local = codes.reshape(local.shape)
             elif moment := adapters.moment(local):
                 local, tensors[name + pieces.SCALE] = moment.codes, moment.scale

@@ -66,7 +66,12 @@ def _check_recipes(state: State, folder: Path, content: dict[str, Any], differin
     for name in sorted((content["layers"].keys() | state.schemes.keys()) - restored):
         saved, own = content["layers"].get(name), state.schemes.get(name)
         recipes = [saved and (saved["mode"], saved["recipe"]), own and (own.mode, own.recipe)]
-        if recipes[0] != recipes[1] and f"{name}.weight".lstrip(".") not in differing:
+        is_renamed = saved and own and adapters.RENAMED_RECIPES.get((saved["backend"], saved["recipe"])) == own.recipe
+        if (
+            recipes[0] != recipes[1]
+            and not (is_renamed and own and own.mode == saved["mode"])
+            and f"{name}.weight".lstrip(".") not in differing
+        ):
             was, now = ("float" if each is None else "mode={!r}, recipe={!r}".format(*each) for each in recipes)
             raise Error(
                 f"{folder} has another recipe: {name} was saved with {was}, and has {now}. Prepare it the same way."

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fp8bridge.checkpoint.layouts import Box
 from fp8bridge.checkpoint.pieces import Piece
-from fp8bridge.kernels.formats import WHOLE, Block, Scaled, block_count
+from fp8bridge.kernels.formats import E8M0, MX, WHOLE, Block, Cast, Scaled, block_count, scales_as
 from fp8bridge.parallel import dtensors
 from fp8bridge.tensor import blocks, stacks
 from fp8bridge.tensor.native import Fp8Tensor
@@ -40,6 +40,7 @@ def scalings(weights: dict[str, Tensor]) -> dict[str, dict[str, Any]]:
     }
     return {
         name: {"block": each.weight.block, "input_scale": each.input_scale}
+        | ({"mx": True} if each.weight.scale_dtype == E8M0 else {})
         for name, each in found.items()
         if each.input_scale is not None or each.weight.block != STORAGE.get(name_of(each), each).weight.block
     }
@@ -48,9 +49,15 @@ def scalings(weights: dict[str, Tensor]) -> dict[str, dict[str, Any]]:
 def recipe_for(local: Fp8Tensor, scaling: dict[str, Any] | None) -> StorageRecipe:
     """What `scalings` has saved, in place of what the weight has."""
     if scaling is None:
-        return local.recipe._replace(input_scale=None)
-    cast = local.recipe.weight._replace(block=(scaling["block"][0], scaling["block"][1]))
+        return local.recipe._replace(weight=_plain_cast(local), input_scale=None)
+    cast = (MX if scaling.get("mx") else _plain_cast(local))._replace(block=(scaling["block"][0], scaling["block"][1]))
     return local.recipe._replace(weight=cast, input_scale=scaling["input_scale"])
+
+
+def _plain_cast(local: Fp8Tensor) -> Cast:
+    """Without the rule that it may have from an MXFP8 file."""
+    own = local.recipe.weight
+    return STORAGE.get(name_of(local.recipe), local.recipe).weight if own.scale_dtype == E8M0 else own
 
 
 def coarsest_block(target: Tensor) -> Block:
@@ -69,7 +76,7 @@ def assemble(found: list[Piece], target: Tensor, block: Block) -> Scaled:
         [block_count(len(span), extent) for span, extent in zip(spans, block, strict=True)], device="cpu"
     )
     for piece in found:
-        part, place, theirs = piece.scales(), [], _as_matrix(piece.box, target)
+        part, place, theirs = scales_as(piece.scales(), torch.float32), [], _as_matrix(piece.box, target)
         extents: Any = piece.block
         if part.shape != tuple(block_count(len(span), extent) for span, extent in zip(theirs, extents, strict=True)):
             raise piece.file.damaged(f"the scales of {piece.name} do not fit its blocks")

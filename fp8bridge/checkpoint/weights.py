@@ -12,7 +12,7 @@ from fp8bridge.checkpoint.companions import Companions
 from fp8bridge.checkpoint.pieces import Checkpoint
 from fp8bridge.errors import Error
 from fp8bridge.formats.state import State
-from fp8bridge.kernels.formats import Block, Scaled, has_nan_codes
+from fp8bridge.kernels.formats import Block, Scaled, has_nan_codes, scales_as
 from fp8bridge.layers import storing
 from fp8bridge.parallel import collectives, dtensors
 from fp8bridge.tensor.native import Fp8Tensor
@@ -106,8 +106,9 @@ class Weights:
         """In place, unless it was saved in another form: scaled shard by shard, say, after an adapter was merged."""
         (codes, scale, block), box, dtype = unpack(local), dtensors.box(target), self.checkpoint.dtype(key)
         saved = scales.assemble(self.checkpoint.pieces(key, box), target, finer or block)
-        has_same_form = (saved.block, dtype, torch.float32) == (block, codes.dtype, scale.dtype)
         recipe = scales.recipe_for(local, self.scalings.get(key)) if type(local) is Fp8Tensor else None
+        saved = saved._replace(scale=scales_as(saved.scale, recipe.weight.scale_dtype if recipe else scale.dtype))
+        has_same_form = (saved.block, dtype, saved.scale.dtype) == (block, codes.dtype, scale.dtype)
         has_same_form &= recipe == getattr(local, "recipe", None)
         codes = codes if has_same_form else torch.empty_like(codes, dtype=dtype)
         self.checkpoint.fill(codes.view(local.shape), key, box)

@@ -20,7 +20,7 @@ from fp8bridge.planning import targets
 from fp8bridge.planning.plan import Plan
 from fp8bridge.planning.request import Default, Request
 
-_METHODS = ("compressed-tensors", "fp8", "fbgemm_fp8")
+_METHODS = ("compressed-tensors", "fp8", "mxfp8", "fbgemm_fp8")
 _LOADED_IN_FLOAT = "transformers loaded it in float; from_pretrained with Fp8Config keeps all of a file's FP8"
 _TRACES = (*file_conventions.LOADER_TRACES, conversions.USED)
 _BY_CONFIG = "Load it with from_pretrained(..., quantization_config=fp8bridge.Fp8Config())."

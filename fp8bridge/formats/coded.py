@@ -15,7 +15,7 @@ from fp8bridge import kernels
 from fp8bridge._torch.dispatch import is_composite, no_torch_function, shell, written_arguments
 from fp8bridge._torch.pytree import tree_map_only
 from fp8bridge.errors import UnsupportedOpError
-from fp8bridge.kernels.formats import FLOAT_DTYPES, WHOLE, Block, Scaled, block_count, with_float_scales
+from fp8bridge.kernels.formats import FLOAT_DTYPES, WHOLE, Block, Scaled, block_count, scales_as
 from fp8bridge.tensor import stacks
 from fp8bridge.tensor.wrappers import unpack
 
@@ -28,6 +28,7 @@ class Scaling(NamedTuple):
 
     block: Block  # of a matrix that has a row for each output
     input_scale: float | None = None  # static
+    is_mx: bool = False  # its scales were E8M0, one for each 32 inputs
 
 
 class Coded(Tensor):
@@ -41,7 +42,7 @@ class Coded(Tensor):
     def __new__(cls, codes: Tensor, scale: Tensor, block: Sequence[int], scaling: Scaling) -> "Coded":
         with torch.inference_mode(False):  # or torch could not make it a view of one from outside that mode
             self: Coded = shell(cls, codes.shape, None, _POSED, codes.device)
-        self.codes, self.scale, self.block, self.scaling = codes, scale, tuple(block), scaling
+        self.codes, self.scale, self.block, self.scaling = codes, scales_as(scale, torch.float32), tuple(block), scaling
         return self
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -52,7 +53,7 @@ class Coded(Tensor):
         """Shares the memory of a model's FP8 weight."""
         if (stack := stacks.of(stored)) is not None:
             return Coded(stack.codes, stack.scale, (1, *stack.block), scaling)
-        return Coded(*with_float_scales(unpack(stored)), scaling).reshaped(stored.shape)
+        return Coded(*unpack(stored), scaling).reshaped(stored.shape)
 
     def matrix(self, is_stack: bool = False) -> Scaled:
         """With a row for each index of the first dimension, or with a stack's matrices one below the other."""

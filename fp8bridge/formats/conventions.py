@@ -11,7 +11,7 @@ from torch import Tensor
 from fp8bridge.adapters import file_conventions as backends
 from fp8bridge.errors import Error
 from fp8bridge.formats.coded import Coded, Scaling, grid
-from fp8bridge.kernels.formats import PER_ROW, PER_STRIP, PER_TENSOR, PER_TILE, WHOLE, Block, Scaled, with_float_scales
+from fp8bridge.kernels.formats import E8M0, PER_GROUP, PER_ROW, PER_STRIP, PER_TENSOR, PER_TILE, WHOLE, Block, scales_as
 from fp8bridge.tensor.recipes import STORAGE
 
 OWN_METHOD = "fp8bridge"
@@ -55,6 +55,8 @@ def of(config: Mapping[str, Any] | None, where: object) -> Convention:
     if method == "fp8" and config.get("expert_dtype", "fp8") == "fp8":
         size = config.get("weight_block_size")
         return Convention(method, ((size[0], size[1]),) if size else USUAL_BLOCKS[:3])
+    if method == "mxfp8" and config.get("expert_dtype", "fp8") == "fp8":
+        return Convention(method, (PER_GROUP,))
     if method == "compressed-tensors":
         return _compressed_tensors(config, where)
     if method == backends.BY_ALGORITHM:
@@ -64,11 +66,15 @@ def of(config: Mapping[str, Any] | None, where: object) -> Convention:
     if method == OWN_METHOD:  # the recipe's comes first, because a small weight's one scale fits several
         return Convention(
             method,
-            (*(each.weight.block for name, each in STORAGE.items() if name == config.get("recipe")), *USUAL_BLOCKS),
+            (
+                *(each.weight.block for name, each in STORAGE.items() if name == config.get("recipe")),
+                *USUAL_BLOCKS,
+                PER_GROUP,
+            ),
         )
     if method in ("fbgemm_fp8", backends.BY_HEADER):
         return Convention(method, (PER_ROW,) if method == "fbgemm_fp8" else USUAL_BLOCKS)
-    experts = f", and has {config['expert_dtype']} experts" if method == "fp8" else ""
+    experts = f", and has {config['expert_dtype']} experts" if method in ("fp8", "mxfp8") else ""
     raise Error(f"{where} is quantized by {method}{experts}. {_REMEDY}")
 
 
@@ -175,6 +181,7 @@ def _take(tensors: dict[str, Any], key: str, convention: Convention, is_scaled: 
     codes, (name, scale) = tensors[key], _pop(tensors, _beside(key, _SCALES))
     if scale is None and is_scaled and codes.dim() > 1:
         raise Error(f"{key} in {where} is in FP8, and its scale is missing. Download or export the model again.")
+    is_e8m0 = scale is not None and _is_e8m0(scale)
     scale = torch.ones((), device=codes.device) if scale is None else _as_float(scale)
     if convention.method == "fbgemm_fp8" and codes.dim() == 3:  # one for each column, whatever shape they are given
         scale = scale.reshape(len(scale), 1, -1)
@@ -191,14 +198,16 @@ def _take(tensors: dict[str, Any], key: str, convention: Convention, is_scaled: 
     if not (scale.is_meta or scale.isfinite().all()) or not 0 < (input_scale or 1) < math.inf:
         bad = input_name if scale.isfinite().all() else name
         raise Error(f"{bad} in {where} is negative, NaN or inf. Download or export the model again.")
-    scaling = Scaling(layout, input_scale or None)
+    scaling = Scaling(layout, input_scale or None, is_e8m0 and layout == PER_GROUP)
     return Coded(codes, scale.reshape(grid(codes.shape, block)), block, scaling)
 
 
+def _is_e8m0(scale: Tensor) -> bool:
+    return scale.element_size() == 1 and not is_raw_fp8(scale)
+
+
 def _as_float(scale: Tensor) -> Tensor:
-    if scale.element_size() == 1 and not is_raw_fp8(scale):  # E8M0
-        return with_float_scales(Scaled(scale, scale.view(torch.uint8), PER_TENSOR)).scale
-    return scale.to(torch.float32, copy=True)
+    return scales_as(scale.view(E8M0), torch.float32) if _is_e8m0(scale) else scale.to(torch.float32, copy=True)
 
 
 def blocks_for(dims: int, layout: Block) -> list[tuple[int, ...]]:

@@ -11,7 +11,7 @@ from fp8bridge.errors import Error
 from fp8bridge.formats.coded import Coded, Scaling, grid
 from fp8bridge.formats.serving_formats import Served
 from fp8bridge.formats.state import State
-from fp8bridge.kernels.formats import E4M3, PER_ROW, PER_TENSOR, PER_TILE, Cast
+from fp8bridge.kernels.formats import E4M3, E8M0, PER_ROW, PER_TENSOR, PER_TILE, Cast, scales_as
 from fp8bridge.layers import kinds
 from fp8bridge.parallel import dtensors
 from fp8bridge.tensor import stacks
@@ -34,7 +34,7 @@ class Weight:
         input_scale = native.input_scales(self.module).get(self.parameter)
         if "input" in self.amaxes and recipe == "tensorwise":
             input_scale = float(self.amaxes["input"].float().clamp(min=self.cast.least_amax) / torch.finfo(E4M3).max)
-        self.scaling = Scaling(self.cast.block, input_scale)
+        self.scaling = Scaling(self.cast.block, input_scale, self.cast.scale_dtype == E8M0)
         self.served = Served(self.cast.block, recipe, input_scale is not None)
 
     def _cast(self, local: Tensor, recipe: str) -> Cast:
@@ -92,6 +92,7 @@ def runs_in_fp8(state: State, name: str) -> bool:
 def entries(key: str, coded: Coded, scale_name: str) -> dict[str, Tensor]:
     """What a file holds for a weight. They are copies, because loaders refuse tensors that share memory."""
     layer, scale = key.removesuffix("weight"), coded.scale if any(coded.block) else coded.scale.reshape(1)
+    scale = scales_as(scale, E8M0) if coded.scaling.is_mx else scale
     is_weight = key.rpartition(".")[2] == "weight"
     found = {key: coded.codes, layer + scale_name if is_weight else f"{key}_scale": scale}
     if coded.scaling.input_scale is not None:

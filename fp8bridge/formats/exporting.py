@@ -30,7 +30,7 @@ def export(model: nn.Module, path: str | os.PathLike[str], format: str = "compre
     """Writes a folder for transformers and vLLM. Every rank of the model's mesh must call it.
 
     Args:
-        format: "compressed-tensors" holds every named recipe, and "fp8" holds block scales.
+        format: "compressed-tensors" holds every named recipe, and "fp8" holds "blockwise" or "mxfp8".
     """
     from rich.progress import track  # it is slow to import
 

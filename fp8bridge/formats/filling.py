@@ -14,7 +14,7 @@ from fp8bridge.errors import Error, warn
 from fp8bridge.formats import conventions
 from fp8bridge.formats.coded import Coded, Scaling
 from fp8bridge.formats.state import listed
-from fp8bridge.kernels.formats import Scaled
+from fp8bridge.kernels.formats import MX, Scaled, scales_as
 from fp8bridge.layers import storing
 from fp8bridge.parallel import dtensors
 from fp8bridge.tensor import blocks, stacks
@@ -45,6 +45,8 @@ def keeps_codes(scaling: Scaling, scheme: Scheme) -> bool:
     recipe = STORAGE.get(scheme.recipe)
     if recipe is None:
         return False
+    if recipe.weight == MX:
+        return scaling.is_mx
     return recipe.activation is None or recipe.weight.block == scaling.block or _is_static(scaling, scheme)
 
 
@@ -133,11 +135,13 @@ def _stored(part: Part, target: Tensor, scheme: Scheme | None, device: Any) -> t
     recipe = WRAPPERS[type(local)].recipe(local)._replace(input_scale=None)
     if not isinstance(coded, Coded) or scheme is None or not keeps_codes(coded.scaling, scheme):
         return _quantized(part, target, device), recipe
-    cast = recipe.weight._replace(block=coded.scaling.block, dtype=coded.codes.dtype)
+    cast = recipe.weight
+    if type(local) is Fp8Tensor:  # it takes either kind of scale, and may have had the other from an earlier file
+        cast = MX if coded.scaling.is_mx else STORAGE[scheme.recipe].weight
+    cast = cast._replace(block=coded.scaling.block, dtype=coded.codes.dtype)
     static = coded.scaling.input_scale if _is_static(coded.scaling, scheme) else None
-    return _own_codes(coded, part.box, target).matrix(stacks.is_stack(local)), StorageRecipe(
-        cast, recipe.activation, static
-    )
+    codes, scale, block = _own_codes(coded, part.box, target).matrix(stacks.is_stack(local))
+    return Scaled(codes, scales_as(scale, cast.scale_dtype), block), StorageRecipe(cast, recipe.activation, static)
 
 
 def _own_codes(coded: Coded, box: list[range], target: Tensor) -> Coded:

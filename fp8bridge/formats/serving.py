@@ -16,7 +16,7 @@ from fp8bridge.formats.coded import Coded
 from fp8bridge.formats.conversions import Group
 from fp8bridge.formats.serving_formats import Layer, Served
 from fp8bridge.formats.state import State, listed
-from fp8bridge.kernels.formats import E4M3, PER_ROW, PER_TILE, Cast
+from fp8bridge.kernels.formats import E4M3, MX, PER_GROUP, PER_ROW, PER_TILE, Cast
 from fp8bridge.layers import kinds
 from fp8bridge.parallel import collectives, dtensors
 from fp8bridge.tensor.wrappers import as_floats
@@ -60,6 +60,8 @@ class Serving:
             return "serving formats hold only nn.Linear layers and experts in FP8"
         if name in ties or name in ties.values():
             return "serving formats hold no tied weight in FP8"
+        if weight.cast.block == PER_GROUP and not weight.scaling.is_mx:
+            return "serving formats hold a scale for each 32 inputs only as a power of two"
         return None if weight.cast.dtype == E4M3 else "serving formats hold only e4m3"
 
     def _decide(self, rules: list[Any]) -> None:
@@ -194,7 +196,8 @@ class Serving:
         if (exact := coded.in_blocks(block)) is not None:
             return exact  # type: ignore[no-any-return]
         warn(f"{key} has been scaled in parts, as after a write into its shards, so it is rounded again as a whole.")
-        return Coded(*kernels.quantize(coded.dequantized(torch.float32), Cast(block)), coded.scaling)
+        cast = MX if coded.scaling.is_mx else Cast(block)
+        return Coded(*kernels.quantize(coded.dequantized(torch.float32), cast), coded.scaling)
 
 
 def _divides(block: tuple[int, int], coded: Coded) -> bool:

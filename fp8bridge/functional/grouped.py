@@ -16,7 +16,7 @@ from fp8bridge.errors import Error
 from fp8bridge.functional import dequantizing
 from fp8bridge.functional.activations import as_tokens
 from fp8bridge.kernels import group_casts, grouped
-from fp8bridge.kernels.formats import PER_ROW, PER_STRIP, PER_TENSOR, Scaled, Stack
+from fp8bridge.kernels.formats import PER_GROUP, PER_ROW, PER_STRIP, PER_TENSOR, Scaled, Stack
 from fp8bridge.tensor import chosen_kernels, stacks, training_weight
 from fp8bridge.tensor.recipes import STORAGE, StorageRecipe, TrainingRecipe
 from fp8bridge.tensor.wrappers import WRAPPERS, base_of, reads_fp8
@@ -28,7 +28,7 @@ Multiply = Callable[[Tensor, Tensor, Tensor], Tensor]
 def takes(recipe: TrainingRecipe) -> bool:
     casts = [cast for product in recipe for cast in product[:2]]
     by_tokens = (recipe.output.a, recipe.input_gradient.a, *recipe.weight_gradient[:2])
-    return all(casts) and all(cast and cast.block in (PER_TENSOR, PER_ROW, PER_STRIP) for cast in by_tokens)
+    return all(casts) and all(cast and cast.block in (PER_TENSOR, PER_ROW, PER_STRIP, PER_GROUP) for cast in by_tokens)
 
 
 def stored(x: Tensor, weight: Tensor, ends: Tensor, transposed: bool = True, stack: Any = None) -> Tensor:
@@ -105,8 +105,8 @@ class _Training(torch.autograd.Function):
             stack = _backward_stack(weight, ctx.recipe)
             grad_x = grouped.matmul(group_casts.rows(grad, to_input.a, ends), stack, ends, grad.dtype)
         if ctx.needs_input_grad[1]:
-            x, grads = Scaled(x_codes, x_scale, PER_STRIP), group_casts.columns(grad, to_weight.a, ends)
-            padded = group_casts.padded_ends(ends)
+            grads = group_casts.columns(grad, to_weight.a, ends)
+            x, padded = Scaled(x_codes, x_scale, grads.block), group_casts.padded_ends(ends)
             if weight.stride(2) == 1:  # laid out as the parameter is, which saves autograd a copy
                 grad_weight = grouped.outer(x, grads, padded, weight.dtype)
             else:

@@ -12,6 +12,7 @@ from fp8bridge.kernels.formats import (
     E4M3,
     FAST_CODES,
     FLOAT_DTYPES,
+    PER_GROUP,
     PER_ROW,
     PER_STRIP,
     PER_TENSOR,
@@ -25,11 +26,10 @@ from fp8bridge.kernels.formats import (
     check_scales,
     pad_codes,
     round_up,
-    with_float_scales,
 )
 from fp8bridge.kernels.plans import KNOWN
 
-_FAST_BLOCKS = (PER_TENSOR, PER_ROW, PER_STRIP, PER_TILE)
+_FAST_BLOCKS = (PER_TENSOR, PER_ROW, PER_STRIP, PER_TILE, PER_GROUP)
 
 
 class Deferred(NamedTuple):
@@ -95,8 +95,7 @@ def quantize_with_scale(x: Tensor, cast: Cast, scale: float) -> Scaled:
 
 def dequantize(matrix: Scaled, dtype: torch.dtype) -> Tensor:
     check_scales(matrix)
-    matrix, codes = with_float_scales(matrix), matrix.codes
-    tier = devices.tier(codes.device)
+    codes, tier = matrix.codes, devices.tier(matrix.codes.device)
     if tier == "reference" or codes.numel() == 0 or codes.dtype not in FAST_CODES or dtype not in FLOAT_DTYPES:
         return reference.dequantize(matrix, dtype)
     return ops.dequantize(tier, matrix, dtype)

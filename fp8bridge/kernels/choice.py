@@ -10,15 +10,13 @@ from torch import Tensor
 from fp8bridge.errors import Error
 from fp8bridge.kernels import casts, devices, ops, panels, plans, reference, scaled_mm
 from fp8bridge.kernels.formats import (
-    BLOCK_WIDTH,
     FAST_CODES,
-    WHOLE,
+    MATMUL_WIDTHS,
     Cast,
     Matmul,
     Scaled,
     check_float,
     check_scales,
-    with_float_scales,
 )
 from fp8bridge.kernels.plans import KNOWN, layout
 
@@ -48,8 +46,8 @@ class Plan(NamedTuple):
 def choose(device: torch.device, a: Cast | None, b: Cast) -> Kernel:
     """For operands that were cast in these ways. `a` is None if it is float."""
     tier = devices.tier(device)
-    if any(cast.block[1] not in (WHOLE, BLOCK_WIDTH) for cast in (a or b, b)):
-        # Scales that change within 128 of the inner dimension: a transposed weight, or blocks cut by a shard.
+    if any(cast.block[1] not in MATMUL_WIDTHS for cast in (a or b, b)):
+        # Scales that change within 32 of the inner dimension: a transposed weight, or blocks cut by a shard.
         return Kernel(tier, _dequantizing)
     if b.dtype not in FAST_CODES:
         return Kernel("reference", _reference)
@@ -78,7 +76,7 @@ def direct_plan(a: Any, b: Scaled, bias: Tensor | None, dtype: torch.dtype, fast
     is_flat = isinstance(a, Scaled) or a.dim() == 2
     kernel, run = _through_ops(a if is_flat else a.flatten(0, -2), b, bias, dtype, fast)
     is_empty = not (b.codes.numel() and (a.codes if isinstance(a, Scaled) else a).numel())
-    if kernel.multiply in (_in_c, _in_triton) and not is_empty and b.scale.dtype == torch.float32:
+    if kernel.multiply in (_in_c, _in_triton) and not is_empty:
         return Plan(kernel, ops.kernels_of(kernel.tier).plan_matmul(a, b, bias, dtype))
     if kernel.multiply is scaled_mm.matmul and not is_empty:
         return Plan(kernel, scaled_mm.plan(a, b, bias, dtype, fast, run))
@@ -101,9 +99,9 @@ def _through_ops(a: Tensor | Scaled, b: Scaled, bias: Tensor | None, dtype: torc
     check_float(dtype)
     if bias is not None:
         check_float(bias.dtype)
-    kernel = choose(device, Cast(a.block, left.dtype) if isinstance(a, Scaled) else None, Cast(b.block, b.codes.dtype))
+    kernel = choose(device, a.form() if isinstance(a, Scaled) else None, b.form())
     multiply = _dequantizing if rows == 0 or columns == 0 or inner == 0 else kernel.multiply
-    return Plan(kernel, lambda a, b, bias: multiply(a, with_float_scales(b), bias, dtype, fast))
+    return Plan(kernel, lambda a, b, bias: multiply(a, b, bias, dtype, fast))
 
 
 def _dequantizing(a: Tensor | Scaled, b: Scaled, bias: Tensor | None, dtype: torch.dtype, fast: bool) -> Tensor:

@@ -10,7 +10,7 @@ from torch.torch_version import TorchVersion
 
 from fp8bridge._torch.dispatch import constant_when_compiled
 
-_FIRST_WITH_TRITON, _FIRST_WITH_FP8_CORES = 80, 89
+_FIRST_WITH_TRITON, _FIRST_WITH_FP8_CORES, _FIRST_WITH_MX = 80, 89, 100
 _HAS_C_KERNELS = find_spec("fp8bridge.kernels._cpu") is not None
 _HAS_TRITON = find_spec("triton") is not None
 # The first torch whose scaled matmul takes a scale per row, by generation. Some builds for sm120 lack that kernel.
@@ -37,6 +37,10 @@ def has_fp8_cores(device: torch.device) -> bool:
 
 def has_row_scaling(device: torch.device) -> bool:
     return has_fp8_cores(device) and _has_row_scaling(capability(device))
+
+
+def has_mx_scaling(device: torch.device) -> bool:
+    return _has_mx_scaling(capability(device))
 
 
 def compiler_rounds_once(device: torch.device) -> bool:
@@ -73,6 +77,11 @@ def slowness(device: torch.device, trains: bool) -> str | None:
 @constant_when_compiled
 def _has_row_scaling(capability: int) -> bool:
     return capability // 10 in _ROW_SCALING and torch.__version__ >= _ROW_SCALING[capability // 10]
+
+
+@constant_when_compiled
+def _has_mx_scaling(capability: int) -> bool:
+    return capability >= _FIRST_WITH_MX and torch.__version__ >= "2.8"
 
 
 @constant_when_compiled

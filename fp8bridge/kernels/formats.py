@@ -23,8 +23,10 @@ PER_TENSOR: Final[Block] = (WHOLE, WHOLE)
 PER_ROW: Final[Block] = (1, WHOLE)
 PER_STRIP: Final[Block] = (1, BLOCK_WIDTH)
 PER_TILE: Final[Block] = (BLOCK_WIDTH, BLOCK_WIDTH)
-# The widths of a block that the grouped matmuls apply to their sums. The small ones come from uneven layers.
-GROUPED_WIDTHS: Final = (WHOLE, 32, 64, BLOCK_WIDTH)
+MX_WIDTH: Final = 32
+PER_GROUP: Final[Block] = (1, MX_WIDTH)
+# The widths of a block that the fast matmuls apply to their sums. 64 comes from a shard that cuts a block.
+MATMUL_WIDTHS: Final = (WHOLE, MX_WIDTH, 64, BLOCK_WIDTH)
 
 ALIGNMENT: Final = 16  # FP8 tensor cores take widths in multiples of this
 
@@ -49,6 +51,9 @@ class Cast(NamedTuple):
         return E8M0 if self.rule == ROUND_UP else torch.float32
 
 
+MX: Final = Cast(PER_GROUP, E4M3, ROUND_UP, 0.0)  # the cast of MXFP8
+
+
 class Scaled(NamedTuple):
     """A matrix whose values are `codes` times the `scale` of their block, which is fp32 or E8M0.
 
@@ -62,6 +67,10 @@ class Scaled(NamedTuple):
 
     def t(self) -> "Scaled":
         return Scaled(self.codes.t(), self.scale.t(), (self.block[1], self.block[0]))
+
+    def form(self) -> Cast:
+        """As much of its cast as decides the kernel."""
+        return Cast(self.block, self.codes.dtype, ROUND_UP if self.scale.dtype == E8M0 else RECIPROCAL)
 
 
 class Stack(NamedTuple):
@@ -134,16 +143,15 @@ def check_float(dtype: torch.dtype) -> None:
 
 
 def with_float_scales(matrix: Scaled) -> Scaled:
-    if matrix.scale.dtype != E8M0:
-        return matrix
-    exponent = matrix.scale.to(torch.int32)
-    # An fp32 with that exponent. The first mantissa bit makes 2 ** -127 of the least, and NaN of the greatest.
-    bits = (exponent << 23) | (((exponent == 0) | (exponent == 255)).to(torch.int32) << 22)
-    return Scaled(matrix.codes, bits.view(torch.float32), matrix.block)
+    return Scaled(matrix.codes, scales_as(matrix.scale, torch.float32), matrix.block)
 
 
 def scales_as(scale: Tensor, dtype: torch.dtype) -> Tensor:
     """To become E8M0, float scales must be powers of two."""
+    if (scale.dtype, dtype) == (E8M0, torch.float32):
+        exponent = scale.to(torch.int32)
+        # An fp32 with that exponent. The first mantissa bit makes 2 ** -127 of the least, and NaN of the greatest.
+        return ((exponent << 23) | (((exponent == 0) | (exponent == 255)).to(torch.int32) << 22)).view(torch.float32)
     return (scale.view(torch.int32) >> 23).to(E8M0) if (scale.dtype, dtype) == (torch.float32, E8M0) else scale
 
 

@@ -50,7 +50,7 @@ def columns(x: Tensor, cast: Cast, ends: Tensor) -> Scaled:
     # Tokens past the last group go to one spare row.
     places = torch.where(groups < len(ends), torch.arange(tokens, device=x.device) + shifts[groups], length)
     spaced = x.new_zeros((length + 1, x.shape[1])).index_copy_(0, places, x.detach())[:length]
-    if cast.block == PER_STRIP:
+    if cast.block[1]:
         return casts.operands(spaced, None, cast)[1]  # type: ignore[return-value]
     amax = reference.block_amax(spaced, (BLOCK_WIDTH, WHOLE if cast.block[0] == WHOLE else 1))
     amax = _merged(amax, _groups(padded // BLOCK_WIDTH, strips), len(ends) + 1).expand(strips, x.shape[1])

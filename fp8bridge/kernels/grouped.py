@@ -12,9 +12,9 @@ from torch import Tensor
 from fp8bridge.errors import Error
 from fp8bridge.kernels import choice, devices, ops
 from fp8bridge.kernels.formats import (
-    BLOCK_WIDTH,
+    E8M0,
     FAST_CODES,
-    GROUPED_WIDTHS,
+    MATMUL_WIDTHS,
     PER_STRIP,
     WHOLE,
     Cast,
@@ -60,7 +60,7 @@ def _is_direct(left: Tensor, right: Tensor) -> bool:
 
 def _tier(device: torch.device, weight: Cast) -> str:
     tier = devices.tier(device)
-    return tier if (tier == "gpu" or weight.block[1] in GROUPED_WIDTHS) and weight.dtype in FAST_CODES else "reference"
+    return tier if (tier == "gpu" or weight.block[1] in MATMUL_WIDTHS) and weight.dtype in FAST_CODES else "reference"
 
 
 def _edges(ends: Tensor, size: int) -> list[int]:
@@ -86,7 +86,8 @@ def _matmul(
     if not (a.numel() and b.numel()):
         return out
     counts = (b.shape[0], block_count(b.shape[1], b_block[0]), block_count(b.shape[2], b_block[1]))
-    if (b_scale.shape, b_scale.dtype, b_scale.device) != (counts, torch.float32, b.device):  # they are read by address
+    # They are read by address.
+    if (b_scale.shape, b_scale.device) != (counts, b.device) or b_scale.dtype not in (torch.float32, E8M0):
         raise Error(f"FP8 experts of shape {tuple(b.shape)} have scales that do not fit them. Quantize them again.")
     edges = [] if tier == "gpu" else _edges(ends, a.shape[0])
     # C reads along the inner dimension. Bytes that lie the other way are turned, an expert at a time.
@@ -102,15 +103,16 @@ def _matmul(
 
 
 def _outer(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, ends: Tensor, dtype: torch.dtype) -> Tensor:
-    operands, tier = (Scaled(a, a_scale, PER_STRIP), Scaled(b, b_scale, PER_STRIP)), devices.tier(a.device)
+    width, tier = a.shape[1] // a_scale.shape[1], devices.tier(a.device)
+    operands = Scaled(a, a_scale, (1, width)), Scaled(b, b_scale, (1, width))
     out = a.new_zeros((len(ends), a.shape[0], b.shape[0]), dtype=dtype)
     edges = [] if tier == "gpu" else _edges(ends, a.shape[1])
     if tier != "reference":
         ops.kernels_of(tier).grouped_outer(*operands, ends, out)
         return out
     for index, start, end in _spans(edges):
-        strips = slice(start // BLOCK_WIDTH, end // BLOCK_WIDTH)
-        left, right = (Scaled(each.codes[:, start:end], each.scale[:, strips], PER_STRIP) for each in operands)
+        strips = slice(start // width, end // width)
+        left, right = (Scaled(each.codes[:, start:end], each.scale[:, strips], each.block) for each in operands)
         out[index] = choice.matmul(left, right, None, dtype)
     return out
 

@@ -87,7 +87,7 @@ def _fake_quantize(
     align: int, tier: str,
 ) -> list[Tensor]:  # fmt: skip
     shapes = [(x.shape[0], x.shape[1])] * plain + [(x.shape[1], x.shape[0])] * transposed
-    return [part for shape in shapes for part in allocate(x, *shape, Cast(_block(block), dtype), align)[:2]]
+    return [part for shape in shapes for part in allocate(x, *shape, Cast(_block(block), dtype, rule), align)[:2]]
 
 
 def _encode(
@@ -100,7 +100,8 @@ def _encode(
 def _fake_encode(
     x: Tensor, amax: Tensor, block: list[int], dtype: torch.dtype, rule: int, least_amax: float, align: int, tier: str
 ) -> object:
-    return allocate(x, x.shape[0], x.shape[1], Cast(_block(block), dtype), align).codes, amax.new_empty(amax.shape)
+    codes, scale, _ = allocate(x, x.shape[0], x.shape[1], Cast(_block(block), dtype, rule), align)
+    return codes, scale.contiguous()
 
 
 def _dequantize(codes: Tensor, scale: Tensor, block: list[int], dtype: torch.dtype, tier: str) -> object:

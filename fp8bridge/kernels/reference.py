@@ -1,13 +1,16 @@
 """Plain torch kernels. They run on any device and define the right answer for the others."""
 
 import contextlib
+import math
 
 import torch
 from torch import Tensor
 
 from fp8bridge.kernels.formats import (
+    E8M0,
     POWER_OF_TWO,
     QUOTIENT,
+    ROUND_UP,
     WHOLE,
     Block,
     Cast,
@@ -18,7 +21,9 @@ from fp8bridge.kernels.formats import (
     least_quotient,
     pad_codes,
     round_up,
+    scales_as,
     spread,
+    with_float_scales,
 )
 
 
@@ -59,6 +64,12 @@ def scaling(amax: Tensor, cast: Cast, dtype: torch.dtype) -> tuple[Tensor, Tenso
     if cast.rule == QUOTIENT:
         scale = (amax / limit).to(dtype).float().clamp(min=least_quotient(dtype))
         return scale, scale
+    if cast.rule == ROUND_UP:
+        bits = (amax / limit).view(torch.int32) & 0x7FFFFFFF
+        # Any bit of the mantissa carries into the exponent. The least scale is a subnormal number.
+        byte = torch.where(bits > 1 << 22, (bits.clamp(max=254 << 23) + 0x7FFFFF) >> 23, 0)
+        byte = torch.where(amax.isnan(), 255, byte)
+        return byte.to(E8M0), torch.where(byte == 0, 1.0, scales_as(((254 - byte) & 255).to(E8M0), torch.float32))
     factor = limit / amax
     if cast.rule == POWER_OF_TWO:
         without_mantissa = (factor.view(torch.int32) & 0x7F800000).view(torch.float32)
@@ -67,7 +78,8 @@ def scaling(amax: Tensor, cast: Cast, dtype: torch.dtype) -> tuple[Tensor, Tenso
 
 
 def dequantize(matrix: Scaled, dtype: torch.dtype) -> Tensor:
-    return (matrix.codes.float() * element_scales(matrix.scale, matrix.block, matrix.codes.shape)).to(dtype)
+    codes, scale, block = with_float_scales(matrix)
+    return (codes.float() * element_scales(scale, block, codes.shape)).to(dtype)
 
 
 def matmul(a: Tensor | Scaled, b: Scaled, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -75,14 +87,14 @@ def matmul(a: Tensor | Scaled, b: Scaled, bias: Tensor | None, dtype: torch.dtyp
     if not isinstance(a, Scaled):
         a = Scaled(a, a.new_ones((1, 1), dtype=torch.float32), (WHOLE, WHOLE))
     (rows, inner), columns = a.codes.shape, b.codes.shape[0]
-    step = max(a.block[1], b.block[1]) or max(inner, 1)
-    a_scale = spread(a.scale, 0, a.block[0], rows)
-    b_scale = spread(b.scale, 0, b.block[0], columns)
+    step = math.gcd(a.block[1], b.block[1]) or max(inner, 1)
+    a_scale = spread(with_float_scales(a).scale, 0, a.block[0], rows)
+    b_scale = spread(with_float_scales(b).scale, 0, b.block[0], columns)
     out = a.codes.new_zeros((rows, columns), dtype=torch.float32)
     with without_autocast(out.device):
-        for index, start in enumerate(range(0, inner, step)):
+        for start in range(0, inner, step):
             sums = a.codes[:, start : start + step].float() @ b.codes[:, start : start + step].float().t()
-            out += sums * a_scale[:, index if a.block[1] else 0, None] * b_scale[:, index if b.block[1] else 0]
+            out += sums * a_scale[:, start // (a.block[1] or inner), None] * b_scale[:, start // (b.block[1] or inner)]
     return (out if bias is None else out + bias).to(dtype)
 
 

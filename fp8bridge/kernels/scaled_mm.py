@@ -6,10 +6,13 @@ import torch
 from torch import Tensor
 
 from fp8bridge._torch.dispatch import scaled_mm
-from fp8bridge.kernels import devices
+from fp8bridge.kernels import devices, swizzle
 from fp8bridge.kernels.formats import (
     ALIGNMENT,
     E5M2,
+    MX,
+    MX_WIDTH,
+    PER_GROUP,
     PER_ROW,
     PER_TENSOR,
     WHOLE,
@@ -19,10 +22,13 @@ from fp8bridge.kernels.formats import (
     pad_codes,
     round_up,
     spread,
+    with_float_scales,
 )
 
 
 def takes(device: torch.device, a: Cast, b: Cast) -> bool:
+    if a[:3] == b[:3] == MX[:3]:
+        return devices.has_mx_scaling(device)
     if a.block[1] != WHOLE or b.block[1] != WHOLE or (a.dtype == E5M2 and b.dtype == E5M2):
         return False
     return devices.has_fp8_cores(device) if a.block == b.block == PER_TENSOR else devices.has_row_scaling(device)
@@ -53,15 +59,19 @@ def plan(a: Scaled, b: Scaled, bias: Tensor | None, dtype: torch.dtype, fast: bo
 def matmul(a: Scaled, b: Scaled, bias: Tensor | None, dtype: torch.dtype, fast_accumulation: bool) -> Tensor:
     """`a @ b.T + bias` for any sizes and strides."""
     rows, columns = a.codes.shape[0], b.codes.shape[0]
-    inner, padded_columns = round_up(a.codes.shape[1], ALIGNMENT), round_up(columns, ALIGNMENT)
+    is_mx, padded_columns = a.block == PER_GROUP, round_up(columns, ALIGNMENT)
+    inner = round_up(a.codes.shape[1], MX_WIDTH if is_mx else ALIGNMENT)
     left = _dense(pad_codes(a.codes, rows, inner))
     right = _dense(pad_codes(b.codes, padded_columns, inner)).t()
-    a_scale, b_scale = a.scale, b.scale
-    per_row = a.block != PER_TENSOR or b.block != PER_TENSOR
+    a_scale, b_scale = (
+        swizzle.swizzled(each.scale).view(torch.float8_e8m0fnu) if is_mx else with_float_scales(each).scale
+        for each in (a, b)
+    )
+    per_row = not is_mx and (a.block != PER_TENSOR or b.block != PER_TENSOR)
     if per_row:
         a_scale = spread(a_scale, 0, a.block[0], rows).expand(rows, 1)
         b_scale = spread(b_scale, 0, b.block[0], columns).expand(columns, 1).t()
-    a_scale, b_scale = _dense(a_scale), _dense(b_scale)
+    a_scale, b_scale, fast_accumulation = _dense(a_scale), _dense(b_scale), fast_accumulation and not is_mx
 
     if per_row and (dtype != torch.bfloat16 or b.codes.dtype == E5M2):
         # CUDA's row scaling is portable only with bf16 results, and a wider result must not be rounded through bf16.
@@ -97,8 +107,13 @@ def _call(
     assert a.shape[1] % ALIGNMENT == 0 and b.shape[1] % ALIGNMENT == 0, "widths must be multiples of 16"
     assert a.stride(1) == 1 and b.stride(0) == 1, "a must be row-major and b column-major"
     assert not (a.dtype == E5M2 and b.dtype == E5M2), "e5m2 cannot multiply e5m2"
-    assert a_scale.dtype == torch.float32 and b_scale.dtype == torch.float32, "scales must be fp32"
-    if b_scale.numel() > 1:
+    assert a_scale.dtype == b_scale.dtype, "both scales must be fp32, or both E8M0"
+    if a_scale.dtype != torch.float32:
+        blocks, rest = divmod(a.shape[1], MX_WIDTH)
+        assert rest == 0 and not fast, "MX needs whole blocks, and has no fast accumulation"
+        assert a_scale.shape == (swizzle.size(a.shape[0], blocks),), "MX scales must be padded and swizzled"
+        assert b_scale.shape == (swizzle.size(b.shape[1], blocks),), "MX scales must be padded and swizzled"
+    elif b_scale.numel() > 1:
         assert a_scale.shape == (a.shape[0], 1) and b_scale.shape == (1, b.shape[1]), "one scale per row and column"
         assert dtype == torch.bfloat16, "row scales need a bf16 result"
     else:

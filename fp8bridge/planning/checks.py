@@ -8,7 +8,7 @@ from fp8bridge import adapters
 from fp8bridge._torch import fsdp
 from fp8bridge.errors import Error, NothingToConvertError, warn
 from fp8bridge.kernels import devices
-from fp8bridge.kernels.formats import BLOCK_WIDTH, block_count, check_codes
+from fp8bridge.kernels.formats import BLOCK_WIDTH, MX_WIDTH, block_count, check_codes, with_float_scales
 from fp8bridge.parallel import dtensors
 from fp8bridge.planning import marks, targets
 from fp8bridge.planning.plan import Plan
@@ -81,7 +81,7 @@ def _check_weight(target: Target, plan: Plan) -> None:
                 "Shard the model without them."
             )
     if local.numel() and not local.is_meta:
-        values = unpack(local).scale if is_fp8(local) else local.detach()
+        values = with_float_scales(unpack(local)).scale if is_fp8(local) else local.detach()
         if not torch.stack(values.aminmax()).isfinite().all():
             raise Error(f"The weight of {name} holds NaN or inf. Load finite weights, or pass the layer in skip=.")
         if is_fp8(local):
@@ -117,12 +117,14 @@ def _warn_of_slow_devices(plan: Plan) -> None:
 
 
 def _warn_of_cut_blocks(plan: Plan) -> None:
-    shares_blocks = plan.scheme.recipe == "blockwise" and not adapters.load(plan.scheme.backend).scales_each_shard
-    for target in plan.for_backend(plan.in_fp8) if shares_blocks else ():
+    width = {"blockwise": BLOCK_WIDTH, "mxfp8": MX_WIDTH}.get(plan.scheme.recipe)
+    if width is None or adapters.load(plan.scheme.backend).scales_each_shard:
+        return
+    for target in plan.for_backend(plan.in_fp8):
         site = plan.sharding.site(target)
-        if site.tp_dim is not None and block_count(site.shape[site.tp_dim], site.tp_size) % BLOCK_WIDTH:
+        if site.tp_dim is not None and block_count(site.shape[site.tp_dim], site.tp_size) % width:
             warn(
-                f"The tensor-parallel shards of {target.name} cut its blocks of {BLOCK_WIDTH}. The result is right, "
-                f"but FP8 values are multiplied as floats. Shards of a multiple of {BLOCK_WIDTH} are faster."
+                f"The tensor-parallel shards of {target.name} cut its blocks of {width}. The result is right, but "
+                f"ranks must exchange scales, and tensor cores may go unused. Multiples of {width} are faster."
             )
             return

@@ -13,7 +13,7 @@ from torch.nn.parameter import is_lazy
 from fp8bridge._torch import fsdp
 from fp8bridge._torch.modules import own_parameters
 from fp8bridge.adapters.protocol import Site
-from fp8bridge.kernels.formats import Cast, block_count
+from fp8bridge.kernels.formats import block_count
 from fp8bridge.layers import kinds
 from fp8bridge.parallel import dtensors, meshes
 from fp8bridge.tensor.collectives import gathered_block
@@ -79,10 +79,10 @@ class Target:
         for mesh_dim, dim in dtensors.cuts(layout := self.tp_layout(records))[:1]:
             site = site._replace(tp_dim=kind.matrix_dim(dim), tp_size=layout.device_mesh.size(mesh_dim))
         if is_fp8(local := dtensors.local_part(weight if record is None else record.sharded_param)):
-            codes, _, block = unpack(local)
+            block, form = unpack(local).block, unpack(local).form()
             if site.shard_dim is not None:
                 block = gathered_block(block, block_count(fsdp.gathered_shape(record)[0], fsdp.shard_count(record)))
-            stored = Cast((block[1], block[0]) if kind.matrix_dim(0) else block, codes.dtype)
+            stored = form._replace(block=(block[1], block[0]) if kind.matrix_dim(0) else block)
             site = site._replace(stored=stored, activation=WRAPPERS[type(local)].recipe(local).activation)
         return site
 

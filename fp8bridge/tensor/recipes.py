@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from fp8bridge.kernels.formats import E4M3, E5M2, PER_ROW, PER_STRIP, PER_TENSOR, PER_TILE, POWER_OF_TWO, Cast
+from fp8bridge.kernels.formats import E4M3, E5M2, MX, PER_ROW, PER_STRIP, PER_TENSOR, PER_TILE, POWER_OF_TWO, Cast
 
 
 class Product(NamedTuple):
@@ -51,6 +51,7 @@ TRAINING = {
         Product(_EXACT_ROW, _EXACT_ROW, True), Product(_EXACT_ROW, _EXACT_ROW), Product(_EXACT_ROW, _EXACT_ROW)
     ),
     "blockwise": TrainingRecipe(Product(_STRIP, _TILE), Product(_STRIP, _TILE), Product(_STRIP, _STRIP)),
+    "mxfp8": TrainingRecipe(Product(MX, MX), Product(MX, MX), Product(MX, MX)),
 }
 
 STORAGE = {
@@ -58,6 +59,7 @@ STORAGE = {
     "tensorwise": StorageRecipe(_TENSOR, _TENSOR),
     "rowwise": StorageRecipe(Cast(PER_ROW), Cast(PER_ROW)),
     "blockwise": StorageRecipe(_TILE, _STRIP),
+    "mxfp8": StorageRecipe(MX, MX),
 }
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fp8bridge import kernels
 from fp8bridge.kernels import casts, reference
-from fp8bridge.kernels.formats import ALIGNMENT, BLOCK_WIDTH, WHOLE, Block, Cast, Scaled, block_count
+from fp8bridge.kernels.formats import ALIGNMENT, MATMUL_WIDTHS, WHOLE, Block, Cast, Scaled, block_count
 
 
 class Peers(Protocol):
@@ -95,8 +95,8 @@ def operands(
 
 
 def alignment(block: Block) -> int:
-    """Blocks that are cut along the inner dimension never reach tensor cores, and padding would add to their count."""
-    return ALIGNMENT if block[1] in (WHOLE, BLOCK_WIDTH) else 1
+    """Finely cut blocks never reach tensor cores, and padding would add to their count."""
+    return ALIGNMENT if block[1] in MATMUL_WIDTHS else 1
 
 
 def _with_peers(x: Tensor, cast: Cast, split: Split, align: int) -> Scaled:

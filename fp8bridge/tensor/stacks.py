@@ -3,12 +3,11 @@
 import math
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fp8bridge import kernels
 from fp8bridge._torch.dispatch import without_torch_function
-from fp8bridge.kernels.formats import PER_TILE, WHOLE, Block, Cast, Scaled, Stack, block_count, with_float_scales
+from fp8bridge.kernels.formats import PER_GROUP, PER_TILE, WHOLE, Block, Cast, Scaled, Stack, block_count
 from fp8bridge.tensor import blocks, geometry
 from fp8bridge.tensor.wrappers import base_of, is_fp8, is_view, unpack
 
@@ -31,7 +30,7 @@ def of(tensor: Tensor) -> Stack | None:
 
 
 def _split(tensor: Tensor) -> Stack:
-    matrix, (count, size, _) = with_float_scales(unpack(tensor)), tensor.shape
+    matrix, (count, size, _) = unpack(tensor), tensor.shape
     height = math.gcd(matrix.block[0], size)
     codes, scale, (_, width) = blocks.refine(matrix, (height, matrix.block[1]))
     block = (WHOLE if height == size else height, width)
@@ -46,7 +45,7 @@ def quantize(values: Tensor, cast: Cast, transposed: bool = False) -> Scaled:
     # The kernels read along the inputs, so that is how the bytes lie.
     codes = values.new_empty((width, count * size) if transposed else (count * size, width), dtype=cast.dtype)
     codes = codes.t() if transposed else codes
-    scale = values.new_empty((count * size // height, block_count(width, extents[1])), dtype=torch.float32)
+    scale = values.new_empty((count * size // height, block_count(width, extents[1])), dtype=cast.scale_dtype)
     for index in () if values.is_meta else range(count):
         expert = kernels.quantize(values[index].t(), cast).t() if transposed else kernels.quantize(values[index], cast)
         codes.unflatten(0, (count, size))[index] = expert.codes
@@ -56,4 +55,7 @@ def quantize(values: Tensor, cast: Cast, transposed: bool = False) -> Scaled:
 
 def expert_block(tensor: Tensor, recipe: Block) -> Block:
     """The one that each of a stack's matrices was cast with, as it lies."""
-    return recipe if recipe == PER_TILE else _split(tensor).block
+    own = _split(tensor).block
+    if recipe == PER_GROUP:
+        return recipe if own[1] == recipe[1] else (recipe[1], recipe[0])
+    return recipe if recipe == PER_TILE else own

@@ -9,7 +9,7 @@ from fp8bridge import kernels
 from fp8bridge._torch.storages import WeakStorage, revived
 from fp8bridge.errors import warn
 from fp8bridge.kernels import reference
-from fp8bridge.kernels.formats import E8M0, POWER_OF_TWO, Block, Cast, Scaled, element_scales, scales_as
+from fp8bridge.kernels.formats import E8M0, ROUND_UP, Block, Cast, Scaled, element_scales, scales_as
 from fp8bridge.tensor import blocks, geometry, stacks
 from fp8bridge.tensor.geometry import Geometry, Memory
 from fp8bridge.tensor.wrappers import WRAPPERS, base_of, dequantized, is_fp8, is_view, reads_fp8, repack, unpack
@@ -136,7 +136,7 @@ def _origin(matrix: Scaled) -> _Origin | None:
 
 def _cast(tensor: Tensor, matrix: Scaled) -> Cast:
     cast = WRAPPERS[type(tensor)].recipe(tensor).weight._replace(block=matrix.block, dtype=matrix.codes.dtype)
-    return cast._replace(rule=POWER_OF_TWO) if matrix.scale.dtype == E8M0 else cast
+    return cast._replace(rule=ROUND_UP) if matrix.scale.dtype == E8M0 else cast
 
 
 def _values(source: Tensor, target: Tensor) -> Tensor:

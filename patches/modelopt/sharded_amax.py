@@ -53,7 +53,10 @@ def _edits() -> list[Edit]:
 
 def _splits(x: Any) -> list[Split]:
     box = dtensors.box(x)
-    return [Split(dim, box[dim].start, 1, x.shape[dim], Peers(x.device_mesh, axis)) for axis, dim in dtensors.cuts(x)]
+    return [
+        Split(dim, box[dim].start, dtensors.grain(x, dim), x.shape[dim], Peers(x.device_mesh, axis))
+        for axis, dim in dtensors.cuts(x)
+    ]
 
 
 def _keeps(quantizer: Any, dim: int, dims: int) -> bool:

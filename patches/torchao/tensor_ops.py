@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fp8bridge._torch.dispatch import without_torch_function
 from fp8bridge._torch.pytree import tree_leaves
 from fp8bridge.functional.stored import PRODUCTS
 from fp8bridge.kernels import devices
@@ -24,7 +25,7 @@ _PROBES: tuple[Callable[[Any], Any], ...] = (
 
 
 def _has_defect() -> bool:
-    """Unless all of a range of ops are right. The classes before `Float8Tensor` will never be mended."""
+    """Unless all of a range of ops are right. The classes without `from_hp` have only a few, by design."""
     from fp8bridge.adapters.torchao import weights
 
     return any(
@@ -55,7 +56,8 @@ def _edits() -> list[Edit]:
 def _op_edits(owner: Any) -> list[Edit]:
     from torchao.utils import TorchAOBaseTensor
 
-    upstream_dispatch, upstream_function = owner.__torch_dispatch__.__func__, owner.__torch_function__.__func__
+    upstream_dispatch = owner.__torch_dispatch__.__func__
+    upstream_function = getattr(owner.__torch_function__, "__func__", _as_ops)
     upstream_dequantize, upstream_to = owner.dequantize, owner.to
 
     def all_fp8(values: Any) -> bool:
@@ -96,6 +98,12 @@ def _op_edits(owner: Any) -> list[Edit]:
     ]
 
 
+def _as_ops(cls: type, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    """For a class that has no `__torch_function__` of its own."""
+    with without_torch_function():
+        return func(*args, **kwargs or {})
+
+
 def _copying_edits(owner: Any) -> list[Edit]:
     """A view keeps its strides and its shared scales through a pickle, which still loads without fp8bridge."""
     from fp8bridge.adapters.torchao import weights
@@ -133,6 +141,7 @@ PATCH = Patch(
     module="torchao",
     errors=[
         "Float8Tensor dispatch: attempting to run unimplemented operator/function",
+        "MXTensor dispatch: attempting to run unimplemented operator/function",
         "AffineQuantizedTensor dispatch: attempting to run unimplemented operator/function",
         "LinearActivationQuantizedTensor dispatch: attempting to run unimplemented operator/function",
         "No error: slices, cat, copy_ and .to(dtype) of FP8 weights give wrong values",

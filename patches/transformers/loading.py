@@ -131,7 +131,7 @@ def _misread(quantizer: Any, model: Any, paths: Any) -> Published | None:
     from fp8bridge.patches import pretrained
 
     options = quantizer.quantization_config
-    file = pretrained.opened(paths) if options.quant_method in ("fp8", "compressed-tensors") else None
+    file = pretrained.opened(paths) if options.quant_method in ("fp8", "mxfp8", "compressed-tensors") else None
     try:
         weights = {key: each for key, each in file.decode().tensors.items() if isinstance(each, Coded)} if file else {}
     except Error:
@@ -142,7 +142,7 @@ def _misread(quantizer: Any, model: Any, paths: Any) -> Published | None:
     odd = [
         k for k, each in tiled.items() if any(0 < b < n and n % b for n, b in zip(each.shape, each.block, strict=True))
     ]
-    if options.quant_method == "fp8":
+    if options.quant_method in ("fp8", "mxfp8"):
         has_other_names = any(key.endswith("weight_scale") for key in conventions.scale_keys(file.raw))
         is_sharded = getattr(model.config, "distributed_config", None) is not None
         is_cut = bool(odd or is_sharded) if options.dequantize else any("experts" in key for key in odd)

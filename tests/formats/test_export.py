@@ -63,6 +63,7 @@ CASES = {
     label(options): (options, "dp_shard", "compressed-tensors") for options in (*TRAINED[:3], *STORED[:4], STORED[5])
 }
 CASES |= {"fp8-stored": (STORED[7], "tp", "fp8"), "fp8-trained": (TRAINED[2], "dp_shard", "fp8")}
+CASES |= {"mx-stored": (STORED[8], "tp", "compressed-tensors"), "mx-trained": (TRAINED[6], "dp_shard", "fp8")}
 CASES |= {"sparse": (SPARSE, "dp_shard", "compressed-tensors")}
 
 
@@ -115,7 +116,7 @@ def test_refusals_write_nothing(tmp_path):
             fp8bridge.export(model, tmp_path, **options)
         assert sorted(tmp_path.glob("[!.]*")) == before
 
-    refuses("only 'blockwise'.*format='compressed-tensors'", fp8bridge.prepare(llama()), format="fp8")
+    refuses("only 'blockwise' or only 'mxfp8'.*format='compressed-tensors'", fp8bridge.prepare(llama()), format="fp8")
     refuses("Unknown format 'gguf'", fp8bridge.prepare(llama()), format="gguf")
     refuses("call prepare first", llama())
     refuses("unmerged LoRA", fp8bridge.prepare(with_lora(llama()), mode="inference"))

@@ -17,7 +17,7 @@ from expert_checks import FAMILIES, moe, twin_of
 from published_files import FLOAT_LAYER, build, edit_config, logits, on_meta, pretrained, write
 from ranks import mesh, values
 from safetensors.torch import load_file, save_file
-from support import SMOLLM, STORED, error, label, llama, sampled, tokens, with_lora
+from support import SMOLLM, STORED, error, held_bytes, label, llama, sampled, tokens, with_lora
 
 import fp8bridge
 from fp8bridge import Fp8Config
@@ -56,9 +56,29 @@ def test_every_backend_keeps_a_files_codes(tmp_path, backend):
     assert has_values_of(model, twin) and error(logits(model), logits(twin)) < 1e-5
 
 
+@pytest.mark.parametrize("convention", ["hub-mx", "compressed-mx", "modelopt-mx"])
+@pytest.mark.parametrize("options", [{}, {"recipe": "mxfp8"}, {"backend": "torchao", "recipe": "mxfp8"}], ids=label)
+def test_an_mxfp8_file_keeps_its_one_byte_scales_through_saves_and_loads(tmp_path, convention, options):
+    folder, twin = files(tmp_path, convention, "qwen3_moe", 128)
+    model = pretrained(folder, quantization_config=Fp8Config(**options))
+    model.save_pretrained(tmp_path / "saved")
+    fp8bridge.save(model, tmp_path / "checkpoint")
+    resumed = fp8bridge.prepare(copy.deepcopy(twin), mode="inference", skip=FLOAT_LAYER, **options)
+    fp8bridge.load(resumed, tmp_path / "checkpoint")
+    for each in (model, resumed, pretrained(tmp_path / "saved", quantization_config=Fp8Config(**options))):
+        stored = [weight for weight in each.parameters() if is_fp8(weight)]
+        assert len(stored) == 5 and all(held_bytes(weight) == weight.numel() * 33 // 32 for weight in stored)
+        assert has_values_of(each, twin) and torch.equal(logits(each), logits(model))
+
+
 @pytest.mark.parametrize(
     ("convention", "recipe"),
-    [("compressed-static", "tensorwise"), ("compressed-row", "rowwise"), ("compressed-block", "blockwise")],
+    [
+        ("compressed-static", "tensorwise"),
+        ("compressed-row", "rowwise"),
+        ("compressed-block", "blockwise"),
+        ("compressed-mx", "mxfp8"),
+    ],
 )
 def test_a_matching_recipe_rounds_inputs_as_the_files_own_library_does(tmp_path, convention, recipe):
     folder, twin = files(tmp_path, convention, width=256)

@@ -10,7 +10,7 @@ from support import ROUNDING, data, error
 
 from fp8bridge import kernels
 from fp8bridge.kernels import devices, ops, reference
-from fp8bridge.kernels.formats import E4M3, E5M2, PER_ROW, PER_TENSOR, PER_TILE, Cast
+from fp8bridge.kernels.formats import E4M3, E5M2, PER_GROUP, PER_ROW, PER_TENSOR, PER_TILE, Cast
 
 pytestmark = pytest.mark.gpu
 
@@ -47,14 +47,22 @@ def test_casts_that_convert_as_they_read_and_the_amax_of_shards(seed):
     checks.shards_are_measured(GPU, seed, HALF)
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(6))
+def test_mxfp8(seed):
+    checks.mx_edges_match(GPU)
+    checks.mx_matches(GPU, seed, DTYPES, fp8_sums=FP8_SUMS)
+
+
+@pytest.mark.parametrize("seed", range(10))
 def test_grouped_matmuls(seed):
     expert_checks.stored_groups_match(GPU, seed, DTYPES, FP8_SUMS)
     expert_checks.training_groups_match(GPU, seed, DTYPES, FP8_SUMS)
 
 
 @pytest.mark.parametrize("batched_dot", [True, False])
-@pytest.mark.parametrize(("tokens", "inner", "block"), [(1, 4200, PER_ROW), (17, 4096, PER_TILE), (65, 1100, PER_TILE)])
+@pytest.mark.parametrize(
+    ("tokens", "inner", "block"), [(1, 4200, PER_ROW), (17, 4096, PER_TILE), (65, 1100, PER_TILE), (3, 1100, PER_GROUP)]
+)
 def test_a_narrow_layer_whose_inner_dimension_is_split(tokens, inner, block, batched_dot, monkeypatch):
     features = devices.gpu(devices.capability(torch.device(GPU)))
     monkeypatch.setattr(devices, "gpu", lambda _: features._replace(batched_dot=batched_dot and features.batched_dot))

@@ -12,6 +12,8 @@ from fp8bridge.kernels.formats import (
     E4M3,
     E5M2,
     FLOAT_DTYPES,
+    MX,
+    PER_GROUP,
     PER_ROW,
     PER_STRIP,
     PER_TENSOR,
@@ -99,6 +101,37 @@ def casts_match(device, seed, dtypes=FLOAT_DTYPES, sizes=SIZES):
     assert_same(kernels.encode(placed, amax.to(device), cast, 16), reference.quantize(x, cast, 16, amax))
     for matrix in (stored, stored.t()):
         assert torch.equal(kernels.dequantize(matrix, x.dtype).cpu(), reference.dequantize(to(matrix, "cpu"), x.dtype))
+
+
+def mx_matches(device, seed, dtypes=FLOAT_DTYPES, sizes=SIZES, fp8_sums=0.0):
+    draw = random.Random(seed)
+    (rows, columns, inner), dtype = (draw.choice(sizes) for _ in range(3)), draw.choice(dtypes)
+    x, weight = uneven(rows, inner, seed, dtype), reference.quantize(uneven(columns, inner, seed + 9) / 64, MX)
+    x[draw.randrange(rows), :32] = 0
+    placed = restride(x.to(device), draw)
+    for got, source in zip(kernels.operands(placed, MX, MX), (x, x.t()), strict=True):
+        assert_same(got, reference.quantize(source, MX, align=16))
+    stored, amax = kernels.quantize(placed, MX), 3 * reference.block_amax(x, PER_GROUP)
+    assert_same(kernels.encode(placed, amax.to(device), MX), reference.quantize(x, MX, 1, amax))
+    for matrix in (stored, stored.t()):
+        assert torch.equal(kernels.dequantize(matrix, dtype).cpu(), reference.dequantize(to(matrix, "cpu"), dtype))
+    coarser = reference.quantize(x, Cast((1, draw.choice((0, 64, 128)))))
+    for left, slack in ((x, 0.0), (to(stored, "cpu"), fp8_sums), (coarser, fp8_sums)):
+        got = kernels.matmul(left.to(device) if left is x else to(left, device), to(weight, device), None, dtype)
+        assert error(got, reference.matmul(left, weight, None, torch.float32)) < ROUNDING[dtype] + slack
+
+
+def mx_edges_match(device):
+    edges = {0: 0, 1: 119, 255: 127, 448: 127, 449: 128, torch.inf: 254, torch.nan: 255, 1e-38: 0, 3e38: 247}
+    edges |= {448 * 2.0**-127: 0, 448 * 1.5 * 2.0**-127: 1}
+    x = torch.linspace(-0.9, 1, 32) * torch.tensor(list(edges))[:, None]
+    got = kernels.quantize(x.to(device), MX)
+    assert got.scale.flatten().tolist() == list(edges.values())
+    want = reference.quantize(x, MX).codes.float()
+    torch.testing.assert_close(got.codes.cpu().float(), want, rtol=0, atol=0, equal_nan=True)
+    out = kernels.matmul(got, kernels.quantize(torch.ones(3, 32, device=device), MX), None, torch.float32).cpu()
+    assert not out[5:7].isfinite().any() and out[:5].isfinite().all()
+    return x
 
 
 def deferred_casts_match(device, seed, dtype):

@@ -7,6 +7,7 @@ import copy
 import json
 import re
 import shutil
+from unittest import mock
 
 import torch
 from expert_checks import moe
@@ -38,16 +39,20 @@ def build(family, width):
 
 
 def _spread(scale, shape, block):
+    scale = 2.0 ** (scale.float() - 127) if scale.dtype == torch.uint8 else scale
     scale = scale.float().reshape(-(-shape[0] // block[0]), -1)
     return scale.repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)[: shape[0], : shape[1]]
 
 
 def _sizes(layout, shape):
-    return {"tensor": tuple(shape), "row": (1, shape[1]), "block": (128, 128)}[layout]
+    return {"tensor": tuple(shape), "row": (1, shape[1]), "block": (128, 128), "mx": (1, 32)}[layout]
 
 
 def quantized(weight, layout):
     block = _sizes(layout, weight.shape)
+    if layout == "mx":
+        scale = ((weight.unflatten(1, (-1, 32)).abs().amax(2) / 448).log2().ceil() + 127).to(torch.uint8)
+        return (weight / _spread(scale, weight.shape, block)).to(E4M3), scale
     scale = (
         torch.tensor([[part.abs().max() for part in rows.split(block[1], 1)] for rows in weight.split(block[0])]) / 448
     )
@@ -82,13 +87,15 @@ def _by_compressed_tensors(layout, preset):
         apply_quantization_config(layers, config)
         for name, layer in zip(_layers(tensors), layers, strict=True):
             layer.weight.data = tensors[f"{name}.weight"]
-            layer.weight_scale.data = quantized(layer.weight.data, layout)[1].reshape(layer.weight_scale.shape)
+            scale = quantized(layer.weight.data, layout)[1]
+            layer.weight_scale.data = (2.0 ** (scale - 127.0) if layout == "mx" else scale).view_as(layer.weight_scale)
             if hasattr(layer, "input_scale"):
                 layer.input_scale.data.fill_(0.02)
         ModelCompressor(quantization_config=config).compress_model(layers)
         for name, layer in zip(_layers(tensors), layers, strict=True):
             tensors |= {f"{name}.{key}": each for key, each in layer.state_dict().items()}
-        return tensors, config.model_dump(mode="json") | {"format": "float-quantized"}, {}
+        format = "mxfp8-quantized" if layout == "mx" else "float-quantized"
+        return tensors, config.model_dump(mode="json") | {"format": format}, {}
 
     return layout, write
 
@@ -110,12 +117,13 @@ def _by_torchao(layout):
 def _by_modelopt(model, name, folder):
     import modelopt.torch.quantization as mtq
     from modelopt.torch.export import export_hf_checkpoint
+    from modelopt.torch.quantization import tensor_quant
 
     config = copy.deepcopy(getattr(mtq, name))
     config["quant_cfg"].append({"quantizer_name": f"{FLOAT_LAYER}.*", "enable": False})
-    export_hf_checkpoint(
-        mtq.quantize(copy.deepcopy(model), config, lambda each: each(tokens(4, 32))), torch.float32, folder
-    )
+    with mock.patch.object(tensor_quant, "dynamic_block_quantize_op", lambda x, *_: x):  # for CUDA. No file needs it.
+        model = mtq.quantize(copy.deepcopy(model), config, lambda each: each(tokens(4, 32)))
+        export_hf_checkpoint(model, torch.float32, folder)
 
 
 _HUB = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
@@ -129,6 +137,9 @@ CONVENTIONS = {
     "compressed-block": _by_compressed_tensors("block", "FP8_BLOCK"),
     "modelopt": ("tensor", "FP8_DEFAULT_CFG"),
     "modelopt-row": ("row", "FP8_PER_CHANNEL_PER_TOKEN_CFG"),
+    "hub-mx": _by_convention("mx", "weight_scale_inv", _HUB | {"quant_method": "mxfp8", "weight_block_size": [1, 32]}),
+    "compressed-mx": _by_compressed_tensors("mx", "MXFP8"),
+    "modelopt-mx": ("mx", "MXFP8_DEFAULT_CFG"),
     "fbgemm": _by_convention("row", "weight_scale", {"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0}),
     "torchao": _by_torchao("row"),
     "comfy": _by_convention("tensor", "scale_weight", None, "scale_input"),

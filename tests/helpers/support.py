@@ -13,10 +13,10 @@ ROOT = Path(__file__).parents[2]
 DATA = ROOT / "tests" / "data"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-TRAIN = [("native", r) for r in ("tensorwise", "rowwise", "blockwise")] + [
-    ("torchao", r) for r in ("tensorwise", "rowwise")
-]
+TRAIN = [("native", r) for r in ("tensorwise", "rowwise", "blockwise")]
+TRAIN += [("torchao", "tensorwise"), ("torchao", "rowwise"), ("native", "mxfp8"), ("torchao", "mxfp8")]
 INFERENCE = [(b, r) for b in ("native", "torchao") for r in ("weight_only", "tensorwise", "rowwise", "blockwise")]
+INFERENCE += [("native", "mxfp8"), ("torchao", "mxfp8")]
 EVERY = [{"backend": b, "mode": "train", "recipe": r} for b, r in TRAIN] + [
     {"backend": b, "mode": "inference", "recipe": r} for b, r in INFERENCE
 ]

@@ -58,6 +58,12 @@ def test_matmuls_match_the_reference():
         checks.matmuls_match("cpu", seed)
 
 
+def test_mx_matches_the_reference():
+    checks.mx_edges_match("cpu")
+    for seed in range(100):
+        checks.mx_matches("cpu", seed, sizes=checks.SIZES if seed > 3 else (3, 531, 1100))
+
+
 @pytest.mark.parametrize("threads", [1, 2, 5])
 def test_sizes_that_span_tasks_on_any_number_of_threads(threads):
     before = torch.get_num_threads()

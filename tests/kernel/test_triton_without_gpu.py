@@ -12,6 +12,8 @@ from fp8bridge.kernels.formats import (
     E4M3,
     E5M2,
     FLOAT_DTYPES,
+    MX,
+    PER_GROUP,
     PER_ROW,
     PER_STRIP,
     PER_TENSOR,
@@ -38,7 +40,7 @@ def floats(rows, columns, dtype=BF16):
 
 
 def scaled(rows, columns, block, dtype=E4M3):
-    return allocate(floats(0, 0), rows, columns, Cast(block, dtype))
+    return allocate(floats(0, 0), rows, columns, MX if block == PER_GROUP else Cast(block, dtype))
 
 
 def multiply(a, b, bias=None, dtype=BF16):
@@ -59,13 +61,15 @@ def test_the_casts_compile_and_round_once(capability):
         for block, layouts in itertools.product(BLOCKS, [(True, True), (True, False), (False, True)]):
             dtype, codes, rule = next(variants)
             kernels.operands(floats(256, 512, dtype), *(Cast(block, codes, rule) if on else None for on in layouts))
+        kernels.operands(floats(256, 512), MX, MX)
+        kernels.encode(floats(256, 512), floats(256, 16, torch.float32), MX)
         kernels.operands(kernels.Deferred(scaled(256, 512, PER_ROW), BF16), None, Cast(PER_ROW))
         for block, x in ((PER_TENSOR, floats(256, 512, torch.float32)), ((1, 32), floats(512, 256).t())):
             kernels.encode(kernels.Deferred(x, BF16), scaled(256, 512, block).scale, Cast(block))
         for block in (PER_TENSOR, PER_TILE):
             shards = [Shard(floats(64, 256), (64, 0), (1, 2), 0)]
             casts.measure(shards, block, BF16, torch.empty(2, dtype=torch.int32))
-        for block, codes in ((PER_TENSOR, E5M2), (PER_ROW, E4M3), (PER_TILE, E4M3)):
+        for block, codes in ((PER_TENSOR, E5M2), (PER_ROW, E4M3), (PER_TILE, E4M3), (PER_GROUP, E4M3)):
             kernels.dequantize(scaled(256, 512, block, codes), BF16)
         casts.aligned(scaled(256, 512, PER_TILE).t(), 16)
     sources = set(re.findall(r"cvt\.[\w.]*e(?:4m3|5m2)x2\.(\w+)", "".join(ptx(launches))))
@@ -79,6 +83,8 @@ def test_every_tile_of_the_block_matmul_compiles(capability):
         for (rows, inner), block in itertools.product(((16, 512), (256, 512), (256, 528)), (PER_TILE, PER_STRIP)):
             a, b = scaled(rows, inner, PER_STRIP, E5M2 if rows == 16 else E4M3), scaled(256, inner, block)
             multiply(a, b, floats(1, 256)[0])
+        for rows in (16, 256):
+            multiply(scaled(rows, 528, PER_GROUP), scaled(256, 528, PER_GROUP))
     assert all((".e4m3" in each) == (capability >= 89) for each in ptx(launches))
     assert all(("!tt.ptr<f8E4M3" in each.kernel.asm["ttir"]) == (capability >= 89) for each in launches)
 
@@ -88,9 +94,9 @@ def test_every_tile_of_the_block_matmul_compiles(capability):
 def test_every_tile_of_the_weight_only_matmul_compiles(capability):
     cases = {}
     for tokens, rows, dtype, block in itertools.product(
-        tiles.TOKEN_COUNTS, (1024, 4096, 14336), FLOAT_DTYPES, (PER_ROW, PER_TILE)
+        tiles.TOKEN_COUNTS, (1024, 4096, 14336), FLOAT_DTYPES, (PER_ROW, PER_TILE, PER_GROUP)
     ):
-        tile = weight_only.choose_tile(tokens, rows, dtype, bool(block[1]), devices.gpu(capability))
+        tile = weight_only.choose_tile(tokens, rows, dtype, block[1], devices.gpu(capability))
         cases.setdefault((tile._replace(programs=0), dtype.itemsize, block), (tokens, rows, dtype))
     with passing_for(capability) as launches:
         for (*_, block), (tokens, rows, dtype) in cases.items():
@@ -114,10 +120,12 @@ def test_the_grouped_matmuls_compile(capability):
                 (floats(tokens, 256), stack(PER_ROW if tokens == 8 else (16, 128)).t()),
                 (scaled(tokens, 512, PER_STRIP, E5M2), stack(PER_TILE)),
                 (scaled(tokens, 256, PER_ROW), stack((32, 128)).t()),
+                (scaled(tokens, 512, PER_GROUP), stack(PER_GROUP)),
             ):
                 grouped.matmul(a, b, ends, BF16)
         grouped.outer(scaled(64, 512, PER_STRIP, E5M2), scaled(200, 512, PER_STRIP), ends, BF16)
-    assert len(ptx(launches)) == 11
+        grouped.outer(scaled(64, 512, PER_GROUP), scaled(200, 512, PER_GROUP), ends, BF16)
+    assert len(ptx(launches)) == 14
 
 
 @pytest.mark.parametrize(("rows", "columns", "inner"), [(1, 1, 1), pytest.param(17, 33, 200, marks=pytest.mark.sweep)])
@@ -133,7 +141,7 @@ def test_sizes_of_one_and_odd_sizes_compile(rows, columns, inner):
         kernels.dequantize(weight.t(), BF16)
         multiply(floats(rows, inner), weight, floats(1, columns)[0])
         multiply(scaled(rows, inner, PER_STRIP), weight)
-    assert len(ptx(launches)) == 12
+    assert len(ptx(launches)) == 13
 
 
 def test_narrow_layers_split_the_inner_dimension_and_there_is_no_cliff():

@@ -77,7 +77,7 @@ def test_a_mini_mixture_of_experts_trains_as_in_float():
         return moe(num_hidden_layers=2, initializer_range=0.02)
 
     want = final_loss(build())
-    for recipe in ("tensorwise", "rowwise", "blockwise"):
+    for recipe in ("tensorwise", "rowwise", "blockwise", "mxfp8"):
         got = final_loss(fp8bridge.prepare(build(), recipe=recipe))
         print(f"{recipe}: {got:.4f} against {want:.4f}")
         assert got != want and got == pytest.approx(want, rel=0.03)

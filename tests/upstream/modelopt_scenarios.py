@@ -139,6 +139,20 @@ def rounding_without_the_extension():
         assert error(tensor_quant.scaled_e4m3_impl(x, amax), want) < 1e-6, "NaN"
 
 
+@cures("modelopt-mx-cast")
+def rounding_to_mxfp8_without_the_extension():
+    from modelopt.torch.quantization.config import QuantizerAttributeConfig
+    from modelopt.torch.quantization.nn import TensorQuantizer
+
+    blocks = {-1: 32, "type": "dynamic", "scale_bits": (8, 0)}
+    x = data(2, 3, 64).requires_grad_()
+    out = TensorQuantizer(QuantizerAttributeConfig(num_bits=(4, 3), block_sizes=blocks))(x)
+    groups = x.detach().view(-1, 32)
+    scale = 2 ** (groups.abs().amax(1, keepdim=True) / 448).log2().ceil()
+    assert torch.equal(out.view(-1, 32), (groups / scale).to(torch.float8_e4m3fn).float() * scale)
+    assert torch.equal(torch.autograd.grad(out, x, x)[0], x)
+
+
 @cures("modelopt-amax-loading")
 def loading_into_an_uncalibrated_model():
     source, target = quantize(mlp(32, 64, 32)), quantize(mlp(32, 64, 32, seed=1), None)

@@ -19,6 +19,8 @@ from torch import nn
 from wrapped_checks import WAYS, trains_alike
 
 import fp8bridge
+from fp8bridge import kernels
+from fp8bridge.kernels.formats import MX
 
 pytestmark = pytest.mark.skipif(not find_spec("modelopt"), reason="this stack has no ModelOpt")
 exact_gradients = pytest.mark.skipif(SUMS_GRADIENTS, reason="this torch's FSDP2 sums gradients on gloo")
@@ -40,7 +42,33 @@ def recipes(mode):
     import modelopt.torch.quantization as mtq
 
     by_token = hasattr(mtq, "FP8_PER_CHANNEL_PER_TOKEN_CFG")
-    return ["tensorwise", *["rowwise"] * by_token, *["weight_only"] * (mode == "inference")]
+    last = ["weight_only"] if mode == "inference" else ["mxfp8"] * hasattr(mtq, "MXFP8_DEFAULT_CFG")
+    return ["tensorwise", *["rowwise"] * by_token, *last]
+
+
+def test_mxfp8_has_the_codes_and_scales_of_modelopts_exports():
+    tensors = pytest.importorskip("modelopt.torch.quantization.qtensor.mxfp8_tensor")
+    edges = torch.tensor([0, 1, 255, 448, 449])[:, None] * torch.linspace(-0.9, 1, 32)
+    for x in (edges, *(data(9, 96, seed=seed) * 10.0 ** (3 * seed - 15) for seed in range(10))):
+        (theirs, scale), ours = tensors.MXFP8QTensor.quantize(x), kernels.quantize(x, MX)
+        assert torch.equal(ours.scale, scale)
+        assert torch.equal(ours.codes.view(torch.uint8), theirs._quantized_data.view(torch.uint8))
+
+
+def mxfp8_in_shards():
+    for hidden in (128, 96, 50):
+        options, plan = {"backend": "modelopt", "recipe": "mxfp8"}, {"0": "colwise", "2": "rowwise"}
+        assert_same_step(*both(mlp(32, hidden, 24), options, mesh(tp=2), plan), X)
+
+
+def test_mxfp8_rounds_as_the_native_backend_also_where_a_shard_cuts_a_block(two):
+    if "mxfp8" not in recipes("train"):
+        pytest.skip("this ModelOpt has no MXFP8")
+    model = prepare(mlp(32, 50), recipe="mxfp8")
+    assert error(model(X), fp8bridge.prepare(mlp(32, 50), recipe="mxfp8")(X)) < 1e-5
+    with pytest.raises(fp8bridge.Error, match="stores no MXFP8"):
+        prepare(model, mode="inference")
+    two.run(mxfp8_in_shards)
 
 
 @pytest.mark.parametrize("calibration", [[X], (batch for batch in [X]), [(X,)], [{"input": X}], lambda model: model(X)])

@@ -319,7 +319,7 @@ WITHOUT_KERNELS = """
 import sys, warnings, pytest, torch, fp8bridge
 from support import data, error, forward_backward, mlp
 sys.path.append(sys.argv[1])
-for recipe in ("tensorwise", "blockwise"):
+for recipe in ("tensorwise", "blockwise", "mxfp8"):
     with pytest.warns(UserWarning, match="Transformer Engine cannot be imported"):
         model = fp8bridge.prepare(mlp(32, 144, 32), "te", recipe=recipe)
     assert "as a fallback" in fp8bridge.report(model).layers[0].kernel

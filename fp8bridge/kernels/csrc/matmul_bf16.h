@@ -77,6 +77,14 @@ INLINE void add_line(Floats sums[][DOT_TOKENS], const Decoder *d, const uint8_t 
     }
 }
 
+/* The same for two E8M0 bytes. It reads the least, 2^-127, as zero, and NaN as infinity. */
+INLINE Floats mx_line_scales(const char *bytes) {
+    int16_t both;
+    memcpy(&both, bytes, sizeof both);
+    __m512i shifts = _mm512_mask_set1_epi32(_mm512_set1_epi32(23), 0xFF00, 15);
+    return (Floats)(_mm512_sllv_epi32(_mm512_set1_epi16(both), shifts) & _mm512_set1_epi32(INFINITE));
+}
+
 INLINE void dot_bf16(const Bf16Product *q, int64_t first, int64_t ahead, const float *x, int tokens, float *out) {
     const Matrix *b = q->p.b;
     const Decoder decoder = q->of_b;
@@ -89,8 +97,21 @@ INLINE void dot_bf16(const Bf16Product *q, int64_t first, int64_t ahead, const f
         scales[w] = scales_of(b, smaller(first + w, b->rows - 1));
         UNROLLED for (int t = 0; t < tokens; t++) totals[w][t] = (Floats){0};
     }
-    const float *token_scales = x + q->scales_at;
-    for (int64_t start = 0; start < columns; start += q->segment, token_scales += LANES) {
+    int64_t start = 0;
+    /* MX has a scale for every half line, so it takes whole lines in a loop with less to do for each. */
+    if (!q->p.a->scale && b->scale_type == E8M0 && b->block_columns == NARROWEST && b->scale_column_stride == 1)
+        for (; start + LINE <= columns; start += LINE) UNROLLED for (int w = 0; w < DOT_WEIGHTS; w++) {
+            __builtin_prefetch(codes[w] + start + ahead);
+            Pair weight = decode_line(&decoder, _mm512_loadu_si512(codes[w] + start));
+            Floats scale = mx_line_scales(scales[w].first + start / NARROWEST);
+            UNROLLED for (int t = 0; t < tokens; t++) {
+                const float *line = x + t * stride + start / 2;
+                Floats sums = add_products((Floats){0}, weight.low, load(line));
+                totals[w][t] += add_products(sums, weight.high, load(line + LANES)) * scale;
+            }
+        }
+    const float *token_scales = x + q->scales_at + start / LINE * LANES;
+    for (; start < columns; start += q->segment, token_scales += LANES) {
         int64_t k = start, stop = smaller(start + q->segment, columns);
         Floats sums[DOT_WEIGHTS][DOT_TOKENS];
         UNROLLED for (int w = 0; w < DOT_WEIGHTS; w++) UNROLLED for (int t = 0; t < tokens; t++) sums[w][t] = (Floats){0};
@@ -244,6 +265,13 @@ static bool matmul_bf16(const Matrix *a, const Matrix *b, const Matrix *bias, co
     if (a->type == F32 || a->type == F16) return matmul(a, b, bias, out, threads);
     int64_t padded = divide_up(a->columns, LINE) * LINE;
     bool few = a->rows <= FEW_BF16_TOKENS;
+    if (few && a->scale_type == E8M0) { /* times a power of two, a code is still exact in bf16 */
+        Matrix scaled = {malloc((size_t)(a->rows * a->columns) * 2), BF16, a->rows, a->columns, a->columns};
+        if (scaled.data) dequantize(a, &scaled, 1);
+        bool done = scaled.data && matmul_bf16(&scaled, b, bias, out, threads);
+        free(scaled.data);
+        return done;
+    }
     Bf16Product q = {{a, b, bias, out}, .of_b = decoder_of(b->type), few ? padded : BF16_DEPTH, padded / 2};
     if (a->type != BF16) q.of_a = decoder_of(a->type);
     if (a->block_columns != WHOLE) q.segment = a->block_columns;

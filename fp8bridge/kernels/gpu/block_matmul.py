@@ -1,4 +1,4 @@
-"""FP8 times FP8 with a scale for each 128 of the inner dimension. Without FP8 tensor cores it serves every recipe."""
+"""FP8 times FP8 with a scale for each block of the inner dimension. Without FP8 tensor cores it serves every recipe."""
 
 import torch
 import triton
@@ -8,10 +8,9 @@ from torch import Tensor
 from fp8bridge.kernels.devices import Gpu
 from fp8bridge.kernels.formats import BLOCK_WIDTH, E5M2, Matmul, Scaled, block_count
 from fp8bridge.kernels.gpu import tiles
-from fp8bridge.kernels.gpu.codes import decode
+from fp8bridge.kernels.gpu.codes import as_float, decode
 from fp8bridge.kernels.gpu.launch import PACKED, Launch, scale_layout
 
-_DEPTH = tl.constexpr(BLOCK_WIDTH)
 _GROUP = tl.constexpr(16)  # rows of tiles that run together, and so share their operands in the L2 cache
 
 
@@ -34,14 +33,15 @@ def _block_matmul(
     a, a_scales, b, b_scales, bias, out,
     a_stride, a_down, a_across, a_height, b_stride, b_down, b_across, b_height, rows, columns, inner,
     A_E5M2: tl.constexpr, B_E5M2: tl.constexpr, ONE_B_SCALE: tl.constexpr, RAGGED: tl.constexpr,
-    FP8_CORES: tl.constexpr, PACKED: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
+    FP8_CORES: tl.constexpr, PACKED: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr,
+    A_STEPS: tl.constexpr, B_STEPS: tl.constexpr,
 ):  # fmt: skip
     group_tiles = _GROUP * tl.cdiv(columns, WIDTH)
     first = tl.program_id(0) // group_tiles * _GROUP
     group_height = tl.minimum(tl.cdiv(rows, HEIGHT) - first, _GROUP)
     tile_r = first + tl.program_id(0) % group_tiles % group_height
     tile_c = tl.program_id(0) % group_tiles // group_height
-    r, c, k = tile_r * HEIGHT + tl.arange(0, HEIGHT), tile_c * WIDTH + tl.arange(0, WIDTH), tl.arange(0, _DEPTH)
+    r, c, k = tile_r * HEIGHT + tl.arange(0, HEIGHT), tile_c * WIDTH + tl.arange(0, WIDTH), tl.arange(0, DEPTH)
 
     # Rows past the end wrap around, which spares the loop a mask. They are never stored.
     a += (r % rows)[:, None].to(tl.int64) * a_stride + k[None, :]
@@ -49,20 +49,21 @@ def _block_matmul(
     a_scales += r % rows // a_height * a_down
     b_scales += (tile_c * WIDTH if ONE_B_SCALE else c % columns) // b_height * b_down
     total = tl.zeros((HEIGHT, WIDTH), tl.float32)
-    for step in range(tl.cdiv(inner, _DEPTH)):
+    for step in range(tl.cdiv(inner, DEPTH)):
         if RAGGED:
-            left = operand(a, k[None, :] < inner - step * _DEPTH, A_E5M2, FP8_CORES, PACKED)
-            right = operand(b, k[:, None] < inner - step * _DEPTH, B_E5M2, FP8_CORES, PACKED)
+            left = operand(a, k[None, :] < inner - step * DEPTH, A_E5M2, FP8_CORES, PACKED)
+            right = operand(b, k[:, None] < inner - step * DEPTH, B_E5M2, FP8_CORES, PACKED)
         else:
             left, right = operand(a, None, A_E5M2, FP8_CORES, PACKED), operand(b, None, B_E5M2, FP8_CORES, PACKED)
-        a_scale, b_scale = tl.load(a_scales + step * a_across), tl.load(b_scales + step * b_across)
+        a_scale = as_float(tl.load(a_scales + step // A_STEPS * a_across))
+        b_scale = as_float(tl.load(b_scales + step // B_STEPS * b_across))
         sums = tl.dot(left, right)
         if ONE_B_SCALE:
             total += sums * (a_scale * b_scale)[:, None]
         else:
             total += sums * a_scale[:, None] * b_scale[None, :]
-        a += _DEPTH
-        b += _DEPTH
+        a += DEPTH
+        b += DEPTH
 
     if bias is not None:
         total += tl.load(bias + c % columns).to(tl.float32)[None, :]
@@ -73,6 +74,8 @@ def _block_matmul(
 def plan(a: Scaled, b: Scaled, dtype: torch.dtype, gpu: Gpu) -> Matmul:
     (rows, inner), columns = a.codes.shape, b.codes.shape[0]
     tile = tiles.tile("block_matmul/few" if rows <= 64 else "block_matmul/many", gpu.capability)
+    a_width, b_width = a.block[1] or BLOCK_WIDTH, b.block[1] or BLOCK_WIDTH
+    depth = min(a_width, b_width)
     multiply = Launch(
         _block_matmul,
         (block_count(rows, tile.height) * block_count(columns, tile.width),),
@@ -80,11 +83,14 @@ def plan(a: Scaled, b: Scaled, dtype: torch.dtype, gpu: Gpu) -> Matmul:
         A_E5M2=a.codes.dtype == E5M2,
         B_E5M2=b.codes.dtype == E5M2,
         ONE_B_SCALE=b.block[0] % tile.width == 0,
-        RAGGED=inner % BLOCK_WIDTH != 0,
+        RAGGED=inner % depth != 0,
         FP8_CORES=gpu.fp8_cores,
         PACKED=PACKED,
         HEIGHT=tile.height,
         WIDTH=tile.width,
+        DEPTH=depth,
+        A_STEPS=a_width // depth,
+        B_STEPS=b_width // depth,
         num_warps=tile.warps,
         num_stages=tile.stages,
     )

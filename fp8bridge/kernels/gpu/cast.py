@@ -14,15 +14,26 @@ from torch import Tensor
 
 from fp8bridge.kernels import formats
 from fp8bridge.kernels.devices import Gpu
-from fp8bridge.kernels.formats import PER_ROW, PER_STRIP, PER_TENSOR, PER_TILE, Cast, Scaled, allocator, block_count
+from fp8bridge.kernels.formats import (
+    PER_GROUP,
+    PER_ROW,
+    PER_STRIP,
+    PER_TENSOR,
+    PER_TILE,
+    Cast,
+    Scaled,
+    allocator,
+    block_count,
+)
 from fp8bridge.kernels.gpu import amax as amaxes
 from fp8bridge.kernels.gpu import tiles
 from fp8bridge.kernels.gpu.amax import AXIS_PARTS, TENSOR_PARTS
 from fp8bridge.kernels.gpu.codes import load_floats, magnitude_bits, scaled_codes, scaling
 from fp8bridge.kernels.gpu.launch import FLOATS, PACKED, Launch
 
-BLOCKS = (PER_TENSOR, PER_ROW, PER_STRIP, PER_TILE)
-_TENSOR, _ROW, _STRIP, _TILE = (tl.constexpr(index) for index in range(len(BLOCKS)))
+BLOCKS = (PER_TENSOR, PER_ROW, PER_STRIP, PER_TILE, PER_GROUP)
+_TENSOR, _ROW, _STRIP, _TILE, _GROUP = (tl.constexpr(index) for index in range(len(BLOCKS)))
+_MX = tl.constexpr(formats.MX_WIDTH)
 _LONGEST_ROW = 32768  # that one program holds in registers
 
 
@@ -48,6 +59,22 @@ def _largest_part(amax, parts, index, size):
 
 
 @triton.jit
+def _cast_groups(
+    values, codes, scales, least_amax, r, left, rows, width, down, across,
+    DTYPE: tl.constexpr, E5M2: tl.constexpr, RULE: tl.constexpr, HARDWARE: tl.constexpr,
+):  # fmt: skip
+    """Casts and stores a tile that has several blocks along each row."""
+    HEIGHT: tl.constexpr = values.shape[0]
+    WIDTH: tl.constexpr = values.shape[1]
+    groups = tl.reshape(values, (HEIGHT, WIDTH // _MX, _MX))
+    factor, scale = scaling(tl.max(magnitude_bits(groups), 2), least_amax, DTYPE, E5M2, RULE)
+    encoded = tl.reshape(scaled_codes(groups, factor[:, :, None], E5M2, RULE, HARDWARE), (HEIGHT, WIDTH))
+    r, c, g = r[:, None], left + tl.arange(0, WIDTH)[None, :], left // _MX + tl.arange(0, WIDTH // _MX)[None, :]
+    tl.store(codes + r.to(tl.int64) * width + c, encoded, mask=(r < rows) & (c < width))
+    tl.store(scales + r * down + g * across, scale, mask=(r < rows) & (g * _MX < width))
+
+
+@triton.jit
 def _cast_tiles(
     x, row_scales, amax, amax_t, codes, scales, codes_t, scales_t,
     least_amax, rows, columns, down, across, tiles_across, parts, parts_t,
@@ -70,7 +97,12 @@ def _cast_tiles(
         factor, scale = scaling(most, least_amax, DTYPE, E5M2, RULE)
         encoded = scaled_codes(values, factor, E5M2, RULE, HARDWARE)
 
-    if codes is not None:
+    if codes is not None and BLOCK == _GROUP:
+        _cast_groups(
+            values, codes, scales, least_amax, r, tile_c * WIDTH, rows, width, scales_down, scales_across,
+            DTYPE, E5M2, RULE, HARDWARE,
+        )  # fmt: skip
+    elif codes is not None:
         if BLOCK == _ROW or BLOCK == _STRIP:
             most = _largest_part(amax, parts, r, rows) if BLOCK == _ROW else tl.max(magnitude_bits(values), 1)
             factor, scale = scaling(most, least_amax, DTYPE, E5M2, RULE)
@@ -79,7 +111,12 @@ def _cast_tiles(
         tl.store(codes + r[:, None].to(tl.int64) * width + c[None, :], encoded, mask=inside)
         _store_scales(scales, scale, r, rows, tile_r, tile_c, scales_down, scales_across, BLOCK)
 
-    if codes_t is not None:
+    if codes_t is not None and BLOCK == _GROUP:
+        _cast_groups(
+            tl.trans(values), codes_t, scales_t, least_amax, c, tile_r * HEIGHT, columns, width_t, scales_t_down,
+            scales_t_across, DTYPE, E5M2, RULE, HARDWARE,
+        )  # fmt: skip
+    elif codes_t is not None:
         if BLOCK == _ROW or BLOCK == _STRIP:
             most = _largest_part(amax_t, parts_t, c, columns) if BLOCK == _ROW else tl.max(magnitude_bits(values), 0)
             factor, scale = scaling(most, least_amax, DTYPE, E5M2, RULE)

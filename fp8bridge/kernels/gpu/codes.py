@@ -10,6 +10,7 @@ import triton.language as tl
 from fp8bridge.kernels import formats
 
 _POWER_OF_TWO, _QUOTIENT = tl.constexpr(formats.POWER_OF_TWO), tl.constexpr(formats.QUOTIENT)
+_ROUND_UP = tl.constexpr(formats.ROUND_UP)
 
 
 @triton.jit
@@ -93,6 +94,17 @@ def decode(codes, dtype: tl.constexpr, E5M2: tl.constexpr, PACKED: tl.constexpr)
 
 
 @triton.jit
+def as_float(scale):
+    """E8M0 is an fp32's exponent. The first mantissa bit makes 2**-127 of the least, and NaN of the greatest."""
+    if scale.dtype == tl.uint8:
+        byte = scale.to(tl.int32)
+        value = ((byte << 23) | tl.where((byte == 0) | (byte == 255), 1 << 22, 0)).to(tl.float32, bitcast=True)
+    else:
+        value = scale
+    return value
+
+
+@triton.jit
 def load_tile(x, r, c, rows, columns, down, across):
     inside = (r[:, None] < rows) & (c[None, :] < columns)
     return tl.load(x + r[:, None].to(tl.int64) * down + c[None, :].to(tl.int64) * across, mask=inside, other=0)
@@ -119,6 +131,12 @@ def scaling(amax_bits, least_amax, dtype: tl.constexpr, E5M2: tl.constexpr, RULE
         scale = tl.div_rn(amax, largest).to(dtype).to(tl.float32)
         scale = tl.where(scale < least, least, scale).to(tl.float32)
         factor = scale
+    elif RULE == _ROUND_UP:
+        bits = magnitude_bits(tl.div_rn(amax, largest))
+        byte = tl.where(bits > 1 << 22, (tl.minimum(bits, 254 << 23) + 0x7FFFFF) >> 23, 0)
+        byte = tl.where(amax_bits > 0x7F800000, 255, byte)
+        factor = tl.where(byte == 0, 1.0, as_float(((254 - byte) & 255).to(tl.uint8)))
+        scale = byte.to(tl.uint8)
     else:
         factor = tl.div_rn(largest, amax)
         if RULE == _POWER_OF_TWO:

@@ -10,7 +10,7 @@ from torch import Tensor
 from fp8bridge.kernels.devices import Gpu
 from fp8bridge.kernels.formats import E5M2, Block, Cast, Scaled, allocate, block_count
 from fp8bridge.kernels.gpu import tiles
-from fp8bridge.kernels.gpu.codes import decode, load_floats, load_tile, magnitude_bits, scaled_codes, scaling
+from fp8bridge.kernels.gpu.codes import as_float, decode, load_floats, load_tile, magnitude_bits, scaled_codes, scaling
 from fp8bridge.kernels.gpu.launch import FLOATS, PACKED, launch
 from fp8bridge.kernels.gpu.tiles import Tile
 
@@ -60,7 +60,7 @@ def _dequantize(
         scale = tl.load(scales + (c // BLOCK_WIDTH)[None, :] * scales_across, mask=inside)
     else:
         scale = tl.load(scales, mask=r[:, None] < rows)
-    tl.store(out + r[:, None].to(tl.int64) * columns + c[None, :], values * scale, mask=inside)
+    tl.store(out + r[:, None].to(tl.int64) * columns + c[None, :], values * as_float(scale), mask=inside)
 
 
 @triton.jit

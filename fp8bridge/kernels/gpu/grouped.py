@@ -9,7 +9,7 @@ from fp8bridge.kernels.devices import Gpu
 from fp8bridge.kernels.formats import (
     BLOCK_WIDTH,
     E5M2,
-    GROUPED_WIDTHS,
+    MATMUL_WIDTHS,
     Scaled,
     Stack,
     block_count,
@@ -17,10 +17,8 @@ from fp8bridge.kernels.formats import (
 )
 from fp8bridge.kernels.gpu import elementwise, tiles
 from fp8bridge.kernels.gpu.block_matmul import operand
-from fp8bridge.kernels.gpu.codes import decode
+from fp8bridge.kernels.gpu.codes import as_float, decode
 from fp8bridge.kernels.gpu.launch import PACKED, launch
-
-_STRIP = tl.constexpr(BLOCK_WIDTH)
 
 
 @triton.jit
@@ -29,7 +27,7 @@ def _grouped_matmul(
     b_step, b_stride, b_inner_stride, scale_step, b_down, b_across, b_height, b_width, count, tokens, columns, inner,
     A_E5M2: tl.constexpr, B_E5M2: tl.constexpr, FP8_CORES: tl.constexpr, PACKED: tl.constexpr,
     FINE: tl.constexpr, ONE_ROW: tl.constexpr, COUNT: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
-    DEPTH: tl.constexpr,
+    DEPTH: tl.constexpr, A_WIDTH: tl.constexpr,
 ):  # fmt: skip
     """FINE: the weight's scales change within a step, so they go onto the weight. ONE_ROW: all outputs share them."""
     groups = tl.arange(0, COUNT)
@@ -61,14 +59,14 @@ def _grouped_matmul(
                         scale = tl.load(b_scales + expert * scale_step + along)
                     else:
                         scale = tl.load(scales[None, :] + along)
-                    right = (right.to(tl.float32) * scale).to(left.dtype)
+                    right = (right.to(tl.float32) * as_float(scale)).to(left.dtype)
                 sums = tl.dot(left, right, input_precision="tf32x3")
             else:
                 left = operand(lefts, k[None, :] < inner - start, A_E5M2, FP8_CORES, PACKED)
                 sums = tl.dot(left, operand(rights, k[:, None] < inner - start, B_E5M2, FP8_CORES, PACKED))
-                sums *= tl.load(a_scales + rows * a_down + start // _STRIP * a_across)[:, None]
+                sums *= as_float(tl.load(a_scales + rows * a_down + start // A_WIDTH * a_across))[:, None]
             if not FINE:
-                sums *= tl.load(scales + start // b_width * b_across)[None, :]
+                sums *= as_float(tl.load(scales + start // b_width * b_across))[None, :]
             total += sums
             lefts += DEPTH
             rights += DEPTH * b_inner_stride
@@ -80,32 +78,34 @@ def _grouped_matmul(
 def _grouped_outer(
     a, a_scales, b, b_scales, ends, out, a_stride, a_down, a_across, b_stride, b_down, b_across, rows, columns,
     A_E5M2: tl.constexpr, B_E5M2: tl.constexpr, FP8_CORES: tl.constexpr, PACKED: tl.constexpr,
-    HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
+    HEIGHT: tl.constexpr, WIDTH: tl.constexpr, STRIP: tl.constexpr,
 ):  # fmt: skip
     group = tl.program_id(2)
-    first, stop = tl.load(ends + group - 1, mask=group > 0, other=0) // _STRIP, tl.load(ends + group) // _STRIP
+    first, stop = tl.load(ends + group - 1, mask=group > 0, other=0) // STRIP, tl.load(ends + group) // STRIP
     r, c = tl.program_id(0) * HEIGHT + tl.arange(0, HEIGHT), tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
-    k = tl.arange(0, _STRIP)
+    k = tl.arange(0, STRIP)
     a += (r % rows)[:, None].to(tl.int64) * a_stride + k[None, :]
     b += (c % columns)[None, :].to(tl.int64) * b_stride + k[:, None]
     total = tl.zeros((HEIGHT, WIDTH), tl.float32)
     for strip in range(first, stop):
-        left = operand(a + strip * _STRIP, None, A_E5M2, FP8_CORES, PACKED)
-        sums = tl.dot(left, operand(b + strip * _STRIP, None, B_E5M2, FP8_CORES, PACKED))
-        a_scale = tl.load(a_scales + r % rows * a_down + strip * a_across)
-        total += sums * a_scale[:, None] * tl.load(b_scales + c % columns * b_down + strip * b_across)[None, :]
+        left = operand(a + strip * STRIP, None, A_E5M2, FP8_CORES, PACKED)
+        sums = tl.dot(left, operand(b + strip * STRIP, None, B_E5M2, FP8_CORES, PACKED))
+        a_scale = as_float(tl.load(a_scales + r % rows * a_down + strip * a_across))
+        b_scale = as_float(tl.load(b_scales + c % columns * b_down + strip * b_across))
+        total += sums * a_scale[:, None] * b_scale[None, :]
     out += (group.to(tl.int64) * rows + r[:, None]) * columns + c[None, :]
     tl.store(out, total, mask=(r[:, None] < rows) & (c[None, :] < columns))
 
 
 def matmul(a: Tensor | Scaled, b: Stack, ends: Tensor, out: Tensor, gpu: Gpu) -> None:
-    is_fine = b.block[1] not in GROUPED_WIDTHS
+    is_fine = b.block[1] not in MATMUL_WIDTHS
     a = elementwise.dequantize(a, torch.float32) if is_fine and isinstance(a, Scaled) else a
     left = with_contiguous_rows(a.codes if isinstance(a, Scaled) else a)
     (tokens, inner), (count, columns, _) = left.shape, b.codes.shape
     is_fine |= left.dtype == torch.float32  # as exact there, and Triton 3.1 crashes on the other form
-    a_scale, a_strides = None, (0, 0)
+    a_scale, a_strides, a_width = None, (0, 0), BLOCK_WIDTH
     if isinstance(a, Scaled):
+        a_width = a.block[1] or a_width
         a_scale, a_strides = a.scale, (a.scale.stride(0) * bool(a.block[0]), a.scale.stride(1) * bool(a.block[1]))
     tile = tiles.tile("grouped/few" if tokens <= 16 * count else "grouped/many", gpu.capability)
     width = min(tile.width, 64) if left.dtype == torch.float32 else tile.width
@@ -124,7 +124,8 @@ def matmul(a: Tensor | Scaled, b: Stack, ends: Tensor, out: Tensor, gpu: Gpu) ->
         COUNT=max(1 << (count - 1).bit_length(), 2),
         HEIGHT=tile.height,
         WIDTH=width,
-        DEPTH=min(32 if is_fine else b.block[1] or BLOCK_WIDTH, tile.depth // left.itemsize, BLOCK_WIDTH),
+        DEPTH=min(32 if is_fine else b.block[1] or BLOCK_WIDTH, tile.depth // left.itemsize, a_width),
+        A_WIDTH=a_width,
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
@@ -144,6 +145,7 @@ def outer(a: Scaled, b: Scaled, ends: Tensor, out: Tensor, gpu: Gpu) -> None:
         PACKED=PACKED,
         HEIGHT=tile.height,
         WIDTH=tile.width,
+        STRIP=a.block[1],
         num_warps=tile.warps,
         num_stages=tile.stages,
     )

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from fp8bridge.kernels import reference
 from fp8bridge.kernels.devices import Gpu
-from fp8bridge.kernels.formats import BLOCK_WIDTH, E5M2, WHOLE, Matmul, Scaled, block_count, round_up
+from fp8bridge.kernels.formats import E5M2, Matmul, Scaled, block_count, round_up
 from fp8bridge.kernels.gpu import elementwise, tiles
-from fp8bridge.kernels.gpu.codes import decode
+from fp8bridge.kernels.gpu.codes import as_float, decode
 from fp8bridge.kernels.gpu.launch import PACKED, Launch, scale_layout
 from fp8bridge.kernels.gpu.tiles import Tile
 
@@ -22,7 +22,7 @@ _SUMMED = 1024  # results per program of `_sum_splits`
 @triton.jit
 def _weight_only(
     x, codes, scales, bias, out, x_stride, stride, down, across, height, tokens, rows, inner, span,
-    E5M2: tl.constexpr, BLOCKED: tl.constexpr, RAGGED: tl.constexpr, PACKED: tl.constexpr,
+    E5M2: tl.constexpr, BLOCK: tl.constexpr, RAGGED: tl.constexpr, PACKED: tl.constexpr,
     TOKENS: tl.constexpr, ROWS: tl.constexpr, SLICES: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """Computes the transposed product, because the tensor cores take their first operand from registers.
@@ -53,9 +53,11 @@ def _weight_only(
         else:
             weights, values = tl.load(codes + start), tl.load(x + start, mask=present, other=0)
         weights = decode(weights, values.dtype, E5M2, PACKED)
-        if BLOCKED:
-            scale = tl.load(scales + weight_r // height * down + tl.minimum(start + slices, inner - 1) // 128 * across)
-            total += tl.dot(weights, values, input_precision="tf32x3") * scale
+        if BLOCK:
+            scale = tl.load(
+                scales + weight_r // height * down + tl.minimum(start + slices, inner - 1) // BLOCK * across
+            )
+            total += tl.dot(weights, values, input_precision="tf32x3") * as_float(scale)
         else:
             total = tl.dot(weights, values, total, input_precision="tf32x3")
 
@@ -63,8 +65,8 @@ def _weight_only(
         sums = tl.sum(total, 0)
     else:
         sums = total
-    if not BLOCKED:
-        sums *= tl.load(scales + r % rows // height * down)[:, None]
+    if not BLOCK:
+        sums *= as_float(tl.load(scales + r % rows // height * down))[:, None]
     if bias is not None:
         sums += tl.load(bias + r % rows).to(tl.float32)[:, None]
     out += (tl.program_id(1) * tokens + t)[None, :].to(tl.int64) * rows + r[:, None]
@@ -83,8 +85,8 @@ def _sum_splits(parts, bias, out, count, rows, SPLITS: tl.constexpr, SUMMED: tl.
     tl.store(out + index, total, mask=index < count)
 
 
-def choose_tile(tokens: int, rows: int, dtype: torch.dtype, blocked: bool, gpu: Gpu) -> Tile:
-    """The table is for 16-bit inputs and a scale per row. The others need more memory for a tile."""
+def choose_tile(tokens: int, rows: int, dtype: torch.dtype, block: int, gpu: Gpu) -> Tile:
+    """The table is for 16-bit inputs and a scale per row. `block` is the width of other scales."""
     case = tiles.weight_only_case(tokens, rows)
     # Next to an fp32 matmul, a copy costs little. And a Triton without batched dots crashes on the fp32 kernel.
     if case is None or (dtype == torch.float32 and (tokens > 64 or not gpu.batched_dot)):
@@ -94,13 +96,13 @@ def choose_tile(tokens: int, rows: int, dtype: torch.dtype, blocked: bool, gpu: 
         tile = tiles.WITHOUT_SLICES._replace(height=tile.height)
     if dtype == torch.float32:
         tile = tile._replace(height=min(tile.height, 32), depth=tile.depth // 2)
-    return tile._replace(height=min(tile.height, 128), depth=min(tile.depth, BLOCK_WIDTH)) if blocked else tile
+    return tile._replace(height=min(tile.height, 128), depth=min(tile.depth, block)) if block else tile
 
 
 def plan(x: Tensor, weight: Scaled, dtype: torch.dtype, gpu: Gpu) -> Matmul:
-    shape, (rows, inner), blocked = (*x.shape[:-1], len(weight.codes)), weight.codes.shape, weight.block[1] != WHOLE
+    shape, (rows, inner), block = (*x.shape[:-1], len(weight.codes)), weight.codes.shape, weight.block[1]
     tokens, x_stride = x.numel() // inner, x.stride(0) if x.dim() == 2 else inner
-    tile = choose_tile(tokens, rows, x.dtype, blocked, gpu)
+    tile = choose_tile(tokens, rows, x.dtype, block, gpu)
     if not tile.height:
         return functools.partial(_on_a_float_copy, dtype)
     step, tile_count = tile.slices * tile.depth, block_count(rows, tile.width) * block_count(tokens, tile.height)
@@ -112,7 +114,7 @@ def plan(x: Tensor, weight: Scaled, dtype: torch.dtype, gpu: Gpu) -> Matmul:
         (tile_count, splits),
         *(x_stride, weight.codes.stride(0), *scale_layout(weight), tokens, rows, inner, span),
         E5M2=weight.codes.dtype == E5M2,
-        BLOCKED=blocked,
+        BLOCK=block,
         RAGGED=inner % step != 0,
         PACKED=PACKED,
         TOKENS=tile.height,
