@@ -10,6 +10,7 @@ from torchao.prototype.mx_formats.config import ScaleCalculationMode
 from torchao.quantization.quantize_.common import KernelPreference
 
 from fp8bridge import kernels
+from fp8bridge._torch.dispatch import shell
 from fp8bridge.adapters.protocol import Site
 from fp8bridge.adapters.torchao.weights import PER_SHARD, WeightWrapper
 from fp8bridge.errors import Error
@@ -55,7 +56,9 @@ def _packed(matrix: Scaled, dtype: torch.dtype, settings: Any) -> Tensor:
     codes, scale, block = matrix
     size = MX_WIDTH if sorted(block) == sorted(PER_GROUP) and codes.numel() > 1 else block
     scale = scale.view(torch.float8_e8m0fnu)
-    out: Tensor = MXTensor(codes, scale, codes.dtype, size, dtype, settings.kernel_preference, settings, False)
+    made = MXTensor(codes, scale, codes.dtype, size, dtype, settings.kernel_preference, settings, False)
+    out: Tensor = shell(MXTensor, codes.shape, None, dtype, codes.device)  # without the strides of the codes
+    vars(out).update(vars(made))
     return out
 
 
@@ -107,8 +110,11 @@ class _MXTensorWrapper(WeightWrapper):
         if is_cut or not (is_plain and x.numel()) or fallback_reason(tensor.kernel_preference, site):
             return super().multiply(x, tensor, transposed, bias, split)
         op = torch.ops.aten.mm.default if bias is None else torch.ops.aten.addmm.default
-        weight, bias = self.pack(matrix.t(), tensor, x.dtype), None if bias is None else bias.to(x.dtype)
-        out: Tensor = upstream._addmm_mx_dispatch(x.contiguous(), weight, op, bias)
+        # Operands without settings, which stay torchao's own all the way.
+        how, (codes, scale, _) = {"kernel_preference": tensor.kernel_preference}, matrix.t()
+        left = MXTensor.to_mx(x.contiguous(), E4M3, MX_WIDTH, ScaleCalculationMode.RCEIL, **how)
+        right = MXTensor.from_qdata_and_scales(codes, scale.view(torch.float8_e8m0fnu), x.dtype, **how)
+        out: Tensor = upstream._addmm_mx_dispatch(left, right, op, None if bias is None else bias.to(x.dtype))
         return out
 
 

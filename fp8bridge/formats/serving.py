@@ -34,8 +34,8 @@ class Serving:
         }
         self.floats = {name: reason for name in self.weights if (reason := self._float_reason(name))}
         wanted = {name: each.served for name, each in self.weights.items() if name not in self.floats}
-        is_tiled = all(each.block == PER_TILE for each in wanted.values())
-        self.format = format or (serving_formats.HUB if is_tiled else serving_formats.COMPRESSED)
+        in_blocks = any(all(each.block == block for each in wanted.values()) for block in (PER_TILE, PER_GROUP))
+        self.format = format or (serving_formats.HUB if in_blocks else serving_formats.COMPRESSED)
         serving_formats.check(self.format, {name.removesuffix(".weight"): each for name, each in wanted.items()})
         if format is not None and (not wanted or "weight" in wanted):
             cause = (
@@ -149,6 +149,14 @@ class Serving:
             if any(backend.rounds_attention(each, name) for backend in adapters.concerned_with(each))
         ]:
             warn(f"An export leaves attention's inputs in float, and drops {listed(attention)}.")
+        in_mx = (name for name, each in self.weights.items() if each.scaling.is_mx and name not in self.floats)
+        if self.format == serving_formats.COMPRESSED and any(
+            self.state.tensors[n].dtype != torch.bfloat16 for n in in_mx
+        ):
+            warn(
+                "transformers expands MXFP8 from compressed-tensors to bfloat16, and this model has another dtype. "
+                "Load the export with dtype=torch.bfloat16, or use format='fp8'."
+            )
         if self.rounded_experts:
             warn(
                 f"{listed(self.rounded_experts)} will have the recipe 'rowwise', with the same weights: vLLM has no "

@@ -62,7 +62,7 @@ def _entries(name: str, whole: Tensor, weight: encoding.Weight | None) -> dict[s
     found = (
         _in_layout(coded, each)
         for each in (weight.cast.block, *conventions.USUAL_BLOCKS)
-        if each in conventions.USUAL_BLOCKS
+        if each in conventions.USUAL_BLOCKS or weight.scaling.is_mx
     )
     exact = next((each for each in found if each is not None), None)
     if exact is None:

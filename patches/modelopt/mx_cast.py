@@ -57,7 +57,10 @@ class _Rounded(torch.autograd.Function):
 PATCH = Patch(
     name="modelopt-mx-cast",
     module="modelopt.torch.quantization",
-    errors=["CUDA extension for MX quantization could not be built and loaded"],
+    errors=[
+        "CUDA extension for MX quantization could not be built and loaded",
+        "Skipping extension modelopt_cuda_ext_mx because CUDA is not available",
+    ],
     report_url=None,
     has_defect=_has_defect,
     edits=_edits,

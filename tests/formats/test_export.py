@@ -63,7 +63,7 @@ CASES = {
     label(options): (options, "dp_shard", "compressed-tensors") for options in (*TRAINED[:3], *STORED[:4], STORED[5])
 }
 CASES |= {"fp8-stored": (STORED[7], "tp", "fp8"), "fp8-trained": (TRAINED[2], "dp_shard", "fp8")}
-CASES |= {"mx-stored": (STORED[8], "tp", "compressed-tensors"), "mx-trained": (TRAINED[6], "dp_shard", "fp8")}
+CASES |= {"fp8-mx-stored": (STORED[8], "tp", "fp8"), "fp8-mx-trained": (TRAINED[6], "dp_shard", "fp8")}
 CASES |= {"sparse": (SPARSE, "dp_shard", "compressed-tensors")}
 
 
@@ -107,6 +107,18 @@ def test_the_files_say_what_was_tied_skipped_and_pruned(exported):
     assert ((weight.float().view(-1, 4) == 0).sum(1) >= 2).all()
     config = json.loads((exported / "fp8-stored" / "config.json").read_text())["quantization_config"]
     assert config["modules_to_not_convert"] == config["ignored_layers"] == ["lm_head"]
+
+
+@pytest.mark.parametrize("build", [llama, moe])
+def test_mxfp8_as_compressed_tensors_loads_in_bf16_and_says_so(build, tmp_path):
+    model = fp8bridge.prepare(build().bfloat16(), mode="inference", recipe="mxfp8")
+    fp8bridge.export(model, tmp_path / "bf16")
+    assert json.loads((tmp_path / "bf16/config.json").read_text())["quantization_config"]["format"] == "mxfp8-quantized"
+    served = pretrained(tmp_path / "bf16")
+    assert error(logits(served), logits(model)) < FP8_OUTPUT
+    assert all(torch.equal(served.get_parameter(n), w.dequantize()) for n, w in model.named_parameters() if is_fp8(w))
+    with pytest.warns(Fp8Warning, match="dtype=torch.bfloat16"):
+        fp8bridge.export(model.float(), tmp_path / "fp32")
 
 
 def test_refusals_write_nothing(tmp_path):

@@ -85,10 +85,11 @@ def test_a_matching_recipe_rounds_inputs_as_the_files_own_library_does(tmp_path,
     with warnings.catch_warnings():
         warnings.simplefilter("error", Fp8Warning)
         model = pretrained(folder, quantization_config=Fp8Config(recipe=recipe))
-    theirs, x = pretrained(folder), torch.linspace(-12, 12, 5 * 256).view(5, 256)  # past the static scale's range
+    theirs = pretrained(folder, **{"dtype": torch.bfloat16} if recipe == "mxfp8" else {})  # it has MX in no other
+    x = torch.linspace(-12, 12, 5 * 256).view(5, 256)  # past the static scale's range
     logits(theirs)
     with torch.no_grad():
-        want, in_float = theirs.get_submodule(UP)(x), twin.get_submodule(UP)(x)
+        want, in_float = theirs.get_submodule(UP).float()(x), twin.get_submodule(UP)(x)
         assert has_values_of(model, twin) and error(model.get_submodule(UP)(x), want) < 1e-5 < error(in_float, want)
     layer = fp8bridge.report(model).layers[0]
     assert (layer.recipe, layer.scales) == (recipe, "calibrated" if "static" in convention else "dynamic")

@@ -22,6 +22,7 @@ EVERY = [{"backend": b, "mode": "train", "recipe": r} for b, r in TRAIN] + [
 ]
 STORED = [options for options in EVERY if options["mode"] == "inference"]
 TRAINED = [options for options in EVERY if options["mode"] == "train"]
+MX_TRAINED = [options for options in TRAINED if options["recipe"] == "mxfp8"]  # FSDP gathers these in float
 
 # Relative L2 distance from float. Two e4m3 operands give about 0.04 per matmul, and an e5m2 gradient about 0.06.
 FP8_OUTPUT, FP8_GRADIENT = 0.08, 0.15

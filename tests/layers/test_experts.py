@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fp8bridge
 from fp8bridge.errors import Fp8Warning
+from fp8bridge.tensor.native import Fp8Tensor
 from fp8bridge.tensor.wrappers import is_fp8
 
 X = tokens(2, 9)
@@ -59,7 +60,10 @@ def test_they_equal_a_loop_of_fp8_linear_layers(family, options):
             looped = torch.stack([layer.weight.grad for layer in layers])
             assert error(stack.grad.mT if experts.is_transposed else stack.grad, looped) < 1e-5
     else:
-        assert type(experts.down_proj) is type(down[0].weight) and experts.down_proj.dim() == 3
+        assert (
+            type(experts.down_proj) is (Fp8Tensor if options["recipe"] == "mxfp8" else type(down[0].weight))
+            and experts.down_proj.dim() == 3
+        )
         assert held_bytes(experts.down_proj) < 1.04 * experts.down_proj.numel()
         assert torch.equal(experts.down_proj[1].t() if experts.is_transposed else experts.down_proj[1], down[1].weight)
 

@@ -200,7 +200,8 @@ def test_activation_checkpointing_changes_no_gradient(options, reentrant):
 @stored
 def test_a_stored_weight_is_one_byte_per_element_and_frozen(options):
     model, _ = pair(options, 256, 512)
-    assert 256 * 512 < held_bytes(model[0].weight) <= 256 * 512 + 4 * 512
+    scales = 256 * 512 // 32 if options["recipe"] == "mxfp8" else 4 * 512
+    assert 256 * 512 < held_bytes(model[0].weight) <= 256 * 512 + scales
     assert not model[0].weight.requires_grad
     model.requires_grad_()
     with pytest.raises(fp8bridge.Error, match="cannot be trained"):

@@ -2,14 +2,13 @@
 
 import copy
 import io
-import json
 
 import kernel_checks as checks
 import pytest
 import torch
 from cuda_rules import strict_scaled_mm
 from ranks import mesh
-from sharded_checks import assert_same_step, both, gathered_bytes
+from sharded_checks import AllReduces, assert_same_step, both, gathered_bytes
 from support import ROUNDING, data, error, forward_backward, held_bytes, mlp
 from torchao.prototype.moe_training.config import MXFP8TrainingOpConfig
 from torchao.prototype.moe_training.mxfp8_linear import MXFP8Linear
@@ -76,7 +75,7 @@ def test_a_checkpoint_that_names_the_recipe_by_its_class_loads(tmp_path, monkeyp
     with monkeypatch.context() as before:
         before.setattr(fp8bridge.adapters.native, "name_of", lambda recipe: "MXFP8BlockScaling")
         fp8bridge.save(saved := fp8bridge.prepare(mlp(32, 32), recipe="mxfp8"), tmp_path)
-    assert any("MXFP8BlockScaling" in json.dumps(path.read_text()) for path in tmp_path.glob("*.json"))
+    assert any("MXFP8BlockScaling" in path.read_text() for path in tmp_path.glob("*.json"))
     fp8bridge.load(model := fp8bridge.prepare(mlp(32, 32, seed=1), recipe="mxfp8"), tmp_path)
     assert torch.equal(model[0].weight, saved[0].weight)
 
@@ -179,12 +178,24 @@ def shards_in_a_script():
     fully_shard(model, mesh=mesh())
     with gathered_bytes() as sent:
         assert torch.equal(model(x), want)
-    assert type(model[0].weight.data) is MXTensor or type(model[0].weight.to_local()) is MXTensor
+    model.reshard()
+    assert type(model[0].weight.to_local()) is MXTensor
     assert 2 * sum(sent) == (64 * 96 + 96 * 32) * 33 // 32 + 2 * (96 + 32)
 
 
 def test_torchaos_own_weights_shard(two):
     two.run(shards_in_a_script)
+
+
+def gathers_the_float_parameter():
+    model, _ = both(mlp(64, 96, dtype=BF16), {"recipe": "mxfp8"})
+    with gathered_bytes() as sent, AllReduces() as reduces:
+        model(data(3, 64, dtype=BF16)).sum().backward()
+    assert sent and all(size == 2 * (64 * 96 + 96) // 2 for size in sent) and reduces.count == 0
+
+
+def test_in_training_fsdp_gathers_no_more_than_floats_and_exchanges_no_scales(two):
+    two.run(gathers_the_float_parameter)
 
 
 def on_both_dimensions(options, hidden):

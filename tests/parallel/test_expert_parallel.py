@@ -10,7 +10,7 @@ from checkpoint_checks import assert_identical, snapshot
 from expert_checks import EXPERTS, moe
 from ranks import mesh, values
 from sharded_checks import NO_WORSE, WHOLE_MODEL, assert_llama_matches, gathered_bytes, llama_step, refused, replica
-from support import EVERY, STORED, TRAINED, error, held_bytes, label, llama, sampled, tokens
+from support import EVERY, MX_TRAINED, STORED, TRAINED, error, held_bytes, label, llama, sampled, tokens
 
 import fp8bridge
 from fp8bridge._torch import fsdp
@@ -39,6 +39,9 @@ def under_fsdp(options, family, overrides):
     fsdp.reshard(model)
     floats = 4 * sum(len(each.chunk(size)[0].flatten()) for each in build().parameters())
     stacks = sum(each.chunk(size)[0].numel() for each in build().parameters() if each.dim() == 3)
+    if options in MX_TRAINED:
+        assert sum(sent) <= floats and {layer.gathered for layer in fp8bridge.report(model).layers} == {"float"}
+        return
     assert sum(sent) < floats - 2.8 * stacks - 2.8 * 4 * 64 * 64 / size, "attention's and the experts' bytes are FP8"
     assert {layer.gathered for layer in fp8bridge.report(model).layers} == {"fp8"}
 

@@ -13,6 +13,7 @@ from ranks import mesh, values
 from sharded_checks import assert_same_step, both, gathered_as, gathered_bytes, refused, warns_once
 from support import (
     EVERY,
+    MX_TRAINED,
     STORED,
     TRAINED,
     data,
@@ -56,7 +57,7 @@ def stays_fp8(options):
         model(data(3, 256))
     half = 256 * 512 / 2
     assert len(sent) == 2 and all(half < size < 1.05 * half for size in sent)
-    assert half < held_bytes(model[0].weight) < 1.02 * half
+    assert half < held_bytes(model[0].weight) <= (33 / 32 if options["recipe"] == "mxfp8" else 1.02) * half
     record = fp8bridge.report(model).layers[0]
     assert record.bytes == held_bytes(model[0].weight) and record.placement == "Shard(dim=0) over 2"
 
@@ -136,7 +137,7 @@ def in_either_order(options):
     by_hand = fully_shard(fp8bridge.prepare(mlp(32, 48, 16), **options), mesh=mesh())
     assert_same_step(by_hand, whole, x)
     for model in (later, left_to_caller, first, by_hand):
-        assert gathered_as(model, x) == "fp8"
+        assert gathered_as(model, x) == ("float" if options in MX_TRAINED else "fp8")
 
     for rows in (259, 1):
         uneven = fp8bridge.prepare(fully_shard(mlp(136, rows), mesh=mesh()), **options)

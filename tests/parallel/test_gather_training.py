@@ -7,13 +7,15 @@ import pytest
 import torch
 from ranks import device, mesh, values
 from sharded_checks import ONE_LAYER, AllReduces, assert_same_step, both, gathered_as, gathered_bytes
-from support import TRAINED, data, error, forward_backward, label, mlp
+from support import MX_TRAINED, TRAINED, data, error, forward_backward, label, mlp
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard
 
 import fp8bridge
 from fp8bridge.tensor import training_weight
+
+GATHERED = [options for options in TRAINED if options not in MX_TRAINED]
 
 
 def sends_bytes(options):
@@ -44,14 +46,14 @@ CHECKS = pytest.mark.parametrize("check", [sends_bytes, scales_follow_a_fused_op
 
 
 @CHECKS
-@pytest.mark.parametrize("options", TRAINED, ids=label)
+@pytest.mark.parametrize("options", GATHERED, ids=label)
 def test_on_two_ranks(two, check, options):
     two.run(check, options)
 
 
 @CHECKS
 @pytest.mark.gpu
-@pytest.mark.parametrize("options", TRAINED, ids=label)
+@pytest.mark.parametrize("options", GATHERED, ids=label)
 def test_on_one_gpu(one_card, check, options):
     one_card.run(check, options)
 

@@ -39,6 +39,7 @@ def test_scales_that_do_not_fit_the_codes_are_refused(weight):
             nn.functional.linear(data(2, COLUMNS), damaged)
 
 
+@pytest.mark.parametrize("options", [each for each in STORED if each["recipe"] != "mxfp8"], ids=label)
 def test_a_state_dict_saved_by_the_first_release_loads(options):
     layer = fp8bridge.prepare(nn.Linear(20, 6), **options)
     saved = torch.load(DATA / f"{options['backend']}_0.1.pt", weights_only=True)[label(options)]

@@ -77,7 +77,7 @@ INLINE void add_line(Floats sums[][DOT_TOKENS], const Decoder *d, const uint8_t 
     }
 }
 
-/* The same for two E8M0 bytes. It reads the least, 2^-127, as zero, and NaN as infinity. */
+/* The same for two scales of MX, as `mx_scale` reads them. */
 INLINE Floats mx_line_scales(const char *bytes) {
     int16_t both;
     memcpy(&both, bytes, sizeof both);
@@ -98,8 +98,7 @@ INLINE void dot_bf16(const Bf16Product *q, int64_t first, int64_t ahead, const f
         UNROLLED for (int t = 0; t < tokens; t++) totals[w][t] = (Floats){0};
     }
     int64_t start = 0;
-    /* MX has a scale for every half line, so it takes whole lines in a loop with less to do for each. */
-    if (!q->p.a->scale && b->scale_type == E8M0 && b->block_columns == NARROWEST && b->scale_column_stride == 1)
+    if (!q->p.a->scale && is_mx(b))
         for (; start + LINE <= columns; start += LINE) UNROLLED for (int w = 0; w < DOT_WEIGHTS; w++) {
             __builtin_prefetch(codes[w] + start + ahead);
             Pair weight = decode_line(&decoder, _mm512_loadu_si512(codes[w] + start));

@@ -32,7 +32,14 @@ INLINE void dot_rows(const OneToken *p, int64_t first, int64_t ahead, float *out
         scales[w] = scales_of(b, smaller(first + w, b->rows - 1));
     }
     int64_t step = b->block_columns == WHOLE ? b->columns : b->block_columns;
-    for (int64_t start = 0; start < b->columns; start += step) {
+    int64_t start = 0, whole = is_mx(b) ? b->columns / RUN * RUN : 0;
+    for (; start < whole; start += RUN) UNROLLED for (int w = 0; w < RUN_ROWS; w++) {
+        Floats sums[2] = {0};
+        __builtin_prefetch(codes[w] + start + ahead);
+        add_run(sums, _mm256_loadu_si256((const __m256i *)(codes[w] + start)), p->token + start);
+        totals[w] += (sums[0] + sums[1]) * mx_scale(scales[w], start);
+    }
+    for (; start < b->columns; start += step) {
         int64_t k = start, stop = smaller(start + step, b->columns);
         Floats sums[RUN_ROWS][2] = {0};
         for (; k + RUN <= stop; k += RUN) UNROLLED for (int w = 0; w < RUN_ROWS; w++) {

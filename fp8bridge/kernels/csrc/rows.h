@@ -101,6 +101,16 @@ INLINE float block_scale(RowScales scales, int64_t block) {
 /* For the matmuls, whose blocks are WHOLE or a power of two wide, and so need no division. */
 INLINE float scale_in(RowScales scales, int64_t column) { return block_scale(scales, column >> scales.shift); }
 
+/* MX has so many scales that the kernels for few tokens take its whole blocks in a loop with less to do for each.
+ * That loop reads the least scale, 2^-127, as zero, and NaN as infinity. */
+enum { MX_WIDTH = 32 };
+
+INLINE bool is_mx(const Matrix *m) {
+    return m->scale_type == E8M0 && m->block_columns == MX_WIDTH && m->scale_column_stride == 1;
+}
+
+INLINE float mx_scale(RowScales scales, int64_t column) { return float_of((uint8_t)scales.first[column >> 5] << 23); }
+
 INLINE Pair decode_tail(const uint8_t *codes, int64_t count, int type) {
     uint8_t padded[PAIR] = {0};
     memcpy(padded, codes, (size_t)count);
