@@ -160,7 +160,8 @@ def gathering_training_weights():
     model, whole = (fp8bridge.prepare(mlp(32, 33, 32)) for _ in range(2))
     with gathered_bytes() as sent:
         assert error(shard(model)(data(7, 32)), whole(data(7, 32))) < 1e-5
-    assert sent == [17 * (32 + 4), 16 * (33 + 4)], "floats"  # a byte for each weight, and four for each bias
+    # A byte for each weight, four for each bias, and four for the scale.
+    assert sent == [17 * (32 + 4) + 4, 16 * (33 + 4) + 4], "floats"
 
 
 def gathered_training(rows):
