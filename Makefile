@@ -4,6 +4,8 @@ RESULTS ?= gpu-results.jsonl
 BIN := $(VENV)/bin
 # Threads that spin while they wait would starve the other worker.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n 2 --dist loadfile
+# The tests start many Pythons, and each would compile torch's and transformers' source again.
+unexport PYTHONDONTWRITEBYTECODE
 KERNEL_SOURCES := $(wildcard fp8bridge/kernels/csrc/*)
 
 .PHONY: demo test sweep lint matrix bench gpu gpu-rehearsal

@@ -40,7 +40,11 @@ def patch() -> None:
 
 
 def unpatch() -> None:
-    """Gives upstream its own objects back, but for the few without which a living FP8 weight would go wrong."""
+    """Undoes `patch`. While an FP8 weight exists, the few patches that keep it correct stay on.
+
+    Raises:
+        Error: if a model from `prepare` is still in use, and needs a patch.
+    """
     gc.collect()  # a model that was dropped may still sit in a reference cycle
     if _needs:
         names = ", ".join(sorted({name for need in _needs for name in need.names}))

@@ -98,7 +98,7 @@ class Loading:
         stored = {name: target for target in plan.convert for name in self._names(target)}
         for name, target in stored.items():
             if self.request.by_file.get((target.module, target.parameter), "") == _NOT_IN_FILE:
-                raise Error(f"include= matches {name}, which {contents.file.where} has not. Remove the pattern.")
+                raise Error(f"include= matches {name}, which {contents.file.where} lacks. Remove the pattern.")
             if device_of(name) == "disk" and offload_folder is None:
                 raise Error(
                     f"The device_map puts {name} on disk, where it needs a file of its own. Pass offload_folder=."

@@ -19,13 +19,15 @@ class _Method(str, enum.Enum):
 
 
 class Fp8Config:
-    """Has `from_pretrained` return a prepared model, from float or FP8 files, read a tensor at a time.
+    """Pass this to `from_pretrained` as `quantization_config`, to load a float or FP8 file as an FP8 model.
+
+    The file is read a tensor at a time, so the float model never has to fit in memory.
 
     Args:
         mode: "inference" stores frozen weights in FP8, with the file's own codes if it has any. "train" gives float
             weights that multiply in FP8, and that are saved as a float model.
-        recipe: unset, inputs stay float. One that matches the file's scales also rounds inputs as the file says.
-            Any other rounds the weights again, and warns.
+        recipe: if unset, only weights are in FP8. A recipe that matches the file's scales also rounds each layer's
+            input, as the file says. Any other rounds the weights again, and warns.
         backend, skip, include: as for `prepare`. A layer that an FP8 file keeps in float stays so, unless included.
     """
 

@@ -40,7 +40,8 @@ def insert_quantizers(job: Job) -> None:
     recipes = {quantizers.recipe_of(module) for module in chosen if quantizers.rounds_weight(module)}
     if not recipes and not job.experts:
         raise Error(
-            "Nothing to convert: the ModelOpt config enables no weight quantizer on a layer that is not skipped."
+            "Nothing to convert: the ModelOpt config enables no weight quantizer on a layer that is not skipped. "
+            "Enable some, or skip fewer layers."
         )
     if job.scheme.mode == "inference" and recipes & {"custom", "mxfp8"}:
         raise Error("mode='inference' stores one scale per tensor or per row. Use such a config, or backend='native'.")

@@ -31,7 +31,10 @@ def choose_masks(model: nn.Module, names: list[str]) -> None:
     from modelopt.torch.opt import apply_mode
 
     if not names:
-        raise Error("No layer can be pruned: 2:4 needs outputs in multiples of 8, and inputs in multiples of 16.")
+        raise Error(
+            "No layer can be pruned: 2:4 needs outputs in multiples of 8, and inputs in multiples of 16. "
+            "Leave sparsity unset."
+        )
     masks.upstream("mode")  # importing it registers the mode
     rules: dict[str, Any] = {"*": None} | {glob.escape(name): {} for name in names}
     try:

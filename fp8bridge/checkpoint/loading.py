@@ -24,7 +24,7 @@ from fp8bridge.planning import float_experts, stored_heads
 def load(model: nn.Module, path: str | os.PathLike[str], *, optimizer: Any = None) -> Any:
     """Reads a checkpoint of `save`, or a published model, and returns the saved `extra`.
 
-    The model may be on any mesh, and on the meta device. Every rank of its mesh must call this, in every stage.
+    The model may be on any mesh, and on the meta device. Every rank must call this, in every pipeline stage.
     A checkpoint from training also loads into a float model, or into one that is prepared for inference.
 
     Args:
@@ -92,7 +92,10 @@ class _Load:
             content = self.checkpoint.content if self.checkpoint else {}
             found = found._replace(token=content.get("token"), is_joint="first_stage" in content, finer=finer)
         elif any(folder.glob("rank*-*.safetensors")) and not any(folder.glob("*model.safetensors*")):
-            raise Error(f"{listing} is missing: the save did not finish, or the file was not copied.")
+            raise Error(
+                f"{listing} is missing: the save did not finish, or the file was not copied. "
+                "Copy the whole folder, or load an earlier checkpoint."
+            )
         elif (first := manifest.stage_folder(folder, 0)).is_dir() and not any(folder.glob("*.safetensors")):
             raise Error(f"{folder} holds the stages of a pipeline. Load each into its own model, as from {first}.")
         else:

@@ -57,7 +57,10 @@ def pairs(optimizer: Any, saved: dict[str, Any]) -> Iterator[tuple[Any, dict[str
     inner = wrapped(optimizer)
     for attribute, theirs in saved.get("wrapped", {}).items():
         if attribute not in inner:
-            raise Error(f"The checkpoint's {saved['class']} wraps a {theirs['class']} as .{attribute}. Build the same.")
+            raise Error(
+                f"The checkpoint's {saved['class']} wraps a {theirs['class']} as .{attribute}. "
+                "Build the optimizer as it was when you saved."
+            )
         yield from pairs(inner[attribute], theirs)
     yield optimizer, saved
 

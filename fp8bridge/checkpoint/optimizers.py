@@ -67,7 +67,10 @@ def check(given: Any, state: State, saved: dict[str, Any]) -> None:
         for optimizer, theirs in wrappers.pairs(each, saved[key]):
             _check(optimizer, theirs, names)
         if wrappers.saved_part(each, saved[key]) is not wrappers.behind_proxies(each):
-            warn(f"The checkpoint has the state of a {saved[key]['class']}, and none of the wrapper around it.")
+            warn(
+                f"The checkpoint has the state of a {saved[key]['class']}, and none of the wrapper around it. "
+                "Pass the inner optimizer."
+            )
 
 
 def _check(optimizer: Any, saved: dict[str, Any], names: dict[Any, str]) -> None:
@@ -79,9 +82,15 @@ def _check(optimizer: Any, saved: dict[str, Any], names: dict[Any, str]) -> None
         )
     for theirs, ours in zip(saved["groups"], groups, strict=True):
         if differing := set(theirs["parameters"]) ^ set(ours):
-            raise Error(f"The optimizer's groups differ from the checkpoint's in {listed(differing)}. Build the same.")
+            raise Error(
+                f"The optimizer's groups differ from the checkpoint's in {listed(differing)}. "
+                "Build the optimizer as it was when you saved."
+            )
         if "state_dict" in saved and theirs["parameters"] != ours:
-            raise Error(f"The {saved['class']} has its parameters in another order than when saved. Build the same.")
+            raise Error(
+                f"The {saved['class']} has its parameters in another order than when saved. "
+                "Build the optimizer as it was when you saved."
+            )
 
 
 def visit(given: Any, state: State, saved: dict[str, Any], read: Read) -> None:

@@ -101,7 +101,10 @@ class Checkpoint:
                 )
                 found.append(Piece(file, name, box, file.notes.get("blocks", {}).get(name, block), source, destination))
         if sum(math.prod(s.stop - s.start for s in each.source) for each in found) != math.prod(map(len, wanted)):
-            raise Error(f"The files in {self.folder} do not hold all of {name}. {self.path} may be damaged.")
+            raise Error(
+                f"The files in {self.folder} do not hold all of {name}. {self.path} may be damaged. "
+                "Copy the folder again."
+            )
         return found
 
     def _candidates(self, entry: dict[str, Any], wanted: Box) -> list[tuple[str, Box, list[int] | None]]:

@@ -63,8 +63,9 @@ def save(
     wait: bool = True,
     stored_weights: bool = True,
 ) -> Future[None] | None:
-    """Writes a checkpoint that `load` reads on any mesh. Every rank of the model's mesh must call it, in every stage.
+    """Writes a checkpoint that `load` reads on any mesh.
 
+    Every rank of the model's mesh must call it, in every pipeline stage.
     Until it has succeeded, an earlier checkpoint in the folder stays whole.
 
     Args:
@@ -141,7 +142,7 @@ class _Save:
         self.folder = manifest.stage_folder(folders.local_path(path), self.stage)
         self.contents = Contents(self.state, optimizer, extra, self.rank, self.stage_ranks)
         if self.stage is not None and not isinstance(self.state.stage, meshes.Stage):
-            warn("This stage was unpickled, and is saved apart from the others. Pass prepare its mesh again.")
+            warn("This pipeline stage was unpickled, and is saved apart from the others. Pass prepare its mesh again.")
 
     def offer(self) -> _Offer:
         offer = _Offer(self.stage, self.folder, self.contents.digests, next(iter(_private), None), None, None)

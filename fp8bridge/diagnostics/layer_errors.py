@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Mapping
 from typing import Any
 
-from fp8bridge.errors import Error
+from fp8bridge.diagnostics import comparison_plot
 
 # Two e4m3 operands give about 29 dB. Twice that noise is 3 dB less.
 _POOR_DB, _SOUND_DB, _BELOW_MEDIAN_DB = 20, 26, 3
@@ -33,28 +33,19 @@ class Comparison:
     @property
     def skip(self) -> list[str]:
         """The layers that stand out, as globs for `prepare`."""
-        typical = statistics.median([layer.snr_db for layer in self.layers] or [0])
-        least = min(max(_POOR_DB, typical - _BELOW_MEDIAN_DB), _SOUND_DB)
-        return [glob.escape(each.name) for each in self.layers if each.snr_db < least]
+        return [glob.escape(name) for name in self._outliers()]
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self) | {"skip": self.skip}
 
     def plot(self) -> Any:
-        """A matplotlib figure of the worst layers."""
-        try:
-            from matplotlib.figure import Figure
-        except ImportError as error:
-            raise Error(f"plot() needs matplotlib ({error}). Install fp8bridge[plot].") from error
+        """A matplotlib figure that maps every layer's error by block and kind of projection, and marks `skip`."""
+        return comparison_plot.draw({each.name: each.snr_db for each in self.layers}, self._outliers())
 
-        shown, poor = self.layers[: 2 * _ROWS], len(self.skip)
-        figure = Figure(figsize=(9, 1.2 + 0.22 * len(shown)), layout="constrained")
-        axes = figure.subplots()
-        colors = ["tab:red" if index < poor else "tab:blue" for index in range(len(shown))]
-        axes.barh([each.name for each in shown], [min(max(each.snr_db, 0), 99) for each in shown], color=colors)
-        title = f"The {len(shown)} worst of {len(self.layers)} layers{'; those to skip are red' * bool(poor)}"
-        axes.set(title=title, xlabel="signal to noise, dB (higher is better)", ylim=(len(shown) - 0.5, -0.5))
-        return figure
+    def _outliers(self) -> list[str]:
+        typical = statistics.median([layer.snr_db for layer in self.layers] or [0])
+        least = min(max(_POOR_DB, typical - _BELOW_MEDIAN_DB), _SOUND_DB)
+        return [each.name for each in self.layers if each.snr_db < least]
 
     def __repr__(self) -> str:
         from fp8bridge import tables  # rich is slow to import

@@ -59,7 +59,10 @@ class Report:
 
 
 def report(model: nn.Module) -> Report:
-    """Describes the model as it is now, on its present device. It makes no collective."""
+    """Lists the layers that are in FP8, with their kernels and sizes, and says why each other one is not.
+
+    Print the result for a table. It describes the model as it is now, and one rank may call it alone.
+    """
     if not isinstance(model, nn.Module):
         raise Error(f"report takes an nn.Module, not {type(model).__name__}. Pass the model itself.")
     watching.warn_of_float_layers(model)

@@ -147,7 +147,7 @@ def _pop(tensors: dict[str, Any], keys: list[str]) -> tuple[str, Any]:
 def _check_is_fp8(tensors: Mapping[str, Any], where: object) -> None:
     for key, tensor in tensors.items():
         if _leaf(key) in _NOT_FP8 or (_leaf(key) in _ZERO_POINTS and tensor.float().any()):
-            raise Error(f"{where} has {key}, which plain FP8 has not. {_REMEDY}")
+            raise Error(f"{where} has {key}, so it is not plain FP8. {_REMEDY}")
 
 
 def _with_typed_codes(tensors: dict[str, Any], header: Mapping[str, str], where: object) -> dict[str, Any]:

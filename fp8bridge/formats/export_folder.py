@@ -68,7 +68,10 @@ class ExportFolder:
         contents = {name: path.read_bytes() for name, path in copies.items()}
         present = side_files.in_folder(self.folder) if contents else {}
         if others := [name for name, path in present.items() if contents.get(name) != path.read_bytes()]:
-            warn(f"{self.folder} has a {others[0]} of its own, so the model's tokenizer is not copied there.")
+            warn(
+                f"{self.folder} has a {others[0]} of its own, so the model's tokenizer is not copied there. "
+                "Remove that file to get the model's."
+            )
         return {} if others else {name: content for name, content in contents.items() if name not in present}
 
     def _draft(self, name: str) -> str:

@@ -96,7 +96,7 @@ class Import:
         for name, each in found.items():
             if name not in state.tensors or each.shape != state.tensors[name].shape:
                 own = list(state.tensors[name].shape) if name in state.tensors else "there"
-                raise Error(f"{other}: {name} is {list(each.shape)}, not {own}.")
+                raise Error(f"{other}: {name} is {list(each.shape)}, not {own}. Build the model that was saved.")
         filled = {state.ties.get(name, name) for name in found}
         if missing := {name for name in state.tensors.keys() - filled - state.ties.keys() if HIDDEN not in name}:
             raise Error(f"{other}: it lacks {listed(missing)}. If that is tied, call model.tie_weights() first.")

@@ -67,7 +67,10 @@ def _edges(ends: Tensor, size: int) -> list[int]:
     """It waits for the device."""
     edges = [0, *ends.tolist()]
     if edges != sorted(edges) or edges[-1] > size:
-        raise Error(f"The offsets of a grouped matmul must rise from 0 to at most {size} tokens, not {edges[1:]}.")
+        raise Error(
+            f"The offsets of a grouped matmul must rise from 0 to at most {size} tokens, not {edges[1:]}. "
+            "Pass the running sum of the experts' token counts."
+        )
     return edges
 
 

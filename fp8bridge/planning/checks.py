@@ -100,7 +100,11 @@ def _check_kernels(plan: Plan, fallback: bool) -> None:
     if blocked and not fallback:
         raise Error(f"{blocked[0]}. Pass fallback=True to run the same recipe on fp8bridge's kernels.")
     if blocked:
-        warn(f"{blocked[0]}. Layers that run the same recipe on fp8bridge's kernels: {len(blocked)}.")
+        warn(
+            f"{blocked[0]}. "
+            f"The same recipe runs on fp8bridge's kernels instead, in {len(blocked)} layers. "
+            "Pass fallback=False to refuse that."
+        )
 
 
 def _warn_of_slow_devices(plan: Plan) -> None:

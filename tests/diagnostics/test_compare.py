@@ -12,6 +12,7 @@ from sharded_checks import replica
 from support import EVERY, STORED, TRAINED, data, error, label, llama, mlp, tokens
 
 import fp8bridge
+from fp8bridge.diagnostics.layer_errors import Comparison, LayerError
 
 
 @pytest.mark.parametrize("options", EVERY, ids=label)
@@ -34,9 +35,18 @@ def test_an_outlier_shows_and_its_skip_list_cures_it():
     result = fp8bridge.compare(fp8bridge.prepare(copy.deepcopy(reference)), reference, (x,))
     assert result.layers[0].weight_flushed == 63 / 64 and result.skip == ["2"] and "skip=['2']" in str(result)
     assert json.loads(json.dumps(result.to_dict()))["layers"][0]["name"] == "2"
-    assert [bar.get_width() for bar in result.plot().axes[0].patches] == [each.snr_db for each in result.layers]
     cured = fp8bridge.compare(fp8bridge.prepare(copy.deepcopy(reference), skip=result.skip), reference, x)
     assert cured.output_snr_db > result.output_snr_db + 10
+
+
+def test_the_plot_maps_each_layer_by_block_and_kind_and_marks_outliers():
+    snr_db = {"model.layers.1.mlp.experts.7.w1": 5.0, "model.layers.1.mlp.experts.10.w1": 28.0, "model.head": math.inf}
+    snr_db |= {f"model.layers.{block}.attn.q": 29.0 + block for block in range(3)}
+    axes = Comparison([LayerError(name, db, 0, 0, 0, 0) for name, db in snr_db.items()], [], 20).plot().axes[0]
+    kinds = [label.get_text() for label in axes.get_yticklabels()]
+    assert kinds == ["head", "layers.*.attn.q", "layers.*.mlp.experts.*.w1"]
+    assert axes.images[0].get_array().tolist() == [[35, None, None], [29, 30, 31], [None, 5, None]]
+    assert axes.collections[0].get_offsets().tolist() == [[1, 2]]
 
 
 def test_a_sound_layer_is_not_skipped_because_others_are_better():

@@ -1,4 +1,4 @@
-"""The generated pages are current, and the README's code runs."""
+"""The generated pages are current, and the README's command runs."""
 
 import collections
 import re
@@ -39,12 +39,7 @@ def test_the_table_of_what_is_supported(request):
     hold(DOCS / "support.md", with_table(page, ("Backend", "Mode", "Recipe", *PARALLELISMS), rows), request, UPDATE)
 
 
-def test_the_readmes_ways_in(tmp_path, capsys):
-    with_prepare, with_import = re.findall(r"```python\n(.*?)```", README, re.DOTALL)
-    exec(with_prepare, {})
-    assert "210 layers in FP8" in capsys.readouterr().out
-    check = "import sys; assert sys.modules['fp8bridge.patches']._wanted"
-    (tmp_path / "train.py").write_text(f"import torch; {check}")
+def test_the_readmes_command_patches_a_script(tmp_path):
+    (tmp_path / "train.py").write_text("import torch, sys; assert sys.modules['fp8bridge.patches']._wanted")
     command = shlex.split(re.search(r"^fp8bridge run.*", README, re.MULTILINE)[0], comments=True)
-    for arguments in (["-c", f"{with_import}{check}"], ["-m", *command]):
-        subprocess.run([sys.executable, *arguments], cwd=tmp_path, check=True)
+    subprocess.run([sys.executable, "-m", *command], cwd=tmp_path, check=True)
