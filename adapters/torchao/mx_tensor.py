@@ -1,10 +1,12 @@
 """`MXTensor`, torchao's MXFP8 weight from 0.18 on."""
 
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 from torchao.prototype.mx_formats import mx_tensor as upstream
 from torchao.prototype.mx_formats.config import ScaleCalculationMode
 from torchao.quantization.quantize_.common import KernelPreference
@@ -15,13 +17,17 @@ from fp8bridge.adapters.protocol import Site
 from fp8bridge.adapters.torchao.weights import PER_SHARD, WeightWrapper
 from fp8bridge.errors import Error
 from fp8bridge.kernels import devices, swizzle
-from fp8bridge.kernels.formats import E4M3, E8M0, MX, MX_WIDTH, PER_GROUP, Scaled, block_count
+from fp8bridge.kernels.formats import E4M3, E8M0, MX, MX_WIDTH, PER_GROUP, Scaled, block_count, round_up
+from fp8bridge.tensor import writes
 from fp8bridge.tensor.native import Fp8Tensor
 from fp8bridge.tensor.recipes import STORAGE, StorageRecipe
 from fp8bridge.tensor.splits import Split
 from fp8bridge.tensor.wrappers import WRAPPERS
 
 MXTensor = upstream.MXTensor
+# Weights that share their codes must go on sharing their scales when those change order.
+_unswizzled = WeakIdKeyDictionary()  # by the storage of the swizzled ones
+_being_pickled: "weakref.WeakValueDictionary[tuple[Any, ...], Tensor]" = weakref.WeakValueDictionary()
 
 
 def check_rounding(mode: Any) -> None:
@@ -66,8 +72,11 @@ def _unswizzle(tensor: Any) -> None:
     """For good: a slice or a shard must be a view of the scales. torchao's matmul takes them in either order."""
     is_turned = tensor.qdata.stride(0) < tensor.qdata.stride(1)
     codes, scale = (tensor.qdata.t(), tensor.scale.t()) if is_turned else (tensor.qdata, tensor.scale)
-    with torch.inference_mode(scale.is_inference()):
-        plain = swizzle.unswizzled(scale.view(E8M0), codes.shape[0], codes.shape[1] // MX_WIDTH).view(scale.dtype)
+    known, place = _unswizzled.setdefault(scale.untyped_storage(), {}), (scale.storage_offset(), *codes.shape)
+    if place not in known:
+        with torch.inference_mode(scale.is_inference()):
+            known[place] = swizzle.unswizzled(scale.view(E8M0), len(codes), codes.shape[1] // MX_WIDTH).clone()
+    plain = known[place].view(scale.dtype)
     tensor.scale, tensor.is_swizzled_scales = plain.t() if is_turned else plain, False
 
 
@@ -94,6 +103,20 @@ class _MXTensorWrapper(WeightWrapper):
 
     def pack(self, matrix: Scaled, like: Any, dtype: torch.dtype) -> Tensor:
         return _packed(matrix, dtype, like.act_quant_kwargs)
+
+    def pickled_state(self, tensor: Any) -> dict[str, Any]:
+        """A whole weight is saved swizzled, as `quantize_` makes it, or torchao could not copy from it."""
+        state = super().pickled_state(tensor)
+        if not self.holds(tensor) or tensor.block_size != MX_WIDTH or not tensor.act_quant_kwargs.is_swizzled_scales:
+            return state
+        matrix = self.unpack(tensor)
+        codes, scale, _ = matrix if matrix.block == PER_GROUP else matrix.t()
+        if writes.origin_of(matrix) is not None or not codes.is_contiguous() or codes.shape[1] % MX_WIDTH:
+            return state
+        new = swizzle.swizzled(scale).view(-1, round_up(scale.shape[1], 4) * 4).view(tensor.scale.dtype)
+        with torch.inference_mode():
+            shared = _being_pickled.setdefault((scale.device, scale.data_ptr(), *scale.shape), new).copy_(new)
+        return state | {"scale": shared if matrix.block == PER_GROUP else shared.t(), "is_swizzled_scales": True}
 
     def pack_stack(self, matrix: Scaled, like: Any, shape: Sequence[int]) -> Tensor:
         """Experts run on our grouped kernels, and torchao has no MX stack that shards."""

@@ -28,7 +28,7 @@ def resolve(recipe: Any) -> Scheme:
 
 
 def existing_scheme(module: nn.Module) -> Scheme | None:
-    if not isinstance(module, (MXFP8Linear, TorchaoMxLayer)):
+    if not isinstance(module, TorchaoMxLayer):
         return None
     return _scheme(MXFP8TrainingOpConfig(**{name: getattr(module, name) for name in _SETTINGS}))
 
@@ -43,8 +43,8 @@ def convert(module: nn.Module, config: Any) -> None:
     vars(module).update({name: getattr(config, name) for name in _SETTINGS})
 
 
-def revert(module: nn.Module) -> None:
-    for name in _SETTINGS:
+def revert(module: Any) -> None:
+    for name in () if issubclass(module.fp8_origin[0], MXFP8Linear) else _SETTINGS:
         del vars(module)[name]
     classes.revert(module)
 
@@ -71,5 +71,4 @@ class TorchaoMxLayer(classes.Fp8Layer):
 
 
 def _scheme(config: Any) -> Scheme:
-    name = "mxfp8_with_gw_hp" if config.wgrad_with_hp else "mxfp8"
-    return Scheme("torchao", "train", name if config.scale_calculation_mode.name == "RCEIL" else "custom", config)
+    return Scheme("torchao", "train", "mxfp8_with_gw_hp" if config.wgrad_with_hp else "mxfp8", config)

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.torch_version import TorchVersion
 
 from fp8bridge.kernels.formats import PER_STRIP, PER_TILE, QUOTIENT, WHOLE, Block, Cast, Scaled
+from fp8bridge.tensor import serialization
 from fp8bridge.tensor.recipes import StorageRecipe
 from fp8bridge.tensor.splits import Split
 from fp8bridge.tensor.wrappers import WRAPPERS, Wrapper, unpack
@@ -32,6 +33,9 @@ class WeightWrapper(Wrapper):
 
     def activation_cast(self, tensor: Any) -> Cast | None:
         return None
+
+    def pickled_state(self, tensor: Any) -> dict[str, Any]:
+        return serialization.state_of(tensor)
 
 
 def is_in_op_table(cls: type) -> bool:

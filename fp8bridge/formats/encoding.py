@@ -11,7 +11,7 @@ from fp8bridge.errors import Error
 from fp8bridge.formats.coded import Coded, Scaling, grid
 from fp8bridge.formats.serving_formats import Served
 from fp8bridge.formats.state import State
-from fp8bridge.kernels.formats import E4M3, E8M0, PER_ROW, PER_TENSOR, PER_TILE, Cast, scales_as
+from fp8bridge.kernels.formats import E4M3, E8M0, PER_GROUP, PER_ROW, PER_TENSOR, PER_TILE, Cast, scales_as
 from fp8bridge.layers import kinds
 from fp8bridge.parallel import dtensors
 from fp8bridge.tensor import stacks
@@ -44,6 +44,8 @@ class Weight:
             recipe != "weight_only" or local.recipe.weight.block not in (PER_ROW, PER_TENSOR)
         ):
             return local.recipe.weight
+        if is_fp8(local) and recipe == "weight_only" and unpack(local).block == PER_GROUP:
+            return Cast(PER_GROUP, unpack(local).codes.dtype)  # from an MXFP8 file, in a class that has float scales
         if is_fp8(local):
             is_tiled = (
                 recipe == "weight_only"

@@ -61,7 +61,7 @@ class Serving:
         if name in ties or name in ties.values():
             return "serving formats hold no tied weight in FP8"
         if weight.cast.block == PER_GROUP and not weight.scaling.is_mx:
-            return "serving formats hold a scale for each 32 inputs only as a power of two"
+            return "serving formats hold a scale for each 32 inputs only as MXFP8, which backend='native' keeps"
         return None if weight.cast.dtype == E4M3 else "serving formats hold only e4m3"
 
     def _decide(self, rules: list[Any]) -> None:

@@ -10,6 +10,7 @@ from fp8bridge.formats import conventions, conversions, filling
 from fp8bridge.formats.coded import Coded
 from fp8bridge.formats.importing import Contents
 from fp8bridge.formats.published import Published
+from fp8bridge.kernels.formats import PER_GROUP
 from fp8bridge.parallel import dtensors
 from fp8bridge.tensor.wrappers import WRAPPERS, is_fp8
 
@@ -31,7 +32,7 @@ def _before_load(model: nn.Module, state: dict[str, Any], prefix: str, *unused: 
     stored = (local for each in own.values() if is_fp8(local := dtensors.local_part(each)))
     blocks = {WRAPPERS[type(each)].recipe(each).weight.block: None for each in stored}
     file = Published((), given, "The state dict").decode(
-        conventions.Convention(None, (*blocks, *conventions.USUAL_BLOCKS))
+        conventions.Convention(None, tuple(dict.fromkeys((*blocks, *conventions.USUAL_BLOCKS, PER_GROUP))))
     )
     file.check_codes()
     contents = Contents(model, file, own, conversions.loading_rules(model))

@@ -12,7 +12,7 @@ from fp8bridge.functional.stored import PRODUCTS
 from fp8bridge.kernels import devices
 from fp8bridge.patches.ledger import Edit, Patch
 from fp8bridge.tensor import functions, ops, serialization
-from fp8bridge.tensor.wrappers import dequantized, is_fp8, is_view, reads_fp8, unpack, with_layout
+from fp8bridge.tensor.wrappers import WRAPPERS, dequantized, is_fp8, is_view, reads_fp8, unpack, with_layout
 
 _PROBES: tuple[Callable[[Any], Any], ...] = (
     lambda weight: weight.abs(),
@@ -108,6 +108,7 @@ def _copying_edits(owner: Any) -> list[Edit]:
     """A view keeps its strides and its shared scales through a pickle, which still loads without fp8bridge."""
     from fp8bridge.adapters.torchao import weights
 
+    wrapper: Any = WRAPPERS[owner]
     upstream_set = owner.__setstate__
     upstream_flatten, upstream_unflatten = owner.__tensor_flatten__, owner.__tensor_unflatten__
 
@@ -129,7 +130,7 @@ def _copying_edits(owner: Any) -> list[Edit]:
         return with_layout(out, stride) if stride is not None and is_fp8(out) else out
 
     return [
-        Edit(owner, "__getstate__", serialization.state_of),
+        Edit(owner, "__getstate__", lambda self: wrapper.pickled_state(self)),
         Edit(owner, "__setstate__", set_state),
         Edit(owner, "__tensor_flatten__", flatten),
         Edit(owner, "__tensor_unflatten__", staticmethod(unflatten)),

@@ -1,5 +1,6 @@
 """MXFP8 against torchao's own, and on the paths that only this recipe has. Others are tested with every recipe."""
 
+import contextlib
 import copy
 import io
 
@@ -129,13 +130,6 @@ def test_torchaos_own_training_equals_our_stand_in(in_float):
     assert emulated == "torchao (emulated)" and "as a fallback" in fallback and "sm100" in fallback
 
 
-def test_a_layer_of_torchaos_is_adopted():
-    model = torch.nn.Sequential(MXFP8Linear(32, 64, bias=False))
-    layer = fp8bridge.report(fp8bridge.prepare(model)).layers[0]
-    assert (layer.backend, layer.recipe) == ("torchao", "mxfp8")
-    assert error(model(data(3, 32)), rounded(data(3, 32)) @ rounded(model[0].weight).t()) < 1e-5
-
-
 def test_another_rounding_or_format_is_refused():
     for mode, config, message in (
         ("train", MXFP8TrainingOpConfig(scale_calculation_mode=ScaleCalculationMode.FLOOR), "FLOOR. Use RCEIL"),
@@ -167,6 +161,40 @@ def test_with_the_patches_torchaos_weights_keep_their_results_and_take_any_op():
     values[3:9] = 0
     patches.disable(patches.REGISTRY)
     assert torch.equal(weight.dequantize(), values)
+
+
+def test_an_alias_from_before_the_patches_still_shares_its_scales():
+    patches.disable(patches.REGISTRY)
+    model, other = by_torchao(), by_torchao()
+    alias = model.state_dict()["0.weight"]
+    fp8bridge.patch()
+    other[0].weight.data.mul_(8)
+    alias.copy_(other[0].weight)
+    assert torch.equal(model[0].weight.dequantize(), other[0].weight.dequantize())
+
+
+@pytest.mark.parametrize("by_prepare", [False, True])
+def test_saved_weights_load_into_plain_torchaos(by_prepare):
+    fp8bridge.patch()
+    model = by_torchao()
+    if by_prepare:
+        model = fp8bridge.prepare(mlp(64, 96, 32, dtype=BF16), "torchao", mode="inference", recipe="mxfp8")
+    want = model[0].weight.data.mul_(3).dequantize()
+    torch.save(model.state_dict(), file := io.BytesIO())
+    patches.disable(patches.REGISTRY)
+    (plain := by_torchao()).load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=False))
+    assert torch.equal(plain[0].weight.dequantize(), want)
+
+
+@backends
+def test_exported_tensors_keep_their_values_in_a_weight_only_model_and_its_export(backend):
+    source = fp8bridge.prepare(mlp(128, 128, dtype=BF16), mode="inference", recipe="mxfp8")
+    model = fp8bridge.prepare(mlp(128, 128, seed=1, dtype=BF16), backend, mode="inference")
+    model.load_state_dict(dict(fp8bridge.export_tensors(source)))
+    with pytest.warns(UserWarning, match="only as MXFP8") if backend == "torchao" else contextlib.nullcontext():
+        exported = dict(fp8bridge.export_tensors(model))
+    scale = 2.0 ** (exported["0.weight_scale"] - 127.0).repeat_interleave(32, 1) if backend == "native" else 1
+    assert torch.equal(exported["0.weight"].float() * scale, source[0].weight.dequantize().float())
 
 
 def shards_in_a_script():
