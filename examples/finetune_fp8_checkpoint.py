@@ -2,7 +2,8 @@
 
 torchrun --standalone --nproc-per-node 2 examples/finetune_fp8_checkpoint.py [MODEL] [--text FILE] [--output FOLDER]
 
-MODEL may be in any FP8 format that fp8bridge reads. A float one is quantized as it loads.
+MODEL may be in any FP8 format that fp8bridge reads. A float one is quantized as it loads. For the export, choose
+a --recipe that the file does not have.
 """
 
 from pathlib import Path
@@ -49,7 +50,7 @@ is_leader = dist.get_rank() == 0
 dist.destroy_process_group()
 if is_leader:
     model.save_pretrained(args.output / "adapter", state_dict=adapter, save_embedding_layers=False)
-    # The merge needs float weights. FP8 then rounds part of a small adapter away, which the last figure shows.
+    # The merge needs float weights. With the file's own kind of scales, FP8 would round much of the adapter away.
     merged = PeftModel.from_pretrained(
         load(mode="train"), args.output / "adapter", torch_device="cpu"
     ).merge_and_unload()

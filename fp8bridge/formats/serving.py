@@ -43,6 +43,8 @@ class Serving:
                 if self.weights
                 else "call prepare first"
             )
+            if reasons := [why for name, why in self.floats.items() if self.weights[name].kind is kinds.LINEAR]:
+                cause = f"{reasons[0]}. Use fp8bridge.save"
             raise Error(f"Serving formats hold the FP8 nn.Linear layers inside a model, and this has none: {cause}.")
         self.rules = conversions.rules_of(state.model, for_saving=True)
         self._decide([*self.rules, *loaders.unstacking_rules(state.model, self.format)])

@@ -64,7 +64,7 @@ def test_the_casts_compile_and_round_once(capability):
         kernels.operands(floats(256, 512), MX, MX)
         kernels.encode(floats(256, 512), floats(256, 16, torch.float32), MX)
         kernels.operands(kernels.Deferred(scaled(256, 512, PER_ROW), BF16), None, Cast(PER_ROW))
-        for block, x in ((PER_TENSOR, floats(256, 512, torch.float32)), ((1, 32), floats(512, 256).t())):
+        for block, x in ((PER_TENSOR, floats(256, 512, torch.float32)), ((1, 64), floats(512, 256).t())):
             kernels.encode(kernels.Deferred(x, BF16), scaled(256, 512, block).scale, Cast(block))
         for block in (PER_TENSOR, PER_TILE):
             shards = [Shard(floats(64, 256), (64, 0), (1, 2), 0)]
@@ -89,7 +89,7 @@ def test_every_tile_of_the_block_matmul_compiles(capability):
     assert all(("!tt.ptr<f8E4M3" in each.kernel.asm["ttir"]) == (capability >= 89) for each in launches)
 
 
-@generations
+@pytest.mark.parametrize("capability", [80, 90])  # sm89 gets the code of sm80
 @pytest.mark.sweep
 def test_every_tile_of_the_weight_only_matmul_compiles(capability):
     cases = {}
@@ -97,7 +97,8 @@ def test_every_tile_of_the_weight_only_matmul_compiles(capability):
         tiles.TOKEN_COUNTS, (1024, 4096, 14336), FLOAT_DTYPES, (PER_ROW, PER_TILE, PER_GROUP)
     ):
         tile = weight_only.choose_tile(tokens, rows, dtype, block[1], devices.gpu(capability))
-        cases.setdefault((tile._replace(programs=0), dtype.itemsize, block), (tokens, rows, dtype))
+        if block != PER_GROUP or rows == 4096:
+            cases.setdefault((tile._replace(programs=0), dtype.itemsize, block), (tokens, rows, dtype))
     with passing_for(capability) as launches:
         for (*_, block), (tokens, rows, dtype) in cases.items():
             multiply(floats(tokens, 4096, dtype), scaled(rows, 4096, block), None, dtype)

@@ -1,6 +1,5 @@
 """MXFP8 against torchao's own, and on the paths that only this recipe has. Others are tested with every recipe."""
 
-import contextlib
 import copy
 import io
 
@@ -191,10 +190,13 @@ def test_exported_tensors_keep_their_values_in_a_weight_only_model_and_its_expor
     source = fp8bridge.prepare(mlp(128, 128, dtype=BF16), mode="inference", recipe="mxfp8")
     model = fp8bridge.prepare(mlp(128, 128, seed=1, dtype=BF16), backend, mode="inference")
     model.load_state_dict(dict(fp8bridge.export_tensors(source)))
-    with pytest.warns(UserWarning, match="only as MXFP8") if backend == "torchao" else contextlib.nullcontext():
-        exported = dict(fp8bridge.export_tensors(model))
-    scale = 2.0 ** (exported["0.weight_scale"] - 127.0).repeat_interleave(32, 1) if backend == "native" else 1
-    assert torch.equal(exported["0.weight"].float() * scale, source[0].weight.dequantize().float())
+    assert torch.equal(model[0].weight.dequantize(), source[0].weight.dequantize())
+    if backend == "torchao":  # its weight-only tensor has float scales
+        with pytest.raises(fp8bridge.Error, match="only as MXFP8, which backend='native' keeps"):
+            fp8bridge.export_tensors(model)
+    else:
+        again = dict(fp8bridge.export_tensors(model))
+        assert torch.equal(again["0.weight_scale"], dict(fp8bridge.export_tensors(source))["0.weight_scale"])
 
 
 def shards_in_a_script():

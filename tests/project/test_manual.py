@@ -88,6 +88,7 @@ def trains(model, folder):
     assert dist.get_rank() or (losses(output)[-1] < losses(output)[0] and "gathered as fp8" in output), output
 
 
+@pytest.mark.sweep
 def test_training_on_many_ranks_and_resuming_on_one(two, tiny_model, tmp_path):
     two.run(trains, tiny_model, tmp_path)
     model = fp8bridge.prepare(pretrained(tiny_model), recipe="rowwise")
@@ -95,11 +96,14 @@ def test_training_on_many_ranks_and_resuming_on_one(two, tiny_model, tmp_path):
     assert fp8bridge.load(model, tmp_path / "checkpoint", optimizer=optimizer)["step"] == 2
 
 
-def test_lora_on_an_fp8_checkpoint(fp8_model, tmp_path):
-    first, *_, last, merged = losses(guide("lora-on-an-fp8-checkpoint", fp8_model, tmp_path))
-    assert last < first - 0.05 and merged < first - 0.03
+def test_lora_on_an_fp8_checkpoint(tiny_model, tmp_path):
+    model = fp8bridge.prepare(pretrained(tiny_model), mode="inference", recipe="tensorwise")
+    fp8bridge.export(model, tmp_path / "fp8")
+    first, *_, trained, merged = losses(guide("lora-on-an-fp8-checkpoint", tmp_path / "fp8", tmp_path))
+    assert trained < first - 0.05 and first - merged > 0.8 * (first - trained)
 
 
+@pytest.mark.sweep
 def test_a_diffusion_model(tiny_model, tmp_path):
     import diffusers
 
