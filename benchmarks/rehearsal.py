@@ -14,8 +14,23 @@ IS_ON = os.environ.get("TRITON_INTERPRET") == "1"
 GPU, HALF, COMPILER = ("cpu", torch.float16, "aot_eager") if IS_ON else ("cuda", torch.bfloat16, "inductor")
 DTYPES = tuple(dict.fromkeys((torch.float32, HALF, torch.float16)))
 
+
+def _mend_loop_bounds():
+    """Triton 3.6 reads one by `int(array)`, which newer NumPy refuses for an array of one element."""
+    from triton.runtime import interpreter
+
+    upstream = interpreter._patch_lang_tensor
+
+    def patch(tensor, *args):
+        upstream(tensor, *args)
+        tensor.__index__ = lambda self: int(self.handle.data.item())
+
+    interpreter._patch_lang_tensor = patch
+
+
 if IS_ON:
     devices.capability, devices.tier = (lambda device: 80), (lambda device: "gpu")
+    _mend_loop_bounds()
 
 
 def as_graph(step):

@@ -154,7 +154,9 @@ def _unclaimed(target: Target) -> str:
     if _is_router(target):
         return f"{Skip.ROUTER}, and not a linear layer"
     name = type(target.module).__name__
-    return f"not the weight of its {name}" if target.suffix else f"{name} is not a linear layer"
+    if target.suffix:
+        return f"not the weight of its {name}"
+    return f"{name} is not a linear layer, so its {target.parameter} stays float"
 
 
 def _read_by_parent(target: Target, also_called: bool) -> str | None:

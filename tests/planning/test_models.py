@@ -213,7 +213,7 @@ def test_default_skips_each_have_a_reason():
         "moe.router": "mixture-of-experts router, and not a linear layer",
         "lora_A.default": "LoRA adapter",
         "normed": "its weight is computed, by a parametrization or by pruning",
-        "normed.parametrizations.weight": "ParametrizationList is not a linear layer",
+        "normed.parametrizations.weight": "ParametrizationList is not a linear layer, so its original1 stays float",
         "wide": "its weight is torch.float64, not float32, bfloat16 or float16",
         "output": "output head",
     }

@@ -139,11 +139,14 @@ def rounding_without_the_extension():
         assert error(tensor_quant.scaled_e4m3_impl(x, amax), want) < 1e-6, "NaN"
 
 
-@cures("modelopt-mx-cast")
+@cures("modelopt-mx-cast", "Torch not compiled with CUDA enabled")
 def rounding_to_mxfp8_without_the_extension():
+    import modelopt.torch.quantization as mtq
     from modelopt.torch.quantization.config import QuantizerAttributeConfig
     from modelopt.torch.quantization.nn import TensorQuantizer
 
+    if not hasattr(mtq, "MXFP8_DEFAULT_CFG"):
+        pytest.skip("this ModelOpt has no MXFP8")
     blocks = {-1: 32, "type": "dynamic", "scale_bits": (8, 0)}
     x = data(2, 3, 64).requires_grad_()
     out = TensorQuantizer(QuantizerAttributeConfig(num_bits=(4, 3), block_sizes=blocks))(x)
