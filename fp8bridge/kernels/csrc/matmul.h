@@ -46,12 +46,11 @@ INLINE void dot(const Product *p, int64_t first, int weights, const float *x, in
     int64_t ahead = weights * b->stride, step = b->block_columns == WHOLE ? b->columns : b->block_columns;
     int64_t start = 0, whole = is_mx(b) ? b->columns / MX_WIDTH * MX_WIDTH : 0;
     for (; start < whole; start += MX_WIDTH) UNROLLED for (int w = 0; w < weights; w++) {
-        float scale = mx_scale(scales[w], start);
+        Floats sums[1][DOT_TOKENS] = {0};
         __builtin_prefetch(codes[w] + start + ahead);
-        UNROLLED for (int part = 0; part < MX_WIDTH; part += PAIR) {
-            Pair weight = decode_pair(codes[w] + start + part, type);
-            dot_step(totals, w, (Pair){weight.low * scale, weight.high * scale}, x + start + part, p->stride, tokens);
-        }
+        UNROLLED for (int64_t k = start; k < start + MX_WIDTH; k += PAIR)
+            dot_step(sums, 0, decode_pair(codes[w] + k, type), x + k, p->stride, tokens);
+        UNROLLED for (int t = 0; t < tokens; t++) totals[w][t] += sums[0][t] * mx_scale(scales[w], start);
     }
     for (; start < b->columns; start += step) {
         int64_t k = start, stop = smaller(start + step, b->columns);
