@@ -7,7 +7,7 @@ import results
 import te_stand_in
 import torch
 from packaging.version import Version
-from ranks import Ranks, share_a_card
+from ranks import Ranks, collect_less, share_a_card
 from support import SMOLLM, llama
 
 import stacks
@@ -66,6 +66,10 @@ def pytest_collection_modifyitems(config, items):
         for item in items:
             if item.get_closest_marker("gpu") and not (rehearsal.IS_ON and item.path.parent.name == "gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+
+
+def pytest_collection_finish():
+    collect_less()
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

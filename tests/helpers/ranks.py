@@ -2,6 +2,7 @@
 
 import datetime
 import functools
+import gc
 import multiprocessing
 import os
 import traceback
@@ -19,8 +20,16 @@ from fp8bridge.tensor.wrappers import is_fp8
 # Ranks fork from a server that has done the slow imports once. It skips those that are not installed.
 CONTEXT = multiprocessing.get_context("forkserver")
 TORCH = ["torch._dynamo", "torch.distributed.fsdp", "torch.distributed.checkpoint", "torch.onnx", "torchao"]
+INDUCTOR = ["torch._inductor.codegen.triton", "torch._inductor.compile_fx"]
 MODELS = ["transformers.models.llama.modeling_llama", "transformers.trainer", "diffusers.models.attention"]
-CONTEXT.set_forkserver_preload(["pytest", *TORCH, *MODELS, "accelerate", "networkx", "onnx", "scipy.stats"])
+OTHERS = ["accelerate", "networkx", "onnx", "scipy.stats", "fp8bridge"]
+CONTEXT.set_forkserver_preload(["pytest", *TORCH, *INDUCTOR, *MODELS, *OTHERS])
+
+
+def collect_less():
+    """Keeps Python's garbage collector from walking all that was imported, again and again."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def device():
@@ -100,6 +109,9 @@ def _serve(rank, size, store, pipe, device, backend, setup):
     os.environ.update(RANKS_DEVICE=device, RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
     os.environ["LOCAL_RANK"] = str(rank if device == "cpu" else 0)
     torch.set_num_threads(1)
+    collect_less()
+    if hasattr(os, "SCHED_BATCH"):  # gloo's thread would preempt the one that holds its lock, and then spin on it
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     warnings.simplefilter("ignore")
     dist.init_process_group(backend, store, datetime.timedelta(seconds=60), size, rank)
     if setup:
