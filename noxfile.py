@@ -9,8 +9,7 @@ sys.path.insert(0, str(Path(__file__).parent))
 import stacks
 
 NATIVE_TESTS = ("tests/kernel/test_cpu_kernels.py", "tests/layers/test_layers.py", "tests/tensor/test_op_table.py")
-# sm89 differs from sm80 and sm90 only in the casts, and `make sweep` compiles all three on the newest Triton.
-COMPILE_TESTS = ("tests/kernel/test_triton_without_gpu.py", "-k", "not 89 or casts")
+COMPILE_TESTS = "tests/kernel/test_triton_without_gpu.py"
 # What a new torch is most likely to break.
 TORCH_TESTS = (
     "tests/_torch",
@@ -49,7 +48,7 @@ def define(name):
             session.run(*pytest, "-k", "native or cpu_kernels", *NATIVE_TESTS)
         if name == "2024-11" and not session.posargs:
             session.install("triton==3.1.0", "setuptools<80")  # that of torch 2.5
-            session.run(*pytest, "--dist", "load", *COMPILE_TESTS)
+            session.run(*pytest, "--dist", "load", COMPILE_TESTS)
 
 
 for name in stacks.STACKS:
@@ -69,5 +68,5 @@ def gpu_rehearsal(session):
     """`make gpu`, on what a rented GPU machine may have: torch 2.11 with its Triton 3.6, and no torchao."""
     packages = ("torch==2.11.0", "transformers==5.17.0", "accelerate==1.15.0", "peft", "pytest", "pytest-xdist")
     session.install(*packages, "-e", ".")
-    session.run("python", "-m", "pytest", "-n", "2", *COMPILE_TESTS)
+    session.run("python", "-m", "pytest", "-n", "2", COMPILE_TESTS)
     session.run("make", "gpu-rehearsal", "PYTHON=python", external=True)

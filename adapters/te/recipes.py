@@ -39,12 +39,12 @@ def _default(name: str) -> Any:
 def ours(scheme: Scheme) -> TrainingRecipe:
     """The same casts. It means something only for the portable recipes."""
     config, by_blocks = scheme.config, scheme.recipe == "blockwise"
+    if scheme.recipe not in PORTABLE or (config is None and scheme.recipe == "tensorwise"):
+        return TRAINING["tensorwise"]
     gradient_dtype = E5M2 if config and config.fp8_format.name == "HYBRID" else E4M3
     if scheme.recipe == "mxfp8":
         backward = Product(MX._replace(dtype=gradient_dtype), MX)
         return TrainingRecipe(Product(MX, MX), backward, backward)
-    if scheme.recipe not in PORTABLE or (config is None and not by_blocks):
-        return TRAINING["tensorwise"]
 
     def cast(operand: str, settings: str, dims: int, dtype: Any = E4M3) -> Cast:
         block = (

@@ -12,11 +12,7 @@ from support import error, sampled, tokens
 import fp8bridge
 from fp8bridge.tensor.wrappers import is_fp8, unpack
 
-CASES = [
-    f"{width}-{family}-{name}"
-    for width, family, name in itertools.product((128, 192, 576), ("llama", "qwen3_moe"), CONVENTIONS)
-    if width == 192 or CONVENTIONS[name][0] == "block"  # the other widths differ only in how they cut blocks of 128
-]
+CASES = ["-".join(map(str, each)) for each in itertools.product((128, 192, 576), ("llama", "qwen3_moe"), CONVENTIONS)]
 
 
 @pytest.fixture

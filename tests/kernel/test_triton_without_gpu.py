@@ -89,7 +89,7 @@ def test_every_tile_of_the_block_matmul_compiles(capability):
     assert all(("!tt.ptr<f8E4M3" in each.kernel.asm["ttir"]) == (capability >= 89) for each in launches)
 
 
-@pytest.mark.parametrize("capability", [80, 90])  # sm89 gets the code of sm80
+@generations
 @pytest.mark.sweep
 def test_every_tile_of_the_weight_only_matmul_compiles(capability):
     cases = {}
