@@ -15,6 +15,8 @@ without_torch_function = torch._C.DisableTorchFunctionSubclass
 below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
 any_autocast = torch._C._is_any_autocast_enabled
 _dispatch_modes, _is_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
+# `torch.empty_strided(shape, strides, dtype)` in half the time, past the dispatcher. It takes only plain tuples.
+empty_on_cpu: Callable[..., Tensor] = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 COLLECTIVES = "_c10d_functional"  # the namespace of the ops that DTensor communicates by
 collective_ops = getattr(torch.ops, COLLECTIVES)
 

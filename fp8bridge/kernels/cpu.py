@@ -1,11 +1,13 @@
 """Calls the C kernels. Importing this fails where the package was installed without a compiler."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fp8bridge._torch.dispatch import empty_on_cpu
 from fp8bridge.kernels import _cpu, panels
 from fp8bridge.kernels.formats import (
     E4M3,
@@ -59,12 +61,13 @@ def plan_matmul(a: Any, b: Scaled, bias: Tensor | None, dtype: torch.dtype) -> M
     fields = _floats(left.flatten(0, -2)) if is_float else _codes(left)
     addend = None if bias is None else (_LATER, _TYPES[bias.dtype], 1, columns, 0)
     call = _cpu.describe(fields, _codes(right), addend, (_LATER, _TYPES[dtype], fields[2], columns, columns))
-    multiply, threads, keeps_dtype = _cpu.matmul, torch.get_num_threads, is_float and a.dtype == dtype
+    strides = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+    multiply, threads = _cpu.matmul, torch.get_num_threads
 
     def run(a: Any, b: Scaled, bias: Tensor | None) -> Tensor:
         codes, scale, _ = b
         x, x_scale = (a, 0) if is_float else (a[0], a[1].data_ptr())
-        out: Tensor = x.new_empty(*shape) if keeps_dtype else x.new_empty(*shape, dtype=dtype)
+        out = empty_on_cpu(shape, strides, dtype)
         addend = 0 if bias is None else bias.data_ptr()
         multiply(
             call, x.data_ptr(), x_scale, codes.data_ptr(), scale.data_ptr(), addend, 0, out.data_ptr(), 0, threads()
@@ -92,33 +95,25 @@ def grouped_outer(a: Scaled, b: Scaled, ends: Tensor, out: Tensor) -> None:
 def _plan_cast(
     x: Tensor, cast: Cast, plain: bool, transposed: bool, align: int, has_amax: bool
 ) -> Callable[..., list[Scaled]]:
-    rows, columns = x.shape
-    first = allocator(rows, columns, cast, align) if plain else None
-    second = allocator(columns, rows, cast, align) if transposed else None
-    outputs = (
-        out
-        and (
-            _LATER,
-            _TYPES[cast.dtype],
-            *out.shape,
-            out.shape[1],
-            _LATER,
-            _TYPES[cast.scale_dtype],
-            *out.scale_strides,
-            *cast.block,
-        )
-        for out in (first, second)
-    )
+    outputs: list[tuple[int, ...] | None] = [None, None]
+    wanted = []
+    for turned in [0] * plain + [1] * transposed:
+        shape, scale_shape, scale_strides, _ = allocator(x.shape[turned], x.shape[1 - turned], cast, align)
+        codes = (_LATER, _TYPES[cast.dtype], *shape, shape[1])
+        outputs[turned] = (*codes, _LATER, _TYPES[cast.scale_dtype], *scale_strides, *cast.block)
+        wanted.append((turned, (shape, (shape[1], 1), cast.dtype), (scale_shape, scale_strides, cast.scale_dtype)))
     amax = (_LATER, 0, 0, 0, 0) if has_amax else None
     call = _cpu.describe(_floats(x), *outputs, amax, cast.rule, cast.least_amax, least_quotient(x.dtype))
-    quantize, threads = _cpu.quantize, torch.get_num_threads
+    quantize, threads, block = _cpu.quantize, torch.get_num_threads, cast.block
 
     def run(x: Tensor, amax: int = 0) -> list[Scaled]:
-        a, b = first and first(x), second and second(x)
-        a_at = (a[0].data_ptr(), a[1].data_ptr()) if a else (0, 0)
-        b_at = (b[0].data_ptr(), b[1].data_ptr()) if b else (0, 0)
-        quantize(call, x.data_ptr(), 0, *a_at, *b_at, amax, 0, threads())
-        return [a, b] if a and b else [a or b]  # type: ignore[list-item]
+        results, addresses = [], [(0, 0), (0, 0)]
+        for turned, of_codes, of_scale in wanted:
+            codes, scale = empty_on_cpu(*of_codes), empty_on_cpu(*of_scale)
+            addresses[turned] = codes.data_ptr(), scale.data_ptr()
+            results.append(tuple.__new__(Scaled, (codes, scale, block)))  # quicker than the class's own way
+        quantize(call, x.data_ptr(), 0, *addresses[0], *addresses[1], amax, 0, threads())
+        return results
 
     return run
 

@@ -177,9 +177,7 @@ class Allocation(NamedTuple):
     def __call__(self, like: Tensor) -> Scaled:
         """Uninitialised codes and scales on `like`'s device."""
         shape, scale_shape, scale_strides, cast = self
-        scale = like.new_empty_strided(
-            scale_shape, scale_strides, dtype=E8M0 if cast.rule == ROUND_UP else torch.float32
-        )
+        scale = like.new_empty_strided(scale_shape, scale_strides, dtype=cast.scale_dtype)
         return tuple.__new__(Scaled, (like.new_empty(*shape, dtype=cast.dtype), scale, cast.block))  # the quicker way
 
 

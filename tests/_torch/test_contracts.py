@@ -54,6 +54,15 @@ def test_autograd():
         assert autograd.in_forward_mode()
 
 
+def test_allocating_past_the_dispatcher():
+    with torch.device("meta"):
+        out = dispatch.empty_on_cpu((2, 3), (1, 2), torch.float8_e4m3fn)
+    assert (out.shape, out.stride(), out.dtype, out.device.type) == ((2, 3), (1, 2), torch.float8_e4m3fn, "cpu")
+    assert out.untyped_storage().nbytes() == 6 and out.untyped_storage().resizable() and not out.is_inference()
+    with torch.inference_mode():
+        assert dispatch.empty_on_cpu((2,), (1,), torch.float32).is_inference()
+
+
 def test_subclasses():
     calls = []
 
