@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fp8bridge import kernels
+from fp8bridge.errors import Error
 from fp8bridge.kernels.formats import MX, MX_WIDTH
 from fp8bridge.patches.ledger import Edit, Patch
 from fp8bridge.tensor import splits
@@ -29,12 +30,18 @@ def _edits() -> list[Edit]:
     upstream = getattr(TensorQuantizer, name)
 
     def rounded(quantizer: Any, x: Tensor) -> Any:
-        has_more = getattr(quantizer, "backend", None) or getattr(quantizer, "bias", None)
-        if has_more or not quantizers.is_mx(quantizer) or torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
+        if not quantizers.is_mx(quantizer) or torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
             return upstream(quantizer, x)
         along_blocks = (each for each in quantizers.SPLITS.get(quantizer, ()) if each.dim in (-1, x.dim() - 1))
         split = next((each._replace(dim=1) for each in along_blocks if each.step % MX_WIDTH), None)
-        if split is None and x.is_cuda and tensor_quant.get_cuda_ext_mx(raise_if_failed=False) is not None:
+        has_more = getattr(quantizer, "backend", None) or getattr(quantizer, "bias", None)
+        if split and has_more:
+            raise Error(
+                f"Tensor-parallel shards of {split.step} columns cut MXFP8's blocks of {MX_WIDTH}, and a ModelOpt "
+                "quantizer with a 'bias' or a 'backend' cannot round across ranks. Take that option out of the "
+                f"config, or choose a 'tp' size that gives multiples of {MX_WIDTH}."
+            )
+        if has_more or (not split and x.is_cuda and tensor_quant.get_cuda_ext_mx(raise_if_failed=False)):
             return upstream(quantizer, x)
         return _Rounded.apply(x, split)  # type: ignore[no-untyped-call]
 

@@ -59,6 +59,10 @@ def mxfp8_in_shards():
     for hidden in (128, 96, 50):
         options, plan = {"backend": "modelopt", "recipe": "mxfp8"}, {"0": "colwise", "2": "rowwise"}
         assert_same_step(*both(mlp(32, hidden, 24), options, mesh(tp=2), plan), X)
+    model = fp8bridge.prepare(mlp(32, 96, 24), mesh=mesh(tp=2), tp_plan=plan, **options)
+    model[2].input_quantizer.backend = "a kernel of the user's"
+    with pytest.raises(fp8bridge.Error, match="shards of 48 columns cut"):
+        model(X)
 
 
 def test_mxfp8_rounds_as_the_native_backend_also_where_a_shard_cuts_a_block(two):
