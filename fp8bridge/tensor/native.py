@@ -66,8 +66,7 @@ class _NativeWrapper(Wrapper):
         return Scaled(tensor.codes, tensor.scale, tensor.block)
 
     def for_float_inputs(self, tensor: Fp8Tensor) -> Scaled | None:
-        parts = (tensor.codes, tensor.scale, tensor.block)
-        return tuple.__new__(Scaled, parts) if tensor.recipe.activation is None else None  # quicker than `Scaled(...)`
+        return Scaled(tensor.codes, tensor.scale, tensor.block) if tensor.recipe.activation is None else None
 
     def pack(self, matrix: Scaled, like: Fp8Tensor, dtype: torch.dtype) -> Tensor:
         return Fp8Tensor(matrix, like.recipe, dtype)
