@@ -2,11 +2,11 @@
 
 from torch import Tensor, nn
 
-from fp8bridge import kernels
 from fp8bridge._torch.modules import own_parameters
 from fp8bridge.adapters.protocol import Adapter, Scheme, Site, check_recipe
 from fp8bridge.layers import classes
 from fp8bridge.parallel.dtensors import local_weight
+from fp8bridge.tensor import rounding
 from fp8bridge.tensor.native import Fp8Tensor
 from fp8bridge.tensor.recipes import STORAGE, TRAINING, TrainingRecipe, name_of
 
@@ -46,7 +46,7 @@ class NativeAdapter(Adapter):
         classes.convert(module, classes.Fp8Layer, TRAINING[scheme.recipe])
 
     def quantize(self, weight: Tensor, scheme: Scheme, module: nn.Module) -> Tensor:
-        matrix = kernels.quantize(weight, STORAGE[scheme.recipe].weight)
+        matrix = rounding.quantize(weight, STORAGE[scheme.recipe].weight)
         return Fp8Tensor(matrix, STORAGE[scheme.recipe], weight.dtype)
 
 

@@ -154,6 +154,9 @@ class Adapter(ABC):
         """Undoes `convert`, as far as is needed to store the layer's weight."""
         classes.revert(module)
 
+    def stop_rounding(self, module: nn.Module) -> None:
+        """In a model that has got its float weights back: whatever the module itself still rounds."""
+
     def quantize(self, weight: Tensor, scheme: Scheme, module: nn.Module) -> Tensor:
         """Stores a layer's whole weight, of shape (outputs, inputs), in FP8."""
         raise NotImplementedError

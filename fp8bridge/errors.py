@@ -1,5 +1,6 @@
 """The exception and the warning that the library raises."""
 
+import contextlib
 import os
 import sys
 import warnings
@@ -28,10 +29,11 @@ class UnsupportedOpError(Error, NotImplementedError):
 
 
 def warn(message: str) -> None:
-    """On rank 0 alone, and pointing at the first caller outside fp8bridge and torch."""
+    """Shown on rank 0 alone, at the first caller outside fp8bridge and torch. If made an error, any rank raises it."""
     has_group = dist.is_available() and dist.is_initialized()
-    if (dist.get_rank() == 0) if has_group else os.environ.get("RANK", "0") == "0":
-        frame, level = sys._getframe(), 1
-        while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("fp8bridge", "torch"):
-            frame, level = frame.f_back, level + 1
+    is_first = (dist.get_rank() == 0) if has_group else os.environ.get("RANK", "0") == "0"
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("fp8bridge", "torch"):
+        frame, level = frame.f_back, level + 1
+    with contextlib.nullcontext() if is_first else warnings.catch_warnings(record=True):
         warnings.warn(message, Fp8Warning, stacklevel=level)

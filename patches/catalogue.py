@@ -11,6 +11,7 @@ from fp8bridge.patches import (
     te_token_count,
 )
 from fp8bridge.patches.accelerate import disk_offload, efficient_loading, te_autocast, te_conversion, tp_replicas
+from fp8bridge.patches.diffusers import dequantize as diffusers_dequantize
 from fp8bridge.patches.diffusers import footprint as diffusers_footprint
 from fp8bridge.patches.diffusers import fusion, group_offload, modelopt_config, single_file
 from fp8bridge.patches.diffusers import loading as diffusers_loading
@@ -41,7 +42,7 @@ from fp8bridge.patches.torchao import (
     training_ops,
     zero_amax,
 )
-from fp8bridge.patches.transformers import footprint, loading, resizing, saving, tp_mesh
+from fp8bridge.patches.transformers import dequantize, footprint, frozen_training, loading, resizing, saving, tp_mesh
 
 # Without these a stored weight is silently wrong, whoever made it.
 WHILE_STORED_WEIGHTS_LIVE = (fsdp_stored.PATCH, tp_stored.PATCH, async_save.PATCH)
@@ -51,8 +52,16 @@ _FOR_ANY_STORED = (*WHILE_STORED_WEIGHTS_LIVE, ddp_broadcast.PATCH, fsdp1_stored
 FOR_STORED_WEIGHTS = (*FOR_TORCHAO_WEIGHTS, offloading.PATCH, peft_lora.PATCH)
 _FOR_SAVING = (saving.PATCH, diffusers_saving.PATCH, disk_offload.PATCH)
 FOR_PRETRAINED = (loading.PATCH, diffusers_loading.PATCH, single_file.PATCH)
-_FOR_HOLDING = (peft_dtypes.PATCH, peft_merging.PATCH, footprint.PATCH, diffusers_footprint.PATCH, group_offload.PATCH)
-_FOR_ANY_MODEL = (tp_replicas.PATCH, resizing.PATCH, fusion.PATCH)
+_FOR_HOLDING = (
+    peft_dtypes.PATCH,
+    footprint.PATCH,
+    diffusers_footprint.PATCH,
+    group_offload.PATCH,
+    dequantize.PATCH,
+    diffusers_dequantize.PATCH,
+    frozen_training.PATCH,
+)
+_FOR_ANY_MODEL = (tp_replicas.PATCH, resizing.PATCH, fusion.PATCH, peft_tp.PATCH, peft_merging.PATCH)
 FOR_MODE = {
     "inference": (*_FOR_ANY_STORED, *_FOR_SAVING, *_FOR_HOLDING, *_FOR_ANY_MODEL),
     "train": (fsdp_gather.PATCH, *_FOR_ANY_MODEL),
@@ -73,6 +82,7 @@ _ALL = (
     fusion.PATCH,
     modelopt_config.PATCH,
     peft_tp.PATCH,
+    peft_merging.PATCH,
     resizing.PATCH,
     clip_meshes.PATCH,
 )

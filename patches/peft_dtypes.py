@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from fp8bridge._torch.modules import own_parameters
+from fp8bridge.layers.offload_stores import accelerate_hooks
 from fp8bridge.patches.ledger import Edit, Patch
 
 
@@ -23,8 +24,7 @@ def _compute_dtype(layer: Any) -> torch.dtype | None:
 
 def _execution_device(layer: Any) -> torch.device | None:
     """Of a layer that Accelerate has offloaded, whose weight is on the meta device between calls."""
-    hook = vars(layer).get("_hf_hook")
-    found = (each.execution_device for each in getattr(hook, "hooks", [hook]) if getattr(each, "offload", 0) is True)
+    found = (each.execution_device for each in accelerate_hooks(layer))
     return next((torch.device(each) for each in found if each is not None), None)
 
 

@@ -1,4 +1,4 @@
-"""PEFT gives a layer that `prepare` has split an adapter the size of its shard, and each rank trains its own."""
+"""PEFT knows nothing of the shards of a prepared model. Each rank would train an adapter of its own."""
 
 import functools
 from typing import Any
@@ -6,7 +6,9 @@ from typing import Any
 from fp8bridge._torch import fsdp
 from fp8bridge.errors import Error
 from fp8bridge.parallel import lora, tp
+from fp8bridge.parallel.fsdp import late_parameters
 from fp8bridge.patches.ledger import Edit, Patch
+from fp8bridge.planning import marks, targets
 
 
 def _edits() -> list[Edit]:
@@ -20,11 +22,18 @@ def _edits() -> list[Edit]:
 
     @functools.wraps(upstream_inject)
     def inject(tuner: Any, model: Any, adapter_name: str, *args: Any, **kwargs: Any) -> Any:
-        if not any(lora.STYLE in vars(each) for each in model.modules()):
-            return upstream_inject(tuner, model, adapter_name, *args, **kwargs)
-        _check(model, tuner.peft_config[adapter_name], upstream_sizes is not None)
+        is_split = any(lora.STYLE in vars(each) for each in model.modules())
+        is_sharded = bool(fsdp.records(model)) and any(map(marks.scheme_of, targets.find(model)))
+        if is_split:
+            _check(tuner.peft_config[adapter_name], upstream_sizes is not None)
+        if is_sharded:
+            fsdp.reshard(model)
+        earlier = late_parameters.places(model) if is_sharded else set()
         out = upstream_inject(tuner, model, adapter_name, *args, **kwargs)
-        tp.follow_adapters(model)
+        if is_split:
+            tp.follow_adapters(model)
+        if is_sharded:
+            late_parameters.adopt(model, earlier)
         return out
 
     return [
@@ -37,11 +46,9 @@ def _is_split_linear(module: Any) -> bool:
     return lora.STYLE in vars(module) and hasattr(module, "in_features")
 
 
-def _check(model: Any, config: Any, knows_sizes: bool) -> None:
+def _check(config: Any, knows_sizes: bool) -> None:
     """Before PEFT changes anything."""
     remedy = "Attach the adapter first, and then pass the model to prepare with its mesh."
-    if fsdp.records(model):
-        raise Error(f"FSDP would not average the gradients of an adapter that comes after it. {remedy}")
     if config.peft_type != "LORA" or config.use_dora or getattr(config, "lora_bias", False):
         raise Error("Tensor parallelism splits only plain LoRA adapters. Shard the model over 'dp_shard' instead.")
     if not knows_sizes or config.init_lora_weights not in (True, False, "gaussian"):
@@ -51,7 +58,7 @@ def _check(model: Any, config: Any, knows_sizes: bool) -> None:
 PATCH = Patch(
     name="peft-tensor-parallel",
     module="peft",
-    errors=["No error: LoRA that is attached after tensor parallelism trains another adapter on each rank"],
+    errors=["No error: LoRA that is attached after FSDP2 or tensor parallelism trains another adapter on each rank"],
     report_url=None,
     has_defect=lambda: True,  # it knows only transformers' own tensor parallelism
     edits=_edits,

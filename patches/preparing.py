@@ -4,9 +4,8 @@ from torch import nn
 
 from fp8bridge import patches
 from fp8bridge.formats import state_dicts
-from fp8bridge.parallel import ep
+from fp8bridge.parallel import collectives, ep
 from fp8bridge.parallel.fsdp import gather_training
-from fp8bridge.patches import peft_tp
 from fp8bridge.patches.accelerate import offloaded
 from fp8bridge.planning import applying, deciding
 from fp8bridge.planning.plan import Plan
@@ -15,23 +14,17 @@ from fp8bridge.planning.request import Request
 
 def planned(model: nn.Module, request: Request) -> Plan:
     patches.enable_before_import(request.backend)
-    if request.mode == "inference":
-        offloaded.check_groups(model)
     plan = deciding.agreed(model, request, patches.needed)
-    _offloaded(model, plan)
+    if plan.scheme.mode == "inference":
+        collectives.together(plan.job.mesh, lambda: offloaded.check(model, plan.convert))
     return plan
-
-
-def _offloaded(model: nn.Module, plan: Plan) -> list[offloaded.Offloaded]:
-    return offloaded.find(model, plan.convert) if plan.scheme.mode == "inference" else []
 
 
 def apply(model: nn.Module, plan: Plan) -> None:
     patches.enable_for(plan.scheme.backend, plan.scheme.mode, bool(plan.sharding.ep_styles) or ep.is_in(model))
-    patches.enable([peft_tp.PATCH.name] if plan.sharding.styles else [])
     applying.apply(model, plan, patches.Need(plan.needs) if plan.needs else None)
-    offloaded.store(_offloaded(model, plan))
     if plan.scheme.mode == "inference":
+        offloaded.store(model, plan.convert)
         state_dicts.watch(model)
     if plan.scheme.mode == "train" and patches.gathers_fp8():
         gather_training.connect(model)

@@ -19,12 +19,14 @@ from fp8bridge.formats import conventions, filling
 from fp8bridge.formats.coded import Coded
 from fp8bridge.formats.importing import Contents
 from fp8bridge.formats.published import Published
-from fp8bridge.parallel import collectives
+from fp8bridge.kernels.formats import with_float_scales
+from fp8bridge.parallel import collectives, dtensors
 from fp8bridge.patches import preparing
 from fp8bridge.patches.accelerate import disk_offload
 from fp8bridge.planning import selection, targets
 from fp8bridge.planning.reasons import Skip, Way
 from fp8bridge.planning.request import Request
+from fp8bridge.tensor.wrappers import unpack
 
 _NOT_IN_FILE = "the model's file has no such weight"
 _SCALE = re.compile(r"(weight_scale(_inv)?|scale_weight|weight_quantizer\._scale)$")
@@ -113,20 +115,33 @@ class Loading:
         names = [name for name in contents.sources if name in stored]
         for name in (name for name in names if device_of(name) != "disk"):
             filler.reserve((stored[name].module, stored[name].parameter), device_of(name))
+        broken: list[str] = []
         for name in track(names):
             for key in contents.sources[name].all_keys:
                 rest.pop(key, None)
             target, device = stored[name], device_of(name)
             place = (target.module, target.parameter)
             filler.store(place, contents.parts(name, target.weight), "cpu" if device == "disk" else device)
+            if name not in coded and not _has_finite_scales(target.weight):
+                broken.append(name)
             if device == "disk":
                 on_disk[name] = disk_offload.write(target.weight, name, Path(offload_folder))
                 filler.weights.replace(*place, target.weight.to("meta"))
+        collectives.together(plan.job.mesh, lambda: _refuse_nan(broken, contents.file.where))
         for name, source in contents.sources.items():  # made together with one that is stored
             rest |= {name: contents.read(name)} if name not in stored and source.all_keys[0] not in rest else {}
         for target in stored.values():
             vars(own_parameters(target.module)[target.parameter])["_is_hf_initialized"] = True
         return set(stored), rest, on_disk
+
+
+def _has_finite_scales(weight: torch.Tensor) -> bool:
+    return bool(with_float_scales(unpack(dtensors.local_part(weight))).scale.isfinite().all())
+
+
+def _refuse_nan(names: list[str], where: object) -> None:
+    if names:
+        raise Error(f"{names[0]} in {where} holds NaN or inf. Load finite weights, or pass the layer in skip=.")
 
 
 def prepare_for_training(model: nn.Module, config: Any) -> None:

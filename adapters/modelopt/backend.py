@@ -1,13 +1,13 @@
 """The steps of `prepare` with ModelOpt."""
 
 import contextlib
+import sys
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fp8bridge import kernels
 from fp8bridge._torch.modules import own_children, own_parameters
 from fp8bridge.adapters import MASK
 from fp8bridge.adapters.modelopt import calibration, inserting, masks, pruning, quantizers, undo
@@ -15,6 +15,7 @@ from fp8bridge.adapters.protocol import Adapter, Job, Scheme, Site, check_recipe
 from fp8bridge.errors import Error, warn
 from fp8bridge.layers import kinds, transformers_experts
 from fp8bridge.parallel import collectives, dtensors
+from fp8bridge.tensor import rounding
 from fp8bridge.tensor.native import Fp8Tensor
 from fp8bridge.tensor.recipes import STORAGE, StorageRecipe
 from fp8bridge.tensor.splits import Split
@@ -187,12 +188,15 @@ class ModeloptAdapter(Adapter):
         """A linear layer keeps its quantizers, and so its input's calibration."""
         quantizers.switch_off([] if (kinds.of(module) or kinds.EMBEDDING).is_linear else quantizers.own(module))
 
+    def stop_rounding(self, module: nn.Module) -> None:
+        quantizers.switch_off(quantizers.own(module))
+
     def quantize(self, weight: Tensor, scheme: Scheme, module: Any) -> Tensor:
         """Held as the native tensor, which shards. The weight that `mtq.compress` makes does not."""
         own = quantizers.own(module, "weight_")
         by_row = own[0].axis is not None
         cast = STORAGE["rowwise" if by_row else "tensorwise"].weight
-        matrix = kernels.quantize(weight, cast)
+        matrix = rounding.quantize(weight, cast)
         quantizers.switch_off(own)
         return Fp8Tensor(matrix, StorageRecipe(cast, None), weight.dtype)
 
@@ -208,4 +212,13 @@ class ModeloptAdapter(Adapter):
                 quantizers.SPLITS[getattr(module, name)] = [split_heads._replace(dim=1)]  # type: ignore[union-attr]
 
 
+def _forget_failed_imports() -> None:
+    """ModelOpt imports PuLP, which keeps the errors of absent solvers. Their tracebacks hold the first model."""
+    for module in [each for name, each in sys.modules.items() if name.startswith("pulp.")]:
+        for solver in (each for each in vars(module).values() if isinstance(each, type)):
+            for error in (each for each in vars(solver).values() if isinstance(each, BaseException)):
+                error.__traceback__ = error.__context__ = None
+
+
+_forget_failed_imports()
 ADAPTER = ModeloptAdapter()

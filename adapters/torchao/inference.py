@@ -16,7 +16,6 @@ from torchao.quantization import (
 from torchao.quantization.quantize_.workflows.float8.float8_tensor import QuantizeTensorToFloat8Kwargs
 from torchao.quantization.utils import recommended_inductor_config_setter
 
-from fp8bridge import kernels
 from fp8bridge.adapters.protocol import Scheme, check_recipe
 from fp8bridge.adapters.torchao import mx_tensor
 from fp8bridge.adapters.torchao.float8_tensor import RECIPES, WRAPPER, block_for
@@ -32,6 +31,7 @@ from fp8bridge.kernels.formats import (
     with_float_scales,
 )
 from fp8bridge.parallel.dtensors import local_weight
+from fp8bridge.tensor import rounding
 from fp8bridge.tensor.recipes import STORAGE
 from fp8bridge.tensor.wrappers import is_fp8, unpack
 
@@ -90,7 +90,7 @@ def quantize(weight: Tensor, config: Any) -> Tensor:
     # Our cast gives torchao's codes, for any width, and without its two float copies of the weight.
     sample = Float8Tensor.from_hp(weight.new_ones(PER_TILE), config.weight_dtype, granularity, **options)
     cast = Cast(block_for(granularity), config.weight_dtype, QUOTIENT, 0.0)
-    return WRAPPER.pack(kernels.quantize(weight, cast), sample, weight.dtype)
+    return WRAPPER.pack(rounding.quantize(weight, cast), sample, weight.dtype)
 
 
 def mend_zero_blocks(weight: Tensor) -> None:

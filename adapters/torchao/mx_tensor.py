@@ -11,14 +11,13 @@ from torchao.prototype.mx_formats import mx_tensor as upstream
 from torchao.prototype.mx_formats.config import ScaleCalculationMode
 from torchao.quantization.quantize_.common import KernelPreference
 
-from fp8bridge import kernels
 from fp8bridge._torch.dispatch import shell
 from fp8bridge.adapters.protocol import Site
 from fp8bridge.adapters.torchao.weights import PER_SHARD, WeightWrapper
 from fp8bridge.errors import Error
 from fp8bridge.kernels import devices, swizzle
 from fp8bridge.kernels.formats import E4M3, E8M0, MX, MX_WIDTH, PER_GROUP, Scaled, block_count, round_up
-from fp8bridge.tensor import writes
+from fp8bridge.tensor import rounding, writes
 from fp8bridge.tensor.native import Fp8Tensor
 from fp8bridge.tensor.recipes import STORAGE, StorageRecipe
 from fp8bridge.tensor.splits import Split
@@ -54,7 +53,7 @@ def quantize(weight: Tensor, config: Any) -> Tensor:
     """Our cast gives torchao's codes, for any width and dtype."""
     preference = config.kernel_preference
     settings = upstream.QuantizeTensorToMXKwargs(E4M3, MX_WIDTH, config.scaling_mode, preference, True)
-    return _packed(kernels.quantize(weight, MX), weight.dtype, settings)
+    return _packed(rounding.quantize(weight, MX), weight.dtype, settings)
 
 
 def _packed(matrix: Scaled, dtype: torch.dtype, settings: Any) -> Tensor:

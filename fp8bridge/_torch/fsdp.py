@@ -34,6 +34,11 @@ def is_managed(module: nn.Module) -> bool:
     return bool(getattr(module, "_is_fsdp_managed_module", False))
 
 
+def disown(module: nn.Module) -> None:
+    """For a copy of a module that FSDP holds."""
+    vars(module).pop("_is_fsdp_managed_module", None)
+
+
 def is_wrapped(module: nn.Module) -> bool:
     """Whether the module itself was passed to `fully_shard`."""
     return hasattr(type(module), "_get_fsdp_state")

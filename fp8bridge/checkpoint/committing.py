@@ -14,6 +14,7 @@ _DATA = re.compile(r"rank\d+-(\d+-)?[0-9a-f]+\.safetensors")
 
 
 class Stage(NamedTuple):
+    root: Path  # what `save` was given
     folder: Path
     content: dict[str, Any]  # its manifest, but for the files
     ranks: list[int]
@@ -27,8 +28,10 @@ class Commit:
     def claim(self, stage: Stage) -> None:
         folder = stage.folder
         try:
+            _refuse_a_models_folder(stage.root)  # also before the lock, so that a refusal leaves no file
             # Ranks that share no mesh may each be saving their whole copy here.
             self.claimed.append((stage, claim := folders.Claim(folder)))
+            _refuse_a_models_folder(stage.root)
             if manifest.path_in(folder).name == manifest.DRAFT:  # the last save was killed just after it had counted
                 manifest.commit(folder)
             earlier = _earlier(folder) or {}
@@ -68,6 +71,14 @@ class Commit:
                 if tidy:
                     _tidy(claim)
             claim.release()
+
+
+def _refuse_a_models_folder(folder: Path) -> None:
+    if found := folders.model_weights(folder):
+        raise Error(
+            f"{folder} holds a model ({found[0]}), which from_pretrained would still read in place of the checkpoint. "
+            f"Save to a folder of its own, such as {folder / 'checkpoint'}."
+        )
 
 
 def _earlier(folder: Path) -> dict[str, Any] | None:

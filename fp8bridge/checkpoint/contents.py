@@ -31,7 +31,6 @@ class Contents:
         encoder = trees.Encoder(state)
         self.description = {"layers": state.layers(), "model": list(model), "ties": state.ties}
         self.description["float_experts"] = float_experts.kept_in_float(state.modules)
-        self.description["left_out"] = state.left_out
         self.description["scalings"] = scales.scalings(model)
         self.description["objects"] = {name: encoder.encode(each, name) for name, each in state.objects.items()}
         objects = len(encoder.tensors)
@@ -141,7 +140,7 @@ def _check_weight(name: str, local: Tensor) -> None:
 def _check_tensor(name: str, tensor: Tensor) -> None:
     local = dtensors.local_part(tensor)
     if local.is_meta:
-        raise Error(f"{name} is on the meta device. Load the model's weights first, and save before you offload it.")
+        raise Error(f"{name} is on the meta device. Load the model's weights first.")
     if local.layout != torch.strided or local.is_nested or files.dtype_name(local.dtype) is None:
         raise Error(f"A checkpoint cannot hold {name}, which is {local.layout}, of {local.dtype}. Convert it first.")
     if dtensors.is_interleaved(tensor) or local.shape != tuple(map(len, dtensors.box(tensor))):

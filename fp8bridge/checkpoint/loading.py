@@ -1,6 +1,7 @@
 """`load`: every rank checks all the bytes that it needs, and only then does anything change."""
 
 import collections
+import contextlib
 import os
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,15 +10,16 @@ import torch
 from torch import nn
 
 from fp8bridge._torch.modules import load_state_dict
-from fp8bridge.checkpoint import background, manifest, matching, materializing, optimizers, scales, trees
+from fp8bridge.checkpoint import background, fingerprints, manifest, matching, materializing, optimizers, scales, trees
 from fp8bridge.checkpoint.companions import Companions
 from fp8bridge.checkpoint.coordinator import MeshChannel
 from fp8bridge.checkpoint.pieces import Checkpoint
 from fp8bridge.checkpoint.weights import Weights
 from fp8bridge.errors import Error, warn
 from fp8bridge.formats import folders, importing, lookup
-from fp8bridge.formats.state import State, plain
+from fp8bridge.formats.state import State, listed, plain
 from fp8bridge.kernels.formats import Block
+from fp8bridge.layers import offloading, storing
 from fp8bridge.planning import float_experts, stored_heads
 
 
@@ -38,7 +40,7 @@ def load(model: nn.Module, path: str | os.PathLike[str], *, optimizer: Any = Non
     state = State(model)
     channel = MeshChannel(state)
     job = _Load(state, optimizer, channel)
-    with torch.inference_mode(False), torch.no_grad():
+    with torch.inference_mode(False), torch.no_grad(), job.offloaded:
         finer = channel.agree(lambda: job.check(path), _compare)
         channel.agree(lambda: job.read(finer.get(job.stage, {})))
     return job.extra
@@ -52,6 +54,8 @@ class _Found(NamedTuple):
     token: str | None
     is_joint: bool  # with other stages
     finer: dict[str, Block]
+    fingerprints: fingerprints.Fingerprints  # of the model's own stored weights, if the checkpoint has left those out
+    base: fingerprints.Fingerprints  # what they should add up to, from a stage's first rank
 
 
 def _compare(found: dict[int, _Found]) -> dict[int | None, dict[str, Block]]:
@@ -66,6 +70,13 @@ def _compare(found: dict[int, _Found]) -> dict[int | None, dict[str, Block]]:
                 )
         for name, block in each.finer.items():
             needed[each.stage, name].append(block)
+    for each in (each for each in found.values() if each.base):
+        own = fingerprints.total(other.fingerprints for other in found.values() if other.stage == each.stage)
+        if differing := [name for name, saved in each.base.items() if not fingerprints.are_same(own[name], saved)]:
+            raise Error(
+                f"{each.path} was saved without its stored weights, and with other values in {listed(differing)}. "
+                "Load the base model that it was trained on first, with the same backend and dtype."
+            )
     agreed: dict[int | None, dict[str, Block]] = {}
     for (stage, name), blocks in needed.items():
         agreed.setdefault(stage, {})[name] = scales.common_block(blocks)
@@ -78,20 +89,27 @@ class _Load:
         self.index, self.count = channel.stage_ranks.index(channel.rank), len(channel.stage_ranks)
         self.checkpoint: Checkpoint | None = None
         self.extra: Any = None
+        self.offloaded = contextlib.ExitStack()
 
     def check(self, given: str | os.PathLike[str]) -> _Found:
         is_remote = self.optimizer is None and lookup.is_hub_name(given)
         path = lookup.download(str(given)) if is_remote else folders.local_path(given)
         folder = own if (own := manifest.stage_folder(path, self.stage)).exists() else path
-        folder = folder.parent if folder.name == manifest.NAME else folder
+        is_named = folder.name == manifest.NAME
+        folder = folder.parent if is_named else folder
         if not folder.exists():
             raise Error(f"{folder} does not exist. Pass a folder or a file on this machine, or a name on the Hub.")
-        found = _Found(self.stage, path, None, False, {})
-        if (listing := manifest.path_in(folder)).exists():
+        self.offloaded.enter_context(offloading.onloaded(self.state.model))
+        self.state.refresh()
+        found = _Found(self.stage, path, None, False, {}, {}, {})
+        if (listing := manifest.path_in(folder)).exists() and (is_named or not self._is_outdated(listing)):
             finer = self._check_checkpoint(listing)
             content = self.checkpoint.content if self.checkpoint else {}
             found = found._replace(token=content.get("token"), is_joint="first_stage" in content, finer=finer)
-        elif any(folder.glob("rank*-*.safetensors")) and not any(folder.glob("*model.safetensors*")):
+            base = content.get("base", {})
+            own_base = fingerprints.of_shards({name: self.state.tensors[name] for name in base}, self.count)
+            found = found._replace(fingerprints=own_base, base={} if self.index else base)
+        elif any(folder.glob("rank*-*.safetensors")) and not folders.model_weights(folder):
             raise Error(
                 f"{listing} is missing: the save did not finish, or the file was not copied. "
                 "Copy the whole folder, or load an earlier checkpoint."
@@ -103,6 +121,17 @@ class _Load:
             self.published = importing.Import(self.state, folder, self.index, self.count)
         self.buffers = materializing.computed_buffers(self.state)
         return found
+
+    def _is_outdated(self, listing: Path) -> bool:
+        """A save refuses a folder with a model's weights, so any that are there now were written after it."""
+        later = folders.model_weights(listing.parent)
+        if not later or "base" not in manifest.read(listing):  # older saves took any folder
+            return False
+        if self.optimizer is not None:
+            raise Error(
+                f"{later[0]} was written after {listing}. To resume from the checkpoint, pass that file's path."
+            )
+        return True
 
     def _check_checkpoint(self, listing: Path) -> dict[str, Block]:
         state = self.state
@@ -133,21 +162,31 @@ class _Load:
         return finer
 
     def read(self, finer: dict[str, Block]) -> None:
-        state, checkpoint, objects = self.state, self.checkpoint, {}
+        state, objects = self.state, {}
         materializing.materialize(state, self.buffers)
-        if checkpoint is None:
-            self.published.read()
-        else:
-            if self.float_experts:
-                float_experts.restore(state.model, self.float_experts)
-                state.refresh()
-            if self.heads:
-                stored_heads.restore(state.model, [state.modules[name] for name in self.heads])
-                state.refresh()
-            self.weights.read(self.companions, finer)
-            read = self.companions.read
-            objects = {name: trees.decode(value, read, state) for name, value in checkpoint.content["objects"].items()}
-            optimizers.restore(self.optimizer, state, checkpoint.optimizers, read)
+        # What was made under inference_mode can be written to only there.
+        writing = torch.inference_mode(any(map(storing.is_inference, state.tensors.values())))
+        with writing, torch.no_grad():
+            if self.checkpoint is None:
+                self.published.read()
+            else:
+                self._read_weights(finer)
+        if self.checkpoint is not None:
+            read, content = self.companions.read, self.checkpoint.content
+            objects = {name: trees.decode(value, read, state) for name, value in content["objects"].items()}
+            optimizers.restore(self.optimizer, state, self.checkpoint.optimizers, read)
             self.extra = trees.decode(self.extra_tree, read, state)
         # The values are in place. This is for the hooks of FSDP, of the backend and of the model itself.
-        load_state_dict(state.model, {key: objects.get(plain(key), value) for key, value in state.raw.items()})
+        with writing, torch.no_grad():
+            load_state_dict(state.model, {key: objects.get(plain(key), value) for key, value in state.raw.items()})
+        self.offloaded.close()
+
+    def _read_weights(self, finer: dict[str, Block]) -> None:
+        state = self.state
+        if self.float_experts:
+            float_experts.restore(state.model, self.float_experts)
+            state.refresh()
+        if self.heads:
+            stored_heads.restore(state.model, [state.modules[name] for name in self.heads])
+            state.refresh()
+        self.weights.read(self.companions, finer)

@@ -15,7 +15,7 @@ from fp8bridge.formats import folders
 from fp8bridge.formats.files import read_json
 from fp8bridge.versions import installed
 
-NAME = "fp8bridge.json"
+NAME = folders.MANIFEST
 DRAFT = f"{NAME}.tmp"
 FORMAT = 2
 _UPSTREAM = ("fp8bridge", "torch", *adapters.DISTRIBUTIONS, "transformers")

@@ -19,7 +19,7 @@ def computed_buffers(state: State) -> dict[tuple[nn.Module, str], Tensor]:
     for path, module in state.modules.items():
         buffers = {name: own_buffers(module).get(name) for name in unsaved_buffers(module)}
         if names := [name for name, buffer in buffers.items() if buffer is not None and buffer.is_meta]:
-            values = _initialized(state, module, names)
+            values = _initialized(state, path, names)
             if values is None:
                 raise Error(
                     f"{path}.{names[0]} is computed when the model is built, and on the meta device it has no values. "
@@ -57,10 +57,12 @@ def materialize(state: State, buffers: dict[tuple[nn.Module, str], Tensor]) -> N
     state.refresh()
 
 
-def _initialized(state: State, module: Any, names: list[str]) -> dict[str, Tensor] | None:
+def _initialized(state: State, path: str, names: list[str]) -> dict[str, Tensor] | None:
     """By transformers' own initialiser, on a copy. It has worked if it gives the same from zeros as from ones."""
-    initialisers = [each._init_weights for each in state.modules.values() if hasattr(each, "_init_weights")]
-    for initialise in initialisers:
+    module, parts = state.modules[path], path.split(".")
+    # The innermost model around a module has its config, and the attributes that its initialiser reads.
+    around: list[Any] = [state.modules[".".join(parts[:depth])] for depth in range(len(parts), -1, -1)]
+    for initialise in (each._init_weights for each in around if hasattr(each, "_init_weights")):
         attempts = [copy.copy(module), copy.copy(module)]
         for start, attempt in enumerate(attempts):
             parameters = {

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from fp8bridge.checkpoint import background, committing, files, manifest
+from fp8bridge.checkpoint import background, committing, files, fingerprints, manifest
 from fp8bridge.checkpoint.contents import Contents
 from fp8bridge.checkpoint.coordinator import Channel, MeshChannel, PrivateChannel
 from fp8bridge.errors import Error, warn
@@ -72,15 +72,13 @@ def save(
         optimizer: an optimizer, or a list or a dict of them.
         extra: numbers, strings, tensors, and lists and dicts of them: a step, a scheduler's state, an EMA's shards.
         wait: False returns a Future as soon as the state has been copied to host memory.
-        stored_weights: False leaves out the frozen FP8 weights. `load` then keeps those that its model has.
+        stored_weights: False leaves out the frozen FP8 weights. `load` then needs a model that has the same.
     """
     state = State(model)
-    if not stored_weights:
-        state.leave_out_stored()
     channel = MeshChannel(state)
     job = _Save(state, channel)
     with job.giving_up_on_error(), torch.no_grad():
-        channel.agree(lambda: job.collect(path, optimizer, extra))
+        channel.agree(lambda: job.collect(path, optimizer, extra, stored_weights))
         job.contents.settle()
         plan = channel.agree(job.offer, job.begin)
         if wait:
@@ -117,6 +115,7 @@ class _Offer(NamedTuple):
     stage: int | None
     folder: Path
     digests: dict[str, str]
+    fingerprints: fingerprints.Fingerprints
     channel: str | None  # the token of the private one that it still has
     content: dict[str, Any] | None  # from a stage's leader alone, as is the next
     extra_digests: dict[str, str] | None
@@ -137,15 +136,21 @@ class _Save:
         self.stage = None if state.stage is None else int(state.stage)
         self.commit = committing.Commit(uuid.uuid4().hex[:12])
 
-    def collect(self, path: _Path, optimizer: Any, extra: object) -> None:
+    def collect(self, path: _Path, optimizer: Any, extra: object, stored_weights: bool) -> None:
         background.raise_unseen_error()
+        self.state.read_offloaded()
+        left_out = {} if stored_weights else self.state.leave_out_stored()
+        self.fingerprints = fingerprints.of_shards(left_out, len(self.stage_ranks))
         self.folder = manifest.stage_folder(folders.local_path(path), self.stage)
         self.contents = Contents(self.state, optimizer, extra, self.rank, self.stage_ranks)
+        self.contents.description["left_out"] = list(left_out)
         if self.stage is not None and not isinstance(self.state.stage, meshes.Stage):
             warn("This pipeline stage was unpickled, and is saved apart from the others. Pass prepare its mesh again.")
 
     def offer(self) -> _Offer:
-        offer = _Offer(self.stage, self.folder, self.contents.digests, next(iter(_private), None), None, None)
+        offer = _Offer(
+            self.stage, self.folder, self.contents.digests, self.fingerprints, next(iter(_private), None), None, None
+        )
         if self.rank != self.stage_ranks[0]:
             return offer
         is_alone = self.state.mesh is None and dist.is_initialized()
@@ -165,7 +170,9 @@ class _Save:
                     )
         for stage, leader in sorted(leaders.items()):
             ranks = [rank for rank, offer in offers.items() if offer.stage == stage]
-            self.commit.claim(committing.Stage(leader.folder, leader.content or {}, ranks))
+            root = leader.folder if stage is None else leader.folder.parent
+            base = fingerprints.total(offers[rank].fingerprints for rank in ranks)
+            self.commit.claim(committing.Stage(root, leader.folder, (leader.content or {}) | {"base": base}, ranks))
         ranks, token = [self.rank, *(rank for rank in offers if rank != self.rank)], self.commit.token
         held = {offer.channel for offer in offers.values()}
         channel = next((name for name, each in _private.items() if held == {name} and each.ranks == ranks), token)

@@ -97,7 +97,9 @@ class Weights:
 
     def _quantize(self, local: Tensor, name: str, key: str, target: Tensor) -> None:
         """With the scales that one process would give it, which takes a collective."""
-        floats = self._read_floats(torch.empty(local.shape, dtype=local.dtype, device=local.device), name, key, target)
+        floats = self._read_floats(
+            torch.empty(local.shape, dtype=self.checkpoint.dtype(key), device=local.device), name, key, target
+        )
         quantize = functools.partial(quantize_like, part=local)
         stored = dtensors.through_whole(dtensors.with_local(target, floats), quantize)
         local.copy_(dtensors.local_part(stored))

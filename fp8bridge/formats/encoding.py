@@ -5,16 +5,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8bridge import adapters, kernels
+from fp8bridge import adapters
 from fp8bridge.adapters import native
 from fp8bridge.errors import Error
 from fp8bridge.formats.coded import Coded, Scaling, grid
 from fp8bridge.formats.serving_formats import Served
 from fp8bridge.formats.state import State
-from fp8bridge.kernels.formats import E4M3, E8M0, PER_GROUP, PER_ROW, PER_TENSOR, PER_TILE, Cast, scales_as
+from fp8bridge.kernels.formats import (
+    E4M3,
+    E8M0,
+    PER_GROUP,
+    PER_ROW,
+    PER_TENSOR,
+    PER_TILE,
+    POWER_OF_TWO,
+    RECIPROCAL,
+    Cast,
+    scales_as,
+)
 from fp8bridge.layers import kinds
 from fp8bridge.parallel import dtensors
-from fp8bridge.tensor import stacks
+from fp8bridge.tensor import rounding, stacks
 from fp8bridge.tensor.native import Fp8Tensor
 from fp8bridge.tensor.recipes import STORAGE
 from fp8bridge.tensor.wrappers import is_fp8, unpack
@@ -56,6 +67,13 @@ class Weight:
         own = getattr(self.module, "fp8_recipe", None) and self.module.fp8_recipe.output.b
         return own if own and (own.block, own.dtype) == (cast.block, cast.dtype) else cast
 
+    def _cast_for(self, matrix: Tensor) -> Cast:
+        """Training may round scales to powers of two. A weight that came from an FP8 file keeps that file's grid."""
+        if self.cast.rule != POWER_OF_TWO:
+            return self.cast
+        casts = (self.cast, self.cast._replace(rule=RECIPROCAL))
+        return max(casts, key=lambda cast: rounding.closeness(matrix, cast, matrix.dtype))
+
     def _lying(self) -> tuple[int, ...]:
         block = self.cast.block[::-1] if self.is_transposed else self.cast.block
         return (1, *block) if self.kind.is_stack else block
@@ -69,13 +87,15 @@ class Weight:
         if is_fp8(whole):
             coded = Coded.of(whole, self.scaling)
         elif self.kind.is_stack:
-            matrix = stacks.quantize(whole, self.cast, self.is_transposed)
+            matrix = stacks.quantize(
+                whole, self._cast_for(whole[0].t() if self.is_transposed else whole[0]), self.is_transposed
+            )
             coded = Coded.of(Fp8Tensor(matrix, shape=whole.shape), self.scaling)
         elif "weight" in self.amaxes:
             amax = self.amaxes["weight"].to(whole.device, torch.float32).reshape(-1, 1)
-            coded = Coded(*kernels.encode(whole, amax, self.cast), self.scaling)
+            coded = Coded(*rounding.quantize(whole, self.cast, amax=amax), self.scaling)
         else:
-            coded = Coded(*kernels.quantize(whole, self.cast), self.scaling)
+            coded = Coded(*rounding.quantize(whole, self._cast_for(whole)), self.scaling)
         if not coded.scale.isfinite().all():
             layer = self.name.removesuffix(".weight")
             raise Error(f"The weight of {layer} holds NaN or inf. Export a checkpoint from before the run diverged.")

@@ -11,10 +11,11 @@ from torch import Tensor, nn
 
 from fp8bridge.errors import warn
 from fp8bridge.formats import files, folders, loaders, side_files
-from fp8bridge.formats.export_folder import ExportFolder
+from fp8bridge.formats.model_folder import INDEX, ModelFolder
 from fp8bridge.formats.serving import Serving
 from fp8bridge.formats.state import State
 from fp8bridge.parallel import collectives
+from fp8bridge.versions import installed
 
 
 def export_tensors(model: nn.Module, format: str = "compressed-tensors") -> Iterator[tuple[str, Tensor]]:
@@ -43,13 +44,27 @@ def export(model: nn.Module, path: str | os.PathLike[str], format: str = "compre
     def on_the_leader(step: Callable[..., Any], *args: Any) -> Any:
         return collectives.together(state.mesh, lambda: step(*args) if is_leader else None)
 
+    def begin() -> None:
+        stack.enter_context(place)
+        for name, content in configs.items():
+            place.write_json(name, content)
+        place.check_config()
+        place.add_side_files(side_files.of(state.model))
+
+    def finish() -> None:
+        writer.flush()
+        metadata = {"total_size": writer.total_bytes, "fp8bridge": installed("fp8bridge") or ""}
+        place.write_json(INDEX, {"metadata": metadata, "weight_map": writer.places})
+        place.publish()
+        stack.close()
+
+    place = ModelFolder(folder)
+    writer = files.ShardWriter(lambda index: place.draft / f"model-{index + 1:05}-{place.token}.safetensors")
     with contextlib.ExitStack() as stack:
-        place = on_the_leader(lambda: ExportFolder(folder, configs, side_files.of(state.model), stack))
-        writer = files.ShardWriter(lambda index: place.new_shard(index))
+        on_the_leader(begin)
         for group in track(serving.tensors(is_leader), "Exporting", len(serving.groups), disable=not is_leader):
             on_the_leader(writer.add, group)
-        on_the_leader(writer.flush)
-        on_the_leader(lambda: place.publish(writer.places, writer.total_bytes))
+        on_the_leader(finish)
 
 
 def _planned(state: State, format: str) -> Serving:

@@ -21,7 +21,7 @@ from fp8bridge.tensor import blocks, stacks
 from fp8bridge.tensor.native import Fp8Tensor
 from fp8bridge.tensor.recipes import STORAGE, StorageRecipe
 from fp8bridge.tensor.wrappers import WRAPPERS, is_fp8, repack, unpack
-from fp8bridge.tensor.writes import has_independent_rows, quantize_like
+from fp8bridge.tensor.writes import quantize_like, quantize_rows
 
 Place = tuple[nn.Module, str]
 
@@ -153,8 +153,13 @@ def _own_codes(coded: Coded, box: list[range], target: Tensor) -> Coded:
 
 
 def _quantized(part: Part, target: Tensor, device: Any) -> Scaled:
+    """From the file's own dtype, in which an update may be finer than the model's dtype can hold."""
     local, own = dtensors.local_part(target).detach(), part.own()
-    if stacks.is_stack(local) or (own.numel() and own.shape[1:] == target.shape[1:] and has_independent_rows(local)):
-        return unpack(quantize_like(own.to(device, local.dtype), local))
-    whole = quantize_like(part.tensor.to(device, local.dtype), local)
+    dtype = local.dtype if isinstance(own, Coded) else None
+    if stacks.is_stack(local):
+        return unpack(quantize_like(own.to(device, dtype), local))
+    is_some_rows = 0 < own.numel() < target.numel() and own.shape[1:] == target.shape[1:] and dtype is None
+    if is_some_rows and (rows := quantize_rows(part.tensor, part.box[0], local, device)):
+        return rows
+    whole = quantize_like(part.tensor.to(device, dtype), local)
     return unpack(dtensors.local_part(dtensors.shard_like(whole, target)))

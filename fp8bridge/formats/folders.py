@@ -1,4 +1,8 @@
-"""Writing into a user's folder: one writer at a time, which removes only files that it has listed as its own."""
+"""The one way to replace the weights in a user's folder, for checkpoints, exports and `save_pretrained`.
+
+A writer claims the folder, notes the files that it will make and outdate, writes them, and commits by one rename.
+Then it removes what it has noted and is not in use. A folder holds a checkpoint or a model, never both.
+"""
 
 import os
 import re
@@ -11,6 +15,12 @@ from fp8bridge.errors import Error
 
 LOCK = ".lock"
 JOURNAL = ".fp8bridge-journal"
+MANIFEST = "fp8bridge.json"
+WEIGHTS = re.compile(
+    r"(?:model|(?:diffusion_)?pytorch_model)(?:\.(\w+))?(?:-\d+(?:-of-\d+)?)?"
+    r"\.(?:safetensors|bin)(?:\.index(?:\.(\w+))?\.json)?"
+)
+"""The names by which transformers and diffusers find a model's weights. Either group is the variant."""
 _END = "/"  # of a name in the journal, so that a torn line lists nothing
 
 
@@ -21,6 +31,20 @@ def local_path(path: str | os.PathLike[str]) -> Path:
     if re.match(r"[A-Za-z][\w+.-]+:/", text := os.fspath(path)):  # Path has made one slash of the two
         raise Error(f"{text} is a URL, and fp8bridge takes only local paths. Mount it, or use a folder and copy that.")
     return Path(path).expanduser().absolute()
+
+
+def model_weights(folder: Path) -> list[str]:
+    return sorted(each.name for each in folder.glob("*model*") if WEIGHTS.fullmatch(each.name))
+
+
+def variant_of(name: str) -> str:
+    match = WEIGHTS.fullmatch(name)
+    return (match and (match[1] or match[2])) or ""
+
+
+def checkpoint_in(folder: Path) -> str | None:
+    """Its manifest, or that of its first pipeline stage."""
+    return next((name for name in (MANIFEST, f"stage0/{MANIFEST}") if (folder / name).exists()), None)
 
 
 class Claim:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fp8bridge import adapters, kernels
+from fp8bridge import adapters
 from fp8bridge.errors import Error, warn
 from fp8bridge.formats import conversions, encoding, loaders, serving_formats
 from fp8bridge.formats.coded import Coded
@@ -19,6 +19,7 @@ from fp8bridge.formats.state import State, listed
 from fp8bridge.kernels.formats import E4M3, MX, PER_GROUP, PER_ROW, PER_TILE, Cast
 from fp8bridge.layers import kinds
 from fp8bridge.parallel import collectives, dtensors
+from fp8bridge.tensor import rounding
 from fp8bridge.tensor.wrappers import as_floats
 
 
@@ -26,6 +27,7 @@ class Serving:
     """The constructor decides, refuses and warns, with no collective. With no format, it is for transformers alone."""
 
     def __init__(self, state: State, format: str | None) -> None:
+        state.read_offloaded()
         _check_is_exportable(state)
         self.state, dropped = state, _tied_by_loader(state)
         self.names = [name for name in state.tensors if not state.is_bookkeeping(name) and name not in dropped]
@@ -207,7 +209,7 @@ class Serving:
             return exact  # type: ignore[no-any-return]
         warn(f"{key} has been scaled in parts, as after a write into its shards, so it is rounded again as a whole.")
         cast = MX if coded.scaling.is_mx else Cast(block)
-        return Coded(*kernels.quantize(coded.dequantized(torch.float32), cast), coded.scaling)
+        return Coded(*rounding.quantize(coded.dequantized(torch.float32), cast), coded.scaling)
 
 
 def _divides(block: tuple[int, int], coded: Coded) -> bool:
@@ -222,9 +224,7 @@ def _check_is_exportable(state: State) -> None:
             f"The model has unmerged LoRA or other adapters ({listed(unmerged)}). Merge them, or serve them apart."
         )
     if empty := [name for name, each in state.tensors.items() if each.is_meta]:
-        raise Error(
-            f"{listed(empty)} is on the meta device. Load the model's weights first, and save before offloading."
-        )
+        raise Error(f"{listed(empty)} is on the meta device. Load the model's weights first.")
     if state.stage is not None:
         raise Error("This is one stage of a pipeline. Load the whole model, and export that.")
 

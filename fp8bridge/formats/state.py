@@ -11,6 +11,7 @@ from fp8bridge._torch import fsdp
 from fp8bridge._torch.modules import COMPILED, WRAPPED, has_fsdp1, own_children, own_parameters
 from fp8bridge.adapters.protocol import Adapter, Scheme
 from fp8bridge.errors import Error
+from fp8bridge.layers import offloading
 from fp8bridge.parallel import collectives, dtensors, meshes
 from fp8bridge.tensor.wrappers import is_fp8
 
@@ -37,7 +38,6 @@ class State:
             name: adapters.existing_scheme(module) for name, module in self.modules.items() if own_parameters(module)
         }
         self.schemes: dict[str, Scheme] = {name: scheme for name, scheme in existing.items() if scheme}
-        self.left_out: list[str] = []
         self.refresh()
 
     def refresh(self) -> None:
@@ -47,6 +47,19 @@ class State:
         for name, scheme in self.schemes.items():
             hidden = adapters.load(scheme.backend).hidden_state(self.modules[name])
             self.tensors |= {f"{name}{HIDDEN}{key}": value for key, value in hidden.items()}
+        self._find_ties()
+
+    def read_offloaded(self) -> None:
+        """Describes the values that offloading hooks keep, in place of their placeholders."""
+        if values := offloading.values(self.model):
+            for name in self.tensors:
+                path, _, key = name.rpartition(".")
+                place = (self.modules.get(path), key)
+                if place in values and (self.tensors[name].is_meta or self.tensors[name] is getattr(*place)):
+                    self.tensors[name] = values[place]
+            self._find_ties()
+
+    def _find_ties(self) -> None:
         self.ties = {name: first for first, *rest in ties.by_identity(self.tensors.items()).values() for name in rest}
 
     def use(self, whole: dict[str, Any]) -> None:
@@ -56,10 +69,12 @@ class State:
             {name: whole.get(self.ties.get(name, name), each) for name, each in whole.items()},
         )
 
-    def leave_out_stored(self) -> None:
-        self.left_out = [name for name, each in self.tensors.items() if is_fp8(dtensors.local_part(each))]
-        self.tensors = {name: each for name, each in self.tensors.items() if not is_fp8(dtensors.local_part(each))}
+    def leave_out_stored(self) -> dict[str, Any]:
+        """Returns them."""
+        stored = {name: each for name, each in self.tensors.items() if is_fp8(dtensors.local_part(each))}
+        self.tensors = {name: each for name, each in self.tensors.items() if name not in stored}
         self.ties = {name: first for name, first in self.ties.items() if name in self.tensors}
+        return stored
 
     def is_bookkeeping(self, name: str) -> bool:
         """Whether a tensor is a backend's own, and means nothing to other programs."""

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from fp8bridge._torch import fsdp
 from fp8bridge.functional import training
 from fp8bridge.kernels.formats import Cast
-from fp8bridge.layers import bypass, interception
+from fp8bridge.layers import interception
 from fp8bridge.layers.kinds.transposed import is_conv1d
 from fp8bridge.parallel import dtensors, forwards, sharded
 from fp8bridge.tensor.recipes import TrainingRecipe
@@ -35,12 +35,6 @@ class Fp8Layer(nn.Module):
         # FSDP frees the gathered weight after the forward. A kept FP8 copy would undo that saving.
         keep_weight = not fsdp.is_managed(self)
         return training.linear(x, weight, bias, self.fp8_recipe, keep_weight, split)
-
-    def __getattr__(self, name: str) -> Any:
-        value = super().__getattr__(name)
-        if name == "weight":
-            bypass.note_read(self, value)
-        return value
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         # The class is made at run time, so pickle cannot find it by name.
@@ -78,7 +72,7 @@ def revert(module: Any) -> None:
     arounds, innermost = forwards.unwrapped(module)
     original = module.fp8_origin[0]
     _swap_class(module, lambda _: original)
-    for name in ("forward", "fp8_recipe", "gathered_cast", bypass.BYPASSED):
+    for name in ("forward", "fp8_recipe", "gathered_cast"):
         vars(module).pop(name, None)
     if innermost is not None:
         vars(module)["forward"] = innermost
@@ -119,13 +113,11 @@ def _new_layer(cls: type, layer: type) -> nn.Module:
 
 class _Direct(Fp8Layer):
     def forward(self, input: Tensor) -> Tensor:
-        bypass.note_call(self)
         return self.fp8_linear(input, self.weight, self.bias)
 
 
 class _Transposed(Fp8Layer):
     def forward(self, x: Tensor) -> Tensor:
-        bypass.note_call(self)
         return self.fp8_linear(x, self.weight.t(), self.bias)
 
 
@@ -140,10 +132,8 @@ class _Intercepting(Fp8Layer):
     """Keeps a subclass's own forward, and catches the multiplication in it."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        bypass.note_call(self)
         return interception.run(self, self.local_linear, super().forward, args, kwargs)
 
 
 def _rerouted(layer: Fp8Layer, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    bypass.note_call(layer)
     return interception.run(layer, layer.local_linear, forward, args, kwargs)

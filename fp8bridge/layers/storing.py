@@ -6,6 +6,14 @@ from fp8bridge import ties
 from fp8bridge._torch import fsdp
 from fp8bridge._torch.modules import own_parameters
 from fp8bridge.layers import stored_shards
+from fp8bridge.parallel import dtensors
+from fp8bridge.tensor.wrappers import is_fp8, unpack
+
+
+def is_inference(tensor: Tensor) -> bool:
+    """Whether any part of it was made under `inference_mode`."""
+    local = dtensors.local_part(tensor)
+    return any(each.is_inference() for each in (tensor, local, *(unpack(local)[:2] if is_fp8(local) else ())))
 
 
 class Weights:

@@ -55,7 +55,8 @@ def apply(model: nn.Module, plan: Plan, need: object = None) -> None:
     if plan.scheme.mode == "inference" and any(target.is_stack for target in plan.convert):
         float_experts.watch_state_dicts(model)
     stored_heads.watch_state_dicts(model)
-    watching.watch(model, {target.module for target in plan.in_fp8})
+    if plan.scheme.mode == "inference":
+        watching.watch(model, {target.module for target in plan.in_fp8})
 
 
 def convert(model: nn.Module, schemes: dict[Target, Scheme], need: object, ignored: set[nn.Parameter]) -> None:

@@ -8,7 +8,7 @@ from torch import nn
 
 from fp8bridge import adapters
 from fp8bridge._torch import fsdp
-from fp8bridge._torch.modules import own_parameters
+from fp8bridge._torch.modules import has_same_shapes, own_parameters
 from fp8bridge.errors import warn
 from fp8bridge.layers import experts
 from fp8bridge.parallel import dtensors
@@ -66,7 +66,7 @@ def _before_load(model: nn.Module, state: dict[str, Any], prefix: str, *unused: 
             saved = state.get(f"{name}.{parameter}".lstrip("."))
             is_stored = is_fp8(dtensors.local_weight(module, parameter))
             found |= {module} if is_stored and saved is not None and not is_fp8(dtensors.local_part(saved)) else set()
-    if found:
+    if found and has_same_shapes(model, state, prefix):
         announce(found)
         restore(model, found)
 

@@ -4,7 +4,6 @@ from torch import nn
 
 from fp8bridge import adapters
 from fp8bridge.adapters.protocol import Scheme
-from fp8bridge.layers import bypass
 from fp8bridge.planning.targets import Target
 
 _MARK = "_fp8bridge"
@@ -15,6 +14,11 @@ def leave(target: Target, decision: Scheme | str, need: object = None) -> None:
     vars(target.module)[_MARK + target.suffix] = decision if isinstance(decision, Scheme) else str(decision)
     if need is not None:
         vars(target.module)[f"{_MARK}_need"] = need
+
+
+def clear(target: Target) -> None:
+    for name in (_MARK + target.suffix, f"{_MARK}_need"):
+        vars(target.module).pop(name, None)
 
 
 def need_of(target: Target) -> object:
@@ -47,11 +51,9 @@ def scheme_of(target: Target) -> Scheme | None:
 
 def lapse(target: Target) -> str | None:
     """Why a weight that `prepare` converted does not run in FP8 after all."""
-    if not isinstance(_mark(target), Scheme):
+    if not isinstance(_mark(target), Scheme) or scheme_of(target) is not None:
         return None
-    if scheme_of(target) is None:
-        return "its weight has been replaced by a float one" if was_stored(target) else "its FP8 has been switched off"
-    return "a forward used its weight without calling it" if bypass.BYPASSED in vars(target.module) else None
+    return "its weight has been replaced by a float one" if was_stored(target) else "its FP8 has been switched off"
 
 
 def _mark(target: Target) -> Scheme | str | None:

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from fp8bridge import adapters
+from fp8bridge._torch.modules import has_same_shapes
 from fp8bridge.errors import warn
 from fp8bridge.layers import storing
 from fp8bridge.parallel import dtensors
@@ -52,6 +53,6 @@ def _before_load(model: nn.Module, state: Mapping[str, Any], prefix: str, *unuse
         for name, module in model.named_modules(prefix=prefix.rstrip("."))
         if is_float_by_default(module) and is_fp8(dtensors.local_part(state.get(f"{name}.weight")))
     }
-    if found:
+    if found and has_same_shapes(model, state, prefix):
         announce(found)
         restore(model, list(found.values()))

@@ -1,4 +1,4 @@
-"""Checking at each forward that the converted layers still run in FP8. It reads no values, so it syncs no device."""
+"""Checking at each forward that the stored layers still run in FP8. It reads no values, so it syncs no device."""
 
 import weakref
 
@@ -7,7 +7,6 @@ from torch import nn
 
 from fp8bridge._torch.modules import forward_pre_hooks
 from fp8bridge.errors import warn
-from fp8bridge.layers import bypass
 from fp8bridge.parallel import dtensors
 from fp8bridge.planning import marks, targets
 from fp8bridge.tensor.wrappers import is_fp8
@@ -24,7 +23,13 @@ def watch(model: nn.Module, layers: set[nn.Module]) -> None:
         _stored.pop(module, None)
         if _before_forward not in forward_pre_hooks(module).values():
             module.register_forward_pre_hook(_before_forward)
-            module.register_forward_hook(_after_forward, always_call=True)
+
+
+def forget(model: nn.Module) -> None:
+    for module in model.modules():
+        _stored.pop(module, None)
+        for key in [key for key, hook in forward_pre_hooks(module).items() if hook is _before_forward]:
+            del forward_pre_hooks(module)[key]
 
 
 def warn_of_float_layers(model: nn.Module) -> None:
@@ -45,7 +50,7 @@ def warn_of_float_layers(model: nn.Module) -> None:
 
 
 def _before_forward(module: nn.Module, args: object) -> None:
-    if torch.compiler.is_compiling() or not bypass.begin(module):
+    if torch.compiler.is_compiling():
         return
     if module not in _stored:
         found = [each for each in targets.find(module) if marks.was_stored(each)]
@@ -57,10 +62,4 @@ def _before_forward(module: nn.Module, args: object) -> None:
 
 
 def _after_forward(module: nn.Module, args: object, output: object) -> None:
-    if torch.compiler.is_compiling():
-        return
-    bypassed = bypass.end(module)
-    for layer in bypassed if output is not None else ():  # a forward that raised may have been about to call it
-        vars(layer)[bypass.BYPASSED] = True
-    if output is not None and any(_WARNED not in vars(layer) for layer in bypassed):
-        warn_of_float_layers(module)
+    """Models that were pickled whole have a hook of this name."""

@@ -52,14 +52,23 @@ def dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 
 def on_values(func: Any, *args: Any, **kwargs: Any) -> Any:
-    floats = {id(each): (each, _values(each)) for each in tree_leaves((args, kwargs)) if reads_fp8(each)}
-    float_args, float_kwargs = tree_map(lambda each: floats.get(id(each), (each, each))[1], (args, kwargs))
+    # A small update that is added in 16 bits is mostly lost before it is rounded to FP8.
+    is_update = func.overloadpacket.__name__ in _UPDATES and all(map(reads_fp8, written_arguments(func, args, kwargs)))
+    dtype = torch.float32 if is_update and all(each.itemsize <= 2 for each in tree_leaves(args[0])) else None
+    floats = {id(each): (each, _values(each, dtype)) for each in tree_leaves((args, kwargs)) if reads_fp8(each)}
+
+    def as_float(each: Any) -> Any:
+        if id(each) in floats:
+            return floats[id(each)][1]
+        return each.to(dtype) if dtype and isinstance(each, Tensor) and each.is_floating_point() else each
+
+    float_args, float_kwargs = tree_map(as_float, (args, kwargs))
     out = func(*float_args, **float_kwargs)
     written = [floats[id(each)] for each in written_arguments(func, args, kwargs) if id(each) in floats]
     for target, values in written:
         if values.shape != target.shape:
             raise UnsupportedOpError(f"{func}, which would change its shape,")
-        (writes.update if func.overloadpacket.__name__ in _UPDATES else writes.write)(target, values)
+        writes.write(target, values)
     targets = {id(values): target for target, values in written}
     return tree_map(lambda each: targets.get(id(each), each), out) if targets else out
 
@@ -72,9 +81,9 @@ def implements(names: str, namespace: str = "aten") -> Callable[[Rule], Rule]:
     return register
 
 
-def _values(tensor: Tensor) -> Tensor:
+def _values(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
     """In the tensor's own order of dimensions, which the result of an op takes after."""
-    values = dequantized(tensor)
+    values = dequantized(tensor, dtype)
     if tensor.is_contiguous() or is_view(tensor):
         return values
     return torch.empty_like(geometry.meta_twin(tensor), dtype=values.dtype, device=values.device).copy_(values)

@@ -3,12 +3,12 @@
 import math
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from fp8bridge import kernels
 from fp8bridge._torch.dispatch import without_torch_function
 from fp8bridge.kernels.formats import PER_GROUP, PER_TILE, WHOLE, Block, Cast, Scaled, Stack, block_count
-from fp8bridge.tensor import blocks, geometry
+from fp8bridge.tensor import blocks, geometry, rounding
 from fp8bridge.tensor.wrappers import base_of, is_fp8, is_view, unpack
 
 
@@ -37,7 +37,9 @@ def _split(tensor: Tensor) -> Stack:
     return Stack(codes.view(count, size, codes.shape[1]), scale.view(count, size // height, scale.shape[1]), block)
 
 
-def quantize(values: Tensor, cast: Cast, transposed: bool = False) -> Scaled:
+def quantize(
+    values: Tensor, cast: Cast, transposed: bool = False, dtype: torch.dtype | None = None, old: Stack | None = None
+) -> Scaled:
     """An expert at a time. If `transposed`, each has a row for each input, and `cast` is for its transpose."""
     count, size, width = values.shape
     extents = cast.block[::-1] if transposed else cast.block
@@ -47,7 +49,11 @@ def quantize(values: Tensor, cast: Cast, transposed: bool = False) -> Scaled:
     codes = codes.t() if transposed else codes
     scale = values.new_empty((count * size // height, block_count(width, extents[1])), dtype=cast.scale_dtype)
     for index in () if values.is_meta else range(count):
-        expert = kernels.quantize(values[index].t(), cast).t() if transposed else kernels.quantize(values[index], cast)
+        if transposed:
+            expert = rounding.quantize(values[index].t(), cast, dtype).t()
+        else:
+            before = None if old is None else blocks.coarsen(old.matrix(index), cast.block)
+            expert = rounding.quantize(values[index], cast, dtype, old=before)
         codes.unflatten(0, (count, size))[index] = expert.codes
         scale.unflatten(0, (count, -1))[index] = blocks.refine(expert, (height, extents[1])).scale
     return Scaled(codes, scale, (height, extents[1]))

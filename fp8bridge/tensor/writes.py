@@ -7,10 +7,19 @@ from torch import Tensor
 
 from fp8bridge import kernels
 from fp8bridge._torch.storages import WeakStorage, revived
-from fp8bridge.errors import warn
 from fp8bridge.kernels import reference
-from fp8bridge.kernels.formats import E8M0, ROUND_UP, Block, Cast, Scaled, element_scales, scales_as
-from fp8bridge.tensor import blocks, geometry, stacks
+from fp8bridge.kernels.formats import (
+    E8M0,
+    FLOAT_DTYPES,
+    ROUND_UP,
+    Block,
+    Cast,
+    Scaled,
+    Stack,
+    element_scales,
+    scales_as,
+)
+from fp8bridge.tensor import blocks, geometry, rounding, stacks
 from fp8bridge.tensor.geometry import Geometry, Memory
 from fp8bridge.tensor.wrappers import WRAPPERS, base_of, dequantized, is_fp8, is_view, reads_fp8, repack, unpack
 
@@ -79,12 +88,12 @@ def write(target: Tensor, source: Tensor) -> None:
     owns_scales = not is_view(target) and _owns_scales(matrix, whole)
     new = _fitted(unpack(source), matrix) if owns_scales and is_fp8(source) and source.shape == target.shape else None
     if new is None and owns_scales and stacks.is_stack(target):
-        new = _fitted(unpack(quantize_like(_values(source, target), target)), matrix)
+        new = _fitted(_stack_like(_values(source, target), target, stacks.of(target)), matrix)
     if new is not None:
         _overwrite(matrix, new)
     elif owns_scales:
         values = _values(source, target).reshape(matrix.codes.shape)
-        _overwrite(matrix, kernels.quantize(values, _cast(base, matrix)))
+        _overwrite(matrix, rounding.quantize(values, _cast(base, matrix), _float_dtype(target), old=matrix))
     else:
         values = _through_view(target, source) if is_view(target) else _values(source, target)
         _write_part(whole, matrix.codes, values.reshape(matrix.codes.shape), _cast(base, whole))
@@ -94,39 +103,42 @@ def write(target: Tensor, source: Tensor) -> None:
 
 def quantize_like(values: Tensor, part: Tensor) -> Tensor:
     """A whole weight, as the recipe of an FP8 tensor stores it. That tensor may be one shard of such a weight."""
-    matrix, block = unpack(part), WRAPPERS[type(part)].recipe(part).weight.block
+    matrix, values = unpack(part), values if values.dtype in FLOAT_DTYPES else values.to(torch.float32)
     if stacks.is_stack(part):
-        cast = _cast(part, matrix._replace(block=stacks.expert_block(part, block)))
-        codes, scale, block = stacks.quantize(values.to(part.dtype), cast)
+        codes, scale, block = _stack_like(values, part)
     else:
-        candidates = (block, (block[1], block[0]), matrix.block)  # it may be stored transposed
-        block = next(each for each in candidates if blocks.can_refine(matrix._replace(block=each), matrix.block))
-        flat = values.to(part.dtype).reshape(-1, values.shape[1] if part.dim() == 2 else matrix.codes.shape[1])
-        codes, scale, _ = kernels.quantize(flat, _cast(part, matrix._replace(block=block)))
+        flat = values.reshape(-1, values.shape[1] if part.dim() == 2 else matrix.codes.shape[1])
+        codes, scale, block = rounding.quantize(flat, _whole_cast(part), _float_dtype(part))
     return repack(Scaled(codes, scales_as(scale, matrix.scale.dtype), block), part, shape=values.shape)
 
 
-def has_independent_rows(part: Tensor) -> bool:
-    """Whether `quantize_like` gives a slice of the first dimension the same codes with or without the rest."""
-    block = unpack(part).block
-    return stacks.is_stack(part) or (block[0] == 1 and block == WRAPPERS[type(part)].recipe(part).weight.block)
+def quantize_rows(whole: Tensor, rows: range, part: Tensor, device: torch.device) -> Scaled | None:
+    """Those rows of `quantize_like(whole, part)`, from hardly more than them. None if they depend on the others."""
+    cast, dtype, flat = _whole_cast(part), _float_dtype(part), whole.reshape(-1, unpack(part).codes.shape[1])
+    if cast.block[0] != 1 or cast.block != unpack(part).block or rounding.closeness(flat, cast, dtype):
+        return None
+    codes, scale, block = kernels.quantize(flat[rows.start : rows.stop].to(device, dtype), cast)
+    return Scaled(codes, scales_as(scale, unpack(part).scale.dtype), block)
 
 
-def update(target: Tensor, values: Tensor) -> None:
-    """A write of values close to the old ones, as when an adapter is merged. Rounding takes most of those back."""
-    before = dequantized(target, torch.float32)
-    write(target, values)
-    if not before.is_meta:
-        change = values.float() - before
-        if ((dequantized(target, torch.float32) - before) * change).sum() < change.square().sum() / 2:
-            warn(_ERASED)
+def updated(whole: Tensor, values: Tensor, part: Tensor) -> Tensor:
+    """What a write would make of a weight that has been gathered from shards like `part`, had it never been cut."""
+    gathered = unpack(whole)
+    old = blocks.coarsen(gathered, _whole_cast(part).block) or gathered
+    new = rounding.quantize(values.reshape(old.codes.shape), _cast(part, old), _float_dtype(part), old=old)
+    return repack(new, part, shape=values.shape)
 
 
-_ERASED = (
-    "Rounding to FP8 erased more than half of an update to a stored weight. To merge a LoRA adapter, load the float "
-    "model, merge it there with PeftModel.from_pretrained(model, adapter).merge_and_unload(), and prepare the result. "
-    "Or leave the adapter unmerged."
-)
+def _whole_cast(part: Tensor) -> Cast:
+    matrix, block = unpack(part), WRAPPERS[type(part)].recipe(part).weight.block
+    candidates = (block, (block[1], block[0]), matrix.block)  # it may be stored transposed
+    block = next(each for each in candidates if blocks.can_refine(matrix._replace(block=each), matrix.block))
+    return _cast(part, matrix._replace(block=block))
+
+
+def _stack_like(values: Tensor, part: Tensor, old: Stack | None = None) -> Scaled:
+    block = stacks.expert_block(part, WRAPPERS[type(part)].recipe(part).weight.block)
+    return stacks.quantize(values, _cast(part, unpack(part)._replace(block=block)), dtype=_float_dtype(part), old=old)
 
 
 def _origin(matrix: Scaled) -> _Origin | None:
@@ -140,9 +152,14 @@ def _cast(tensor: Tensor, matrix: Scaled) -> Cast:
 
 
 def _values(source: Tensor, target: Tensor) -> Tensor:
-    dtype = target.dtype if target.dtype in (torch.bfloat16, torch.float16) else torch.float32
-    values = dequantized(source, torch.float32) if reads_fp8(source) else source.to(dtype)
-    return values.to(target.device).expand(target.shape)
+    values = dequantized(source, torch.float32) if reads_fp8(source) else source
+    return values.to(target.device, values.dtype if values.dtype in FLOAT_DTYPES else torch.float32).expand(
+        target.shape
+    )
+
+
+def _float_dtype(target: Tensor) -> torch.dtype:
+    return target.dtype if target.dtype in FLOAT_DTYPES else torch.float32
 
 
 def _through_view(view: Tensor, source: Tensor) -> Tensor:
@@ -163,7 +180,8 @@ def _write_part(whole: Scaled, part: Tensor, values: Tensor, cast: Cast) -> None
     memory = Memory(before.clone(), whole.codes)
     memory.window(part).copy_(values)
     after = memory.window(whole.codes)
-    new, changed = kernels.quantize(after, cast), reference.block_amax((after != before).half(), whole.block) > 0
+    new = rounding.quantize(after, cast, old=whole)
+    changed = reference.block_amax((after != before).half(), whole.block) > 0
     by_element = element_scales(changed, whole.block, whole.codes.shape)
     codes = torch.where(by_element, new.codes.view(torch.uint8), whole.codes.view(torch.uint8))
     scale = torch.where(changed, scales_as(new.scale, whole.scale.dtype), whole.scale)

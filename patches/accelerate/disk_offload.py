@@ -5,17 +5,16 @@ from typing import Any
 
 import torch
 
+from fp8bridge.layers.offload_stores import FP8_FILE
 from fp8bridge.patches.ledger import Edit, Patch
 from fp8bridge.tensor.wrappers import is_fp8
-
-_FILE = "fp8bridge_file"
 
 
 def write(weight: torch.Tensor, name: str, folder: Path) -> dict[str, Any]:
     """Returns the weight's entry in Accelerate's index."""
     folder.mkdir(parents=True, exist_ok=True)
     torch.save(weight.detach().cpu(), path := folder.absolute() / f"{name}.fp8")
-    return {_FILE: str(path), "dtype": str(weight.dtype).removeprefix("torch."), "shape": list(weight.shape)}
+    return {FP8_FILE: str(path), "dtype": str(weight.dtype).removeprefix("torch."), "shape": list(weight.shape)}
 
 
 def _edits() -> list[Edit]:
@@ -25,9 +24,9 @@ def _edits() -> list[Edit]:
     upstream_read, upstream_write = OffloadedWeightsLoader.__getitem__, big_modeling.offload_state_dict
 
     def read(loader: Any, key: str) -> Any:
-        if key in loader.state_dict or _FILE not in loader.index[key]:
+        if key in loader.state_dict or FP8_FILE not in loader.index[key]:
             return upstream_read(loader, key)
-        return torch.load(loader.index[key][_FILE], weights_only=True, mmap=True)
+        return torch.load(loader.index[key][FP8_FILE], weights_only=True, mmap=True)
 
     def write_all(save_dir: Any, state_dict: dict[str, Any]) -> None:
         upstream_write(save_dir, {name: each for name, each in state_dict.items() if not is_fp8(each)})

@@ -5,10 +5,9 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-
+from fp8bridge.layers.offload_stores import as_parts, from_parts
 from fp8bridge.patches.ledger import Edit, Patch
-from fp8bridge.tensor.wrappers import is_fp8, repack, unpack
+from fp8bridge.tensor.wrappers import is_fp8
 
 _MODULE = "diffusers.hooks.group_offloading"
 
@@ -61,13 +60,8 @@ def _by_parts(upstream: Any) -> Any:
 @contextlib.contextmanager
 def _as_plain_parts(group: Any) -> Iterator[None]:
     """The group moves each FP8 weight's codes and scales, as two plain tensors."""
-    whole, by_key = group.tensor_to_key, dict[str, torch.Tensor]()
-    for tensor, key in whole.items():
-        if is_fp8(tensor):
-            codes, scale, _ = unpack(tensor)
-            by_key |= {key: codes.view(torch.uint8).contiguous().detach(), f"{key}_scale": scale.contiguous().detach()}
-        else:
-            by_key[key] = tensor
+    whole = group.tensor_to_key
+    by_key = {name: part for tensor, key in whole.items() for name, part in as_parts(tensor, key).items()}
     group.key_to_tensor, group.tensor_to_key = by_key, {tensor: key for key, tensor in by_key.items()}
     try:
         yield
@@ -75,9 +69,7 @@ def _as_plain_parts(group: Any) -> Iterator[None]:
         group.tensor_to_key, group.key_to_tensor = whole, {key: tensor for tensor, key in whole.items()}
     for tensor, key in whole.items():
         if is_fp8(tensor):
-            old = unpack(tensor)
-            matrix = old._replace(codes=by_key[key].view(old.codes.dtype), scale=by_key[f"{key}_scale"])
-            tensor.data = repack(matrix, tensor, shape=tensor.shape)
+            tensor.data = from_parts(by_key.get, key, tensor)
 
 
 PATCH = Patch(

@@ -1,9 +1,9 @@
 """diffusers' `save_pretrained` cannot write a stored FP8 weight."""
 
 import functools
+import inspect
 from typing import Any
 
-import torch.distributed as dist
 from torch import Tensor
 
 from fp8bridge.errors import Error, warn
@@ -12,7 +12,7 @@ from fp8bridge.formats.coded import Coded
 from fp8bridge.formats.state import State, listed
 from fp8bridge.parallel import collectives, dtensors
 from fp8bridge.patches.ledger import Edit, Patch
-from fp8bridge.patches.transformers.saving import has_stored_weights, with_attributes
+from fp8bridge.patches.transformers.saving import has_stored_weights, save_safely, with_attributes, writes_here
 from fp8bridge.tensor.recipes import STORAGE
 from fp8bridge.tensor.wrappers import as_floats
 
@@ -28,7 +28,9 @@ def _edits() -> list[Edit]:
         if not has_stored_weights(model):
             return upstream(model, *args, **kwargs)
         state = State(model)
-        is_leader = state.mesh is None or dist.get_rank() == 0
+        collectives.together(state.mesh, state.read_offloaded)
+        call = inspect.signature(upstream).bind(model, *args, **kwargs)
+        is_leader = writes_here(state, call)
         weights = {name: encoding.Weight(state, name) for name in state.tensors if encoding.runs_in_fp8(state, name)}
         quantization = {"quant_method": conventions.OWN_METHOD, "recipe": _recipe(state, weights)}
         tensors: dict[str, Tensor] = {}
@@ -37,14 +39,14 @@ def _edits() -> list[Edit]:
             tensors |= collectives.together(state.mesh, encode if is_leader else dict)
         config = FrozenDict({**model.config, "quantization_config": quantization})
         with with_attributes(model, hf_quantizer=None, state_dict=lambda: tensors, _internal_dict=config):
-            return collectives.together(state.mesh, lambda: upstream(model, *args, **kwargs) if is_leader else None)
+            return collectives.together(state.mesh, lambda: save_safely(upstream, call) if is_leader else None)
 
     return [Edit(ModelMixin, "save_pretrained", save)]
 
 
 def _recipe(state: State, weights: dict[str, encoding.Weight]) -> str:
     if empty := [name for name, each in state.tensors.items() if each.is_meta]:
-        raise Error(f"{listed(empty)} is offloaded, or on the meta device. Save the model before you offload it.")
+        raise Error(f"{listed(empty)} is on the meta device. Load the model's weights first.")
     if unmerged := [name for name in state.tensors if ".base_layer." in name]:
         raise Error(f"The model has LoRA layers ({listed(unmerged)}). Unload them, and save the adapter apart.")
     recipes = {each.served.recipe for each in weights.values() if each.kind.takes_recipe} or {"weight_only"}

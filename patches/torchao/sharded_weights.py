@@ -59,7 +59,9 @@ def _edits() -> list[Edit]:
             out = upstream(model, quantize_whole, *args, **kwargs)
         finally:
             _walking.reset(token)
-        offloaded.store(offloaded.find(model, (each for each in targets.find(model) if is_fp8(each.matrix))))
+        stored = [each for each in targets.find(model) if is_fp8(each.matrix)]
+        offloaded.check(model, stored)
+        offloaded.store(model, stored)
         return out
 
     return [Edit(quant_api, "_replace_with_custom_fn_if_matches_filter", walk)]

@@ -3,11 +3,13 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 
+from fp8bridge.formats.model_folder import ModelFolder
 from fp8bridge.formats.serving import Serving
 from fp8bridge.formats.state import State, plain
 from fp8bridge.parallel import collectives, dtensors
@@ -39,6 +41,22 @@ def with_attributes(owner: Any, **values: Any) -> Iterator[None]:
             vars(owner).update({} if value is _ABSENT else {name: value})
 
 
+def writes_here(state: State, call: inspect.BoundArguments) -> bool:
+    return bool(call.arguments.get("is_main_process", True)) and (state.mesh is None or dist.get_rank() == 0)
+
+
+def save_safely(upstream: Callable[..., Any], call: inspect.BoundArguments) -> None:
+    """Upstream overwrites one file after another. Here it writes a draft, which then replaces the folder's model."""
+    given = call.arguments
+    folder = Path(given["save_directory"]).absolute()
+    if given.get("push_to_hub"):  # it would name the repository after the draft
+        given["kwargs"] = {"repo_id": folder.name} | given.get("kwargs", {})
+    with ModelFolder(folder, given.get("variant")) as place:
+        given["save_directory"] = str(place.draft)
+        upstream(*call.args, **call.kwargs)
+        place.publish()
+
+
 def _edits() -> list[Edit]:
     from transformers.modeling_utils import PreTrainedModel
 
@@ -55,16 +73,16 @@ def _edits() -> list[Edit]:
         if given := call.arguments.get("state_dict"):  # Trainer gathers one, and saves it on one rank
             state.use({plain(key): each for key, each in given.items()})
         serving = collectives.together(state.mesh, lambda: Serving(state, None))
-        is_leader = state.mesh is None or dist.get_rank() == 0
+        is_leader = writes_here(state, call)
         tensors = {key: each.cpu() for group in serving.tensors(is_leader) for key, each in group.items()}
-        call.arguments |= {"state_dict": tensors} | ({} if is_leader else {"is_main_process": False})
+        call.arguments |= {"state_dict": tensors}
         if "save_original_format" in signature.parameters:
             call.arguments["save_original_format"] = False  # they have those names already
         with (
             with_attributes(model, hf_quantizer=None, hf_device_map=None),
             with_attributes(model.config, quantization_config=serving.config, distributed_config=None),
         ):
-            return collectives.together(state.mesh, lambda: upstream(*call.args, **call.kwargs))
+            return collectives.together(state.mesh, lambda: save_safely(upstream, call) if is_leader else None)
 
     return [Edit(PreTrainedModel, "save_pretrained", save)]
 

@@ -65,7 +65,7 @@ def words():
 @pytest.fixture(scope="module")
 def edges():
     found = set(imports())
-    assert ("fp8bridge.adapters.native", "fp8bridge.kernels") in found
+    assert ("fp8bridge.adapters.native", "fp8bridge.tensor.rounding") in found
     return found
 
 

@@ -1,0 +1,130 @@
+"""Where Accelerate's and diffusers' offloading hooks keep a tensor.
+
+Reading maps a file, so it takes up memory only for a moment. Writing leaves the hooks' files as they are: they may be
+the model's published ones, and a copy of the model, or a later run, may read them too.
+"""
+
+import os
+import tempfile
+import weakref
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+
+from fp8bridge.errors import Error
+from fp8bridge.tensor.wrappers import is_fp8, repack, unpack
+
+FP8_FILE = "fp8bridge_file"  # in Accelerate's index, the key for a stored weight's file
+
+
+def accelerate_hooks(module: nn.Module) -> list[Any]:
+    hook = vars(module).get("_hf_hook")
+    return [each for each in getattr(hook, "hooks", [hook]) if getattr(each, "offload", False) is True]
+
+
+class AccelerateStore:
+    """In a dict, or in Accelerate's loader, which looks in a dict and then in an index of files."""
+
+    def __init__(self, weights: Any, key: str) -> None:
+        while hasattr(weights, "prefix"):
+            weights, key = weights.dataset, weights.prefix + key
+        self.key, self.folder = key, getattr(weights, "save_folder", None)
+        self.tensors, self.index = getattr(weights, "state_dict", weights), getattr(weights, "index", {})
+        self.is_on_disk = key in self.index
+
+    def has_value(self) -> bool:
+        return self.is_on_disk or self.key in self.tensors
+
+    def read(self) -> Tensor:
+        value: Tensor = self.tensors[self.key] if self.key in self.tensors else self._mapped(self.index[self.key])
+        return value.detach()
+
+    def write(self, value: Tensor) -> None:
+        self.tensors[self.key] = value
+
+    def _mapped(self, entry: dict[str, Any]) -> Any:
+        if FP8_FILE in entry:
+            return torch.load(entry[FP8_FILE], weights_only=True, mmap=True)
+        if entry.get("safetensors_file"):
+            with safe_open(entry["safetensors_file"], "pt") as file:
+                return file.get_tensor(entry.get("weight_name", self.key))
+        shape, dtype = torch.Size(entry["shape"]), getattr(torch, entry["dtype"])
+        path = str(Path(self.folder or "", f"{self.key}.dat"))
+        return torch.from_file(path, shared=False, size=shape.numel(), dtype=dtype, device="cpu").view(shape)
+
+
+def groups(model: nn.Module) -> list[Any]:
+    """Those of diffusers' group offloading."""
+    registries = (getattr(vars(each).get("_diffusers_hook"), "hooks", {}) for each in model.modules())
+    return list({hook.group: None for hooks in registries for hook in hooks.values() if hasattr(hook, "group")})
+
+
+def copied_by(group: Any) -> Any:
+    """The tensors that a group fills from its file, or for a stream from its pinned copies, whatever they hold."""
+    return getattr(group, "tensor_to_key", None) or getattr(group, "cpu_param_dict", None) or ()
+
+
+class GroupStore:
+    def __init__(self, group: Any, tensor: Tensor) -> None:
+        self.group, self.tensor = group, tensor
+        self.folder = getattr(group, "offload_to_disk_path", None)
+        self.is_on_disk = bool(self.folder)
+
+    def read(self) -> Tensor:
+        if not self.is_on_disk:
+            copy: Tensor = self.group.cpu_param_dict[self.tensor]
+            return copy.detach()
+        with safe_open(self.group.safetensors_file_path, "pt") as file:
+            return from_parts(file.get_tensor, self.group.tensor_to_key[self.tensor], self.tensor)
+
+
+def update_group(group: Any, replaced: dict[Tensor, Tensor]) -> None:
+    """Gives a group the values that its tensors have now. Some of those may have been replaced by other objects."""
+    group.parameters, group.buffers = ([replaced.get(t, t) for t in each] for each in (group.parameters, group.buffers))
+    if getattr(group, "offload_to_disk_path", None):
+        keys = {replaced.get(tensor, tensor): key for tensor, key in group.tensor_to_key.items()}
+        parts = {name: part for tensor, key in keys.items() for name, part in as_parts(tensor.detach(), key).items()}
+        try:
+            path = _TemporaryPath.made_in(group.offload_to_disk_path)
+            safetensors.torch.save_file({name: part.contiguous() for name, part in parts.items()}, path)
+        except (OSError, SafetensorError) as error:
+            raise Error(f"Cannot write to the offload folder: {error}. Make room, and load again.") from error
+        group.safetensors_file_path, group.tensor_to_key = path, keys
+        group.key_to_tensor = {key: tensor for tensor, key in keys.items()}
+    elif copied_by(group):
+        group.cpu_param_dict = group._init_cpu_param_dict()
+
+
+def as_parts(tensor: Tensor, key: str) -> dict[str, Tensor]:
+    """As a group's file holds it: an FP8 weight as two plain tensors."""
+    if not is_fp8(tensor):
+        return {key: tensor}
+    codes, scale, _ = unpack(tensor)
+    return {key: codes.view(torch.uint8).contiguous().detach(), f"{key}_scale": scale.contiguous().detach()}
+
+
+def from_parts(part: Any, key: str, like: Tensor) -> Tensor:
+    """`part` gives a plain tensor for its name."""
+    value: Tensor = part(key)
+    if not is_fp8(like):
+        return value
+    old = unpack(like)
+    return repack(old._replace(codes=value.view(old.codes.dtype), scale=part(f"{key}_scale")), like, shape=like.shape)
+
+
+class _TemporaryPath(str):
+    """The file is removed once no group, of the model or of a copy, has this path."""
+
+    @staticmethod
+    def made_in(folder: str) -> "_TemporaryPath":
+        descriptor, name = tempfile.mkstemp(".safetensors", "group_", folder)
+        os.close(descriptor)
+        weakref.finalize(path := _TemporaryPath(name), Path(name).unlink, missing_ok=True)
+        return path
+
+    def __deepcopy__(self, memo: object) -> "_TemporaryPath":
+        return self
