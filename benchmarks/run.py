@@ -11,13 +11,14 @@ import cpu_inference
 import experts
 import host_time
 import results
+import storing
 import suites
 import torch
 from timing import ON_GPU, machine
 
 from fp8bridge.errors import Fp8Warning
 
-SUITES = suites.SUITES | experts.SUITES | host_time.SUITES | checkpoints.SUITES
+SUITES = suites.SUITES | experts.SUITES | host_time.SUITES | checkpoints.SUITES | storing.SUITES
 SUITES |= {} if ON_GPU else cpu_inference.SUITES  # with a `weight_only` of its own
 
 

@@ -139,7 +139,7 @@ def _through(way: Callable[[Any, Callable[[], Any]], None], upstream: Any) -> An
     return method
 
 
-def _subclasses(cls: type) -> Iterator[type]:
+def _subclasses(cls: Any) -> Iterator[type]:
     for each in cls.__subclasses__():
         yield from (each, *_subclasses(each))
 

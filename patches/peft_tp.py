@@ -4,8 +4,10 @@ import functools
 from typing import Any
 
 from fp8bridge._torch import fsdp
+from fp8bridge._torch.modules import own_parameters
 from fp8bridge.errors import Error
-from fp8bridge.parallel import lora, tp
+from fp8bridge.layers import editing
+from fp8bridge.parallel import dtensors, lora, tp
 from fp8bridge.parallel.fsdp import late_parameters
 from fp8bridge.patches.ledger import Edit, Patch
 from fp8bridge.planning import marks, targets
@@ -13,9 +15,18 @@ from fp8bridge.planning import marks, targets
 
 def _edits() -> list[Edit]:
     from peft.tuners.lora import layer
+    from peft.tuners.lora.dora import DoraLinearLayer
     from peft.tuners.tuners_utils import BaseTuner
 
     upstream_inject, upstream_sizes = BaseTuner.inject_adapter, getattr(layer, "_get_in_out_features", None)
+
+    upstream_dora = DoraLinearLayer.update_layer
+
+    def initialize_dora(dora: Any, *, base_layer: Any, **options: Any) -> None:
+        """It takes the norms of the whole weight."""
+        is_sharded = fsdp.is_managed(base_layer) and dtensors.is_sharded(own_parameters(base_layer).get("weight"))
+        with editing.in_fp32([(base_layer, "weight")] if is_sharded else []):
+            upstream_dora(dora, base_layer=base_layer, **options)
 
     def sizes(module: Any) -> Any:
         return (module.in_features, module.out_features) if _is_split_linear(module) else upstream_sizes(module)  # type: ignore[misc]
@@ -38,6 +49,7 @@ def _edits() -> list[Edit]:
 
     return [
         Edit(BaseTuner, "inject_adapter", inject),
+        Edit(DoraLinearLayer, "update_layer", initialize_dora),
         *[Edit(layer, "_get_in_out_features", sizes)] * bool(upstream_sizes),
     ]
 

@@ -4,7 +4,7 @@ from torch import nn
 
 from fp8bridge import patches
 from fp8bridge.formats import state_dicts
-from fp8bridge.parallel import collectives, ep
+from fp8bridge.parallel import ep
 from fp8bridge.parallel.fsdp import gather_training
 from fp8bridge.patches.accelerate import offloaded
 from fp8bridge.planning import applying, deciding
@@ -14,10 +14,11 @@ from fp8bridge.planning.request import Request
 
 def planned(model: nn.Module, request: Request) -> Plan:
     patches.enable_before_import(request.backend)
-    plan = deciding.agreed(model, request, patches.needed)
-    if plan.scheme.mode == "inference":
-        collectives.together(plan.job.mesh, lambda: offloaded.check(model, plan.convert))
-    return plan
+
+    def check(plan: Plan) -> None:
+        offloaded.check(model, plan.convert if plan.scheme.mode == "inference" else [])
+
+    return deciding.agreed(model, request, patches.needed, check)
 
 
 def apply(model: nn.Module, plan: Plan) -> None:

@@ -19,7 +19,7 @@ from fp8bridge.formats import conventions, filling
 from fp8bridge.formats.coded import Coded
 from fp8bridge.formats.importing import Contents
 from fp8bridge.formats.published import Published
-from fp8bridge.kernels.formats import with_float_scales
+from fp8bridge.kernels.formats import is_finite, with_float_scales
 from fp8bridge.parallel import collectives, dtensors
 from fp8bridge.patches import preparing
 from fp8bridge.patches.accelerate import disk_offload
@@ -136,7 +136,7 @@ class Loading:
 
 
 def _has_finite_scales(weight: torch.Tensor) -> bool:
-    return bool(with_float_scales(unpack(dtensors.local_part(weight))).scale.isfinite().all())
+    return is_finite(with_float_scales(unpack(dtensors.local_part(weight))).scale)
 
 
 def _refuse_nan(names: list[str], where: object) -> None:

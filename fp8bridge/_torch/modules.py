@@ -75,7 +75,7 @@ def load_state_dict(model: nn.Module, state: dict[str, Any]) -> None:
 def has_same_shapes(model: nn.Module, state: Mapping[str, Any], prefix: str) -> bool:
     """If not, `load_state_dict` is going to fail."""
     own = model.state_dict(prefix=prefix, keep_vars=True)
-    pairs = ((each, state[key]) for key, each in own.items() if key in state and not key.endswith("_extra_state"))
+    pairs = ((each, state[key]) for key, each in own.items() if key in state and "extra_state" not in key)
     return all(each.shape == getattr(given, "shape", None) for each, given in pairs)
 
 

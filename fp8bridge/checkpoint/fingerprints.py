@@ -39,11 +39,14 @@ def of_shard(weight: Tensor) -> list[float]:
     local, sums = dtensors.local_part(weight).detach(), torch.zeros(_COUNT + 1, dtype=torch.float64, device="cpu")
     if not local.numel():
         return sums.tolist()
-    signs = [_signs(span, dim, local.device) for dim, span in enumerate(dtensors.box(weight))]
+    box = dtensors.box(weight)
+    if local.dim() < 2:  # a bias
+        local, box = local.reshape(1, -1), [range(1), *(box or [range(1)])]
+    signs = [_signs(span, dim, local.device) for dim, span in enumerate(box)]
     step = max(1, 2**22 * len(local) // local.numel())
     for start in range(0, len(local), step):
         values = as_floats(local[start : start + step].float())
-        terms = values.flatten(0, -2).double() @ signs[-1]
+        terms = values.reshape(-1, len(signs[-1])).double() @ signs[-1]
         for each in (*reversed(signs[1:-1]), signs[0][start : start + step]):
             terms = (terms.unflatten(0, (-1, len(each))) * each).sum(1)
         sums += torch.cat([terms[0], values.double().square().sum()[None]]).cpu()

@@ -99,8 +99,8 @@ class _Load:
         folder = folder.parent if is_named else folder
         if not folder.exists():
             raise Error(f"{folder} does not exist. Pass a folder or a file on this machine, or a name on the Hub.")
-        self.offloaded.enter_context(offloading.onloaded(self.state.model))
-        self.state.refresh()
+        if self.offloaded.enter_context(offloading.onloaded(self.state.model)):
+            self.state.refresh()
         found = _Found(self.stage, path, None, False, {}, {}, {})
         if (listing := manifest.path_in(folder)).exists() and (is_named or not self._is_outdated(listing)):
             finer = self._check_checkpoint(listing)

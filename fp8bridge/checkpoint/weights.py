@@ -12,7 +12,7 @@ from fp8bridge.checkpoint.companions import Companions
 from fp8bridge.checkpoint.pieces import Checkpoint
 from fp8bridge.errors import Error
 from fp8bridge.formats.state import State
-from fp8bridge.kernels.formats import Block, Scaled, has_nan_codes, scales_as
+from fp8bridge.kernels.formats import FLOAT_DTYPES, Block, Scaled, has_nan_codes, is_finite, scales_as
 from fp8bridge.layers import storing
 from fp8bridge.parallel import collectives, dtensors
 from fp8bridge.tensor.native import Fp8Tensor
@@ -51,7 +51,11 @@ class Weights:
                     raise piece.file.damaged(f"its {key} is {values.dtype}, and {self.checkpoint.path} lists another")
                 if is_fp8(local) and is_stored and has_nan_codes(values):
                     raise piece.file.damaged(f"{key} holds a NaN code, which the kernels would read as a number")
-                if is_fp8(local) and not is_stored and not torch.stack(values.aminmax()).isfinite().all():
+                if (
+                    is_fp8(local)
+                    and not is_stored
+                    and not is_finite(values, local.dtype if local.dtype in FLOAT_DTYPES else None)
+                ):
                     raise Error(f"{key} in {piece.file.path} holds NaN or inf. Load a checkpoint from before that.")
             for piece in self.checkpoint.pieces(mask, box) if (mask := self._mask(name)) else ():
                 piece.values()

@@ -84,20 +84,24 @@ class Filler:
         """For a weight that the model has in FP8. One on the meta device gets memory on `device`."""
         target = own_parameters(place[0])[place[1]]
         local, scheme = dtensors.local_part(target).detach(), adapters.existing_scheme(*place)
-        device = device if local.is_meta else local.device
-        if place not in self.reserved:
-            self.reserve(place, device)
-        # A copy, so that nothing stays mapped from the file, with the bytes lying as the kernels want them.
-        codes, done, start = self.reserved.pop(place), list[Scaled](), 0
+        device, own = device if local.is_meta else local.device, unpack(local)
+        done, start = list[Scaled](), 0
         for part in parts:
             matrix, recipe = _stored(part, target, scheme, device)
-            codes[start : start + len(matrix.codes)].copy_(matrix.codes.view(torch.uint8))
+            is_alike = matrix.form() == own.form() and (type(local) is not Fp8Tensor or recipe == local.recipe)
+            if is_alike and matrix.codes.shape == own.codes.shape and not own.codes.is_meta:  # all in one part
+                local.copy_(repack(matrix, local, shape=local.shape))
+                return
+            if place not in self.reserved:
+                self.reserve(place, device)
+            # A copy, so that nothing stays mapped from the file, with the bytes lying as the kernels want them.
+            self.reserved[place][start : start + len(matrix.codes)].copy_(matrix.codes.view(torch.uint8))
             done.append(Scaled(matrix.codes.to("meta"), matrix.scale.to(device), matrix.block))
             start += len(matrix.codes)
         _, scale, block = blocks.join(done, 0) if len(done) > 1 else done[0]
-        new = Scaled(codes.view(done[0].codes.dtype), scale.clone(memory_format=torch.contiguous_format), block)
-        stored, own = repack(new, local, shape=local.shape), unpack(local)
-        is_alike = (own.block, own.codes.dtype, own.scale.dtype) == (block, new.codes.dtype, scale.dtype)
+        codes = self.reserved.pop(place).view(done[0].codes.dtype)
+        new = Scaled(codes, scale.clone(memory_format=torch.contiguous_format), block)
+        stored, is_alike = repack(new, local, shape=local.shape), new.form() == own.form()
         if type(stored) is Fp8Tensor:
             is_alike, stored.recipe = is_alike and recipe == stored.recipe, recipe
         if is_alike and not local.is_meta:

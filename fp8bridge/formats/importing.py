@@ -12,10 +12,11 @@ from fp8bridge import adapters
 from fp8bridge._torch import fsdp
 from fp8bridge._torch.modules import own_parameters
 from fp8bridge.errors import Error, warn
-from fp8bridge.formats import conversions, encoding, filling, lookup, side_files
+from fp8bridge.formats import conversions, filling, lookup, side_files
 from fp8bridge.formats.coded import Coded
 from fp8bridge.formats.published import Published
 from fp8bridge.formats.state import HIDDEN, State, listed
+from fp8bridge.kernels.formats import FLOAT_DTYPES, is_finite
 from fp8bridge.layers import experts
 from fp8bridge.parallel import dtensors
 from fp8bridge.planning import marks, reasons, targets
@@ -92,11 +93,12 @@ class Import:
     def _check_floats(self, index: int, count: int) -> None:
         """One of `count` ranks' share of those that become FP8."""
         contents, state = self.contents, self.state
-        names = (name for name in contents.found if encoding.runs_in_fp8(state, name))
-        keys = {key: state.tensors[name].dtype for name in names for key in contents.sources[name].all_keys}
+        found = (name for name in contents.found if name.rpartition(".")[0] in state.schemes)
+        matrices = (name for name in found if contents.found[name].dim() > 1)
+        keys = {key: name for name in matrices for key in contents.sources[name].all_keys}
         for key in [key for key in keys if not isinstance(contents.file.tensors[key], Coded)][index::count]:
-            values = contents.file.read(key)
-            if values.numel() and not torch.stack(values.aminmax()).to(keys[key]).isfinite().all():
+            dtype = state.tensors[keys[key]].dtype
+            if not is_finite(contents.file.read(key), dtype if dtype in FLOAT_DTYPES else None):
                 raise Error(f"{key} in {self.where} holds NaN or inf. Load finite weights, or skip that layer.")
 
     def _place(self, name: str) -> filling.Place:

@@ -167,7 +167,7 @@ class ModelFolder:
         others = {*rivals, *_in_use(self.folder, rivals)} - self._ours()
         if foreign := sorted(name for name in others if (self.folder / name).exists()):
             raise Error(
-                f"{self.folder} holds another model's weights: {foreign[0]}, which fp8bridge has no record of writing. "
+                f"{self.folder} holds another model's weights: fp8bridge has no record of writing {foreign[0]}. "
                 "Move that file, and take it out of any index, or choose another folder."
             )
 

@@ -1,5 +1,6 @@
 """How a matrix is held in FP8, and how a float matrix gets there."""
 
+import math
 from collections.abc import Callable
 from typing import Any, Final, NamedTuple
 
@@ -118,6 +119,11 @@ def has_nan_codes(codes: Tensor) -> bool:
     if codes.dtype not in FAST_CODES or not codes.numel():
         return False
     return bool(codes.view(torch.int8).amax() >= least or codes.view(torch.uint8).amax() >= 0x80 + least)
+
+
+def is_finite(values: Tensor, dtype: torch.dtype | None = None) -> bool:
+    """Also once they are cast to `dtype`. It allocates nothing."""
+    return not values.numel() or all(math.isfinite(each.to(dtype or each.dtype)) for each in values.aminmax())
 
 
 def check_codes(matrix: Scaled, what: str) -> None:

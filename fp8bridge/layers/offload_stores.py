@@ -117,7 +117,7 @@ def from_parts(part: Any, key: str, like: Tensor) -> Tensor:
 
 
 class _TemporaryPath(str):
-    """The file is removed once no group, of the model or of a copy, has this path."""
+    """The file is removed once its group no longer has this path."""
 
     @staticmethod
     def made_in(folder: str) -> "_TemporaryPath":
@@ -125,6 +125,3 @@ class _TemporaryPath(str):
         os.close(descriptor)
         weakref.finalize(path := _TemporaryPath(name), Path(name).unlink, missing_ok=True)
         return path
-
-    def __deepcopy__(self, memo: object) -> "_TemporaryPath":
-        return self

@@ -57,14 +57,18 @@ def values(model: nn.Module) -> dict[Place, Tensor]:
 
 
 @contextlib.contextmanager
-def onloaded(model: nn.Module) -> Iterator[None]:
-    """Meanwhile the modules hold their weights, which may be written to or replaced. The stores get the result."""
+def onloaded(model: nn.Module) -> Iterator[bool]:
+    """Meanwhile the modules hold their weights, which may be written to or replaced. The stores get the result.
+
+    It yields whether there were any to fetch.
+    """
     found, groups = stores(model), offload_stores.groups(model)
     before = _tensors(model) if found or groups else {}
     try:
-        _lend(model, found)
+        if found:
+            _lend(model, found)
         lent = {place: _at(place) for place in before}
-        yield
+        yield bool(found)
         replaced = {lent[place]: _at(place) for place in lent if lent[place] is not _at(place)}
         for group in groups:
             offload_stores.update_group(group, replaced)

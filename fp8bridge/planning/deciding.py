@@ -23,14 +23,16 @@ Needs = Callable[[str, str, bool], tuple[str, ...]]
 _START_OVER = "Prepare a fresh float copy of the model instead."
 
 
-def agreed(model: nn.Module, request: Request, needs: Needs = lambda *_: ()) -> Plan:
-    """Raises on every rank of the mesh, or on none."""
+def agreed(
+    model: nn.Module, request: Request, needs: Needs = lambda *_: (), check: Callable[[Plan], None] = lambda _: None
+) -> Plan:
+    """Raises on every rank of the mesh, or on none. `check` adds the refusals that concern other libraries."""
     fsdp.reshard(model)
     mesh = dtensors.mesh_of(model) if request.mesh is None else request.mesh
     if mesh is None:
-        return _make(model, request, None, needs)
+        return _make(model, request, None, needs, check)
     meshes.check(mesh)
-    plan = collectives.together(mesh, lambda: _make(model, request, mesh, needs))
+    plan = collectives.together(mesh, lambda: _make(model, request, mesh, needs, check))
     texts = {text: rank for rank, text in reversed(collectives.gather_objects(mesh, _summary(plan)).items())}
     if len(texts) > 1:
         differences = "; ".join(f"rank {rank} has {text}" for text, rank in texts.items())
@@ -38,7 +40,7 @@ def agreed(model: nn.Module, request: Request, needs: Needs = lambda *_: ()) -> 
     return plan
 
 
-def _make(model: nn.Module, request: Request, mesh: object, needs: Needs) -> Plan:
+def _make(model: nn.Module, request: Request, mesh: object, needs: Needs, check: Callable[[Plan], None]) -> Plan:
     request.check()
     if has_fsdp1(model):
         raise Error("FSDP1 has flattened this model's weights. Call prepare before FullyShardedDataParallel.")
@@ -79,6 +81,7 @@ def _make(model: nn.Module, request: Request, mesh: object, needs: Needs) -> Pla
 
     under_fsdp = plan.sharding.fsdp_options is not None or bool(plan.sharding.records)
     plan.job, plan.needs = _job(model, plan, request, mesh), needs(plan.scheme.backend, plan.scheme.mode, under_fsdp)
+    check(plan)
     checks.check(plan, request.fallback)
     return plan
 

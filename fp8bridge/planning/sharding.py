@@ -25,6 +25,7 @@ class Sharding:
     ep_styles: dict[str, str] = field(default_factory=dict)
     fsdp_options: dict[str, Any] | None = None  # None: no FSDP to apply
     records: dict[tuple[nn.Module, str], Any] = field(default_factory=dict)  # of the FSDP that is there
+    sites: dict[Target, Site] = field(default_factory=dict)  # several checks ask for each
 
     @property
     def ignored(self) -> set[nn.Parameter]:
@@ -32,6 +33,11 @@ class Sharding:
 
     def site(self, target: Target) -> Site:
         """Where a layer will run."""
+        if target not in self.sites:
+            self.sites[target] = self._site(target)
+        return self.sites[target]
+
+    def _site(self, target: Target) -> Site:
         site = target.site(self.records)
         if self.roles is None:
             # A model without memory has yet to be placed, and is taken to be bound for the GPU.

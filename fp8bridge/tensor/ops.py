@@ -68,7 +68,7 @@ def on_values(func: Any, *args: Any, **kwargs: Any) -> Any:
     for target, values in written:
         if values.shape != target.shape:
             raise UnsupportedOpError(f"{func}, which would change its shape,")
-        writes.write(target, values)
+        writes.write(target, values, is_edit=True)
     targets = {id(values): target for target, values in written}
     return tree_map(lambda each: targets.get(id(each), each), out) if targets else out
 
@@ -185,5 +185,6 @@ def _dequantize(func: Any, tensor: Tensor) -> Tensor:
 def _write(func: Any, target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
     if not reads_fp8(target):
         return NotImplemented
-    writes.write(target, source)
+    if source is not target:
+        writes.write(target, source)
     return target

@@ -38,9 +38,17 @@ def _split(tensor: Tensor) -> Stack:
 
 
 def quantize(
-    values: Tensor, cast: Cast, transposed: bool = False, dtype: torch.dtype | None = None, old: Stack | None = None
+    values: Tensor,
+    cast: Cast,
+    transposed: bool = False,
+    dtype: torch.dtype | None = None,
+    old: Stack | None = None,
+    exact: Tensor | None = None,
 ) -> Scaled:
-    """An expert at a time. If `transposed`, each has a row for each input, and `cast` is for its transpose."""
+    """An expert at a time. If `transposed`, each has a row for each input, and `cast` is for its transpose.
+
+    The rest is for `rounding.quantize`. A write passes `old` and `exact`, with a cast for the stack as it lies.
+    """
     count, size, width = values.shape
     extents = cast.block[::-1] if transposed else cast.block
     height = math.gcd(extents[0], size)
@@ -53,7 +61,9 @@ def quantize(
             expert = rounding.quantize(values[index].t(), cast, dtype).t()
         else:
             before = None if old is None else blocks.coarsen(old.matrix(index), cast.block)
-            expert = rounding.quantize(values[index], cast, dtype, old=before)
+            expert = rounding.quantize(
+                values[index], cast, dtype, old=before, exact=None if exact is None else exact[index]
+            )
         codes.unflatten(0, (count, size))[index] = expert.codes
         scale.unflatten(0, (count, -1))[index] = blocks.refine(expert, (height, extents[1])).scale
     return Scaled(codes, scale, (height, extents[1]))

@@ -79,7 +79,8 @@ def origin_of(matrix: Scaled) -> Scaled | None:
     return None if origin is None else Scaled(matrix.codes.as_strided(*origin.codes), origin.scale, origin.block)
 
 
-def write(target: Tensor, source: Tensor) -> None:
+def write(target: Tensor, source: Tensor, is_edit: bool = False) -> None:
+    """`is_edit` says that `source` was computed from the target's values."""
     base = base_of(target)
     matrix = unpack(base)
     if target.numel() == 0 or matrix.codes.is_meta:
@@ -87,16 +88,22 @@ def write(target: Tensor, source: Tensor) -> None:
     whole = origin_of(matrix) or matrix
     owns_scales = not is_view(target) and _owns_scales(matrix, whole)
     new = _fitted(unpack(source), matrix) if owns_scales and is_fp8(source) and source.shape == target.shape else None
-    if new is None and owns_scales and stacks.is_stack(target):
-        new = _fitted(_stack_like(_values(source, target), target, stacks.of(target)), matrix)
+    if new is None and owns_scales:
+        values = _values(source, target)
+        exact = _without_small_update(dequantized(target, torch.float32), values) if is_edit else None
+        if stacks.is_stack(target):
+            new = _fitted(_stack_like(values, target, stacks.of(target), exact), matrix)
+        if new is None:
+            flat, exact = (
+                values.reshape(matrix.codes.shape),
+                None if exact is None else exact.reshape(matrix.codes.shape),
+            )
+            new = rounding.quantize(flat, _cast(base, matrix), _float_dtype(target), old=matrix, exact=exact)
     if new is not None:
         _overwrite(matrix, new)
-    elif owns_scales:
-        values = _values(source, target).reshape(matrix.codes.shape)
-        _overwrite(matrix, rounding.quantize(values, _cast(base, matrix), _float_dtype(target), old=matrix))
     else:
         values = _through_view(target, source) if is_view(target) else _values(source, target)
-        _write_part(whole, matrix.codes, values.reshape(matrix.codes.shape), _cast(base, whole))
+        _write_part(whole, matrix.codes, values.reshape(matrix.codes.shape), _cast(base, whole), is_edit)
     if (origin := _origin(matrix)) is not None:
         _update_copies(whole, origin.refined)
 
@@ -136,9 +143,10 @@ def _whole_cast(part: Tensor) -> Cast:
     return _cast(part, matrix._replace(block=block))
 
 
-def _stack_like(values: Tensor, part: Tensor, old: Stack | None = None) -> Scaled:
+def _stack_like(values: Tensor, part: Tensor, old: Stack | None = None, exact: Tensor | None = None) -> Scaled:
     block = stacks.expert_block(part, WRAPPERS[type(part)].recipe(part).weight.block)
-    return stacks.quantize(values, _cast(part, unpack(part)._replace(block=block)), dtype=_float_dtype(part), old=old)
+    cast = _cast(part, unpack(part)._replace(block=block))
+    return stacks.quantize(values, cast, dtype=_float_dtype(part), old=old, exact=exact)
 
 
 def _origin(matrix: Scaled) -> _Origin | None:
@@ -174,18 +182,24 @@ def _through_view(view: Tensor, source: Tensor) -> Tensor:
     return memory.window(base)
 
 
-def _write_part(whole: Scaled, part: Tensor, values: Tensor, cast: Cast) -> None:
+def _write_part(whole: Scaled, part: Tensor, values: Tensor, cast: Cast, is_edit: bool) -> None:
     """Requantizes the blocks whose values change. The others keep their codes and scales."""
     before = kernels.dequantize(whole, torch.float32)
     memory = Memory(before.clone(), whole.codes)
     memory.window(part).copy_(values)
     after = memory.window(whole.codes)
-    new = rounding.quantize(after, cast, old=whole)
+    exact = _without_small_update(before, after) if is_edit else after == before
+    new = rounding.quantize(after, cast, old=whole, exact=exact)
     changed = reference.block_amax((after != before).half(), whole.block) > 0
     by_element = element_scales(changed, whole.block, whole.codes.shape)
     codes = torch.where(by_element, new.codes.view(torch.uint8), whole.codes.view(torch.uint8))
     scale = torch.where(changed, scales_as(new.scale, whole.scale.dtype), whole.scale)
     _overwrite(whole, Scaled(codes.view(whole.codes.dtype), scale, whole.block))
+
+
+def _without_small_update(before: Tensor, after: Tensor) -> Tensor:
+    """The elements that an edit has left alone, or has moved so far that the nearest code keeps the change."""
+    return (after == before) | ((after - before).abs() > before.abs() / 2)
 
 
 def _owns_scales(part: Scaled, whole: Scaled) -> bool:

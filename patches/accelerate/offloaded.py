@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from fp8bridge.errors import Error
+from fp8bridge.kernels.formats import is_finite
 from fp8bridge.layers import offload_stores, offloading
 from fp8bridge.layers.offload_stores import AccelerateStore
 from fp8bridge.patches.accelerate import disk_offload
@@ -21,6 +22,8 @@ def check(model: nn.Module, targets: Collection[Target]) -> None:
     for target, store in _stores(model, targets):
         if store.is_on_disk and store.folder is None:
             raise Error(f"{target.name} is offloaded to its float file. Load the model with offload_folder=.")
+        if not is_fp8(floats := store.read()) and not is_finite(floats):
+            raise Error(f"The weight of {target.name} holds NaN or inf. Load finite weights, or pass it in skip=.")
 
 
 @torch.inference_mode(False)
@@ -38,6 +41,7 @@ def store(model: nn.Module, targets: Iterable[Target]) -> None:
 
 
 def _stores(model: nn.Module, targets: Iterable[Target]) -> list[tuple[Target, AccelerateStore]]:
-    found = offloading.stores(model)
+    targets = [each for each in targets if each.weight.is_meta]
+    found = offloading.stores(model) if targets else {}
     pairs = ((target, found.get((target.module, target.parameter))) for target in targets)
     return [(target, store) for target, store in pairs if isinstance(store, AccelerateStore)]

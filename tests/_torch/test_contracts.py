@@ -1,6 +1,7 @@
 """What fp8bridge relies on in torch's private names. A failure here says which one a torch release has moved."""
 
 import argparse
+import copy
 import gc
 import importlib
 import inspect
@@ -157,6 +158,8 @@ def test_load_state_dict_runs_torchs_hooks():
         return seen
 
     assert calls(modules.load_state_dict) == calls(nn.Module.load_state_dict)
+    assert modules.has_same_shapes(mlp(4, 4), mlp(4, 4).state_dict(prefix="a."), "a.")
+    assert not modules.has_same_shapes(mlp(4, 4), mlp(4, 8).state_dict(prefix="a."), "a.")
 
 
 def test_storages():
@@ -252,6 +255,8 @@ def fsdp2():
     (group,), record, root = fsdp.own_groups(model), fsdp.records(model)[model[0], "weight"], model._get_fsdp_state()
     assert type(record) is importlib.import_module(fsdp.RECORD_MODULE).FSDPParam and fsdp.groups_of(root) == [group]
     assert fsdp.is_wrapped(model) and not fsdp.is_wrapped(model[0]) and fsdp.is_managed(model[0])
+    fsdp.disown(twin := copy.deepcopy(model[0]))
+    assert not fsdp.is_managed(twin)
     assert list(fsdp.holders(record)) == [(model[0], "weight"), (model[2], "weight")] and fsdp.tp_spec(record) is None
     assert (fsdp.shard_count(record), fsdp.gathered_shape(record), fsdp.shard(record).shape) == (2, (4, 4), (2, 4))
     assert fsdp.reshards_in_one_step(record) and fsdp.gathered_dtypes(record) == []

@@ -16,11 +16,11 @@ import torch.distributed as dist
 from checkpoint_checks import assert_identical, snapshot
 from ranks import mesh
 from safetensors.torch import load_file
-from support import mlp
+from support import llama, mlp
 
 import fp8bridge
 from fp8bridge.checkpoint import manifest
-from fp8bridge.formats import files, swapping
+from fp8bridge.formats import files, model_folder, swapping
 
 INDEX = "model.safetensors.index.json"
 USERS = ("notes.txt", "rank0-0-0123abcd.safetensors", "rank0-0123456789ab.safetensors", "logs/run.txt")
@@ -73,7 +73,7 @@ def every_kill(folder, first, second):
 
 
 def names_in(folder):
-    return {each.name for each in folder.iterdir()} - {".lock", "logs", *USERS}
+    return {each.name for each in folder.iterdir()} - {".lock", model_folder.RECORD, "logs", *USERS}
 
 
 def test_a_save_is_killed_at_every_step(tmp_path):
@@ -116,6 +116,55 @@ def test_an_export_is_killed_at_every_step(tmp_path, monkeypatch, earlier):
         if len(found) % 2 == 0:
             shards = json.loads((folder / INDEX).read_text())["weight_map"].values()
             assert names_in(folder) == {INDEX, "config.json", *shards}
+    print(f"{len(found) // 2} kills")
+    assert set(found[::2]) == {0, 1} and set(found[1::2]) == {1}
+
+
+def pretrained(folder):
+    """As transformers finds its files."""
+    names = ["model.safetensors"] if (folder / "model.safetensors").exists() else []
+    if not names:
+        return exported(folder)
+    tensors = {key: each.float().tolist() for key, each in load_file(folder / names[0]).items()}
+    return json.loads((folder / "config.json").read_text()), tensors
+
+
+WRITERS = {
+    "export": fp8bridge.export,
+    "single": lambda model, folder: model.save_pretrained(folder),
+    "shards": lambda model, folder: model.save_pretrained(folder, max_shard_size="3KB"),
+}
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "recipe"),
+    [
+        ("shards", "shards", "weight_only"),
+        *(
+            pytest.param(*each, marks=pytest.mark.sweep)
+            for each in [
+                ("single", "single", "weight_only"),
+                ("single", "shards", "weight_only"),
+                ("shards", "single", "weight_only"),
+                ("shards", "shards", "tensorwise"),
+                ("export", "single", "tensorwise"),
+                ("single", "export", "tensorwise"),
+            ]
+        ),
+    ],
+)
+def test_save_pretrained_is_killed_at_every_step(tmp_path, first, second, recipe):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "vocab_size": 32}
+    old, new = (fp8bridge.prepare(llama(n, **sizes), mode="inference", recipe=r) for n, r in enumerate((recipe, None)))
+    WRITERS[first](old, tmp_path / "old")
+    WRITERS[second](new, tmp_path / "new")
+    wanted, found = [pretrained(tmp_path / each) for each in ("old", "new")], []
+    (folder := tmp_path / "parent" / "out").mkdir(parents=True)
+    restore = lambda: shutil.copytree(tmp_path / "old", folder, dirs_exist_ok=True)  # noqa: E731
+    for _ in every_kill(folder, restore, lambda: WRITERS[second](new, folder)):
+        found.append(wanted.index(pretrained(folder)))
+        if len(found) % 2 == 0:
+            assert len(names := names_in(folder)) == len(names_in(tmp_path / "new")), names
     print(f"{len(found) // 2} kills")
     assert set(found[::2]) == {0, 1} and set(found[1::2]) == {1}
 

@@ -148,7 +148,7 @@ def test_weights_that_no_export_wrote_are_kept(tmp_path, name, after_an_export):
             fp8bridge.export(model, tmp_path)
     (tmp_path / name).write_bytes(b"the user's")
     before = {path.name: path.read_bytes() for path in tmp_path.iterdir()}
-    with pytest.raises(fp8bridge.Error, match=f"holds {name}, which no export wrote"):
+    with pytest.raises(fp8bridge.Error, match=f"no record of writing {name}"):
         fp8bridge.export(model, tmp_path)
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == before
 

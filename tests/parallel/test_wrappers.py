@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import warnings
 
 import accelerated
 import pytest
@@ -125,23 +124,6 @@ def lora_trains_and_merges(options, first, wrap):
 @pytest.mark.parametrize("options", [STORED[0], STORED[3], STORED[4], STORED[5]], ids=label)
 def test_lora_on_a_stored_base(two, options, first, wrap):
     two.run(lora_trains_and_merges, options, first, wrap)
-
-
-@pytest.mark.parametrize("safe", [False, True])
-@pytest.mark.parametrize("backend", ["native", "torchao"])
-def test_a_merge_that_rounding_erases_warns(backend, safe):
-    def merge(size):
-        model = with_lora(fp8bridge.prepare(llama(), backend, mode="inference"))
-        for name, parameter in model.named_parameters():
-            if "lora_B" in name:
-                parameter.data *= size
-        model.merge_and_unload(safe_merge=safe)
-
-    with pytest.warns(UserWarning, match="erased more than half.*load the float model"):
-        merge(1e-3)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "Rounding to FP8")
-        merge(1)
 
 
 def through_accelerate(options, sharded, efficient=False):

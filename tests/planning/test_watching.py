@@ -2,11 +2,10 @@
 
 import copy
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from ranks import mesh
-from sharded_checks import warns_once
 from support import data, error, llama, mlp, tokens
 from torch import nn
 
@@ -17,28 +16,21 @@ backends = pytest.mark.parametrize("backend", ["native", "torchao"])
 
 
 class Pair(nn.Module):
-    """Its `use` is out of reach of the bytecode that prepare reads."""
-
-    def __init__(self, use):
+    def __init__(self):
         super().__init__()
         torch.manual_seed(0)
-        self.a, self.b, self.use = nn.Linear(32, 32), nn.Linear(32, 32), use
+        self.a, self.b = nn.Linear(32, 32), nn.Linear(32, 32)
 
     def forward(self, x):
-        return self.use(self.a, self.b(x))
+        return self.a(self.b(x.to(self.a.weight.dtype)))
 
 
-def multiplies(layer, x):
-    return nn.functional.linear(x.to(layer.weight.dtype), layer.weight, layer.bias)
+class Bypassing(Pair):
+    def forward(self, x):
+        return self.multiply(self.b(x))
 
-
-BYPASSES = [multiplies, lambda layer, x: x @ layer.weight.T, lambda layer, x: x @ torch.cat([layer.weight] * 2, 1)]
-HARMLESS = [
-    lambda layer, x: x.to(layer.weight.dtype) + layer.weight.shape[0],
-    lambda layer, x: x.type_as(layer.weight) + layer.weight.new_zeros(32),
-    lambda layer, x: x + 0 * layer.weight.sum(),  # how an idle expert gets a gradient
-    lambda layer, x: layer(x @ layer.weight),
-]
+    def multiply(self, x):
+        return nn.functional.linear(x, self.a.weight, self.a.bias)
 
 
 def warned(step):
@@ -49,40 +41,19 @@ def warned(step):
 
 
 @backends
-@pytest.mark.parametrize("use", BYPASSES)
-def test_a_bypassed_layer_is_warned_of_once_and_skipped_until_it_is_called(backend, use):
-    model = fp8bridge.prepare(Pair(use), backend)
-    (message,) = warned(lambda: [model(X).sum().backward() for _ in range(3)])
-    assert message.startswith("a runs in float") and model.a.weight.grad.any() and type(model.a.weight) is nn.Parameter
-    assert fp8bridge.report(model).skipped == {"a": "a forward used its weight without calling it"}
-    model.use = lambda layer, x: layer(x)
-    assert not warned(lambda: model(X)) and fp8bridge.report(model).converted == ["a", "b"]
+def test_a_layer_whose_parent_multiplies_by_its_weight_is_skipped(backend):
+    assert fp8bridge.report(fp8bridge.prepare(Pair(), backend)).converted == ["a", "b"]
+    report = fp8bridge.report(fp8bridge.prepare(Bypassing(), backend))
+    assert report.converted == ["b"] and "reads the weight directly" in report.skipped["a"]
 
 
-@pytest.mark.parametrize("use", HARMLESS)
-def test_a_look_at_a_weight_is_no_bypass(use):
-    model = fp8bridge.prepare(Pair(use))
-    assert not warned(lambda: (model(X), X @ model.a.weight, model(X)))
-    assert fp8bridge.report(model).converted == ["a", "b"] and type(model.a.weight) is nn.Parameter
-
-
-def test_a_forward_that_raises_leaves_no_trace():
-    model = fp8bridge.prepare(Pair(lambda layer, x: [layer.weight.dtype, x @ layer.weight, layer.weight.shape, 1 / 0]))
-    with pytest.raises(ZeroDivisionError):
-        model(X)
-    assert fp8bridge.report(model).converted == ["a", "b"] and type(model.a.weight) is nn.Parameter
-
-
-def bypassed_under_fsdp():
-    model = fp8bridge.prepare(Pair(multiplies), mesh=mesh())
-    with warns_once("a runs in float"):
-        for _ in range(2):
-            model(X).sum().backward()
-    assert fp8bridge.report(model).converted == ["b"]
-
-
-def test_a_bypass_under_fsdp(two):
-    two.run(bypassed_under_fsdp)
+def test_threads_leave_the_parameters_as_they_are(tmp_path):
+    model, seen = fp8bridge.prepare(Pair()), set()
+    model.b.register_forward_hook(lambda *_: seen.add(type(model.a._parameters["weight"])))
+    with ThreadPoolExecutor(2) as pool:
+        outputs = list(pool.map(model, [X] * 200))
+    assert seen == {nn.Parameter} and all(torch.equal(each, outputs[0]) for each in outputs)
+    fp8bridge.save(model, tmp_path)
 
 
 @backends
@@ -108,11 +79,11 @@ def test_the_checks_see_through_peft():
 
 @pytest.mark.parametrize("mode", ["train", "inference"])
 def test_the_checks_break_no_graph_and_read_no_value(mode):
-    model = fp8bridge.prepare(Pair(HARMLESS[0]), mode=mode)
+    model = fp8bridge.prepare(Pair(), mode=mode)
     torch.compiler.reset()
     outer = torch.compile(lambda x: model(x) * 2, backend="aot_eager", fullgraph=True)
     assert error(outer(X), model(X) * 2) < 1e-6
-    assert fp8bridge.prepare(Pair(multiplies), mode=mode).to("meta")(X.to("meta")).shape == X.shape
+    assert fp8bridge.prepare(Bypassing(), mode=mode).to("meta")(X.to("meta")).shape == X.shape
 
 
 @pytest.mark.parametrize("multiply", [lambda layer, x: layer(x), lambda layer, x: x @ layer.weight.t() + layer.bias])

@@ -1,6 +1,7 @@
-"""What the first release stored still opens, and what it offered is still there. See data/release_1/written_by.py."""
+"""What the releases stored still opens, and what they offered is still there. See data/release_*/written_by.py."""
 
 import inspect
+import shutil
 import subprocess
 import sys
 import warnings
@@ -126,6 +127,29 @@ def test_pickled_hooks_and_results(tmp_path):
     one = Ranks(1, tmp_path)
     one.run(pickled_hooks)
     one.stop()
+
+
+def test_whole_pickles_of_the_second_release():
+    models = torch.load(DATA / "release_2" / "models.pt", weights_only=False)
+    assert all(error(model(data(3, 16)), want) < 1e-6 for model, want in models.values())
+    (merged, _), (stored, _) = models["merged"], models["stored"]
+    fp8bridge.prepare(merged)
+    merged[0].unmerge()
+    assert torch.equal(merged[0].base_layer.weight, stored[0].weight)
+
+
+def test_folders_of_the_second_release(tmp_path):
+    shutil.copytree(DATA / "release_2", tmp_path, dirs_exist_ok=True)
+    models = [fp8bridge.prepare(mlp(16, 16, 16, seed=seed), mode="inference") for seed in range(3)]
+    wanted = [each(data(3, 16)) for each in models]
+    assert fp8bridge.load(model := models[2], tmp_path / "both") == "the checkpoint"
+    assert torch.equal(model(data(3, 16)), wanted[1])
+    for name in ("export", "without_stored_weights"):
+        fp8bridge.load(model, tmp_path / name)
+        assert torch.equal(model(data(3, 16)), wanted[0])
+    fp8bridge.export(models[1], tmp_path / "export")
+    fp8bridge.load(model, tmp_path / "export")
+    assert torch.equal(model(data(3, 16)), wanted[1]) and len(list((tmp_path / "export").glob("*.safetensors"))) == 1
 
 
 def pickled_transformer_engine_models():

@@ -2,6 +2,7 @@
 
 import copy
 import tempfile
+import warnings
 from unittest import mock
 
 import pytest
@@ -58,6 +59,38 @@ def footprint_falls(model):
 
 cures("transformers-footprint", "does not fall")(lambda: footprint_falls(llama()))
 cures("diffusers-footprint", "does not fall")(lambda: footprint_falls(flux()))
+
+
+def dequantizes(model, loss):
+    want = loss(fp8bridge.prepare(model, mode="inference"))
+    assert model.dequantize() is model and error(loss(model), want) < 1e-5
+    assert all(type(each) is nn.Parameter for each in model.parameters())
+
+
+@cures("transformers-dequantize")
+def dequantizing_in_transformers():
+    dequantizes(llama(), lambda model: model(tokens(2, 5)).logits)
+
+
+@cures("diffusers-dequantize")
+def dequantizing_in_diffusers():
+    dequantizes(flux(), lambda model: flux_loss(model, 0))
+
+
+@cures("transformers-frozen-training", "no warning", needs="accelerate")
+def trainer_without_an_adapter():
+    from transformers import Trainer, TrainingArguments
+
+    def is_warned(model):
+        rows = [{"input_ids": row, "labels": row} for row in tokens(2, 5)]
+        with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(record=True) as seen:
+            warnings.simplefilter("always")
+            arguments = TrainingArguments(folder, max_steps=1, use_cpu=True, report_to=[], save_strategy="no")
+            Trainer(model, arguments, train_dataset=rows).train()
+        return any("Only norms, embeddings" in str(each.message) for each in seen)
+
+    assert not is_warned(with_lora(fp8bridge.prepare(llama(), mode="inference")))
+    assert is_warned(fp8bridge.prepare(llama(), mode="inference")), "no warning"
 
 
 @cures("diffusers-fusion", "are float")

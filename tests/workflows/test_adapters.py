@@ -69,7 +69,7 @@ def test_lora_under_tensor_parallelism(request, tmp_path, sizes, adapter_first):
 
 def refusals():
     with pytest.raises(fp8bridge.Error, match="Attach the adapter first"):
-        adapted(stored(llama(), mesh=mesh(dp_shard=2, tp=2)))
+        adapted(stored(llama(), mesh=mesh(dp_shard=2, tp=2)), init_lora_weights="pissa")
     with pytest.raises(fp8bridge.Error, match="only plain LoRA"):
         adapted(stored(llama(), mesh=mesh(dp_shard=2, tp=2)["tp"]), use_dora=True)
     with pytest.raises(fp8bridge.Error, match="without DoRA"):
@@ -157,3 +157,79 @@ def test_a_checkpoint_without_the_stored_weights(tmp_path):
     assert torch.equal(logits(resumed), logits(model))
     with pytest.raises(fp8bridge.Error, match="Load the base model first"):
         fp8bridge.load(resumed.to("meta"), tmp_path / "adapter")
+
+
+def knows_its_base(folder, saved_on, loaded_on):
+    def base(sizes, seed=0, **options):
+        return stored(adapted(llama(seed), init_lora_weights=False), mesh=sizes and mesh(**sizes), **options)
+
+    model = base(saved_on)
+    folder = folder if saved_on else folder / str(dist.get_rank())
+    fp8bridge.save(model, folder, stored_weights=False)
+    folder = folder if saved_on else folder.parent / "0"
+    dist.barrier()
+    fp8bridge.load(same := base(loaded_on), folder)
+    assert error(logits(same), logits(model)) < 1e-5
+    merged = stored(
+        adapted(train(adapted(stored(llama())), 1).merge_and_unload()), mesh=loaded_on and mesh(**loaded_on)
+    )
+    for other in (base(loaded_on, seed=1), merged):
+        before = logits(other)
+        with pytest.raises(fp8bridge.Error, match="Load the base model that it was trained on"):
+            fp8bridge.load(other, folder)
+        assert torch.equal(logits(other), before)
+
+
+@pytest.mark.parametrize(
+    ("saved_on", "loaded_on"), [(None, {"dp_shard": 2}), ({"dp_shard": 2}, {"tp": 2}), ({"dp_replicate": 2}, None)]
+)
+def test_a_checkpoint_without_the_stored_weights_knows_its_base(two, tmp_path, saved_on, loaded_on):
+    two.run(knows_its_base, tmp_path, saved_on, loaded_on)
+
+
+def attached_after_fsdp(sizes, mode, options, folder):
+    over, ranks = mesh(**sizes), dist.get_world_size() // sizes.get("tp", 1)
+    whole, model = (fp8bridge.prepare(llama(tie_word_embeddings=False), mesh=m, mode=mode) for m in (None, over))
+    logits(model)
+    whole = adapted(whole, **options)
+    torch.manual_seed(1 + dist.get_rank())  # the first rank's values count
+    model = get_peft_model(model, copy.deepcopy(whole.peft_config["default"]))
+    own = dist.get_rank() // sizes.get("tp", 1)
+    for each, parts in ((whole, range(ranks)), (model, [own])):
+        optimizer = torch.optim.SGD([p for p in each.parameters() if p.requires_grad], 0.2, 0.9, foreach=True)
+        for step in range(3):
+            for ids in (tokens(2, 9, 10 * step + 2 * part + half) for part in parts for half in range(2)):
+                (each(ids, labels=ids).loss / len(parts)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    bound = 1e-4 if mode == "inference" else 0.03  # in training, a changed last bit flips an input's code
+    assert (
+        error(logits(model), logits(whole))
+        < bound
+        < 0.1
+        < error(logits(llama(tie_word_embeddings=False)), logits(whole))
+    )
+    fp8bridge.save(model, folder, optimizer=optimizer)
+    fp8bridge.load(whole, folder)
+    assert error(logits(model), logits(whole)) < 1e-5
+    if "modules_to_save" not in options:
+        assert error(logits(model.merge_and_unload()), logits(whole.merge_and_unload())) < bound
+
+
+@pytest.mark.parametrize(
+    ("sizes", "mode", "options"),
+    [
+        ({"dp_shard": 2}, "inference", {}),
+        ({"dp_shard": 2}, "train", {}),
+        ({"dp_shard": 2}, "inference", {"use_dora": True, "modules_to_save": ["lm_head"]}),
+        ({"dp_shard": 2}, "inference", {"init_lora_weights": "pissa"}),
+        ({"dp_replicate": 2}, "inference", {}),
+        ({"dp_replicate": 2, "dp_shard": 2}, "inference", {}),
+        ({"dp_shard": 2, "tp": 2}, "inference", {}),
+    ],
+    ids=str,
+)
+def test_an_adapter_after_fsdp_trains_as_one_process(request, tmp_path, sizes, mode, options):
+    request.getfixturevalue("two" if len(sizes) == 1 else "four").run(
+        attached_after_fsdp, sizes, mode, options, tmp_path
+    )

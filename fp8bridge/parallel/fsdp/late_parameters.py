@@ -45,7 +45,7 @@ def adopt(model: nn.Module, earlier: set[tuple[nn.Module, str]]) -> None:
             fsdp.disown(module)
     if _AVERAGER not in vars(model):
         vars(model)[_AVERAGER] = averager = _Averager(model, mesh)
-        next(filter(fsdp.is_wrapped, model.modules())).register_forward_pre_hook(averager.watch)
+        next(filter(fsdp.is_wrapped, model.modules())).register_forward_pre_hook(torch.compiler.disable(averager.watch))
 
 
 def _take_first_ranks(parameter: nn.Parameter, mesh: Any) -> None:
@@ -71,7 +71,6 @@ class _Averager:
         )
         return list({id(each): each for each in late if each is not None and each.requires_grad}.values())
 
-    @torch.compiler.disable
     def watch(self, module: nn.Module, args: object) -> None:
         """Before each forward, because loading may replace a parameter, and the user may unfreeze one."""
         for parameter in self._trained() if torch.is_grad_enabled() else ():
