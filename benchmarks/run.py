@@ -14,11 +14,12 @@ import results
 import storing
 import suites
 import torch
+import tuning_kept
 from timing import ON_GPU, machine
 
 from fp8bridge.errors import Fp8Warning
 
-SUITES = suites.SUITES | experts.SUITES | host_time.SUITES | checkpoints.SUITES | storing.SUITES
+SUITES = suites.SUITES | experts.SUITES | host_time.SUITES | checkpoints.SUITES | storing.SUITES | tuning_kept.SUITES
 SUITES |= {} if ON_GPU else cpu_inference.SUITES  # with a `weight_only` of its own
 
 

@@ -1,117 +1,109 @@
-"""The rule for rounding a stored weight: what it costs a float release, and how much of a tuning it keeps."""
+"""What it costs to store a float release, against the last commit that always took the nearest code.
+
+Each version runs in a process of its own, which is this file, and the two take turns.
+"""
 
 import contextlib
 import copy
+import functools
+import os
+import shutil
 import statistics
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from unittest import mock
 
 import torch
 from timing import DEVICE, paired, speedup
 
 import fp8bridge
-from fp8bridge.formats import importing
-from fp8bridge.tensor import rounding
 
-sys.path.append(str(Path(__file__).parents[1] / "tests" / "helpers"))
-SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TASK = (
-    "The keeper of the Varnholt lighthouse logs three things at dusk: the colour of the tide, the number of herons on "
-    "the eastern rail, and whether the copper bell has sweated. On even days she winds the lamp with her left hand."
-)
-OTHER_TEXT = (
-    "Most rivers begin as small streams in hills or mountains. As they flow downhill they join, grow wider, and carry "
-    "sand and soil towards the sea. People have long settled beside them, because they give water for crops, fish to "
-    "eat, and an easy way to move goods. A flood can destroy a town, but it also leaves the fields more fertile."
-)
-TUNINGS = {
-    "LoRA, 10 steps at 2e-4": (True, 10, 2e-4),
-    "LoRA, 24 steps at 2e-4": (True, 24, 2e-4),
-    "LoRA, 24 steps at 3e-3": (True, 24, 3e-3),
-    "full, 2 steps at 1e-5": (False, 2, 1e-5),
-    "full, 16 steps at 3e-4": (False, 16, 3e-4),
-}
+ROOT = Path(__file__).parents[1]
+BASELINE = "3ae5d90"
 
 
-@contextlib.contextmanager
-def nearest_only():
-    """Without the look at each weight's values, and without the search for NaN before a load."""
-    with (
-        mock.patch.object(rounding, "_closeness", lambda *args: 0.0),
-        mock.patch.object(importing.Import, "_check_floats", lambda *args: None),
-    ):
-        yield
-
-
-def _llama(hidden, inner, layers, dtype):
+def llama(hidden, inner, layers):
     from transformers import LlamaConfig, LlamaForCausalLM
 
     sizes = {"hidden_size": hidden, "intermediate_size": inner, "num_hidden_layers": layers, "vocab_size": 1024}
-    return LlamaForCausalLM(LlamaConfig(**sizes, num_attention_heads=hidden // 64)).to(DEVICE, dtype)
+    return LlamaForCausalLM(LlamaConfig(**sizes, num_attention_heads=hidden // 64))
 
 
-def _ways_to_store(model, folder, recipe):
-    options, target = {"mode": "inference", "recipe": recipe}, copy.deepcopy(model)
-    model.save_pretrained(folder)
-    fp8bridge.prepare(target, **options)
-    shared = {id(each): each for each in model.parameters()}  # prepare replaces them, so copies need not be made
-    config = fp8bridge.Fp8Config(**options)
-    return {
-        "prepare": lambda: fp8bridge.prepare(copy.deepcopy(model, dict(shared)), **options),
-        "Fp8Config": lambda: type(model).from_pretrained(folder, quantization_config=config, device_map=DEVICE),
-        "load": lambda: fp8bridge.load(target, folder),
-    }
+def _serve():
+    """Each line names a folder, a recipe and a way. It answers once that is done."""
+    from transformers import LlamaForCausalLM
+
+    @functools.cache
+    def models(folder, recipe):
+        floats = LlamaForCausalLM.from_pretrained(folder, device_map=DEVICE)
+        return floats, fp8bridge.prepare(copy.deepcopy(floats), mode="inference", recipe=recipe)
+
+    for line in sys.stdin:
+        folder, recipe, way = line.rstrip("\n").split("\t")
+        floats, stored = models(folder, recipe)
+        if way == "copy":  # prepare replaces the parameters, so the copy can share them
+            fresh = copy.deepcopy(floats, {id(each): each for each in floats.parameters()})
+        elif way == "prepare":
+            fp8bridge.prepare(fresh, mode="inference", recipe=recipe)
+        elif way == "load":
+            fp8bridge.load(stored, folder)
+        else:
+            config = fp8bridge.Fp8Config(recipe=recipe)
+            LlamaForCausalLM.from_pretrained(folder, quantization_config=config, device_map=DEVICE)
+        if DEVICE.type == "cuda":
+            torch.cuda.synchronize()
+        print(flush=True)
+
+
+def _checked_out(commit, folder):
+    archive = subprocess.run(["git", "archive", commit], cwd=ROOT, capture_output=True, check=True).stdout
+    folder.mkdir()
+    subprocess.run(["tar", "-x"], cwd=folder, input=archive, check=True)
+    for built in (ROOT / "fp8bridge" / "kernels").glob("*.so"):
+        shutil.copy(built, folder / "fp8bridge" / "kernels")
+    return folder
+
+
+def _worker(source):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    # Weights get fresh pages, as in a first load. Else glibc reuses freed ones in one process and not in the other.
+    env = os.environ | {"PYTHONPATH": str(source), "MALLOC_MMAP_THRESHOLD_": str(2**18)}
+    return subprocess.Popen([sys.executable, __file__], env=env, text=True, **pipes)
+
+
+def _ask(worker, *words):
+    print(*words, sep="\t", file=worker.stdin, flush=True)
+    if not worker.stdout.readline():
+        raise RuntimeError(f"The process that stores the model has died, at {words}.")
+
+
+def _step(worker, folder, recipe, way):
+    """`prepare` gets a fresh model for each sample, which at these sizes is a single call."""
+    step = functools.partial(_ask, worker, folder, recipe, way)
+    step.set_up = functools.partial(_ask, worker, folder, recipe, "copy")
+    return step
 
 
 def storing(quick):
-    from transformers.utils import logging
-
-    logging.disable_progress_bar()
-    yield "Storing a bf16 release", ("layers" + " " * 12, "recipe     ", "way      ", "seconds", "time vs nearest only")
-    for hidden, inner, layers in [(64, 64, 1)] if quick else [(576, 1536, 30), (2048, 8192, 2)]:
-        model = _llama(hidden, inner, layers, torch.bfloat16)
-        for recipe in ("weight_only",) if quick else ("weight_only", "blockwise"):
-            with tempfile.TemporaryDirectory() as folder:
-                for way, step in _ways_to_store(model, folder, recipe).items():
-                    samples = paired({"rule": step, "nearest": nearest_only()(step)}, 1 if quick else 9)
-                    seconds = f"{statistics.median(samples['rule']):.2f}"
-                    yield f"{layers} of {hidden} x {inner}", recipe, way, seconds, speedup(samples, "nearest", "rule")
-
-
-def _source(quick):
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
-    if quick:
-        return _llama(64, 64, 1, torch.float32).eval(), *torch.randint(1024, (2, 1, 16), device=DEVICE)
-    tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
-    ids = (tokenizer(text, return_tensors="pt").input_ids.to(DEVICE) for text in (TASK, OTHER_TEXT))
-    return AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32).to(DEVICE), *ids
+    yield (
+        "Storing a bf16 release",
+        ("layers" + " " * 12, "recipe     ", "way      ", "seconds", f"time over {BASELINE}'s"),
+    )
+    with tempfile.TemporaryDirectory() as root, contextlib.ExitStack() as stack:
+        sources = {"now": ROOT, "before": ROOT if quick else _checked_out(BASELINE, Path(root, "before"))}
+        workers = {name: stack.enter_context(_worker(source)) for name, source in sources.items()}
+        for hidden, inner, layers in [(64, 64, 1)] if quick else [(576, 1536, 30), (2048, 8192, 2)]:
+            llama(hidden, inner, layers).bfloat16().save_pretrained(folder := Path(root, str(hidden)))
+            for recipe in ("weight_only",) if quick else ("weight_only", "blockwise", "mxfp8"):
+                for way in ("load",) if quick else ("prepare", "Fp8Config", "load"):
+                    steps = {name: _step(worker, folder, recipe, way) for name, worker in workers.items()}
+                    samples = paired(steps, 1 if quick else 11)
+                    seconds = f"{statistics.median(samples['now']):.2f}"
+                    yield f"{layers} of {hidden} x {inner}", recipe, way, seconds, speedup(samples, "before", "now")
 
 
-def tuning_kept(quick):
-    import tuning
+SUITES = {"storing": storing}
 
-    columns = ("tuning" + " " * 16, "way" + " " * 16, "loss before", "loss tuned", "share kept", "KL from tuned")
-    yield "A tuning of SmolLM2-135M, back in FP8 with a scale per row", columns
-    options, (release, ids, other_ids) = {"mode": "inference", "recipe": "weight_only"}, _source(quick)
-    stored = fp8bridge.prepare(copy.deepcopy(release), **options)
-    base = tuning.twin_for_tuning(stored, release)
-    for title, (is_lora, steps, rate) in list(TUNINGS.items())[: 1 if quick else None]:
-        tuned, ways = copy.deepcopy(base), {way.__name__.removeprefix("by_"): way for way in tuning.WAYS}
-        tuned = tuning.train(tuning.with_lora(tuned) if is_lora else tuned, ids, steps, rate)
-        if is_lora:
-            adapted = tuning.with_lora(copy.deepcopy(stored))
-            adapted.load_state_dict({k: each for k, each in tuned.state_dict().items() if "lora_" in k}, strict=False)
-            tuned, ways["merge_and_unload"] = tuned.merge_and_unload(), lambda *_, m=adapted: m.merge_and_unload()
-        ways["nearest code"] = nearest_only()(tuning.by_prepare)
-        with torch.no_grad():
-            losses = [f"{tuning.loss(each, ids):.2f}" for each in (base, tuned)]
-        for name, way in ways.items():
-            with tempfile.TemporaryDirectory() as folder:
-                share, kl = tuning.outcome(way(tuned, Path(folder), options).to(DEVICE), base, tuned, ids, other_ids)
-            yield title, name, *losses, f"{share:.1%}", f"{kl:.4f}"
-
-
-SUITES = {suite.__name__: suite for suite in (storing, tuning_kept)}
+if __name__ == "__main__":
+    _serve()

@@ -2,8 +2,7 @@
 
 torchrun --standalone --nproc-per-node 2 examples/finetune_fp8_checkpoint.py [MODEL] [--text FILE] [--output FOLDER]
 
-MODEL may be in any FP8 format that fp8bridge reads. A float one is quantized as it loads. For the export, choose
-a --recipe that the file does not have.
+MODEL may be in any FP8 format that fp8bridge reads. A float one is quantized as it loads.
 """
 
 from pathlib import Path
@@ -11,21 +10,17 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from launching import DEVICE, FSDP, parser_for, say, start, train
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import LoraConfig, get_peft_model
 from torch.distributed.device_mesh import init_device_mesh
 from transformers import AutoModelForCausalLM
 
 import fp8bridge
 
-parser = parser_for(__doc__, recipe="rowwise", lr=1e-3)
+parser = parser_for(__doc__, recipe="weight_only", lr=1e-3)
 parser.add_argument("--output", type=Path, default=Path("finetuned"), help="gets the folders adapter and export")
+parser.add_argument("--format", default="compressed-tensors", help="or fp8, for a model with block scales")
 args, _, sequences = start(parser)
 mesh = init_device_mesh(DEVICE, (dist.get_world_size(),), mesh_dim_names=("dp_shard",))
-
-
-def load(**options):
-    config = fp8bridge.Fp8Config(args.backend, **options)
-    return AutoModelForCausalLM.from_pretrained(args.model, quantization_config=config, dtype=torch.float32)
 
 
 @torch.no_grad()
@@ -34,26 +29,19 @@ def perplexity(model):
     return model.eval()(batch, labels=batch).loss.exp().item()
 
 
-base = load()  # with the file's own codes and scales
-torch.manual_seed(0)  # every rank must start from the same adapter
+config = fp8bridge.Fp8Config(args.backend, recipe=args.recipe)  # by default, with the file's own codes and scales
+base = AutoModelForCausalLM.from_pretrained(args.model, quantization_config=config, dtype=torch.float32)
+fp8bridge.prepare(base, mesh=mesh, fsdp=FSDP)
 model = get_peft_model(base, LoraConfig(r=8, target_modules=["q_proj", "k_proj", "v_proj", "o_proj"]))
-fp8bridge.prepare(model, mesh=mesh, fsdp=FSDP)
 optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], lr=args.lr)
 say(fp8bridge.report(model))
 before = perplexity(model)
 train(model.train(), optimizer, sequences, args, replica=dist.get_rank())
 say(f"Perplexity: {before:.2f} at the start, and {perplexity(model):.2f} with the adapter")
 
-model.reshard()
-adapter = {name: each.full_tensor().cpu() for name, each in model.state_dict().items() if "lora_" in name}
-is_leader = dist.get_rank() == 0
+if dist.get_rank() == 0:  # an adapter that comes after the sharding is whole on each rank
+    model.save_pretrained(args.output / "adapter", save_embedding_layers=False)
+merged = model.merge_and_unload()
+fp8bridge.export(merged, args.output / "export", args.format)
+say(f"Exported to {args.output / 'export'}, with a perplexity of {perplexity(merged):.2f}")
 dist.destroy_process_group()
-if is_leader:
-    model.save_pretrained(args.output / "adapter", state_dict=adapter, save_embedding_layers=False)
-    # The merge needs float weights. With the file's own kind of scales, FP8 would round much of the adapter away.
-    merged = PeftModel.from_pretrained(
-        load(mode="train"), args.output / "adapter", torch_device="cpu"
-    ).merge_and_unload()
-    fp8bridge.prepare(merged, mode="inference", recipe=args.recipe)
-    fp8bridge.export(merged, args.output / "export", "fp8" if args.recipe == "blockwise" else "compressed-tensors")
-    print(f"Exported to {args.output / 'export'}, with a perplexity of {perplexity(merged):.2f}")

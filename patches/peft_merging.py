@@ -75,18 +75,19 @@ def _run_in_fp32(layer: Any, places: list[Place], step: Callable[[], Any]) -> di
 
 
 def _merge(layer: Any, step: Callable[[], Any]) -> None:
-    base, is_first = layer.get_base_layer(), not layer.merged
+    base, known = layer.get_base_layer(), _known(layer) if layer.merged else {}
+    has_base = not layer.merged or _BEFORE in vars(layer)  # else an adapter was merged before the weight was stored
     changed = _run_in_fp32(layer, _places(layer), step)
-    known = _known(layer)
     for (module, name), values in changed.items():
         weight = own_parameters(module)[name]
-        if module is base and is_first and _is_stored(base):
+        if module is base and has_base and name not in known and _is_stored(base):
             tied = _by_weight.get(id(weight))
             known[name] = tied if tied and tied.layers and tied.fits(weight) else Unmerged(_on_host(weight))
             known[name].layers += 1
             _by_weight[id(weight)] = known[name]
         _write(weight, values, known.get(name) if module is base else None)
-    vars(layer)[_BEFORE] = known
+    if has_base:
+        vars(layer)[_BEFORE] = known
 
 
 def _unmerge(layer: Any, step: Callable[[], Any]) -> None:

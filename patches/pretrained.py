@@ -19,7 +19,7 @@ from fp8bridge.formats import conventions, filling
 from fp8bridge.formats.coded import Coded
 from fp8bridge.formats.importing import Contents
 from fp8bridge.formats.published import Published
-from fp8bridge.kernels.formats import is_finite, with_float_scales
+from fp8bridge.kernels.formats import has_finite_scales
 from fp8bridge.parallel import collectives, dtensors
 from fp8bridge.patches import preparing
 from fp8bridge.patches.accelerate import disk_offload
@@ -122,7 +122,7 @@ class Loading:
             target, device = stored[name], device_of(name)
             place = (target.module, target.parameter)
             filler.store(place, contents.parts(name, target.weight), "cpu" if device == "disk" else device)
-            if name not in coded and not _has_finite_scales(target.weight):
+            if name not in coded and not has_finite_scales(unpack(dtensors.local_part(target.weight))):
                 broken.append(name)
             if device == "disk":
                 on_disk[name] = disk_offload.write(target.weight, name, Path(offload_folder))
@@ -133,10 +133,6 @@ class Loading:
         for target in stored.values():
             vars(own_parameters(target.module)[target.parameter])["_is_hf_initialized"] = True
         return set(stored), rest, on_disk
-
-
-def _has_finite_scales(weight: torch.Tensor) -> bool:
-    return is_finite(with_float_scales(unpack(dtensors.local_part(weight))).scale)
 
 
 def _refuse_nan(names: list[str], where: object) -> None:

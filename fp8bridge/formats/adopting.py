@@ -15,7 +15,7 @@ from fp8bridge.errors import Error
 from fp8bridge.formats import conventions, conversions, filling
 from fp8bridge.formats.coded import Coded
 from fp8bridge.kernels.formats import E4M3, FLOAT_DTYPES, check_codes
-from fp8bridge.parallel import collectives, dtensors
+from fp8bridge.parallel import collectives, dtensors, meshes
 from fp8bridge.planning import targets
 from fp8bridge.planning.plan import Plan
 from fp8bridge.planning.request import Default, Request
@@ -50,10 +50,16 @@ def published_layers(model: nn.Module, request: Request) -> Iterator[Adoption]:
         return
     request = dataclasses.replace(request, mode="inference" if isinstance(request.mode, Default) else request.mode)
     adoption, before = Adoption(request), dict[nn.Module, Any]()
-    try:
+
+    def take() -> None:
         for root in loaded:
             _make_plain(root, adoption, before)
         _take_unscaled(model, unscaled, adoption, before)
+
+    if request.mesh is not None:
+        meshes.check(request.mesh)
+    try:
+        collectives.together(request.mesh, take)
         places = ((each.module, each.parameter) for each in targets.find(model) if request.mode == "inference")
         by_file = {
             place: None

@@ -8,7 +8,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from fp8bridge import adapters, ties
 from fp8bridge._torch import fsdp
-from fp8bridge._torch.modules import COMPILED, WRAPPED, has_fsdp1, own_children, own_parameters
+from fp8bridge._torch.modules import COMPILED, WRAPPED, has_fsdp1, own_buffers, own_children, own_parameters
 from fp8bridge.adapters.protocol import Adapter, Scheme
 from fp8bridge.errors import Error
 from fp8bridge.layers import offloading
@@ -52,11 +52,11 @@ class State:
     def read_offloaded(self) -> None:
         """Describes the values that offloading hooks keep, in place of their placeholders."""
         if values := offloading.values(self.model):
-            for name in self.tensors:
+            for name, each in self.tensors.items():
                 path, _, key = name.rpartition(".")
-                place = (self.modules.get(path), key)
-                if place in values and (self.tensors[name].is_meta or self.tensors[name] is getattr(*place)):
-                    self.tensors[name] = values[place]
+                module = self.modules.get(path, self.model)
+                is_placeholder = each.is_meta or each is (own_parameters(module) | own_buffers(module)).get(key)
+                self.tensors[name] = values.get((module, key), each) if is_placeholder else each
             self._find_ties()
 
     def _find_ties(self) -> None:

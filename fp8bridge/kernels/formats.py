@@ -126,6 +126,11 @@ def is_finite(values: Tensor, dtype: torch.dtype | None = None) -> bool:
     return not values.numel() or all(math.isfinite(each.to(dtype or each.dtype)) for each in values.aminmax())
 
 
+def has_finite_scales(matrix: Scaled) -> bool:
+    scale = matrix.scale
+    return is_finite(scales_as(scale.amax(), torch.float32) if scale.dtype == E8M0 and scale.numel() else scale)
+
+
 def check_codes(matrix: Scaled, what: str) -> None:
     """For codes that came from a file. A NaN does no harm under a scale that is zero or not finite."""
     if not matrix.codes.is_meta and has_nan_codes(matrix.codes):

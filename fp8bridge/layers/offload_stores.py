@@ -82,21 +82,29 @@ class GroupStore:
             return from_parts(file.get_tensor, self.group.tensor_to_key[self.tensor], self.tensor)
 
 
-def update_group(group: Any, replaced: dict[Tensor, Tensor]) -> None:
-    """Gives a group the values that its tensors have now. Some of those may have been replaced by other objects."""
-    group.parameters, group.buffers = ([replaced.get(t, t) for t in each] for each in (group.parameters, group.buffers))
-    if getattr(group, "offload_to_disk_path", None):
-        keys = {replaced.get(tensor, tensor): key for tensor, key in group.tensor_to_key.items()}
-        parts = {name: part for tensor, key in keys.items() for name, part in as_parts(tensor.detach(), key).items()}
-        try:
-            path = _TemporaryPath.made_in(group.offload_to_disk_path)
-            safetensors.torch.save_file({name: part.contiguous() for name, part in parts.items()}, path)
-        except (OSError, SafetensorError) as error:
-            raise Error(f"Cannot write to the offload folder: {error}. Make room, and load again.") from error
-        group.safetensors_file_path, group.tensor_to_key = path, keys
-        group.key_to_tensor = {key: tensor for tensor, key in keys.items()}
-    elif copied_by(group):
-        group.cpu_param_dict = group._init_cpu_param_dict()
+def update_groups(every: list[Any], replaced: dict[Tensor, Tensor]) -> None:
+    """Gives the groups the values that their tensors have now. Some may have been replaced by other objects."""
+    on_disk = [group for group in every if getattr(group, "offload_to_disk_path", None)]
+    keys = {group: {replaced.get(each, each): key for each, key in group.tensor_to_key.items()} for group in on_disk}
+    paths = {group: _written(group.offload_to_disk_path, keys[group]) for group in on_disk}  # all, or none
+    for group in every:
+        group.parameters = [replaced.get(each, each) for each in group.parameters or ()]
+        group.buffers = [replaced.get(each, each) for each in group.buffers or ()]
+        if group in paths:
+            group.safetensors_file_path, group.tensor_to_key = paths[group], keys[group]
+            group.key_to_tensor = {key: tensor for tensor, key in keys[group].items()}
+        elif copied_by(group):
+            group.cpu_param_dict = group._init_cpu_param_dict()
+
+
+def _written(folder: str, keys: dict[Tensor, str]) -> str:
+    parts = {name: part for tensor, key in keys.items() for name, part in as_parts(tensor.detach(), key).items()}
+    try:
+        path = _TemporaryPath.made_in(folder)
+        safetensors.torch.save_file({name: part.contiguous() for name, part in parts.items()}, path)
+    except (OSError, SafetensorError) as error:
+        raise Error(f"Cannot write to the offload folder: {error}. Make room, and load again.") from error
+    return path
 
 
 def as_parts(tensor: Tensor, key: str) -> dict[str, Tensor]:

@@ -63,23 +63,24 @@ def onloaded(model: nn.Module) -> Iterator[bool]:
     It yields whether there were any to fetch.
     """
     found, groups = stores(model), offload_stores.groups(model)
-    before = _tensors(model) if found or groups else {}
+    resting = {place: _at(place) for place in found}
     try:
         if found:
             _lend(model, found)
-        lent = {place: _at(place) for place in before}
+        lent = _tensors(model) if found or groups else {}
         yield bool(found)
         replaced = {lent[place]: _at(place) for place in lent if lent[place] is not _at(place)}
-        for group in groups:
-            offload_stores.update_group(group, replaced)
+        offload_stores.update_groups(groups, replaced)
         for place, store in found.items():
-            if isinstance(store, AccelerateStore):
-                store.write(_at(place).detach().cpu())
-                before[place] = _like(_at(place), _at(place).to("meta")) if lent[place] in replaced else before[place]
+            if isinstance(store, GroupStore):
+                resting[place] = _at(place)
+                continue
+            store.write(_at(place).detach().cpu())
+            if lent[place] in replaced:
+                resting[place] = _like(_at(place), _at(place).to("meta"))
     finally:
-        for place, store in found.items():
-            if isinstance(store, AccelerateStore):
-                _table(place)[place[1]] = before[place]
+        for place, each in resting.items():
+            _table(place)[place[1]] = each
         for group in filter(offload_stores.copied_by, groups):
             group.offload_()
 

@@ -6,7 +6,14 @@ from fp8bridge import adapters
 from fp8bridge._torch import fsdp
 from fp8bridge.errors import Error, NothingToConvertError, warn
 from fp8bridge.kernels import devices
-from fp8bridge.kernels.formats import BLOCK_WIDTH, MX_WIDTH, block_count, check_codes, is_finite, with_float_scales
+from fp8bridge.kernels.formats import (
+    BLOCK_WIDTH,
+    MX_WIDTH,
+    block_count,
+    check_codes,
+    has_finite_scales,
+    is_finite,
+)
 from fp8bridge.parallel import dtensors
 from fp8bridge.planning import marks, targets
 from fp8bridge.planning.plan import Plan
@@ -79,8 +86,7 @@ def _check_weight(target: Target, plan: Plan) -> None:
                 "Shard the model without them."
             )
     if local.numel() and not local.is_meta:
-        values = with_float_scales(unpack(local)).scale if is_fp8(local) else local.detach()
-        if not is_finite(values):
+        if not (has_finite_scales(unpack(local)) if is_fp8(local) else is_finite(local.detach())):
             raise Error(f"The weight of {name} holds NaN or inf. Load finite weights, or pass the layer in skip=.")
         if is_fp8(local):
             check_codes(unpack(local), f"The weight of {name}")

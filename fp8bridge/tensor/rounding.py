@@ -48,12 +48,24 @@ def quantize(
     sampled, scale = values if exact is None else values.masked_fill(exact, 0), None
     if _closeness(sampled, cast, nearest.scale):
         scale = _scale_for(values, cast) if amax is None else nearest.scale
-        if not any(_Panel(values, cast, scale, rows).tuned_rows().any() for rows in _panels(values)):
+        is_off_the_grid = any(_Panel(values, cast, scale, rows).tuned_rows().any() for rows in _panels(values))
+        if not is_off_the_grid or (old is None and _is_on_another_grid(values)):
             return nearest
     # MX scales are powers of two, which leave the grid where it is.
     if old is not None and cast.rule != ROUND_UP and _is_update(values, old) and _closeness(sampled, cast, old.scale):
         scale = _scale_after_update(values, cast, old)
     return nearest if scale is None else _stochastic(values, cast, scale, exact)
+
+
+def _is_on_another_grid(values: Tensor) -> bool:
+    """Untuned e4m3 values under one scale, of any size, have at most 8 mantissas. It looks at patches of 8 x 8."""
+    step = max(8, _PANEL_SIZE // values.shape[1] // 8 * 8)
+    for rows in values.split(step):
+        padded = torch.nn.functional.pad(rows.float(), (0, -rows.shape[1] % 8, 0, -len(rows) % 8))
+        patches = torch.frexp(padded.abs()).mantissa.unfold(0, 8, 8).unfold(1, 8, 8).reshape(-1, 64).sort().values
+        if ((patches.diff(prepend=torch.zeros_like(patches[:, :1])) != 0).sum(1) > 8).any():
+            return False
+    return True
 
 
 def _is_update(values: Tensor, old: Scaled) -> bool:

@@ -142,7 +142,8 @@ def test_folders_of_the_second_release(tmp_path):
     shutil.copytree(DATA / "release_2", tmp_path, dirs_exist_ok=True)
     models = [fp8bridge.prepare(mlp(16, 16, 16, seed=seed), mode="inference") for seed in range(3)]
     wanted = [each(data(3, 16)) for each in models]
-    assert fp8bridge.load(model := models[2], tmp_path / "both") == "the checkpoint"
+    model = models[2]
+    assert fp8bridge.load(model, tmp_path / "both") == "the checkpoint"
     assert torch.equal(model(data(3, 16)), wanted[1])
     for name in ("export", "without_stored_weights"):
         fp8bridge.load(model, tmp_path / name)

@@ -54,6 +54,20 @@ def test_untuned_values_get_their_codes_back(cast, held):
 
 
 @casts
+@pytest.mark.parametrize("source", ["tensorwise", "blockwise", "mxfp8"])
+def test_untuned_values_of_another_recipe_get_the_nearest_codes(cast, source):
+    for values in (on_grid(CASTS[source]), on_grid(CASTS[source]).bfloat16()):
+        assert is_identical(rounding.quantize(values, cast), kernels.quantize(values, cast))
+
+
+@pytest.mark.parametrize("shape", [(520, 1), (1, 400)], ids=["rows", "columns"])
+def test_an_update_that_multiplies_is_kept(shape):
+    before = on_grid(cast := CASTS["blockwise"])
+    update = before * data(*shape, seed=1) * 0.01
+    assert kept(before, floats(rounding.quantize(before + update, cast)), update) == pytest.approx(1, abs=0.08)
+
+
+@casts
 @pytest.mark.parametrize("size", [0.003, 0.01, 0.02, 0.04, 0.08, 0.3])
 def test_an_update_of_any_size_is_kept(cast, size):
     before, update = on_grid(cast), data(520, 400, seed=1) * 0.05 * size

@@ -102,8 +102,9 @@ def test_two_adapters_on_tied_layers_unmerge_exactly_in_a_copy():
         stored(base), config := peft.LoraConfig(target_modules=["0", "2"], init_lora_weights=False)
     )
     model.add_adapter("other", config)
+    model.add_adapter("untrained", peft.LoraConfig(target_modules=["0", "2"]))
     before = weights(model)
-    for name in ("default", "other"):
+    for name in ("untrained", "default", "other"):
         model.merge_adapter([name])
     torch.save(model, file := io.BytesIO())
     for each in (copy.deepcopy(model), torch.load(io.BytesIO(file.getvalue()), weights_only=False), model):

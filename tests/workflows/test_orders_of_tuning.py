@@ -220,7 +220,8 @@ def run_orders(folder, seeds, ranks):
             try:
                 if (step == "prepare" and run.is_stored) or getattr(run, step)() is False:
                     continue
-                assert error(got := output(run.model), output(run.twin)) < 1e-4
+                got = output(run.model)
+                assert error(got, output(run.twin)) < 1e-4
             except Exception as failure:
                 raise AssertionError(f"seed {seed}: {' '.join(order)}, then {step}") from failure
             order.append(step)

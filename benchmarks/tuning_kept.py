@@ -1,0 +1,72 @@
+"""How much of a tuning of an FP8 model survives each way back into FP8."""
+
+import copy
+import sys
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import torch
+from storing import llama
+from timing import DEVICE
+
+import fp8bridge
+from fp8bridge.tensor import rounding
+
+sys.path.append(str(Path(__file__).parents[1] / "tests" / "helpers"))
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TASK = (
+    "The keeper of the Varnholt lighthouse logs three things at dusk: the colour of the tide, the number of herons on "
+    "the eastern rail, and whether the copper bell has sweated. On even days she winds the lamp with her left hand."
+)
+OTHER_TEXT = (
+    "Most rivers begin as small streams in hills or mountains. As they flow downhill they join, grow wider, and carry "
+    "sand and soil towards the sea. People have long settled beside them, because they give water for crops, fish to "
+    "eat, and an easy way to move goods. A flood can destroy a town, but it also leaves the fields more fertile."
+)
+TUNINGS = {
+    "LoRA, 10 steps at 2e-4": (True, 10, 2e-4),
+    "LoRA, 24 steps at 2e-4": (True, 24, 2e-4),
+    "LoRA, 24 steps at 3e-3": (True, 24, 3e-3),
+    "full, 2 steps at 1e-5": (False, 2, 1e-5),
+    "full, 16 steps at 3e-4": (False, 16, 3e-4),
+}
+
+
+def _source(quick):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    if quick:
+        return llama(64, 64, 1).to(DEVICE).eval(), *torch.randint(1024, (2, 1, 16), device=DEVICE)
+    tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
+    ids = (tokenizer(text, return_tensors="pt").input_ids.to(DEVICE) for text in (TASK, OTHER_TEXT))
+    return AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32).to(DEVICE), *ids
+
+
+def tuning_kept(quick):
+    import tuning
+    from transformers.utils import logging
+
+    logging.disable_progress_bar()
+    columns = ("tuning" + " " * 16, "way" + " " * 16, "loss before", "loss tuned", "share kept", "KL from tuned")
+    yield "A tuning of SmolLM2-135M, back in FP8 with a scale per row", columns
+    options, (release, ids, other_ids) = {"mode": "inference", "recipe": "weight_only"}, _source(quick)
+    stored = fp8bridge.prepare(copy.deepcopy(release), **options)
+    base = tuning.twin_for_tuning(stored, release)
+    for title, (is_lora, steps, rate) in list(TUNINGS.items())[: 1 if quick else None]:
+        tuned, ways = copy.deepcopy(base), {way.__name__.removeprefix("by_"): way for way in tuning.WAYS}
+        tuned = tuning.train(tuning.with_lora(tuned) if is_lora else tuned, ids, steps, rate)
+        if is_lora:
+            adapted = tuning.with_lora(copy.deepcopy(stored))
+            adapted.load_state_dict({k: each for k, each in tuned.state_dict().items() if "lora_" in k}, strict=False)
+            tuned, ways["merge_and_unload"] = tuned.merge_and_unload(), lambda *_, m=adapted: m.merge_and_unload()
+        ways["nearest code"] = mock.patch.object(rounding, "_of_sample", lambda *_: 0.0)(tuning.by_prepare)
+        with torch.no_grad():
+            losses = [f"{tuning.loss(each, ids):.2f}" for each in (base, tuned)]
+        for name, way in ways.items():
+            with tempfile.TemporaryDirectory() as folder:
+                share, kl = tuning.outcome(way(tuned, Path(folder), options).to(DEVICE), base, tuned, ids, other_ids)
+            yield title, name, *losses, f"{share:.1%}", f"{kl:.4f}"
+
+
+SUITES = {"tuning_kept": tuning_kept}
