@@ -51,7 +51,7 @@ def _places(layer: Any) -> list[Place]:
     base, only = layer.get_base_layer(), getattr(layer, "parameter_name", None)
     names = [name for name, each in own_parameters(base).items() if each is not None and only in (None, name)]
     weights = [own_parameters(base)[name] for name in names]
-    is_late = any(map(late_parameters.is_late, layer.modules()))
+    is_late = any(map(late_parameters.of, layer.modules()))
     if not any(is_fp8(dtensors.local_part(each)) or (is_late and dtensors.is_sharded(each)) for each in weights):
         return []
     inner = set(base.modules())

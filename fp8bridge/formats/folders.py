@@ -17,10 +17,10 @@ LOCK = ".lock"
 JOURNAL = ".fp8bridge-journal"
 MANIFEST = "fp8bridge.json"
 WEIGHTS = re.compile(
-    r"(?:model|(?:diffusion_)?pytorch_model)(?:\.(\w+))?(?:-\d+(?:-of-\d+)?)?"
-    r"\.(?:safetensors|bin)(?:\.index(?:\.(\w+))?\.json)?"
+    r"(model|(diffusion_)?pytorch_model)(\.(?P<variant>[\w-]+?))?(?P<shard>-\d+(-of-\d+)?)?"
+    r"\.(safetensors|bin)(\.index(\.(?P<index_variant>[\w-]+))?\.json)?"
 )
-"""The names by which transformers and diffusers find a model's weights. Either group is the variant."""
+"""The names by which transformers and diffusers find a model's weights."""
 _END = "/"  # of a name in the journal, so that a torn line lists nothing
 
 
@@ -39,7 +39,7 @@ def model_weights(folder: Path) -> list[str]:
 
 def variant_of(name: str) -> str:
     match = WEIGHTS.fullmatch(name)
-    return (match and (match[1] or match[2])) or ""
+    return (match and (match["variant"] or match["index_variant"])) or ""
 
 
 def checkpoint_in(folder: Path) -> str | None:

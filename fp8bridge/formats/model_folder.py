@@ -90,8 +90,13 @@ class ModelFolder:
     def publish(self) -> None:
         with self._explaining():
             names = [path.relative_to(self.draft).as_posix() for path in self.draft.rglob("*") if path.is_file()]
-            if not (weights := _in_use(self.draft, names)):  # upstream writes nothing on some ranks
+            if not names:  # upstream writes nothing on some ranks
                 return
+            if not (weights := _in_use(self.draft, names)):
+                raise Error(
+                    f"None of {', '.join(sorted(names))} is a weights file that fp8bridge can replace safely. "
+                    "Save as safetensors, with no variant or one of letters, digits and underscores."
+                )
             entry = min(weights, key=lambda name: not _is_index(name))
             swaps, earlier = self.check_config(), self._ours()
             for name in names:
@@ -212,7 +217,8 @@ def _is_index(name: str) -> bool:
 
 def _is_entry(name: str) -> bool:
     """Whether a loader starts from such a file: an index, or weights that are not a shard."""
-    return bool(folders.WEIGHTS.fullmatch(name)) and "-" not in name
+    match = folders.WEIGHTS.fullmatch(name)
+    return match is not None and not match["shard"]
 
 
 def _in_use(folder: Path, names: Collection[str]) -> set[str]:

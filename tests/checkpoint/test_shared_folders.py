@@ -104,6 +104,16 @@ def test_shards_are_replaced_where_there_are_no_hard_links(tmp_path):
     assert contents(tmp_path).keys() == names and torch.equal(logits(fresh), logits(stored(1)))
 
 
+@pytest.mark.parametrize("size", ["40KB", "1GB"])
+def test_variants_are_saved_or_refused(tmp_path, size):
+    for seed in range(2):
+        stored(seed).save_pretrained(tmp_path, variant="fp8-e4m3", max_shard_size=size)
+    back = pretrained(tmp_path, variant="fp8-e4m3", quantization_config=fp8bridge.Fp8Config())
+    assert error(logits(back), logits(stored(1))) < 1e-5
+    with pytest.raises(fp8bridge.Error, match="letters, digits"):
+        stored(0).save_pretrained(tmp_path / "other", variant="v1.2", max_shard_size=size)
+
+
 def test_diffusers_shards_and_variants(tmp_path):
     def read(**options):
         return flux_loss(

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from expert_checks import twin_of
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import LoHaConfig, LoraConfig, PeftModel, get_peft_model
 from ranks import mesh, values
 from support import error, flux, flux_loss, llama, tokens
 
@@ -233,3 +233,20 @@ def test_an_adapter_after_fsdp_trains_as_one_process(request, tmp_path, sizes, m
     request.getfixturevalue("two" if len(sizes) == 1 else "four").run(
         attached_after_fsdp, sizes, mode, options, tmp_path
     )
+
+
+def a_second_adapter_beside_a_sharded_one():
+    config = LoHaConfig(target_modules=["q_proj"], init_weights=False)
+    model = stored(get_peft_model(llama(), config), mesh=mesh())
+    torch.manual_seed(dist.get_rank())
+    model.add_adapter("second", config)
+    model.set_adapter("second")
+    ids = tokens(2, 9, dist.get_rank())
+    model(ids, labels=ids).loss.backward()
+    own = torch.cat([torch.cat([p, p.grad]).flatten() for name, p in model.named_parameters() if "second" in name])
+    dist.all_gather(both := [torch.empty_like(own) for _ in range(2)], own.detach())
+    assert torch.equal(*both) and own.all()
+
+
+def test_a_second_adapter_beside_a_sharded_one(two):
+    two.run(a_second_adapter_beside_a_sharded_one)

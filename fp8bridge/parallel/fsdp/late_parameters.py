@@ -14,7 +14,7 @@ from fp8bridge._torch import autograd, fsdp
 from fp8bridge._torch.modules import own_parameters
 from fp8bridge.parallel import collectives, dtensors, ep
 
-_LATE = "_fp8bridge_late_parameters"  # on a module that has some: their names
+_LATE = "_fp8bridge_late_parameters"  # on their module: each name, and whether FSDP holds others there
 _AVERAGER = "_fp8bridge_averager"
 _IS_HOOKED = "_fp8bridge_is_averaged"
 
@@ -23,8 +23,10 @@ def places(model: nn.Module) -> set[tuple[nn.Module, str]]:
     return {(module, name) for module in model.modules() for name, p in own_parameters(module).items() if p is not None}
 
 
-def is_late(module: nn.Module) -> bool:
-    return _LATE in vars(module) and not fsdp.is_managed(module)  # a later fully_shard may have taken it over
+def of(module: nn.Module) -> list[nn.Parameter]:
+    """Its own, unless a later `fully_shard` has taken them over."""
+    names = [name for name, is_mixed in vars(module).get(_LATE, {}).items() if is_mixed or not fsdp.is_managed(module)]
+    return [each for name in names if (each := own_parameters(module).get(name)) is not None]
 
 
 @torch.no_grad()
@@ -32,17 +34,16 @@ def adopt(model: nn.Module, earlier: set[tuple[nn.Module, str]]) -> None:
     """Those that are not among the `earlier` places. It is a collective."""
     mesh = max((record.mesh_info.mesh for record in ep.dense_records(model)), key=lambda each: each.size())
     for module in model.modules():
-        for name, parameter in list(own_parameters(module).items()):
-            if parameter is None or (module, name) in earlier:
-                continue
-            if fsdp.is_managed(module):  # a deep copy of a sharded layer, as for PEFT's modules_to_save
-                parameter = nn.Parameter(dtensors.whole(parameter), parameter.requires_grad)
-                own_parameters(module)[name] = parameter
-            vars(module).setdefault(_LATE, []).append(name)
-            if not parameter.is_meta:
-                _take_first_ranks(parameter, mesh)
-        if _LATE in vars(module) and not any((module, name) in earlier for name in own_parameters(module)):
-            fsdp.disown(module)
+        table = own_parameters(module)
+        names = [name for name, each in table.items() if each is not None and (module, name) not in earlier]
+        if names and fsdp.is_managed(module) and not any((module, name) in earlier for name in table):
+            fsdp.disown(module)  # a deep copy of a sharded layer, as for PEFT's modules_to_save
+            for name in names:
+                table[name] = nn.Parameter(dtensors.whole(table[name]), table[name].requires_grad)
+        for name in names:
+            vars(module).setdefault(_LATE, {})[name] = fsdp.is_managed(module)
+            if not table[name].is_meta:
+                _take_first_ranks(table[name], mesh)
     if _AVERAGER not in vars(model):
         vars(model)[_AVERAGER] = averager = _Averager(model, mesh)
         next(filter(fsdp.is_wrapped, model.modules())).register_forward_pre_hook(torch.compiler.disable(averager.watch))
@@ -64,12 +65,8 @@ class _Averager:
         self.backward: int | None = None
 
     def _trained(self) -> list[nn.Parameter]:
-        late = (
-            own_parameters(each).get(name)
-            for each in filter(is_late, self.model.modules())
-            for name in vars(each)[_LATE]
-        )
-        return list({id(each): each for each in late if each is not None and each.requires_grad}.values())
+        late = (each for module in self.model.modules() for each in of(module))
+        return list({id(each): each for each in late if each.requires_grad}.values())
 
     def watch(self, module: nn.Module, args: object) -> None:
         """Before each forward, because loading may replace a parameter, and the user may unfreeze one."""
