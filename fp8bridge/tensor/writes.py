@@ -90,7 +90,7 @@ def write(target: Tensor, source: Tensor, is_edit: bool = False) -> None:
     new = _fitted(unpack(source), matrix) if owns_scales and is_fp8(source) and source.shape == target.shape else None
     if new is None and owns_scales:
         values = _values(source, target)
-        exact = _without_small_update(dequantized(target, torch.float32), values) if is_edit else None
+        exact = _without_small_update(dequantized(target, torch.float32), values, source.dtype) if is_edit else None
         if stacks.is_stack(target):
             new = _fitted(_stack_like(values, target, stacks.of(target), exact), matrix)
         if new is None:
@@ -103,7 +103,8 @@ def write(target: Tensor, source: Tensor, is_edit: bool = False) -> None:
         _overwrite(matrix, new)
     else:
         values = _through_view(target, source) if is_view(target) else _values(source, target)
-        _write_part(whole, matrix.codes, values.reshape(matrix.codes.shape), _cast(base, whole), is_edit)
+        edited_in = source.dtype if is_edit else None
+        _write_part(whole, matrix.codes, values.reshape(matrix.codes.shape), _cast(base, whole), edited_in)
     if (origin := _origin(matrix)) is not None:
         _update_copies(whole, origin.refined)
 
@@ -182,13 +183,13 @@ def _through_view(view: Tensor, source: Tensor) -> Tensor:
     return memory.window(base)
 
 
-def _write_part(whole: Scaled, part: Tensor, values: Tensor, cast: Cast, is_edit: bool) -> None:
+def _write_part(whole: Scaled, part: Tensor, values: Tensor, cast: Cast, edited_in: torch.dtype | None) -> None:
     """Requantizes the blocks whose values change. The others keep their codes and scales."""
     before = kernels.dequantize(whole, torch.float32)
     memory = Memory(before.clone(), whole.codes)
     memory.window(part).copy_(values)
     after = memory.window(whole.codes)
-    exact = _without_small_update(before, after) if is_edit else after == before
+    exact = _without_small_update(before, after, edited_in) if edited_in else after == before
     new = rounding.quantize(after, cast, old=whole, exact=exact)
     changed = reference.block_amax((after != before).half(), whole.block) > 0
     by_element = element_scales(changed, whole.block, whole.codes.shape)
@@ -197,9 +198,11 @@ def _write_part(whole: Scaled, part: Tensor, values: Tensor, cast: Cast, is_edit
     _overwrite(whole, Scaled(codes.view(whole.codes.dtype), scale, whole.block))
 
 
-def _without_small_update(before: Tensor, after: Tensor) -> Tensor:
-    """The elements that an edit has left alone, or has moved so far that the nearest code keeps the change."""
-    return (after == before) | ((after - before).abs() > before.abs() / 2)
+def _without_small_update(before: Tensor, after: Tensor, dtype: torch.dtype) -> Tensor:
+    """The elements that an edit in `dtype` has left alone, or has moved so far that the nearest code keeps that."""
+    change, size = (after - before).abs(), before.abs()
+    rounding_error = torch.finfo(dtype).eps / 2 if dtype in (torch.bfloat16, torch.float16) else 0
+    return (change <= size * rounding_error) | (change > size / 2)
 
 
 def _owns_scales(part: Scaled, whole: Scaled) -> bool:

@@ -115,11 +115,11 @@ def test_the_named_recipes_shard(two):
 
 
 def refused_by_a_warning(message, **options):
-    model = mixtral()
+    model, is_first = mixtral(), not (dist.is_initialized() and dist.get_rank())
     with warnings.catch_warnings(), pytest.raises((Fp8Warning, fp8bridge.Error), match=message) as raised:
-        warnings.simplefilter("error", Fp8Warning)
+        warnings.simplefilter("error" if is_first else "ignore", Fp8Warning)
         fp8bridge.prepare(model, **options)
-    assert raised.type is (fp8bridge.Error if dist.is_initialized() and dist.get_rank() else Fp8Warning)
+    assert raised.type is (Fp8Warning if is_first else fp8bridge.Error)
     assert not fp8bridge.report(model).converted and torch.equal(model(IDS).logits, mixtral()(IDS).logits)
 
 

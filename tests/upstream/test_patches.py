@@ -104,7 +104,8 @@ def ddp():
 
     model, first = make(dist.get_rank()), make(0)
     wrapped = nn.parallel.DistributedDataParallel(model)
-    assert torch.equal(model[2].weight, first[2].weight), "these are not rank 0's weights"
+    dist.all_gather_object(verdicts := [None, None], torch.equal(model[2].weight, first[2].weight))
+    assert all(verdicts), "these are not rank 0's weights"
     wrapped(data(16, 32, seed=dist.get_rank())).square().mean().backward()
     (sum(first(data(16, 32, seed=rank)).square().mean() for rank in range(2)) / 2).backward()
     assert error(model[0].weight.grad, first[0].weight.grad) < 1e-5
