@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from fp8bridge._torch import fsdp
@@ -14,6 +15,8 @@ from fp8bridge.layers.kinds.transposed import is_conv1d
 from fp8bridge.parallel import dtensors, forwards, sharded
 from fp8bridge.tensor.recipes import TrainingRecipe
 from fp8bridge.tensor.splits import Split
+
+UNCALLED = "_fp8bridge_uncalled"  # on a layer whose parent may use only its weight, until it is first called
 
 
 class Fp8Layer(nn.Module):
@@ -39,6 +42,11 @@ class Fp8Layer(nn.Module):
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         # The class is made at run time, so pickle cannot find it by name.
         return _new_layer, self.fp8_origin, self.__getstate__()  # type: ignore[no-untyped-call]
+
+
+def _note_call(layer: nn.Module) -> None:
+    if not torch.compiler.is_compiling():
+        vars(layer).pop(UNCALLED, None)
 
 
 def own_forwards(cls: type, plain: type = nn.Linear) -> list[Callable[..., Any]]:
@@ -72,7 +80,7 @@ def revert(module: Any) -> None:
     arounds, innermost = forwards.unwrapped(module)
     original = module.fp8_origin[0]
     _swap_class(module, lambda _: original)
-    for name in ("forward", "fp8_recipe", "gathered_cast"):
+    for name in ("forward", "fp8_recipe", "gathered_cast", UNCALLED):
         vars(module).pop(name, None)
     if innermost is not None:
         vars(module)["forward"] = innermost
@@ -113,11 +121,13 @@ def _new_layer(cls: type, layer: type) -> nn.Module:
 
 class _Direct(Fp8Layer):
     def forward(self, input: Tensor) -> Tensor:
+        _note_call(self)
         return self.fp8_linear(input, self.weight, self.bias)
 
 
 class _Transposed(Fp8Layer):
     def forward(self, x: Tensor) -> Tensor:
+        _note_call(self)
         return self.fp8_linear(x, self.weight.t(), self.bias)
 
 
@@ -132,8 +142,10 @@ class _Intercepting(Fp8Layer):
     """Keeps a subclass's own forward, and catches the multiplication in it."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        _note_call(self)
         return interception.run(self, self.local_linear, super().forward, args, kwargs)
 
 
 def _rerouted(layer: Fp8Layer, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    _note_call(layer)
     return interception.run(layer, layer.local_linear, forward, args, kwargs)

@@ -10,9 +10,9 @@ from fp8bridge import adapters
 from fp8bridge._torch import fsdp
 from fp8bridge._torch.modules import own_parameters
 from fp8bridge.adapters.protocol import Scheme
-from fp8bridge.layers import storing
+from fp8bridge.layers import classes, storing
 from fp8bridge.parallel import collectives, dtensors
-from fp8bridge.planning import checks, float_experts, marks, stored_heads, trained, watching
+from fp8bridge.planning import bytecode, checks, float_experts, marks, stored_heads, trained, watching
 from fp8bridge.planning.plan import Plan
 from fp8bridge.planning.targets import Target
 from fp8bridge.tensor.wrappers import is_fp8
@@ -70,6 +70,7 @@ def convert(model: nn.Module, schemes: dict[Target, Scheme], need: object, ignor
         if scheme.mode == "train":
             if not target.is_stack:
                 adapters.convert(target.module, scheme)
+                _doubt_if_read_by_parent(target)
         elif is_fp8(dtensors.local_part(original)):
             adapters.load(scheme.backend).adopt(dtensors.local_part(original))
         else:
@@ -79,6 +80,13 @@ def convert(model: nn.Module, schemes: dict[Target, Scheme], need: object, ignor
                 ignored.remove(original)
                 ignored.add(parameter)
         marks.leave(target, scheme, need)
+
+
+def _doubt_if_read_by_parent(target: Target) -> None:
+    """The bytecode cannot show whether such a layer is also called, so it is reported as float until it is."""
+    children = zip(target.parents, (path.rpartition(".")[2] for path in target.paths), strict=True)
+    if isinstance(target.module, classes.Fp8Layer) and any(bytecode.may_read_weight(*each) for each in children):
+        vars(target.module)[classes.UNCALLED] = True
 
 
 def quantize_on_load(module: nn.Module, state: dict[str, Any], prefix: str, *unused: object) -> None:

@@ -3,6 +3,7 @@
 import dis
 import functools
 import inspect
+import itertools
 from collections.abc import Iterator
 from types import CodeType
 
@@ -12,6 +13,7 @@ from fp8bridge.layers.classes import own_forwards
 
 _METADATA = {"dtype", "device", "shape", "size", "ndim", "dim", "requires_grad", "is_cuda"}
 _TYPE_TESTS = ("isinstance", "hasattr", "type")
+_VARIABLES = ("LOAD_FAST", "LOAD_DEREF")
 _PRODUCTS = {"linear", "matmul", "mm", "addmm", "forward"}
 
 
@@ -52,6 +54,41 @@ def _children(cls: type) -> tuple[set[str | None], set[str | None]]:
             elif member in (None, "forward"):
                 used.add(name)
     return read, used
+
+
+def may_read_weight(parent: object, child: str) -> bool:
+    """Whether a forward puts the child in a variable, and computes with some variable's `.weight`."""
+    cls: type = type(parent)
+    return child in _held_beside_a_read(cls)
+
+
+@functools.cache
+def _held_beside_a_read(cls: type) -> set[str]:
+    reading = filter(_reads_a_variables_weight, _forward_code(cls, own=False))
+    return {name for code in reading for name in _held_in_variables(list(dis.get_instructions(code)))}
+
+
+def _reads_a_variables_weight(code: CodeType) -> bool:
+    """In a method, or in a comprehension inside it."""
+    ops = [op for op in dis.get_instructions(code) if op.opname != "EXTENDED_ARG"]
+    for before, variable, member, detail in zip(ops, ops[1:], ops[2:], ops[3:], strict=False):
+        is_variable = variable.opname.startswith(_VARIABLES) and not variable.argrepr.endswith("self")
+        is_weight = member.opname == "LOAD_ATTR" and member.argval == "weight"
+        if is_variable and is_weight and detail.argrepr not in _METADATA and before.argval not in _TYPE_TESTS:
+            return True
+    return any(_reads_a_variables_weight(each) for each in code.co_consts if isinstance(each, CodeType))
+
+
+def _held_in_variables(ops: list[dis.Instruction]) -> set[str]:
+    """The attributes that are assigned to a variable, or put in a tuple or a list."""
+    held, loaded = set[str](), list[str]()
+    for op, following in itertools.pairwise(ops):
+        if op.opname == "LOAD_ATTR":
+            loaded += [] if following.opname == "LOAD_ATTR" else [op.argval]
+        elif not op.opname.startswith(_VARIABLES):
+            held |= set(loaded) if op.opname.startswith(("STORE_FAST", "BUILD_TUPLE", "BUILD_LIST")) else set()
+            loaded = []
+    return held
 
 
 def _forward_code(cls: type, own: bool) -> Iterator[CodeType]:

@@ -4,6 +4,7 @@ from torch import nn
 
 from fp8bridge import adapters
 from fp8bridge.adapters.protocol import Scheme
+from fp8bridge.layers.classes import UNCALLED
 from fp8bridge.planning.targets import Target
 
 _MARK = "_fp8bridge"
@@ -51,8 +52,10 @@ def scheme_of(target: Target) -> Scheme | None:
 
 def lapse(target: Target) -> str | None:
     """Why a weight that `prepare` converted does not run in FP8 after all."""
-    if not isinstance(_mark(target), Scheme) or scheme_of(target) is not None:
+    if not isinstance(_mark(target), Scheme):
         return None
+    if scheme_of(target) is not None:
+        return "its parent may use its weight, and has not called it" if UNCALLED in vars(target.module) else None
     return "its weight has been replaced by a float one" if was_stored(target) else "its FP8 has been switched off"
 
 

@@ -33,6 +33,17 @@ class Bypassing(Pair):
         return nn.functional.linear(x, self.a.weight, self.a.bias)
 
 
+class ThroughAVariable(Pair):
+    def forward(self, x):
+        layer = self.a
+        return nn.functional.linear(self.b(x), layer.weight, layer.bias)
+
+
+class InALoop(Pair):
+    def forward(self, x):
+        return self.b(x) @ torch.cat([layer.weight for layer in (self.a, self.a)], 1)
+
+
 def warned(step):
     with warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always")
@@ -45,6 +56,16 @@ def test_a_layer_whose_parent_multiplies_by_its_weight_is_skipped(backend):
     assert fp8bridge.report(fp8bridge.prepare(Pair(), backend)).converted == ["a", "b"]
     report = fp8bridge.report(fp8bridge.prepare(Bypassing(), backend))
     assert report.converted == ["b"] and "reads the weight directly" in report.skipped["a"]
+
+
+@backends
+@pytest.mark.parametrize("kind", [ThroughAVariable, InALoop])
+def test_a_layer_that_is_read_through_a_variable_counts_as_float_until_it_is_called(backend, kind):
+    model = fp8bridge.prepare(kind(), backend)
+    model(X)
+    assert fp8bridge.report(model).converted == ["b"] and "has not called it" in fp8bridge.report(model).skipped["a"]
+    model.a(X)
+    assert fp8bridge.report(model).converted == ["a", "b"]
 
 
 def test_threads_leave_the_parameters_as_they_are(tmp_path):
