@@ -1,5 +1,6 @@
 """What the releases stored still opens, and what they offered is still there. See data/release_*/written_by.py."""
 
+import copy
 import inspect
 import shutil
 import subprocess
@@ -17,7 +18,7 @@ from torch.distributed.tensor import distribute_tensor
 
 import fp8bridge
 
-FILES = DATA / "release_1"
+FILES, MODELS = DATA / "release_1", DATA / "release_2" / "models"
 SIGNATURES = {
     "prepare": "model, backend='auto', mesh=None, *, mode='train', recipe=None, tp_plan='auto', fsdp=None, skip=None, "
     "include=None, calibration=None, sparsity=None, fallback=True",
@@ -126,6 +127,7 @@ def pickled_hooks():
 def test_pickled_hooks_and_results(tmp_path):
     one = Ranks(1, tmp_path)
     one.run(pickled_hooks)
+    one.run(pickled_with_tensor_parallelism)
     one.stop()
 
 
@@ -136,6 +138,50 @@ def test_whole_pickles_of_the_second_release():
     fp8bridge.prepare(merged)
     merged[0].unmerge()
     assert torch.equal(merged[0].base_layer.weight, stored[0].weight)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("experts_train", {}),
+        ("experts_inference", {"mode": "inference"}),
+        ("mxfp8_train", {"recipe": "mxfp8"}),
+        ("mxfp8_inference", {"mode": "inference", "recipe": "mxfp8"}),
+        ("config", {"mode": "inference", "recipe": "rowwise"}),
+    ],
+)
+def test_models_of_the_second_release(name, options, tmp_path):
+    saved = torch.load(MODELS / name / "state.pt", weights_only=True)
+    whole = torch.load(MODELS / name / "model.pt", weights_only=False)
+    from_state, from_checkpoint = (fp8bridge.prepare(type(whole)(whole.config).eval(), **options) for _ in range(2))
+    from_state.load_state_dict(saved["state"])
+    fp8bridge.load(from_checkpoint, MODELS / name)
+    whole.load_state_dict(from_state.state_dict())  # through the hooks that were pickled
+    torch.save(whole, tmp_path / "again.pt")
+    again = torch.load(tmp_path / "again.pt", weights_only=False)
+    for model in (whole, from_state, from_checkpoint, copy.deepcopy(whole), again):
+        assert error(model(tokens(2, 5)).logits, saved["logits"]) < 1e-5
+        assert fp8bridge.report(model).converted == saved["converted"]
+        assert fp8bridge.report(model).skipped == fp8bridge.report(from_state).skipped
+
+
+def test_other_libraries_models_of_the_second_release():
+    models = torch.load(MODELS / "others.pt", weights_only=False)
+    for model, inputs, want in models.values():
+        got = model(*inputs)
+        assert error(getattr(got, "sample", got), want) < 1e-6
+    assert fp8bridge.report(models["flux"][0]).skipped["transformer_blocks.0.attn.to_q"] == "matched skip="
+
+
+def pickled_with_tensor_parallelism():
+    from torch.distributed.tensor import DTensor, Replicate
+
+    model, x = torch.load(MODELS / "tensor_parallel.pt", weights_only=False), data(3, 16)
+    mesh(tp=1)
+    assert fp8bridge.report(model).converted == ["1", "3"]
+    spread = DTensor.from_local(x, model[1].weight.device_mesh, [Replicate()])
+    assert error(model[1](spread).to_local(), fp8bridge.prepare(mlp(16, 32), mode="inference")(x)) < 1e-6
+    assert torch.equal(model[4](x), nn.LayerNorm(16)(x))
 
 
 def test_folders_of_the_second_release(tmp_path):
