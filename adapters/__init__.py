@@ -2,13 +2,12 @@
 
 import importlib
 import re
-from typing import Any
 
 from torch import Tensor, nn
 
 from fp8bridge._torch.modules import own_buffers, own_parameters
 from fp8bridge.adapters import native
-from fp8bridge.adapters.protocol import Adapter, Moment, Scheme
+from fp8bridge.adapters.protocol import MASK, Adapter, Description, Scheme
 from fp8bridge.errors import Error
 from fp8bridge.kernels.formats import PER_TILE
 from fp8bridge.layers import experts, kinds
@@ -21,9 +20,6 @@ NAMES = tuple(_MODULES)
 DISTRIBUTIONS = ("torchao", "nvidia-modelopt", "transformer-engine")
 DEFAULT = "native"
 WEIGHT_ONLY = Scheme(DEFAULT, "inference", "weight_only")
-RENAMED_RECIPES = {("te", "MXFP8BlockScaling"): "mxfp8", ("modelopt", "custom"): "mxfp8"}  # as older checkpoints say
-MASK = "_weight_mask"  # the buffer that ModelOpt multiplies a sparse weight by
-CARRIED = "_fp8bridge_history"  # of a weight in a state dict: its layer's hidden state, which has no key there
 
 
 def load(name: str) -> Adapter:
@@ -53,12 +49,17 @@ def existing_scheme(module: nn.Module, parameter: str = "weight") -> Scheme | No
 
 def rounded_by(module: nn.Module) -> str | None:
     """The backend that rounds the weights of a module that has no scheme, such as stacked experts."""
-    return next((name for name in _owners(module) if load(name).rounds(module)), None)
+    return next((name for name in _owners(module) if load(name).describe(module).rounds), None)
 
 
 def concerned_with(module: nn.Module) -> list[Adapter]:
     """The backends that a module or its weights come from."""
     return [load(name) for name in _owners(module)]
+
+
+def describe(module: nn.Module, parameter: str = "weight") -> Description:
+    """By the backend that a module comes from, if any."""
+    return load(next(iter(_owners(module)), DEFAULT)).describe(module, parameter)
 
 
 def is_backends_class(cls: type) -> bool:
@@ -69,17 +70,6 @@ def convert(module: nn.Module, scheme: Scheme) -> None:
     load(scheme.backend).convert(module, scheme)
     if MASK in own_buffers(module):  # it is applied before the cast, so FSDP must gather floats
         vars(module).pop("gathered_cast", None)
-
-
-def convert_experts(module: nn.Module, scheme: Scheme) -> None:
-    adapter, claimed, trains = load(scheme.backend), kinds.claimed(module), scheme.mode == "train"
-    kind: Any = next(iter(claimed.values()))
-    is_simulated = trains and adapter.rewrites_model
-    recipe = adapter.training_recipe(scheme) if trains and not is_simulated else None
-    shapes = {name: tuple(getattr(module, name).shape) for name in claimed}
-    converted = experts.Converted(scheme, recipe, shapes, is_simulated)
-    rounding = {} if trains else adapter.store_experts(module)
-    experts.convert(module, converted, kind.is_transposed if kind.is_default else None, rounding)
 
 
 def stored(module: nn.Module, parameter: str, weight: Tensor, scheme: Scheme) -> Tensor:
@@ -103,16 +93,6 @@ def check_parallel_style(style: object, scheme: Scheme) -> None:
         raise Error(
             f"{type(style).__name__} needs backend='torchao' and its tensorwise training. Use torch's own style."
         )
-
-
-def moment(tensor: Tensor) -> Moment | None:
-    backend = _backend_of(type(tensor))
-    return None if backend is None else load(backend).moment(tensor)
-
-
-def new_moment(optimizer: Any, parameter: Tensor, key: str) -> Tensor | None:
-    backend = next(filter(None, map(_backend_of, type(optimizer).__mro__)), None)
-    return None if backend is None else load(backend).new_moment(optimizer, parameter, key)
 
 
 def is_calibration(name: str) -> bool:

@@ -2,20 +2,12 @@
 
 from torch import Tensor, nn
 
-from fp8bridge._torch.modules import own_parameters
-from fp8bridge.adapters.protocol import Adapter, Scheme, Site, check_recipe
+from fp8bridge.adapters.protocol import Adapter, Description, Scheme, Site, check_recipe
 from fp8bridge.layers import classes
 from fp8bridge.parallel.dtensors import local_weight
 from fp8bridge.tensor import rounding
 from fp8bridge.tensor.native import Fp8Tensor
 from fp8bridge.tensor.recipes import STORAGE, TRAINING, TrainingRecipe, name_of
-
-
-def input_scales(module: nn.Module) -> dict[str, float]:
-    """The static ones that a module's weights have from a file, by the parameter's name."""
-    weights = {name: local_weight(module, name) for name in own_parameters(module)}
-    found = {name: each.recipe.input_scale for name, each in weights.items() if isinstance(each, Fp8Tensor)}
-    return {name: scale for name, scale in found.items() if scale is not None}
 
 
 class NativeAdapter(Adapter):
@@ -28,19 +20,16 @@ class NativeAdapter(Adapter):
         weight = local_weight(module, parameter)
         return Scheme("native", "inference", name_of(weight.recipe)) if isinstance(weight, Fp8Tensor) else None
 
-    def float_experts_reason(self, scheme: Scheme, module: nn.Module, under_ep: bool) -> str | None:
-        return None
-
     def training_recipe(self, scheme: Scheme) -> TrainingRecipe:
         return TRAINING[scheme.recipe]
 
     def kernel(self, scheme: Scheme, site: Site) -> str:
-        if scheme.mode == "train":
-            return site.kernel(TRAINING[scheme.recipe].output.a, TRAINING[scheme.recipe].output.b)
-        return site.kernel(site.activation)
+        return site.kernel(TRAINING[scheme.recipe].output if scheme.mode == "train" else None)
 
-    def scales(self, module: nn.Module) -> str:
-        return "calibrated" if input_scales(module) else "dynamic"
+    def describe(self, module: nn.Module, parameter: str = "weight") -> Description:
+        weight = local_weight(module, parameter)
+        is_static = isinstance(weight, Fp8Tensor) and weight.recipe.input_scale is not None  # from a file
+        return Description("calibrated" if is_static else "dynamic")
 
     def convert(self, module: nn.Module, scheme: Scheme) -> None:
         classes.convert(module, classes.Fp8Layer, TRAINING[scheme.recipe])

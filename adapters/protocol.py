@@ -1,9 +1,13 @@
-"""What `prepare` and `report` ask of a backend."""
+"""What a backend implements. `native.py` is the shortest example.
+
+Every backend has `resolve`, `existing_scheme` and `kernel`. One that trains adds `convert` and `training_recipe`, and
+one that stores weights adds `quantize`. The other methods have defaults.
+"""
 
 import contextlib
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -11,12 +15,15 @@ from torch import Tensor, nn
 
 from fp8bridge import kernels
 from fp8bridge.errors import Error
+from fp8bridge.kernels import grouped
 from fp8bridge.kernels.formats import Cast, block_count
-from fp8bridge.layers import classes
-from fp8bridge.tensor.recipes import TrainingRecipe
+from fp8bridge.layers import classes, experts, kinds
+from fp8bridge.tensor.recipes import Product, TrainingRecipe
 from fp8bridge.tensor.splits import Split
 
 DEFAULT_RECIPES = {"train": "tensorwise", "inference": "weight_only"}
+MASK = "_weight_mask"  # the buffer that ModelOpt multiplies a sparse weight by
+CARRIED = "_fp8bridge_history"  # of a weight in a state dict: its layer's hidden state, which has no key there
 
 
 class Scheme(NamedTuple):
@@ -36,18 +43,26 @@ class Site(NamedTuple):
 
     device: torch.device
     dtype: torch.dtype
-    shape: tuple[int, int]  # outputs, inputs
+    shape: tuple[int, ...]  # outputs, inputs
     shard_dim: int | None = None  # the one of those that FSDP splits
     tp_dim: int | None = None  # and the one that tensor parallelism splits
     tp_size: int = 1
     stored: Cast | None = None  # the blocks and codes of a stored weight, as its forward meets them
     activation: Cast | None = None  # and how that weight has its input cast
+    experts: nn.Module | None = None  # the module, if the weight is a stack of them
+    is_expert_parallel: bool = False
+    observed: str | None = None  # the kernel of ours that last multiplied by a stored weight
 
-    def kernel(self, activation: Cast | None, weight: Cast | None = None) -> str:
-        """The name of the kernel of ours that such operands get here."""
-        if (weight := weight or self.stored) is None:
+    def kernel(self, casts: Product | None = None) -> str:
+        """The name of the kernel of ours that runs here: for the casts of training, or else for the stored weight."""
+        activation, weight = (self.activation, self.stored) if casts is None else casts[:2]
+        if weight is None:
             return "torch, in float"
-        return kernels.choose(self.device, activation and self._cut(activation), self._cut(weight)).name
+        if self.experts is not None:
+            return self.observed or grouped.kernel_name(self.device, weight)
+        return (
+            self.observed or kernels.choose(self.device, activation and self._cut(activation), self._cut(weight)).name
+        )
 
     def _cut(self, cast: Cast) -> Cast:
         height, width = cast.block
@@ -68,23 +83,28 @@ class Job(NamedTuple):
     calibration: Any
     sparsity: object
     mesh: Any  # given or adopted
-    experts: Collection[nn.Module] = ()  # the stacked ones to convert
+    experts: Collection[nn.Module]  # the stacked ones to convert
+    adopted: Collection[nn.Module]  # those of `present` that the user has converted with the backend's own tools
 
 
-class Moment(NamedTuple):
-    """An optimizer's state in one byte per element. A value is its code, or that entry of `table`, times a scale."""
+class Description(NamedTuple):
+    """What reports, checkpoints and exports must know of a module, beyond its scheme."""
 
-    codes: Tensor
-    scale: Tensor  # one for each of so many equal runs of the flattened codes
-    table: Tensor | None
+    scales: str = "dynamic"  # of the input: "dynamic", "calibrated" or "delayed"
+    amaxes: Mapping[str, Tensor] = {}  # above which its "weight" and "input" saturate. A dynamic scale has none.
+    sparsity: Callable[[], float | None] = lambda: None  # counts the pruned share of this rank's weight
+    variant: str | None = None  # what a checkpoint must have in common with it, beyond its recipe's name
+    served_recipe: str | None = None  # for an export, where the recipe's name is not that of a stored one
+    irreversible_reason: str | None = None  # why it cannot be stored after training
+    rounds: bool = False  # the backend's own tool rounds its weights, though it need not be a layer with a scheme
+    bookkeeping: Collection[str] = ()  # its own keys in a state dict that mean nothing to other programs
+    attention: Collection[str] = ()  # its children that round attention's inputs, which no serving format can say
+    calibrated: Collection[str] = ()  # the buffers that calibration gives it, which a checkpoint may add or take away
 
 
 class Adapter(ABC):
-    """The steps of `prepare`, in their order. A backend fills in those that it needs."""
-
-    rewrites_model = False  # the backend's own tool converts the whole model, convolutions too
     stores = True  # it has mode="inference"
-    mixes_recipes = False  # one config may give each layer another recipe
+    converts_single_layers = True  # False if its own tool converts a whole model, once, each layer as a config says
     scales_each_shard = False  # under tensor parallelism, in place of the whole tensor
 
     @abstractmethod
@@ -92,34 +112,22 @@ class Adapter(ABC):
         """Checks a recipe's name or a config object, and raises `Error` if the backend cannot honour it."""
 
     @abstractmethod
-    def existing_scheme(self, module: nn.Module) -> Scheme | None: ...
+    def existing_scheme(self, module: nn.Module) -> Scheme | None:
+        """How a layer runs, if this backend has made it FP8."""
 
-    def rounds(self, module: nn.Module) -> bool:
-        """Whether the backend's own tool rounds a module's weights to FP8. It need not be a linear layer."""
-        return False
+    @abstractmethod
+    def kernel(self, scheme: Scheme, site: Site) -> str:
+        """Its name, for the report."""
 
-    def unsupported_shape_reason(self, scheme: Scheme, site: Site) -> str | None:
-        """Why a layer of that size must stay float."""
-        return None
-
-    def fallback_reason(self, scheme: Scheme, site: Site) -> str | None:
-        """Why the backend's own kernels cannot run there, so that ours stand in."""
-        return None
-
-    def float_experts_reason(self, scheme: Scheme, module: nn.Module, under_ep: bool) -> str | None:
-        """Why a module's stacked experts stay float."""
-        return f"backend='{scheme.backend}' leaves stacked experts in float, and backend='native' converts them"
-
-    def experts_fallback_reason(self, scheme: Scheme) -> str | None:
-        """Why stacked experts run on our kernels, where that is a fallback."""
-        return None
-
-    def store_experts(self, module: nn.Module) -> dict[str, str]:
-        """Before their stacks are stored. Returns, for each, the name of a child that is to round its input."""
-        return {}
+    def convert(self, module: nn.Module, scheme: Scheme) -> None:
+        """Makes a layer train in FP8."""
 
     def training_recipe(self, scheme: Scheme) -> TrainingRecipe:
-        """For our grouped kernels."""
+        """The same casts, for our kernels."""
+        raise NotImplementedError
+
+    def quantize(self, weight: Tensor, scheme: Scheme, module: nn.Module) -> Tensor:
+        """Stores a layer's whole weight, of shape (outputs, inputs), in FP8."""
         raise NotImplementedError
 
     def check(self, job: Job) -> None:
@@ -130,93 +138,49 @@ class Adapter(ABC):
                     f"backend='{job.scheme.backend}' has no {name}=. Use backend='modelopt', or leave it unset."
                 )
 
-    def undoing_on_failure(self, model: nn.Module) -> contextlib.AbstractContextManager[None]:
-        """Around `rewrite` and `calibrate`."""
-        return contextlib.nullcontext()
+    def skip_reason(self, scheme: Scheme, site: Site) -> str | None:
+        """Why a layer must stay float there."""
+        return None
 
-    def rewrite(self, job: Job) -> None:
-        """May still refuse, on all ranks. Modules are then restored, so it must not write to tensors."""
+    def fallback_reason(self, scheme: Scheme, site: Site) -> str | None:
+        """Why the backend's own kernels cannot run there, so that ours stand in."""
+        return None
 
-    def calibrate(self, job: Job) -> None:
-        """The last step that may refuse, because some algorithms end by editing the weights."""
+    @contextlib.contextmanager
+    def starting(self, job: Job) -> Iterator[Collection[nn.Module]]:
+        """Work on the whole model, before any layer is converted. It yields the layers that it leaves in float.
 
-    def commit(self, job: Job) -> None:
-        """Makes the writes that `rewrite` could not."""
+        It may still refuse, on all ranks, and so may the body. Either leaves the model as it was.
+        """
+        yield ()
 
-    def convert(self, module: nn.Module, scheme: Scheme) -> None:
-        """Makes a layer train in FP8."""
-
-    def irreversible_reason(self, module: nn.Module) -> str | None:
-        """Why `revert` cannot take a layer that trains in FP8."""
-        return classes.irreversible_reason(module)
-
-    def revert(self, module: nn.Module) -> None:
-        """Undoes `convert`, as far as is needed to store the layer's weight."""
-        classes.revert(module)
-
-    def stop_rounding(self, module: nn.Module) -> None:
-        """In a model that has got its float weights back: whatever the module itself still rounds."""
-
-    def quantize(self, weight: Tensor, scheme: Scheme, module: nn.Module) -> Tensor:
-        """Stores a layer's whole weight, of shape (outputs, inputs), in FP8."""
-        raise NotImplementedError
-
-    def adopt(self, weight: Tensor) -> None:
-        """Takes over a weight that is stored in FP8 already."""
+    def convert_experts(self, module: nn.Module, scheme: Scheme) -> None:
+        """Sends a module's stacked experts to our grouped kernels. Stored ones go through `quantize` afterwards."""
+        enter_experts(module, scheme, self.training_recipe(scheme) if scheme.mode == "train" else None, {})
 
     def finish(self, job: Job, splits: Mapping[nn.Module, Split]) -> None:
         """After sharding. `splits` has the layers that are tensor parallel."""
+
+    def revert(self, module: nn.Module, to_store: bool = False) -> None:
+        """Undoes `convert`. If the weight is about to be stored, whatever rounds the input may stay."""
+        if isinstance(module, classes.Fp8Layer):
+            classes.revert(module)
+
+    def describe(self, module: nn.Module, parameter: str = "weight") -> Description:
+        return Description()
 
     def hidden_state(self, module: nn.Module) -> dict[str, Tensor]:
         """What a checkpoint must hold of a layer beyond its `state_dict`. The tensors can be written to."""
         return {}
 
-    def moment(self, tensor: Tensor) -> Moment | None:
-        """The parts of the state of one of the backend's optimizers. They can be written to."""
-        return None
 
-    def new_moment(self, optimizer: Any, parameter: Tensor, key: str) -> Tensor | None:
-        """What one of the backend's optimizers would hold under that key, for a parameter on its present mesh."""
-        return None
-
-    def is_bookkeeping(self, module: nn.Module, key: str) -> bool:
-        """Whether an entry of a module's own `state_dict` is the backend's, and means nothing to other programs."""
-        return False
-
-    def calibration_buffers(self, module: nn.Module) -> tuple[str, ...]:
-        """The buffers that calibration gives a module. A checkpoint may add them, or take them away."""
-        return ()
-
-    def rounds_attention(self, module: nn.Module, name: str) -> bool:
-        """Whether a module of that name rounds an input of attention, which no serving format can say."""
-        return False
-
-    def served_recipe(self, scheme: Scheme) -> str:
-        """The stored recipe that comes closest, for an export."""
-        return scheme.recipe
-
-    def variant(self, module: nn.Module) -> str | None:
-        """What a checkpoint must have in common with a layer, beyond its recipe's name."""
-        return None
-
-    def fixed_amaxes(self, module: nn.Module, parameter: str = "weight") -> dict[str, Tensor]:
-        """Those of a layer's "weight" and "input" that calibration has fixed."""
-        return {}
-
-    def clipping(self, module: nn.Module) -> dict[str, Tensor]:
-        """The magnitudes above which a layer's "weight" and "input" saturate. A dynamic scale has none."""
-        return self.fixed_amaxes(module)
-
-    @abstractmethod
-    def kernel(self, scheme: Scheme, site: Site) -> str: ...
-
-    def scales(self, module: nn.Module) -> str:
-        """Where the scales of a layer's input come from."""
-        return "dynamic"
-
-    def sparsity(self, module: nn.Module) -> float | None:
-        """The share of this rank's weights that is pruned."""
-        return None
+def enter_experts(module: nn.Module, scheme: Scheme, recipe: TrainingRecipe | None, rounding: dict[str, str]) -> None:
+    """Without a recipe, training is left to the backend's own forward. `rounding` is for `experts.convert`."""
+    claimed = kinds.claimed(module)
+    kind: Any = next(iter(claimed.values()))
+    shapes = {name: tuple(getattr(module, name).shape) for name in claimed}
+    converted = experts.Converted(scheme, recipe, shapes, scheme.mode == "train" and recipe is None)
+    experts.convert(module, converted, kind.is_transposed if kind.is_default else None, rounding)
 
 
 def check_recipe(backend: str, mode: str, recipe: object, valid: Collection[str], config: str | None = None) -> str:

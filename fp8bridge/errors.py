@@ -4,6 +4,7 @@ import contextlib
 import os
 import sys
 import warnings
+from collections.abc import Iterable
 
 import torch.distributed as dist
 
@@ -37,3 +38,9 @@ def warn(message: str) -> None:
         frame, level = frame.f_back, level + 1
     with contextlib.nullcontext() if is_first else warnings.catch_warnings(record=True):
         warnings.warn(message, Fp8Warning, stacklevel=level)
+
+
+def listed(names: Iterable[str]) -> str:
+    """The first few, for a message."""
+    names = sorted(names)
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

@@ -1,21 +1,24 @@
 """`prepare`: plan, apply, and switch on the patches that the result needs."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from fp8bridge import patches, records
 from fp8bridge.errors import Error
-from fp8bridge.formats import adopting
-from fp8bridge.patches import preparing
-from fp8bridge.planning import applying
-from fp8bridge.planning.request import Default, Patterns, Request
+from fp8bridge.formats import adoption, reader
+from fp8bridge.parallel import ep
+from fp8bridge.parallel.fsdp import gather_training
+from fp8bridge.planning import checks, conversion, offloaded
+from fp8bridge.planning.plan import ConversionPlan, Default, Request
+from fp8bridge.planning.selection import Patterns
+from fp8bridge.planning.targets import Target
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _TRAIN = Default("train")
-_quantize_on_load = applying.quantize_on_load  # models that were pickled whole may name it here
 
 
 def prepare(
@@ -59,8 +62,39 @@ def prepare(
     if isinstance(model, torch.jit.ScriptModule):
         raise Error("A scripted model cannot be changed. Pass the model before torch.jit.script.")
     request = Request(backend, mesh, mode, recipe, tp_plan, fsdp, skip, include, calibration, sparsity, fallback)
-    with adopting.published_layers(model, request) as adoption:
-        plan = preparing.planned(model, adoption.request)
-        adoption.check(plan)
-        preparing.apply(model, plan)
+    with adoption.published_layers(model, request) as adopted:
+
+        def check(plan: ConversionPlan) -> None:
+            offloaded.check(model, _to_store(plan))
+            adopted.check(plan)
+
+        apply(model, plan := planned(model, adopted.request, check))
+        offloaded.store(model, _to_store(plan))
     return model
+
+
+def planned(
+    model: nn.Module, request: Request, check: Callable[[ConversionPlan], None] = lambda _: None
+) -> ConversionPlan:
+    """Raises on every rank, or on none. `check` adds the caller's own refusals."""
+    patches.enable_before_import(request.backend)
+
+    def check_all(plan: ConversionPlan) -> None:
+        under_fsdp = plan.sharding.fsdp_options is not None or bool(plan.sharding.records)
+        patches.check_available(plan.scheme.backend, plan.scheme.mode, under_fsdp)
+        check(plan)
+
+    return checks.agreed_plan(model, request, check_all)
+
+
+def apply(model: nn.Module, plan: ConversionPlan) -> None:
+    under_ep = plan.job.mesh is not None and (bool(plan.sharding.ep_styles) or ep.is_in(model))
+    conversion.apply(model, plan, patches.enable_for(plan.scheme.backend, plan.scheme.mode, under_ep))
+    if plan.scheme.mode == "inference":
+        records.hook_loading(model, reader.decode_on_load)
+    elif patches.gathers_fp8():
+        gather_training.connect(model)
+
+
+def _to_store(plan: ConversionPlan) -> list[Target]:
+    return plan.convert if plan.scheme.mode == "inference" else []

@@ -3,22 +3,29 @@
 import io
 import shutil
 import sys
-
-from rich import box
-from rich.console import Console
-from rich.table import Column, Table
+from collections.abc import Sequence
+from typing import NamedTuple
 
 
-def table(*headers: str) -> Table:
-    columns = (Column(header, overflow="fold") for header in headers)
-    return Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, safe_box=True)
+class Table(NamedTuple):
+    headers: Sequence[str]
+    rows: Sequence[Sequence[str]]
 
 
 def text(*parts: str | Table) -> str:
     """Tables fit a terminal's width. Other lines are left whole, so that they can be pasted."""
+    from rich import box, console, table  # it is slow to import
+
     width = shutil.get_terminal_size().columns if sys.stdout is not None and sys.stdout.isatty() else 200
     page = io.StringIO()
-    console = Console(file=page, width=width, color_system=None, markup=False, highlight=False, force_jupyter=False)
+    out = console.Console(file=page, width=width, color_system=None, markup=False, highlight=False, force_jupyter=False)
     for part in parts:
-        console.print(part, soft_wrap=isinstance(part, str))
+        if isinstance(part, str):
+            out.print(part, soft_wrap=True)
+            continue
+        columns = (table.Column(header, overflow="fold") for header in part.headers)
+        drawn = table.Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, safe_box=True)
+        for row in part.rows:
+            drawn.add_row(*row)
+        out.print(drawn)
     return "\n".join(line.rstrip() for line in page.getvalue().splitlines())

@@ -9,6 +9,7 @@ from torch import nn
 from fp8bridge._torch.modules import own_parameters
 
 _Name = TypeVar("_Name")
+Place = tuple[nn.Module, str]  # a module, and the name of one of its own tensors
 
 
 class Holder(NamedTuple):

@@ -1,6 +1,8 @@
-"""Which packages are installed, without importing them."""
+"""Our own version, and those of the installed packages, without importing them."""
 
 from importlib import metadata
+
+VERSION = "0.2.0"
 
 
 def installed(package: str) -> str | None:

@@ -16,16 +16,26 @@ from typing import Any
 import wrapt
 
 from fp8bridge.errors import Error, warn
-from fp8bridge.patches import catalogue, ledger, modelopt
-from fp8bridge.patches.catalogue import REGISTRY as REGISTRY
+from fp8bridge.patches import ledger
 from fp8bridge.patches.ledger import Patch
-from fp8bridge.patches.torch import clip_meshes, delayed_scales, fsdp_gather, fsdp_stored, tp_stored
 from fp8bridge.tensor import serialization
 from fp8bridge.tensor.native import Fp8Tensor
 
+REGISTRY: dict[str, Patch] = {}
+"""In the order of applying. The catalogues of `patches` and of `integrations` fill it."""
+_occasions: dict[str, tuple[str, ...]] = {}
 _wanted: set[str] = set()
 _misfits: dict[str, str] = {}
 _needs: "weakref.WeakSet[Need]" = weakref.WeakSet()
+
+
+def register(each: Patch, *occasions: str) -> None:
+    """`patch` switches all on. An occasion does so too: a mode or a backend of `prepare`, or one of the catalogue's."""
+    REGISTRY[each.name], _occasions[each.name] = each, occasions
+
+
+def names_for(*occasions: str) -> tuple[str, ...]:
+    return tuple(name for name, own in _occasions.items() if not set(own).isdisjoint(occasions))
 
 
 def patch() -> None:
@@ -50,9 +60,7 @@ def unpatch() -> None:
         names = ", ".join(sorted({name for need in _needs for name in need.names}))
         raise Error(f"A model that prepare() converted is still alive, and needs {names}. Delete it first.")
     has_weights = any(type(each) is Fp8Tensor for each in gc.get_objects())
-    disable(
-        name for name, each in REGISTRY.items() if not (has_weights and each in catalogue.WHILE_STORED_WEIGHTS_LIVE)
-    )
+    disable(name for name in REGISTRY if not (has_weights and name in names_for("any stored weight")))
 
 
 def enable(names: Iterable[str]) -> None:
@@ -70,49 +78,43 @@ def disable(names: Iterable[str]) -> None:
 
 def enable_before_import(backend: str) -> None:
     if backend == "modelopt":
-        enable([modelopt.jit_script.PATCH.name])  # without it, the import fails
+        enable(["modelopt-jit-script"])  # without it, the import fails
 
 
-def needed(backend: str, mode: str, under_fsdp: bool) -> tuple[str, ...]:
-    """The patches that a prepared model holds against `unpatch` for as long as it lives."""
-    essential, held = _for_backend(backend, mode)
+def check_available(backend: str, mode: str, under_fsdp: bool) -> None:
+    """Refuses if a patch that such a model cannot do without stays off."""
+    essential = list(names_for(f"{backend} {mode}"))
     if mode == "inference":
-        essential += (tp_stored.PATCH, *[fsdp_stored.PATCH] * under_fsdp)
-    if missing := [each.name for each in essential if each.name in _disabled()]:
+        essential += ["torch-tp-stored", "torch-fsdp-stored"] if under_fsdp else ["torch-tp-stored"]
+    if missing := [name for name in essential if name in _disabled()]:
         raise Error(f"backend='{backend}' needs the patch {missing[0]}. Take it out of FP8BRIDGE_DISABLE.")
-    if fsdp_stored.PATCH in essential:
-        enable([fsdp_stored.PATCH.name])
-        if cause := state_of(fsdp_stored.PATCH)[1]:
+    if "torch-fsdp-stored" in essential:
+        enable(["torch-fsdp-stored"])
+        if cause := state_of(REGISTRY["torch-fsdp-stored"])[1]:
             raise Error(f"This torch's FSDP2 cannot be made to shard FP8 weights ({cause}). Use a tested version.")
-    return tuple(each.name for each in held)
 
 
-def enable_for(backend: str, mode: str, under_ep: bool) -> None:
-    """A model may never be sharded, wrapped or saved, so it does not hold these against `unpatch`."""
-    enable(each.name for each in _optional(backend, mode, under_ep))
-
-
-def _optional(backend: str, mode: str, under_ep: bool) -> tuple[Patch, ...]:
-    return (*catalogue.FOR_MODE[mode], *[delayed_scales.PATCH] * (backend == "te"), *[clip_meshes.PATCH] * under_ep)
+def enable_for(backend: str, mode: str, under_ep: bool) -> "Need | None":
+    """A model may never be sharded, wrapped or saved, so it holds only its backend's own against `unpatch`."""
+    enable(_wanted_for(backend, mode, under_ep))
+    held = names_for(f"{backend} {mode}")
+    if (backend, mode) == ("torchao", "inference"):  # without the others, its weights have hardly any ops
+        held = _wanted_for(backend, mode, False)
+    return Need(held) if held else None
 
 
 def serving(schemes: Iterable[tuple[str, str]], under_ep: bool) -> tuple[str, ...]:
     """The patches that `prepare` switches on for these pairs of a backend and a mode, and that are on now."""
-    wanted = {each.name for pair in schemes for each in (*_for_backend(*pair)[1], *_optional(*pair, under_ep))}
+    wanted = {name for pair in schemes for name in _wanted_for(*pair, under_ep)}
     return tuple(name for name, each in REGISTRY.items() if name in wanted and ledger.is_on(each))
 
 
-def _for_backend(backend: str, mode: str) -> tuple[tuple[Patch, ...], tuple[Patch, ...]]:
-    """Those that it cannot do without, and all that it gets."""
-    if backend == "modelopt":
-        return modelopt.PATCHES, modelopt.PATCHES
-    if (backend, mode) == ("torchao", "inference"):
-        return catalogue.FOR_TORCHAO_WEIGHTS, (*catalogue.FOR_STORED_WEIGHTS, *catalogue.FOR_MODE[mode])
-    return (), ()
+def _wanted_for(backend: str, mode: str, under_ep: bool) -> tuple[str, ...]:
+    return names_for(mode, f"{backend} {mode}", f"helps {backend} {mode}", "ep" if under_ep else mode)
 
 
 def gathers_fp8() -> bool:
-    return ledger.is_on(fsdp_gather.PATCH)
+    return ledger.is_on(REGISTRY["torch-fsdp-fp8-gather"])
 
 
 class Need:
@@ -163,4 +165,4 @@ def _apply(chosen: Patch, imported: object) -> None:
         warn(message)
 
 
-serialization.on_unpickling.append(lambda: enable(each.name for each in catalogue.WHILE_STORED_WEIGHTS_LIVE))
+serialization.on_unpickling.append(lambda: enable(names_for("any stored weight")))

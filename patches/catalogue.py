@@ -1,21 +1,35 @@
-"""Every patch, in the order of applying, and the groups that `prepare` needs."""
+"""Every patch, in the order of applying, with the occasions on which it is switched on without `patch`.
 
-from fp8bridge.patches import (
-    compressed_gradients,
-    modelopt,
-    peft_dtypes,
-    peft_lora,
-    peft_merging,
-    peft_tp,
-    te_extra_state,
-    te_token_count,
-)
+"inference", "train", "ep": `prepare` in that mode, or with expert parallelism.
+"BACKEND MODE": that backend cannot do without it. "helps BACKEND MODE": it can.
+"any stored weight": one has been unpickled, and would be silently wrong without it.
+"Fp8Config": one has been made. These only cure wrong values.
+"""
+
+from fp8bridge.patches import compressed_gradients, peft_dtypes, peft_lora, register, te_extra_state, te_token_count
 from fp8bridge.patches.accelerate import disk_offload, efficient_loading, te_autocast, te_conversion, tp_replicas
-from fp8bridge.patches.diffusers import dequantize as diffusers_dequantize
-from fp8bridge.patches.diffusers import footprint as diffusers_footprint
-from fp8bridge.patches.diffusers import fusion, group_offload, modelopt_config, single_file
-from fp8bridge.patches.diffusers import loading as diffusers_loading
-from fp8bridge.patches.diffusers import saving as diffusers_saving
+from fp8bridge.patches.diffusers import fp8_files as diffusers_files
+from fp8bridge.patches.diffusers import group_offload, modelopt_config, single_file
+from fp8bridge.patches.modelopt import (
+    amax_copy,
+    amax_loading,
+    amax_sync,
+    attention_backward,
+    compressed,
+    float8_amax,
+    fp8_cast,
+    fsdp1_attributes,
+    idle_amax,
+    jit_script,
+    mx_cast,
+    parallel_state,
+    sharded_amax,
+    sharded_files,
+    sharded_masks,
+    sharded_search,
+    sparse_after_fp8,
+    tp_styles,
+)
 from fp8bridge.patches.torch import (
     async_save,
     clip_meshes,
@@ -42,48 +56,40 @@ from fp8bridge.patches.torchao import (
     training_ops,
     zero_amax,
 )
-from fp8bridge.patches.transformers import dequantize, footprint, frozen_training, loading, resizing, saving, tp_mesh
+from fp8bridge.patches.transformers import compressed_ranks, fp8_files, tp_mesh
 
-# Without these a stored weight is silently wrong, whoever made it.
-WHILE_STORED_WEIGHTS_LIVE = (fsdp_stored.PATCH, tp_stored.PATCH, async_save.PATCH)
-FOR_TORCHAO_WEIGHTS = (tensor_ops.PATCH, fsdp_hooks.PATCH, zero_amax.PATCH)
-_FOR_LOADING = (full_state_dict.PATCH, map_location.PATCH, efficient_loading.PATCH)
-_FOR_ANY_STORED = (*WHILE_STORED_WEIGHTS_LIVE, ddp_broadcast.PATCH, fsdp1_stored.PATCH, *_FOR_LOADING)
-FOR_STORED_WEIGHTS = (*FOR_TORCHAO_WEIGHTS, offloading.PATCH, peft_lora.PATCH)
-_FOR_SAVING = (saving.PATCH, diffusers_saving.PATCH, disk_offload.PATCH)
-FOR_PRETRAINED = (loading.PATCH, diffusers_loading.PATCH, single_file.PATCH)
-_FOR_HOLDING = (
-    peft_dtypes.PATCH,
-    footprint.PATCH,
-    diffusers_footprint.PATCH,
-    group_offload.PATCH,
-    dequantize.PATCH,
-    diffusers_dequantize.PATCH,
-    frozen_training.PATCH,
-)
-_FOR_ANY_MODEL = (tp_replicas.PATCH, resizing.PATCH, fusion.PATCH, peft_tp.PATCH, peft_merging.PATCH)
-FOR_MODE = {
-    "inference": (*_FOR_ANY_STORED, *_FOR_SAVING, *_FOR_HOLDING, *_FOR_ANY_MODEL),
-    "train": (fsdp_gather.PATCH, *_FOR_ANY_MODEL),
-}
-_FOR_SCRIPTS = (device_check.PATCH, sharded_weights.PATCH)
-_FOR_TRAINING = tuple(file.PATCH for file in (all_gather, stale_scale, ties, double_cast, token_count, training_ops))
-_FOR_ACCELERATE = tuple(file.PATCH for file in (te_conversion, te_autocast, tp_replicas, tp_mesh))
-_FOR_TORCHAO = (*FOR_STORED_WEIGHTS, *_FOR_ANY_STORED, *_FOR_SCRIPTS, fsdp_gather.PATCH, *_FOR_TRAINING)
-_FOR_TE = (delayed_scales.PATCH, te_extra_state.PATCH, te_token_count.PATCH)
-_FOR_FILES = (*FOR_PRETRAINED, *_FOR_SAVING, compressed_gradients.PATCH)
-_ALL = (
-    *_FOR_TORCHAO,
-    *modelopt.PATCHES,
-    *_FOR_ACCELERATE,
-    *_FOR_TE,
-    *_FOR_FILES,
-    *_FOR_HOLDING,
-    fusion.PATCH,
-    modelopt_config.PATCH,
-    peft_tp.PATCH,
-    peft_merging.PATCH,
-    resizing.PATCH,
-    clip_meshes.PATCH,
-)
-REGISTRY = {each.name: each for each in _ALL}
+for _file in (tensor_ops, fsdp_hooks, zero_amax):
+    register(_file.PATCH, "torchao inference")
+for _file in (offloading, peft_lora):
+    register(_file.PATCH, "helps torchao inference")
+for _file in (fsdp_stored, tp_stored, async_save):
+    register(_file.PATCH, "inference", "any stored weight")
+for _file in (ddp_broadcast, fsdp1_stored, full_state_dict, map_location, efficient_loading):
+    register(_file.PATCH, "inference")
+register(device_check.PATCH)
+register(sharded_weights.PATCH)
+register(fsdp_gather.PATCH, "train")
+for _file in (all_gather, stale_scale, ties, double_cast, token_count, training_ops):
+    register(_file.PATCH)
+for _file in (
+    *(jit_script, attention_backward, parallel_state, amax_sync, idle_amax, amax_copy, fp8_cast, mx_cast, amax_loading),
+    *(float8_amax, compressed, fsdp1_attributes, tp_styles, sharded_amax, sharded_masks, sharded_search),
+    *(sparse_after_fp8, sharded_files),
+):
+    register(_file.PATCH, "modelopt train", "modelopt inference")
+register(te_conversion.PATCH)
+register(te_autocast.PATCH)
+register(tp_replicas.PATCH, "inference", "train")
+register(tp_mesh.PATCH)
+register(delayed_scales.PATCH, "helps te train")
+register(te_extra_state.PATCH)
+register(te_token_count.PATCH)
+for _file in (fp8_files, diffusers_files, single_file):
+    register(_file.PATCH, "Fp8Config")
+register(compressed_ranks.PATCH)
+register(disk_offload.PATCH, "inference")
+register(compressed_gradients.PATCH)
+register(peft_dtypes.PATCH, "inference")
+register(group_offload.PATCH, "inference")
+register(modelopt_config.PATCH)
+register(clip_meshes.PATCH, "ep")

@@ -48,7 +48,6 @@ PATCH = Patch(
         "element 0 of tensors does not require grad",
         "No error: LoRA on an FP8 model with quantized inputs gets wrong gradients",
     ],
-    report_url=None,
     has_defect=_has_defect,
     edits=_edits,
 )

@@ -1,8 +1,9 @@
 """Patch records, and the one ledger of what they replaced."""
 
+import contextlib
 import operator
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,11 +19,11 @@ class Patch:
     name: str
     module: str  # the patch applies once this has been imported
     errors: Sequence[str]  # what users see without the patch, to the letter. … stands for what varies.
-    report_url: str | None
-    has_defect: Callable[
-        [], bool
-    ]  # judged by behaviour where that is cheap, else by structure; with no process group, CUDA or RNG
     edits: Callable[[], list[Edit]]
+    # Judged by behaviour where that is cheap, else by structure; with no process group, CUDA or RNG. The default is
+    # for what no version of the package can know of, such as our own weights.
+    has_defect: Callable[[], bool] = lambda: True
+    report_url: str | None = None
 
     @property
     def package(self) -> str:
@@ -69,3 +70,16 @@ def _make(edit: Edit) -> None:
         remove(edit.owner, edit.attribute)
     else:
         write(*edit)
+
+
+@contextlib.contextmanager
+def with_attributes(owner: Any, **values: Any) -> Iterator[None]:
+    """For the length of one call. None takes an attribute away."""
+    before = {name: vars(owner).pop(name, _ABSENT) for name in values}
+    vars(owner).update({name: value for name, value in values.items() if value is not None})
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            vars(owner).pop(name, None)
+            vars(owner).update({} if value is _ABSENT else {name: value})

@@ -68,7 +68,5 @@ PATCH = Patch(
     name="peft-adapter-dtype",
     module="peft",
     errors=["not implemented for 'Float8_e4m3fn'", "No error: an adapter on an offloaded layer loses its values"],
-    report_url=None,
-    has_defect=lambda: True,  # it knows nothing of those hooks and weights
     edits=_edits,
 )

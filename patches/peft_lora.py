@@ -42,7 +42,6 @@ PATCH = Patch(
         "torchao quantized layer detected but 'get_apply_tensor_subclass' was not provided",
         "TorchaoLoraLinear only supports int8 weights for now",
     ],
-    report_url=None,
     has_defect=_has_defect,
     edits=_edits,
 )

@@ -34,7 +34,6 @@ PATCH = Patch(
     name="te-extra-state",
     module="transformer_engine.pytorch",
     errors=["Refusing to load pickled Transformer Engine extra state for …"],
-    report_url=None,
     has_defect=lambda: hasattr(_base(), _GUARD),
     edits=_edits,
 )

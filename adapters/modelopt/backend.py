@@ -1,20 +1,21 @@
 """The steps of `prepare` with ModelOpt."""
 
 import contextlib
+import functools
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fp8bridge._torch.modules import own_children, own_parameters
-from fp8bridge.adapters import MASK
-from fp8bridge.adapters.modelopt import calibration, inserting, masks, pruning, quantizers, undo
-from fp8bridge.adapters.protocol import Adapter, Job, Scheme, Site, check_recipe
+from fp8bridge import records
+from fp8bridge._torch.modules import own_buffers, own_children, own_parameters
+from fp8bridge.adapters.modelopt import calibration, inserting, masks, quantizers, undo
+from fp8bridge.adapters.protocol import MASK, Adapter, Description, Job, Scheme, Site, check_recipe, enter_experts
 from fp8bridge.errors import Error, warn
 from fp8bridge.layers import kinds, transformers_experts
-from fp8bridge.parallel import collectives, dtensors
+from fp8bridge.parallel import agreement, dtensors, meshes
 from fp8bridge.tensor import rounding
 from fp8bridge.tensor.native import Fp8Tensor
 from fp8bridge.tensor.recipes import STORAGE, StorageRecipe
@@ -22,11 +23,16 @@ from fp8bridge.tensor.splits import Split
 from fp8bridge.tensor.wrappers import is_fp8, unpack
 
 _RECIPES = {"train": ("tensorwise", "rowwise", "mxfp8"), "inference": ("tensorwise", "rowwise", "weight_only")}
-_PRUNED = "_fp8bridge_pruned"
+
+
+_UNSTORABLE: dict[str | None, str] = {
+    "custom": "it has a config of your own",
+    "mxfp8": "backend='modelopt' stores no MXFP8 weights",
+}
 
 
 class ModeloptAdapter(Adapter):
-    rewrites_model = mixes_recipes = True
+    converts_single_layers = False
 
     def resolve(self, mode: str, recipe: object) -> Scheme:
         if isinstance(recipe, Mapping) and "quant_cfg" in recipe:
@@ -43,59 +49,53 @@ class ModeloptAdapter(Adapter):
             return None  # stored by fp8bridge, with its quantizers off
         return Scheme("modelopt", "inference" if is_fp8(weight) else "train", recipe)
 
-    def rounds(self, module: nn.Module) -> bool:
-        return any(each.is_enabled and each.num_bits == quantizers.E4M3 for each in quantizers.own(module, "weight_"))
-
-    def float_experts_reason(self, scheme: Scheme, module: Any, under_ep: bool) -> str | None:
+    def skip_reason(self, scheme: Scheme, site: Site) -> str | None:
+        if (module := site.experts) is None:
+            return None
         if scheme.recipe == "custom":
             return "stacked experts"  # a config of the user's own may round them all the same
         if not transformers_experts.is_registered(module) or module.is_transposed:
             return "ModelOpt has no scale for each of these stacked experts, and backend='native' has"
-        if under_ep and scheme.mode == "train":
+        if site.is_expert_parallel and scheme.mode == "train":
             return "ModelOpt's quantizers cannot follow stacked experts over 'ep', and backend='native' can"
         return None
 
-    def store_experts(self, module: nn.Module) -> dict[str, str]:
-        quantizers.switch_off(quantizers.own(module, "weight_"))
-        names = {name: f"{name}_input_quantizer" for name in kinds.claimed(module)}
-        return {name: child for name, child in names.items() if getattr(module, child).is_enabled}
+    def convert_experts(self, module: nn.Module, scheme: Scheme) -> None:
+        rounding = {}
+        if scheme.mode == "inference":
+            quantizers.switch_off(quantizers.own(module, "weight_"))
+            names = {name: f"{name}_input_quantizer" for name in kinds.claimed(module)}
+            rounding = {name: child for name, child in names.items() if getattr(module, child).is_enabled}
+        enter_experts(module, scheme, None, rounding)
 
     def kernel(self, scheme: Scheme, site: Site) -> str:
         if scheme.mode == "train":
             return "ModelOpt, simulated in float: no speed-up"
         rounding = "" if scheme.recipe == "weight_only" else ", on an input that ModelOpt rounds to FP8"
-        return site.kernel(None) + rounding
+        return site.kernel() + rounding
 
-    def scales(self, module: Any) -> str:
-        return "calibrated" if any(hasattr(each, "_amax") for each in quantizers.own(module, "input_")) else "dynamic"
-
-    def sparsity(self, module: Any) -> float | None:
-        weight = dtensors.local_weight(module)
-        if not is_fp8(weight) or not vars(module).get(_PRUNED):
-            return masks.pruned_share(module)
-        codes = unpack(weight).codes.view(torch.uint8)  # type: ignore[arg-type]
-        return 1 - int(torch.count_nonzero(codes & 0x7F)) / max(codes.numel(), 1)
-
-    def is_bookkeeping(self, module: nn.Module, key: str) -> bool:
-        return key == MASK or isinstance(module, quantizers.TensorQuantizer)
-
-    def calibration_buffers(self, module: nn.Module) -> tuple[str, ...]:
-        is_quantizer = isinstance(module, quantizers.TensorQuantizer)
-        return ("_amax",) if is_quantizer and (module.is_enabled or hasattr(module, "_amax")) else ()
-
-    def rounds_attention(self, module: nn.Module, name: str) -> bool:
-        return name.endswith("_bmm_quantizer") and bool(module.is_enabled)
-
-    def undoing_on_failure(self, model: nn.Module) -> contextlib.AbstractContextManager[None]:
-        return undo.on_failure(model)
-
-    def variant(self, module: nn.Module) -> str | None:
-        return "2:4 sparsity" if vars(module).get(_PRUNED) or masks.of(module) is not None else None
-
-    def fixed_amaxes(self, module: Any, parameter: str = "weight") -> dict[str, Tensor]:
+    def describe(self, module: Any, parameter: str = "weight") -> Description:
+        if isinstance(module, quantizers.TensorQuantizer):
+            is_calibrated = module.is_enabled or hasattr(module, "_amax")
+            keys = {*own_buffers(module), *own_parameters(module)}
+            return Description(bookkeeping=keys, calibrated=("_amax",) if is_calibrated else ())
         prefix = "" if parameter == "weight" else f"{parameter}_"  # a stack has only its input's, for all experts
-        found = {name: getattr(module, f"{prefix}{name}_quantizer", None) for name in ("weight", "input")}
-        return {name: each._amax for name, each in found.items() if each and each.is_enabled and hasattr(each, "_amax")}
+        own = {name: getattr(module, f"{prefix}{name}_quantizer", None) for name in ("weight", "input")}
+        is_masked = masks.of(module) is not None
+        return Description(
+            "calibrated" if any(hasattr(each, "_amax") for each in quantizers.own(module, "input_")) else "dynamic",
+            {name: each._amax for name, each in own.items() if each and each.is_enabled and hasattr(each, "_amax")},
+            functools.partial(_pruned_share, module),
+            "2:4 sparsity" if is_masked or records.of(module).pruned else None,
+            irreversible_reason="ModelOpt masks its weight"
+            if is_masked
+            else _UNSTORABLE.get(quantizers.recipe_of(module)),
+            rounds=_rounds(module),
+            bookkeeping=(MASK,),
+            attention=[
+                name for name, each in module.named_children() if name.endswith("_bmm_quantizer") and each.is_enabled
+            ],
+        )
 
     def check(self, job: Job) -> None:
         scheme, given = job.scheme, job.calibration
@@ -134,62 +134,45 @@ class ModeloptAdapter(Adapter):
             if (
                 job.sparsity
                 and is_fp8(dtensors.local_part(weight))
-                and not vars(module).get(_PRUNED)
-                and pruning.fits(module)
+                and not records.of(module).pruned
+                and masks.fits(module)
             ):
                 raise Error(f"{name} is stored in FP8 already, and cannot be pruned. Prepare a fresh float copy.")
-            if name in job.input_shards and (masks.of(module) is not None or (job.sparsity and pruning.fits(module))):
+            if name in job.input_shards and (masks.of(module) is not None or (job.sparsity and masks.fits(module))):
                 masks.check_columns(name, weight.shape[1], job.input_shards[name])
         algorithm = inserting.config_of(scheme).get("algorithm", "max")
         if (
             job.new
             and algorithm not in ("max", None)
-            and (given is None or (job.mesh and collectives.working_dimensions(job.mesh)))
+            and (given is None or (job.mesh and meshes.working_dimensions(job.mesh)))
         ):
             raise Error(
                 f"ModelOpt's algorithm {algorithm!r} needs calibration=, and no mesh: it would edit each rank's "
                 "weights differently. Pass the mesh to a second prepare, or use 'max'."
             )
 
-    def rewrite(self, job: Job) -> None:
-        layers = job.new | job.present
-        # The masks come first: older versions cannot add them to a quantized model.
-        if job.sparsity and job.scheme.mode == "train" and all(masks.of(each) is None for each in layers.values()):
-            pruning.choose_masks(job.model, [name for name, each in layers.items() if pruning.fits(each)])
-        if job.new or job.experts:
-            collectives.together(job.mesh, lambda: inserting.insert_quantizers(job))
-
-    def calibrate(self, job: Job) -> None:
-        if (job.new or job.experts) and job.calibration is not None:
-            calibration.run(
-                job.model, job.calibration, inserting.config_of(job.scheme).get("algorithm") or "max", job.mesh
-            )
-
-    def commit(self, job: Job) -> None:
-        for module in (job.new | job.present).values():
+    @contextlib.contextmanager
+    def starting(self, job: Job) -> Iterator[Collection[nn.Module]]:
+        layers, is_new = job.new | job.present, bool(job.new or job.experts)
+        with undo.on_failure(job.model):
+            # The masks come first: older versions cannot add them to a quantized model.
+            if job.sparsity and job.scheme.mode == "train" and all(masks.of(each) is None for each in layers.values()):
+                masks.choose_masks(job.model, [name for name, each in layers.items() if masks.fits(each)])
+            if is_new:
+                agreement.together(job.mesh, lambda: inserting.insert_quantizers(job))
+            declined = {each for each in layers.values() if not self.existing_scheme(each)}
+            yield declined | {each for each in job.experts if not _rounds(each)}
+            if is_new and job.calibration is not None:  # last, because some algorithms end by editing the weights
+                algorithm = inserting.config_of(job.scheme).get("algorithm") or "max"
+                calibration.run(job.model, job.calibration, algorithm, job.mesh)
+        for module in layers.values():  # only now, because no write to a tensor can be undone
             masks.zero_pruned(module)
-            if (
-                job.sparsity
-                and job.scheme.mode == "inference"
-                and pruning.fits(module)
-                and not vars(module).get(_PRUNED)
-            ):
-                weight, vars(module)[_PRUNED] = own_parameters(module)["weight"], True
-                mask = dtensors.through_whole(weight, pruning.mask_for)
-                dtensors.local_part(weight).data.masked_fill_(~dtensors.local_part(mask), 0)
+            if job.sparsity and job.scheme.mode == "inference" and masks.fits(module):
+                masks.prune_for_good(module)
 
-    def irreversible_reason(self, module: nn.Module) -> str | None:
-        if masks.of(module) is not None:
-            return "ModelOpt masks its weight"
-        reasons = {"custom": "it has a config of your own", "mxfp8": "backend='modelopt' stores no MXFP8 weights"}
-        return reasons.get(quantizers.recipe_of(module) or "")
-
-    def revert(self, module: nn.Module) -> None:
-        """A linear layer keeps its quantizers, and so its input's calibration."""
-        quantizers.switch_off([] if (kinds.of(module) or kinds.EMBEDDING).is_linear else quantizers.own(module))
-
-    def stop_rounding(self, module: nn.Module) -> None:
-        quantizers.switch_off(quantizers.own(module))
+    def revert(self, module: nn.Module, to_store: bool = False) -> None:
+        if not (to_store and (kinds.of(module) or kinds.EMBEDDING).is_linear):
+            quantizers.switch_off(quantizers.own(module))
 
     def quantize(self, weight: Tensor, scheme: Scheme, module: Any) -> Tensor:
         """Held as the native tensor, which shards. The weight that `mtq.compress` makes does not."""
@@ -210,6 +193,18 @@ class ModeloptAdapter(Adapter):
             split_heads = splits.get(own_children(module).get("to_q"))  # type: ignore[arg-type]
             for name in quantizers.ATTENTION if split_heads and hasattr(module, "q_bmm_quantizer") else ():
                 quantizers.SPLITS[getattr(module, name)] = [split_heads._replace(dim=1)]  # type: ignore[union-attr]
+
+
+def _rounds(module: nn.Module) -> bool:
+    return any(each.is_enabled and each.num_bits == quantizers.E4M3 for each in quantizers.own(module, "weight_"))
+
+
+def _pruned_share(module: nn.Module) -> float | None:
+    weight = dtensors.local_weight(module)
+    if not is_fp8(weight) or not records.of(module).pruned:
+        return masks.pruned_share(module)
+    codes = unpack(weight).codes.view(torch.uint8)  # type: ignore[arg-type]
+    return 1 - int(torch.count_nonzero(codes & 0x7F)) / max(codes.numel(), 1)
 
 
 def _forget_failed_imports() -> None:

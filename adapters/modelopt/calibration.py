@@ -14,7 +14,7 @@ from fp8bridge._torch import fsdp
 from fp8bridge._torch.modules import own_children, own_parameters
 from fp8bridge.adapters.modelopt import masks, quantizers
 from fp8bridge.errors import Error
-from fp8bridge.parallel import collectives, dtensors
+from fp8bridge.parallel import agreement, dtensors
 
 _END = object()
 
@@ -53,7 +53,7 @@ def run(model: nn.Module, calibration: Any, algorithm: Any, mesh: Any) -> None:
     try:
         with batches.evaluating(model):
             if algorithm == "max":
-                _by_maximum(model, lambda: collectives.together(mesh, lambda: checked(model)))
+                _by_maximum(model, lambda: agreement.together(mesh, lambda: checked(model)))
                 _share(fixed, mesh)
             else:
                 mtq.calibrate(model, algorithm, checked)
@@ -80,7 +80,7 @@ def _share(fixed: dict[str, Any], mesh: Any) -> None:
     if mesh is None:
         return
     found = {name: each._amax for name, each in fixed.items() if hasattr(each, "_amax")}
-    everyones = collectives.gather_objects(mesh, {name: amax.cpu() for name, amax in found.items()}).values()
+    everyones = agreement.gather_objects(mesh, {name: amax.cpu() for name, amax in found.items()}).values()
     device = next((amax.device for amax in found.values()), None)
     for name, quantizer in fixed.items():
         if theirs := [amaxes[name] for amaxes in everyones if name in amaxes]:
@@ -100,9 +100,9 @@ def _in_lockstep(source: Iterator[Any], mesh: Any) -> Iterator[Any]:
     """A sharded forward needs every rank. One that has run out repeats its last batch, which changes no maximum."""
     last = _END
     while True:
-        batch = collectives.together(mesh, lambda: next(source, _END))
+        batch = agreement.together(mesh, lambda: next(source, _END))
         last = last if batch is _END else batch
-        states = collectives.gather_objects(mesh, (batch is _END, last is _END)).values()
+        states = agreement.gather_objects(mesh, (batch is _END, last is _END)).values()
         if any(has_none for _, has_none in states):
             raise Error("calibration is empty. Pass at least one batch to every rank.")
         if all(is_done for is_done, _ in states):

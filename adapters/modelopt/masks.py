@@ -1,5 +1,6 @@
-"""ModelOpt's 2:4 masks, on whole and on sharded weights."""
+"""ModelOpt's 2:4 masks, on whole and on sharded weights, and choosing them by magnitude."""
 
+import glob
 import importlib
 from importlib.util import find_spec
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fp8bridge import records
 from fp8bridge._torch.modules import own_buffers, own_parameters
 from fp8bridge.errors import Error
 from fp8bridge.kernels.formats import block_count
@@ -75,3 +77,47 @@ def check_columns(name: str, columns: int, ranks: int) -> None:
             f"{name} has {columns} inputs, so its shards over {ranks} ranks would cut a group of {GROUP}. "
             "Split it over fewer ranks, or leave it dense."
         )
+
+
+def fits(module: Any) -> bool:
+    """ModelOpt's rule, which is that of sparse tensor cores."""
+    if not isinstance(module, (nn.Linear, nn.Conv2d)):
+        return False
+    rows, columns = shape_of(module)[:2]
+    return rows % 8 == 0 and columns % 16 == 0
+
+
+def mask_for(weight: Tensor) -> Tensor:
+    if weight.is_meta:  # a checkpoint will fill it
+        return torch.ones_like(weight, dtype=torch.bool)
+    mask: Tensor = upstream("magnitude").create_asp_mask(weight, "2:4 sparsity")
+    return mask
+
+
+def prune_for_good(module: nn.Module) -> None:
+    """For a weight that is about to be stored, and so needs no mask."""
+    if not records.of(module).pruned:
+        weight = own_parameters(module)["weight"]
+        mask = dtensors.through_whole(weight, mask_for)
+        dtensors.local_part(weight).data.masked_fill_(~dtensors.local_part(mask), 0)
+        records.update(module, pruned=True)
+
+
+def choose_masks(model: nn.Module, names: list[str]) -> None:
+    """Without ModelOpt's search, which would zero the pruned weights while calibration can still be refused."""
+    from modelopt.torch.opt import apply_mode
+
+    if not names:
+        raise Error(
+            "No layer can be pruned: 2:4 needs outputs in multiples of 8, and inputs in multiples of 16. "
+            "Leave sparsity unset."
+        )
+    upstream("mode")  # importing it registers the mode
+    rules: dict[str, Any] = {"*": None} | {glob.escape(name): {} for name in names}
+    try:
+        apply_mode(model, [("sparse_magnitude", {"nn.Linear": rules, "nn.Conv2d": rules})])
+    except AssertionError as error:
+        raise Error(f"ModelOpt refuses to prune this model: {error}") from error
+    for module in map(model.get_submodule, names):
+        if not raw_weight(module).is_meta:
+            module.set_mask(dtensors.through_whole(raw_weight(module), mask_for))  # type: ignore[operator]

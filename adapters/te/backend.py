@@ -7,20 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fp8bridge import records
 from fp8bridge._torch import autograd
-from fp8bridge.adapters import CARRIED
-from fp8bridge.adapters.protocol import Adapter, Job, Scheme, Site
+from fp8bridge.adapters.protocol import CARRIED, Adapter, Description, Job, Scheme, Site
 from fp8bridge.adapters.te import package, passes, recipes
 from fp8bridge.adapters.te.engine import Engine
 from fp8bridge.errors import Error, warn
 from fp8bridge.functional.activations import as_tokens, shaped_like
 from fp8bridge.kernels.formats import ALIGNMENT, E4M3
 from fp8bridge.layers import classes
-from fp8bridge.parallel import collectives, forwards
+from fp8bridge.parallel import forwards, meshes
 from fp8bridge.tensor.splits import Split
 
-_INHERITED = "_fp8bridge_te_history"
-_LAYERS = "_fp8bridge_te_layers"
 # Not attributes: neither can be copied or pickled with its layer.
 _engines: "weakref.WeakKeyDictionary[nn.Module, Engine]" = weakref.WeakKeyDictionary()
 _groups: "weakref.WeakKeyDictionary[nn.Module, Any]" = weakref.WeakKeyDictionary()
@@ -37,8 +35,9 @@ class TeLayer(classes.Fp8Layer):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy or a pickle takes the history along."""
-        history = ADAPTER.hidden_state(self) if self in _engines else vars(self).get(_INHERITED, {})
-        return super().__getstate__() | {_INHERITED: {key: each.clone() for key, each in history.items()}}  # type: ignore[no-untyped-call,no-any-return]
+        history = ADAPTER.hidden_state(self) if self in _engines else records.of(self).te_history or {}
+        record = records.with_changes(self, te_history={key: each.clone() for key, each in history.items()})
+        return super().__getstate__() | record  # type: ignore[no-untyped-call,no-any-return]
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -67,8 +66,9 @@ def _engine(layer: nn.Module) -> Engine:
     if layer not in _engines:
         with torch.inference_mode(False):
             _engines[layer] = Engine()
-            for key, values in vars(layer).pop(_INHERITED, {}).items():
+            for key, values in (records.of(layer).te_history or {}).items():
                 ADAPTER.hidden_state(layer)[key].copy_(values)
+        records.update(layer, te_history=None)
     return _engines[layer]
 
 
@@ -83,8 +83,8 @@ def _checked_fallback_reason(scheme: Scheme, device: torch.device) -> str | None
 
 
 def _in_autocast(model: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    layers = getattr(model, _LAYERS)
-    if not isinstance(layers[0], TeLayer) or autograd.in_backward() or not _has_kernels(scheme := layers[0].te_scheme):
+    layers = [each for each in records.of(model).te_layers if isinstance(each, TeLayer)]
+    if not layers or autograd.in_backward() or not _has_kernels(scheme := layers[0].te_scheme):
         return forward(*args, **kwargs)
     with passes.begin(recipes.theirs(scheme), _groups.get(layers[0]), is_root=True):
         if package.state().is_fp8_enabled() and package.state().get_fp8_recipe().delayed():
@@ -108,7 +108,9 @@ class TeAdapter(Adapter):
     def existing_scheme(self, module: nn.Module) -> Scheme | None:
         return module.te_scheme if isinstance(module, TeLayer) else None
 
-    def unsupported_shape_reason(self, scheme: Scheme, site: Site) -> str | None:
+    def skip_reason(self, scheme: Scheme, site: Site) -> str | None:
+        if site.experts is not None:
+            return "backend='te' leaves stacked experts in float, and backend='native' converts them"
         multiples = [ALIGNMENT * (site.tp_size if dim == site.tp_dim else 1) for dim in range(2)]
         if any(size % multiple for size, multiple in zip(site.shape, multiples, strict=True)):
             return f"Transformer Engine needs widths in multiples of {ALIGNMENT}{' on each rank' * (site.tp_size > 1)}"
@@ -122,40 +124,34 @@ class TeAdapter(Adapter):
     def kernel(self, scheme: Scheme, site: Site) -> str:
         reason = package.fallback_reason(site.device.type, scheme.recipe)
         if reason and scheme.recipe in recipes.PORTABLE:
-            output = recipes.ours(scheme).output
-            return f"{site.kernel(output.a, output.b)}, as a fallback: {reason}"
+            return f"{site.kernel(recipes.ours(scheme).output)}, as a fallback: {reason}"
         return "Transformer Engine"
 
-    def scales(self, module: Any) -> str:
-        return "delayed" if module.te_scheme.recipe == "delayed" else "dynamic"
+    def describe(self, module: Any, parameter: str = "weight") -> Description:
+        if module.te_scheme.recipe != "delayed":
+            return Description()
+        limits = torch.finfo(E4M3).max / self.hidden_state(module)["scaling_fwd.scale"]
+        variant = f"the {module.te_scheme.config.fp8_format.name} format"
+        return Description(
+            "delayed", {"input": limits[0], "weight": limits[1]}, variant=variant, served_recipe="tensorwise"
+        )
 
     def convert(self, module: nn.Module, scheme: Scheme) -> None:
         classes.convert(module, TeLayer, recipes.ours(scheme))
         vars(module).update(te_scheme=scheme, gathered_cast=None)  # it casts the weight itself
 
-    def revert(self, module: nn.Module) -> None:
+    def revert(self, module: nn.Module, to_store: bool = False) -> None:
         super().revert(module)
-        del vars(module)["te_scheme"]
+        vars(module).pop("te_scheme", None)
         _engines.pop(module, None)
 
     def finish(self, job: Job, splits: Mapping[nn.Module, Split]) -> None:
         layers: list[Any] = list((job.present | job.new).values())
         if job.mesh is not None and layers[0].te_scheme.recipe not in recipes.PORTABLE:
-            _groups.update(dict.fromkeys(layers, collectives.group_of(job.mesh)))
-        if _LAYERS not in vars(job.model):
+            _groups.update(dict.fromkeys(layers, meshes.group_of(job.mesh)))
+        if not records.of(job.model).te_layers:
             forwards.wrap(job.model, _in_autocast)
-        vars(job.model)[_LAYERS] = layers
-
-    def served_recipe(self, scheme: Scheme) -> str:
-        return "tensorwise" if scheme.recipe == "delayed" else scheme.recipe
-
-    def variant(self, module: Any) -> str | None:
-        scheme = module.te_scheme
-        return f"the {scheme.config.fp8_format.name} format" if scheme.recipe == "delayed" else None
-
-    def clipping(self, module: Any) -> dict[str, Tensor]:
-        factors = self.hidden_state(module).get("scaling_fwd.scale")
-        return {} if factors is None else dict(zip(("input", "weight"), torch.finfo(E4M3).max / factors, strict=False))
+        records.update(job.model, te_layers=layers)
 
     def hidden_state(self, module: Any) -> dict[str, Tensor]:
         if module.te_scheme.recipe != "delayed":

@@ -1,11 +1,13 @@
 """torchao's recipes and tensor classes, on its kernels where they run and on ours elsewhere."""
 
+import contextlib
 import importlib
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from torch import Tensor, nn
 
-from fp8bridge.adapters.protocol import Adapter, Moment, Scheme, Site
+from fp8bridge.adapters.protocol import Adapter, Description, Job, Scheme, Site
 from fp8bridge.adapters.torchao import weights
 from fp8bridge.errors import Error
 from fp8bridge.functional import grouped
@@ -28,21 +30,7 @@ def _trainer(recipe: object) -> Any:
     return mx_training if mx_training.takes(recipe) else training
 
 
-class _WithOptimizers(Adapter):
-    def moment(self, tensor: Any) -> Moment | None:
-        if type(tensor).__name__ not in ("OptimState8bit", "OptimStateFp8"):
-            return None
-        return Moment(tensor.codes, tensor.scale, getattr(tensor, "qmap", None))
-
-    def new_moment(self, optimizer: Any, parameter: Tensor, key: str) -> Tensor | None:
-        """Each rank decides by the size of its own shard whether that is quantized."""
-        if not hasattr(optimizer, "_new_buffer") or key not in ("exp_avg", "exp_avg_sq", "max_exp_avg_sq"):
-            return None
-        buffer: Tensor = optimizer._new_buffer(parameter, key == "exp_avg")
-        return buffer
-
-
-class TorchaoAdapter(_WithOptimizers):
+class TorchaoAdapter(Adapter):
     def resolve(self, mode: str, recipe: object) -> Scheme:
         return _trainer(recipe).resolve(recipe) if mode == "train" else inference.resolve(recipe)
 
@@ -52,6 +40,8 @@ class TorchaoAdapter(_WithOptimizers):
         )
 
     def fallback_reason(self, scheme: Scheme, site: Site) -> str | None:
+        if site.experts is not None:
+            return None if scheme.recipe == "weight_only" else "torchao's kernels for stacked experts are prototypes"
         if mx_training.takes(scheme.config) or scheme.recipe == "mxfp8":
             stored = MX if scheme.mode == "inference" else None
             return mx_tensor.fallback_reason(scheme.config.kernel_preference, site._replace(stored=stored))
@@ -59,13 +49,10 @@ class TorchaoAdapter(_WithOptimizers):
             return training.fallback_reason(scheme.config, site.device, site.tp_dim is not None)
         return None if scheme.recipe == "weight_only" else float8_tensor.fallback_reason(scheme.recipe, site)
 
-    def float_experts_reason(self, scheme: Scheme, module: nn.Module, under_ep: bool) -> str | None:
-        if scheme.mode == "train" and not grouped.takes(self.training_recipe(scheme)):
+    def skip_reason(self, scheme: Scheme, site: Site) -> str | None:
+        if site.experts is not None and scheme.mode == "train" and not grouped.takes(self.training_recipe(scheme)):
             return "stacked experts need a recipe with all three matmuls in FP8"
         return None
-
-    def experts_fallback_reason(self, scheme: Scheme) -> str | None:
-        return None if scheme.recipe == "weight_only" else "torchao's kernels for stacked experts are prototypes"
 
     def training_recipe(self, scheme: Scheme) -> TrainingRecipe:
         recipe: TrainingRecipe = _trainer(scheme.config).as_recipe(scheme.config)
@@ -75,32 +62,40 @@ class TorchaoAdapter(_WithOptimizers):
         if scheme.mode == "inference" and not weights.is_in_op_table(float8_tensor.Float8Tensor):
             return "torchao"
         if scheme.recipe == "weight_only":
-            return site.kernel(None)
+            return site.kernel()
         if reason := self.fallback_reason(scheme, site):
             casts = self.training_recipe(scheme).output if scheme.mode == "train" else None
-            ours = site.kernel(site.activation) if casts is None else site.kernel(casts.a, casts.b)
-            return f"{ours}, as a fallback: {reason}"
+            return f"{site.kernel(casts)}, as a fallback: {reason}"
+        if site.observed:  # as for a transposed weight
+            return site.observed
         preference = getattr(scheme.config, "kernel_preference", None)
         is_emulated = getattr(scheme.config, "emulate", False) or getattr(preference, "name", None) == "EMULATED"
         return "torchao (emulated)" if is_emulated else "torchao"
 
-    def served_recipe(self, scheme: Scheme) -> str:
-        return scheme.recipe.removesuffix("_with_gw_hp")
+    def describe(self, module: nn.Module, parameter: str = "weight") -> Description:
+        scheme = training.existing_scheme(module) or mx_training.existing_scheme(module)
+        return Description(served_recipe=scheme and scheme.recipe.removesuffix("_with_gw_hp"))
 
     def convert(self, module: nn.Module, scheme: Scheme) -> None:
         _trainer(scheme.config).convert(module, scheme.config)
 
-    def revert(self, module: nn.Module) -> None:
-        (mx_training if isinstance(module, mx_training.TorchaoMxLayer) else training).revert(module)
+    def revert(self, module: nn.Module, to_store: bool = False) -> None:
+        if isinstance(module, mx_training.TorchaoMxLayer):
+            mx_training.revert(module)
+        elif isinstance(module, training.TorchaoLayer):
+            training.revert(module)
 
     def quantize(self, weight: Tensor, scheme: Scheme, module: nn.Module) -> Tensor:
         return (mx_tensor if scheme.recipe == "mxfp8" else inference).quantize(weight, scheme.config)  # type: ignore[no-any-return]
 
-    def adopt(self, weight: Tensor) -> None:
-        inference.mend_zero_blocks(weight)
+    @contextlib.contextmanager
+    def starting(self, job: Job) -> Iterator[Collection[nn.Module]]:
+        yield ()
+        for module in job.adopted if job.scheme.mode == "inference" else ():
+            inference.mend_zero_blocks(local_weight(module))  # type: ignore[arg-type]
 
 
-class OldTorchaoAdapter(_WithOptimizers):
+class OldTorchaoAdapter(Adapter):
     """It can read what a script has converted by itself, which is all that reports, checkpoints and exports need."""
 
     def resolve(self, mode: str, recipe: object) -> Scheme:

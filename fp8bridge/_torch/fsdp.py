@@ -114,9 +114,9 @@ def gathered_shape(record: Any) -> tuple[int, ...]:
     return tuple(record._orig_size)
 
 
-def gathered_dtypes(record: Any) -> list[torch.dtype]:
-    """Of the buffers that the all-gather fills. There are none before the first."""
-    return [buffer.dtype for buffer in record.all_gather_outputs]
+def gathered_buffers(record: Any) -> list[Tensor]:
+    """Those that the all-gather fills. There are none before the first."""
+    return list(record.all_gather_outputs)
 
 
 def gather_from(record: Any, stand_in: object) -> None:

@@ -1,7 +1,7 @@
 """The tables inside an `nn.Module`, and the wrappers that torch puts around one."""
 
 import collections
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
@@ -70,13 +70,6 @@ def load_state_dict(model: nn.Module, state: dict[str, Any]) -> None:
     load(model, dict(state), "")
     if errors or missing or unexpected:
         raise RuntimeError(f"load_state_dict failed: {errors}, with {missing=} and {unexpected=}")
-
-
-def has_same_shapes(model: nn.Module, state: Mapping[str, Any], prefix: str) -> bool:
-    """If not, `load_state_dict` is going to fail."""
-    own = model.state_dict(prefix=prefix, keep_vars=True)
-    pairs = ((each, state[key]) for key, each in own.items() if key in state and "extra_state" not in key)
-    return all(each.shape == getattr(given, "shape", None) for each, given in pairs)
 
 
 def has_fsdp1(model: nn.Module) -> bool:

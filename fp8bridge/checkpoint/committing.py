@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 from fp8bridge.checkpoint import files, manifest
 from fp8bridge.errors import Error
-from fp8bridge.formats import folders
+from fp8bridge.io import folders
 
 _DATA = re.compile(r"rank\d+-(\d+-)?[0-9a-f]+\.safetensors")
 
 
-class Stage(NamedTuple):
+class StageFolder(NamedTuple):
     root: Path  # what `save` was given
     folder: Path
     content: dict[str, Any]  # its manifest, but for the files
@@ -23,9 +23,9 @@ class Stage(NamedTuple):
 class Commit:
     def __init__(self, token: str) -> None:
         self.token = token
-        self.claimed: list[tuple[Stage, folders.Claim]] = []
+        self.claimed: list[tuple[StageFolder, folders.Claim]] = []
 
-    def claim(self, stage: Stage) -> None:
+    def claim(self, stage: StageFolder) -> None:
         folder = stage.folder
         try:
             _refuse_a_models_folder(stage.root)  # also before the lock, so that a refusal leaves no file

@@ -6,20 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8bridge import adapters
+from fp8bridge.adapters import optimizer_states
 from fp8bridge.checkpoint import files, pieces
 from fp8bridge.checkpoint.pieces import Checkpoint, Piece
-from fp8bridge.formats.state import State
 from fp8bridge.parallel import dtensors
+from fp8bridge.planning.state import State
 
 
 class Companions:
     def __init__(self, checkpoint: Checkpoint, state: State) -> None:
         self.checkpoint, self.state, self.mesh = checkpoint, state, dtensors.mesh_of(state.model)
 
-    def check(self, name: str, parameter: Tensor | None = None, optimizers: Sequence[Any] = ()) -> Tensor:
+    def check(self, name: str, optimizers: Sequence[Any] = ()) -> Tensor:
         """Checks all the bytes that `read` will take, and returns a stand-in."""
-        like, shape = self._like(name, parameter), self.checkpoint.entries[name]["shape"]
+        like, shape = self._like(name), self.checkpoint.entries[name]["shape"]
         is_alike = like is not None and list(like.shape) == shape
         for piece in self.checkpoint.pieces(name, dtensors.box(like if is_alike else self._empty(name, like))):
             piece.values()
@@ -27,9 +27,9 @@ class Companions:
                 piece.scales(), _table(piece)
         return torch.empty((), dtype=self.checkpoint.dtype(name), device="cpu")
 
-    def read(self, name: str, parameter: Tensor | None = None, optimizers: Sequence[Any] = ()) -> Tensor:
-        like, key = self._like(name, parameter), name.rpartition("/")[2].strip("'")
-        made = () if like is None else (adapters.new_moment(each, like, key) for each in optimizers)
+    def read(self, name: str, optimizers: Sequence[Any] = ()) -> Tensor:
+        like, key = self._like(name), name.rpartition("/")[2].strip("'")
+        made = () if like is None else (optimizer_states.new_moment(each, like, key) for each in optimizers)
         tensor = next((each for each in made if each is not None), None)
         tensor = self._empty(name, like) if tensor is None else tensor
         local = dtensors.local_part(tensor)
@@ -42,9 +42,8 @@ class Companions:
                 local.copy_(floats)
         return tensor
 
-    def _like(self, name: str, parameter: Tensor | None) -> Tensor | None:
-        like = self.checkpoint.entries[name].get("like")
-        return parameter if self.checkpoint.is_format_1 else self.state.tensors.get(like or "")
+    def _like(self, name: str) -> Tensor | None:
+        return self.state.tensors.get(self.checkpoint.entries[name].get("like", ""))
 
     def _empty(self, name: str, like: Tensor | None) -> Tensor:
         entry, dtype = self.checkpoint.entries[name], self.checkpoint.dtype(name)
@@ -57,7 +56,7 @@ class Companions:
 
     def _copied_exactly(self, local: Tensor, found: list[Piece]) -> bool:
         """Codes are not rounded again where each new block lies within old ones of a single scale."""
-        moment = adapters.moment(local)
+        moment = optimizer_states.moment(local)
         if moment is None or not all(map(self.checkpoint.is_moment, found)):
             return False
         if (

@@ -8,14 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fp8bridge import adapters
+from fp8bridge.adapters import optimizer_states
 from fp8bridge.checkpoint import layouts, optimizers, pieces, scales, trees
 from fp8bridge.errors import Error
-from fp8bridge.formats import files
-from fp8bridge.formats.state import State
+from fp8bridge.io import files
 from fp8bridge.kernels.formats import has_nan_codes
 from fp8bridge.parallel import dtensors
-from fp8bridge.planning import float_experts
+from fp8bridge.planning.state import State
 from fp8bridge.tensor import stacks
 from fp8bridge.tensor.wrappers import is_fp8, unpack
 
@@ -30,7 +29,7 @@ class Contents:
             _check_weight(name, dtensors.local_part(each))
         encoder = trees.Encoder(state)
         self.description = {"layers": state.layers(), "model": list(model), "ties": state.ties}
-        self.description["float_experts"] = float_experts.kept_in_float(state.modules)
+        self.description["float_experts"] = []  # release 0.1 reads this key
         self.description["scalings"] = scales.scalings(model)
         self.description["objects"] = {name: encoder.encode(each, name) for name, each in state.objects.items()}
         objects = len(encoder.tensors)
@@ -69,7 +68,7 @@ class Contents:
 
     def _by_value(self, name: str) -> str:
         tensor = self.tensors[name]
-        parts = (files.as_bytes(each) for each in adapters.moment(tensor) or [tensor] if each is not None)
+        parts = (files.as_bytes(each) for each in optimizer_states.moment(tensor) or [tensor] if each is not None)
         return _digest([str(tensor.dtype), tensor.shape, [hashlib.sha256(each).hexdigest() for each in parts]])
 
     def settle(self) -> None:
@@ -116,7 +115,7 @@ class Contents:
             if is_fp8(local):
                 codes, tensors[name + pieces.SCALE], notes["blocks"][name] = unpack(local)
                 local = codes.reshape(local.shape)
-            elif moment := adapters.moment(local):
+            elif moment := optimizer_states.moment(local):
                 local, tensors[name + pieces.SCALE] = moment.codes, moment.scale
                 tensors |= {} if moment.table is None else {name + pieces.TABLE: moment.table}
                 notes["moments"].append(name)

@@ -10,8 +10,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from fp8bridge.errors import Error
-from fp8bridge.formats.files import as_bytes, dtype_name
-from fp8bridge.formats.files import write as write_safetensors
+from fp8bridge.io.files import as_bytes, dtype_name
+from fp8bridge.io.files import write as write_safetensors
 from fp8bridge.kernels.formats import block_count
 
 CHUNK_BYTES = 2**22  # have a checksum each, so that a rank that needs a few rows checks little more than those

@@ -10,17 +10,19 @@ import torch
 from torch import nn
 
 from fp8bridge._torch.modules import load_state_dict
-from fp8bridge.checkpoint import background, fingerprints, manifest, matching, materializing, optimizers, scales, trees
+from fp8bridge.checkpoint import background, fingerprints, manifest, matching, materializing, optimizers, trees
 from fp8bridge.checkpoint.companions import Companions
-from fp8bridge.checkpoint.coordinator import MeshChannel
 from fp8bridge.checkpoint.pieces import Checkpoint
 from fp8bridge.checkpoint.weights import Weights
-from fp8bridge.errors import Error, warn
-from fp8bridge.formats import folders, importing, lookup
-from fp8bridge.formats.state import State, listed, plain
+from fp8bridge.errors import Error, listed, warn
+from fp8bridge.formats import importing
+from fp8bridge.io import folders, lookup
 from fp8bridge.kernels.formats import Block
 from fp8bridge.layers import offloading, storing
-from fp8bridge.planning import float_experts, stored_heads
+from fp8bridge.parallel.agreement import MeshChannel
+from fp8bridge.planning import conversion
+from fp8bridge.planning.state import State, plain
+from fp8bridge.tensor import blocks
 
 
 def load(model: nn.Module, path: str | os.PathLike[str], *, optimizer: Any = None) -> Any:
@@ -38,10 +40,11 @@ def load(model: nn.Module, path: str | os.PathLike[str], *, optimizer: Any = Non
     """
     background.finish()
     state = State(model)
-    channel = MeshChannel(state)
+    channel = MeshChannel(state.mesh, state.stage)
     job = _Load(state, optimizer, channel)
     with torch.inference_mode(False), torch.no_grad(), job.offloaded:
-        finer = channel.agree(lambda: job.check(path), _compare)
+        channel.agree(lambda: job.check(path), _compare)
+        finer = channel.agree(job.make_ready, _common_blocks)
         channel.agree(lambda: job.read(finer.get(job.stage, {})))
     return job.extra
 
@@ -53,13 +56,12 @@ class _Found(NamedTuple):
     path: Path
     token: str | None
     is_joint: bool  # with other stages
-    finer: dict[str, Block]
     fingerprints: fingerprints.Fingerprints  # of the model's own stored weights, if the checkpoint has left those out
     base: fingerprints.Fingerprints  # what they should add up to, from a stage's first rank
 
 
-def _compare(found: dict[int, _Found]) -> dict[int | None, dict[str, Block]]:
-    tokens, needed = collections.defaultdict(set), collections.defaultdict(list)
+def _compare(found: dict[int, _Found]) -> None:
+    tokens = collections.defaultdict(set)
     for each in found.values():
         for together in (each.stage, *[each.path] * each.is_joint):
             tokens[together].add(each.token)
@@ -68,8 +70,6 @@ def _compare(found: dict[int, _Found]) -> dict[int | None, dict[str, Block]]:
                     f"The ranks have found different saves in {each.path}. If a save was just replacing it, load "
                     "again. Else copy the whole folder again, with all its stages."
                 )
-        for name, block in each.finer.items():
-            needed[each.stage, name].append(block)
     for each in (each for each in found.values() if each.base):
         own = fingerprints.total(other.fingerprints for other in found.values() if other.stage == each.stage)
         if differing := [name for name, saved in each.base.items() if not fingerprints.are_same(own[name], saved)]:
@@ -77,9 +77,14 @@ def _compare(found: dict[int, _Found]) -> dict[int | None, dict[str, Block]]:
                 f"{each.path} was saved without its stored weights, and with other values in {listed(differing)}. "
                 "Load the base model that it was trained on first, with the same backend and dtype."
             )
+
+
+def _common_blocks(needed: dict[int, tuple[int | None, dict[str, Block]]]) -> dict[int | None, dict[str, Block]]:
+    """The ranks of a stage must hold their shards of a weight in the same."""
     agreed: dict[int | None, dict[str, Block]] = {}
-    for (stage, name), blocks in needed.items():
-        agreed.setdefault(stage, {})[name] = scales.common_block(blocks)
+    for stage, finer in needed.values():
+        known = agreed.setdefault(stage, {})
+        known |= {name: blocks.common_block([block, known.get(name, block)]) for name, block in finer.items()}
     return agreed
 
 
@@ -89,6 +94,7 @@ class _Load:
         self.index, self.count = channel.stage_ranks.index(channel.rank), len(channel.stage_ranks)
         self.checkpoint: Checkpoint | None = None
         self.extra: Any = None
+        self.finer: dict[str, Block] = {}
         self.offloaded = contextlib.ExitStack()
 
     def check(self, given: str | os.PathLike[str]) -> _Found:
@@ -101,11 +107,11 @@ class _Load:
             raise Error(f"{folder} does not exist. Pass a folder or a file on this machine, or a name on the Hub.")
         if self.offloaded.enter_context(offloading.onloaded(self.state.model)):
             self.state.refresh()
-        found = _Found(self.stage, path, None, False, {}, {}, {})
+        found = _Found(self.stage, path, None, False, {}, {})
         if (listing := manifest.path_in(folder)).exists() and (is_named or not self._is_outdated(listing)):
-            finer = self._check_checkpoint(listing)
+            self._check_checkpoint(listing)
             content = self.checkpoint.content if self.checkpoint else {}
-            found = found._replace(token=content.get("token"), is_joint="first_stage" in content, finer=finer)
+            found = found._replace(token=content.get("token"), is_joint="first_stage" in content)
             base = content.get("base", {})
             own_base = fingerprints.of_shards({name: self.state.tensors[name] for name in base}, self.count)
             found = found._replace(fingerprints=own_base, base={} if self.index else base)
@@ -119,6 +125,7 @@ class _Load:
         else:
             optimizers.check(self.optimizer, self.state, {})
             self.published = importing.Import(self.state, folder, self.index, self.count)
+            self.changes = self.published.changes
         self.buffers = materializing.computed_buffers(self.state)
         return found
 
@@ -133,24 +140,26 @@ class _Load:
             )
         return True
 
-    def _check_checkpoint(self, listing: Path) -> dict[str, Block]:
+    def _check_checkpoint(self, listing: Path) -> None:
         state = self.state
         try:
             checkpoint = self.checkpoint = Checkpoint(listing)
             if self.index == 0:  # the others look only at the files that they need
                 checkpoint.check_sizes()
-            matching.check(state, listing.parent, checkpoint.content)
+            self.changes = matching.following(state, checkpoint.content)
+            matching.check(state, listing.parent, checkpoint.content, {plain(name) for name in self.changes.names})
             optimizers.check(self.optimizer, state, checkpoint.optimizers)
-            self.float_experts = [state.modules[n] for n in matching.experts_saved_in_float(state, checkpoint.content)]
-            float_experts.announce(self.float_experts)
-            self.heads = matching.heads_saved_in_fp8(state, checkpoint.content)
-            stored_heads.announce(self.heads)
+            if self.changes.names:
+                warn(
+                    f"{listed(self.changes.names)} changes between float and FP8, to be as it was saved. "
+                    "fp8bridge.report() shows the result."
+                )
             self.extra_tree, other_count = checkpoint.extra_of(self.index, self.count)
             if other_count:
                 saved = f"Each of {other_count} ranks saved an extra of its own."
                 warn(f"{saved} On {self.count}, all get the first rank's.")
             self.companions, self.weights = Companions(checkpoint, state), Weights(checkpoint, state)
-            finer = self.weights.check(self.companions)
+            self.finer = self.weights.check(self.companions)
             optimizers.visit(self.optimizer, state, checkpoint.optimizers, self.companions.check)
             trees.decode([self.extra_tree, *checkpoint.content["objects"].values()], self.companions.check, state)
         except (KeyError, IndexError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
@@ -159,34 +168,34 @@ class _Load:
             if self.checkpoint and self.checkpoint.is_outdated():
                 raise Error(f"A save has replaced {listing} while it was being read. Load again.") from error
             raise
-        return finer
+
+    def make_ready(self) -> tuple[int | None, dict[str, Block]]:
+        """Gives the model memory, and the file's choice of layers. Returns the weights that need other blocks."""
+        self.names = self.state.parameter_names()
+        materializing.materialize(self.state, self.buffers)
+        if self.changes.names:
+            self.state.raw, self.state.tensors = {}, {}  # or the weights that are replaced would stay alive
+            conversion.follow(self.state.model, self.changes)
+            self.state.refresh()
+            self.finer = self.weights.check(self.companions) if self.checkpoint else {}
+        return self.stage, self.finer
 
     def read(self, finer: dict[str, Block]) -> None:
         state, objects = self.state, {}
-        materializing.materialize(state, self.buffers)
         # What was made under inference_mode can be written to only there.
         writing = torch.inference_mode(any(map(storing.is_inference, state.tensors.values())))
         with writing, torch.no_grad():
             if self.checkpoint is None:
                 self.published.read()
             else:
-                self._read_weights(finer)
+                self.weights.read(self.companions, finer)
         if self.checkpoint is not None:
             read, content = self.companions.read, self.checkpoint.content
             objects = {name: trees.decode(value, read, state) for name, value in content["objects"].items()}
+            optimizers.follow_parameters(self.optimizer, self.names, state)
             optimizers.restore(self.optimizer, state, self.checkpoint.optimizers, read)
             self.extra = trees.decode(self.extra_tree, read, state)
         # The values are in place. This is for the hooks of FSDP, of the backend and of the model itself.
         with writing, torch.no_grad():
             load_state_dict(state.model, {key: objects.get(plain(key), value) for key, value in state.raw.items()})
         self.offloaded.close()
-
-    def _read_weights(self, finer: dict[str, Block]) -> None:
-        state = self.state
-        if self.float_experts:
-            float_experts.restore(state.model, self.float_experts)
-            state.refresh()
-        if self.heads:
-            stored_heads.restore(state.model, [state.modules[name] for name in self.heads])
-            state.refresh()
-        self.weights.read(self.companions, finer)

@@ -11,18 +11,18 @@ from typing import Any
 from fp8bridge import adapters
 from fp8bridge.checkpoint import files
 from fp8bridge.errors import Error
-from fp8bridge.formats import folders
-from fp8bridge.formats.files import read_json
-from fp8bridge.versions import installed
+from fp8bridge.io import folders
+from fp8bridge.io.files import read_json
+from fp8bridge.versions import VERSION, installed
 
 NAME = folders.MANIFEST
 DRAFT = f"{NAME}.tmp"
 FORMAT = 2
-_UPSTREAM = ("fp8bridge", "torch", *adapters.DISTRIBUTIONS, "transformers")
+_UPSTREAM = ("torch", *adapters.DISTRIBUTIONS, "transformers")
 
 
 def write_draft(folder: Path, content: dict[str, Any]) -> None:
-    versions = {name: version for name in _UPSTREAM if (version := installed(name))}
+    versions = {"fp8bridge": VERSION} | {name: version for name in _UPSTREAM if (version := installed(name))}
     content = {"format": FORMAT, "versions": versions} | content
     folders.write_text(folder / DRAFT, json.dumps(content | {"checksum": _checksum(content)}))
     folders.sync(folder)

@@ -4,10 +4,12 @@ from pathlib import Path
 from typing import Any
 
 from fp8bridge import adapters
-from fp8bridge.errors import Error, warn
-from fp8bridge.formats.state import HIDDEN, State, listed
-from fp8bridge.layers import experts
-from fp8bridge.planning import stored_heads
+from fp8bridge.adapters.protocol import MASK
+from fp8bridge.errors import Error, listed, warn
+from fp8bridge.layers import kinds
+from fp8bridge.migrations.checkpoints import recipe_names
+from fp8bridge.planning import conversion
+from fp8bridge.planning.state import HIDDEN, State
 
 
 def is_for_serving(state: State, content: dict[str, Any]) -> bool:
@@ -17,23 +19,19 @@ def is_for_serving(state: State, content: dict[str, Any]) -> bool:
     return has_floats and not trains and bool(content["layers"] or state.schemes)
 
 
-def experts_saved_in_float(state: State, content: dict[str, Any]) -> list[str]:
-    """Those that the model has in FP8, by a default that the release of format 1 did not have."""
-    if is_for_serving(state, content):
-        return []
-    in_float = state.schemes.keys() - content["layers"].keys()
-    if content["format"] != 1:
-        in_float &= set(content["float_experts"])
-    return [name for name in in_float if experts.record(state.modules[name])]
+def following(state: State, content: dict[str, Any]) -> conversion.Following:
+    modes = {layer["mode"] for layer in content["layers"].values()}
+    in_fp8 = {
+        (module, parameter): name in content["layers"]
+        for name, module in state.modules.items()
+        if (name in content["layers"]) != (name in state.schemes)
+        for parameter in kinds.claimed(module)
+    }
+    return conversion.following(state.model, in_fp8, modes.pop()) if len(modes) == 1 else conversion.Following([], {})
 
 
-def heads_saved_in_fp8(state: State, content: dict[str, Any]) -> list[str]:
-    """Those that the model has in float, by a default that earlier releases did not have."""
-    stored = (name for name, layer in content["layers"].items() if layer["mode"] == "inference")
-    return [name for name in stored if name in state.modules and stored_heads.is_float_by_default(state.modules[name])]
-
-
-def check(state: State, folder: Path, content: dict[str, Any]) -> None:
+def check(state: State, folder: Path, content: dict[str, Any], followed: set[str]) -> None:
+    """`followed` names the layers that are going to change between float and FP8."""
     theirs, ours = {*content["model"], *content["ties"], *content["objects"]}, {*state.tensors, *state.objects}
     left_out = set(content.get("left_out", ()))
     if absent := [name for name in left_out if name not in ours or state.tensors[name].is_meta]:
@@ -44,15 +42,15 @@ def check(state: State, folder: Path, content: dict[str, Any]) -> None:
         calibrated = {name for name in differing - ours if adapters.is_calibration(name)}
         if calibrated and state.schemes and not any(map(state.is_calibrated, theirs)):
             warn(f"The model has no use for the calibrated scales in {folder}, and computes its own.")
-        differing -= calibrated | {name for name in theirs if HIDDEN in name or name.endswith(f".{adapters.MASK}")}
+        differing -= calibrated | {name for name in theirs if HIDDEN in name or name.endswith(f".{MASK}")}
     else:
-        _check_recipes(state, folder, content, differing)
+        _check_recipes(state, folder, content, differing, followed)
     for name, layer in state.layers().items():
         if layer["variant"] not in (None, saved := content["layers"].get(name, {"variant": None})["variant"]):
             raise Error(
                 f"{folder} has another recipe: {name} has {layer['variant']}, and was saved with {saved or 'none'}."
             )
-    if masks := [name for name in differing if name.endswith(f".{adapters.MASK}")]:
+    if masks := [name for name in differing if name.endswith(f".{MASK}")]:
         raise Error(f"{folder} and the model differ in sparsity ({listed(masks)}). Pass prepare the same sparsity=.")
     if differing:
         cause = f"lacks {listed(differing - theirs)}" if differing - theirs else f"also has {listed(differing)}"
@@ -61,17 +59,14 @@ def check(state: State, folder: Path, content: dict[str, Any]) -> None:
         _check_tensor(state, folder, content, name)
 
 
-def _check_recipes(state: State, folder: Path, content: dict[str, Any], differing: set[str]) -> None:
-    restored = {*experts_saved_in_float(state, content), *heads_saved_in_fp8(state, content)}
-    for name in sorted((content["layers"].keys() | state.schemes.keys()) - restored):
+def _check_recipes(
+    state: State, folder: Path, content: dict[str, Any], differing: set[str], followed: set[str]
+) -> None:
+    for name in sorted((content["layers"].keys() | state.schemes.keys()) - followed):
         saved, own = content["layers"].get(name), state.schemes.get(name)
-        recipes = [saved and (saved["mode"], saved["recipe"]), own and (own.mode, own.recipe)]
-        is_renamed = saved and own and adapters.RENAMED_RECIPES.get((saved["backend"], saved["recipe"])) == own.recipe
-        if (
-            recipes[0] != recipes[1]
-            and not (is_renamed and own and own.mode == saved["mode"])
-            and f"{name}.weight".lstrip(".") not in differing
-        ):
+        is_same = saved and own and saved["mode"] == own.mode and own.recipe in recipe_names(content, saved)
+        if not is_same and f"{name}.weight".lstrip(".") not in differing:
+            recipes = [saved and (saved["mode"], saved["recipe"]), own and (own.mode, own.recipe)]
             was, now = ("float" if each is None else "mode={!r}, recipe={!r}".format(*each) for each in recipes)
             raise Error(
                 f"{folder} has another recipe: {name} was saved with {was}, and has {now}. Prepare it the same way."

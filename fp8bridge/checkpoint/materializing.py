@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from fp8bridge._torch import fsdp
 from fp8bridge._torch.modules import own_buffers, own_parameters, replace_tables, unsaved_buffers
 from fp8bridge.errors import Error
-from fp8bridge.formats.state import State
-from fp8bridge.parallel import collectives, dtensors
+from fp8bridge.parallel import dtensors, meshes
+from fp8bridge.planning.state import State
 
 
 def computed_buffers(state: State) -> dict[tuple[nn.Module, str], Tensor]:
@@ -35,9 +35,7 @@ def materialize(state: State, buffers: dict[tuple[nn.Module, str], Tensor]) -> N
         return
     places = (*(each.device for each in state.model.parameters()), torch.get_default_device(), torch.device("cpu"))
     device = (
-        next(each for each in places if each.type != "meta")
-        if state.mesh is None
-        else collectives.device_of(state.mesh)
+        next(each for each in places if each.type != "meta") if state.mesh is None else meshes.device_of(state.mesh)
     )
     records = fsdp.records(state.model)
     for module in state.model.modules():

@@ -9,11 +9,11 @@ from torch.optim import Optimizer
 from fp8bridge._torch.pytree import tree_leaves
 from fp8bridge.checkpoint import optimizer_wrappers as wrappers
 from fp8bridge.checkpoint import trees
-from fp8bridge.errors import Error, warn
-from fp8bridge.formats.state import State, listed
+from fp8bridge.errors import Error, listed, warn
+from fp8bridge.planning.state import State
 
 Read = Callable[..., Tensor]
-"""`read(name, parameter, optimizers)` gives a tensor of the optimizers' state, laid out for the present mesh."""
+"""`read(name, optimizers)` gives a tensor of the optimizers' state, laid out for the present mesh."""
 
 ONLY = "0"  # the key of an optimizer that is given by itself, and of the first in a list
 _IMPLEMENTATION = ("params", "param_names", "foreach", "fused", "capturable")  # these stay the loading optimizer's own
@@ -101,6 +101,14 @@ def visit(given: Any, state: State, saved: dict[str, Any], read: Read) -> None:
             _state_dict(optimizer, theirs, state, names, read)
 
 
+def follow_parameters(given: Any, before: dict[Any, str], state: State) -> None:
+    """Loading may have replaced frozen weights, which had these names."""
+    now = {name: parameter for parameter, name in state.parameter_names().items()}
+    for optimizer in (inner for each in by_key(given).values() for inner in wrappers.family(each)):
+        for group in wrappers.param_groups(optimizer):
+            group["params"][:] = [now.get(before.get(each, ""), each) for each in group["params"]]
+
+
 def restore(given: Any, state: State, saved: dict[str, Any], read: Read) -> None:
     names = state.parameter_names()
     for key, each in by_key(given).items():
@@ -118,8 +126,8 @@ def restore(given: Any, state: State, saved: dict[str, Any], read: Read) -> None
 def _state_dict(optimizer: Any, saved: dict[str, Any], state: State, names: dict[Any, str], read: Read) -> Any:
     family = list(wrappers.family(optimizer))
 
-    def decode(value: Any, parameter: Tensor | None = None) -> Any:
-        return trees.decode(value, lambda name: read(name, parameter, family), state)
+    def decode(value: Any) -> Any:
+        return trees.decode(value, lambda name: read(name, family), state)
 
     if "state_dict" in saved:
         return decode(saved["state_dict"])
@@ -131,7 +139,7 @@ def _state_dict(optimizer: Any, saved: dict[str, Any], state: State, names: dict
             group[key] = option.to(ours[key].device) if is_placed else option
         for number, parameter in zip(group["params"], ours["params"], strict=True):
             if values := saved["state"].get(names[parameter]):
-                moments[number] = {key: decode(value, parameter) for key, value in values.items()}
+                moments[number] = {key: decode(value) for key, value in values.items()}
         groups.append(group)
     return {"state": moments, "param_groups": groups}
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from fp8bridge.checkpoint import files, manifest
 from fp8bridge.checkpoint.layouts import Box, Layout
 from fp8bridge.errors import Error
+from fp8bridge.migrations.checkpoints import upgraded
 
 SCALE = ":scale"  # ends the key of a piece's scales
 TABLE = ":table"  # and that of the values which an optimizer's codes stand for
@@ -36,24 +37,16 @@ class Checkpoint:
     """Opens each file when it is first needed, and only once."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.folder, self.content = path, path.parent, manifest.read(path)
-        self.is_format_1 = self.content["format"] == 1
+        self.path, self.folder, self.content = path, path.parent, upgraded(manifest.read(path))
         self.entries: dict[str, dict[str, Any]] = dict(self.content["tensors"])
         self.layouts = [Layout(**each) for each in self.content.get("layouts", ())]
-        self.listed = self.content["files"]
-        if self.is_format_1:
-            self.listed = {name: {"size": size, "checksum": None} for name, size in self.listed.items()}
+        self.listed, self.optimizers = self.content["files"], self.content["optimizers"]
         self.open_files: dict[str, files.File] = {}
         self.moments: dict[files.File, set[str]] = {}
 
-    @property
-    def optimizers(self) -> dict[str, Any]:
-        only = self.content["optimizer"] if self.is_format_1 else None
-        return self.content.get("optimizers") or ({} if only is None else {"0": only})
-
     def is_outdated(self) -> bool:
         try:
-            return manifest.read(manifest.path_in(self.folder)) != self.content
+            return upgraded(manifest.read(manifest.path_in(self.folder))) != self.content
         except Error:
             return False
 
@@ -71,10 +64,12 @@ class Checkpoint:
     def extra_of(self, index: int, count: int) -> tuple[Any, int]:
         """For one of `count` ranks. Also the number of ranks, if their extras differed and it is another."""
         extras, ranks = self.content["extra"], self.content["ranks"]
-        if self.is_format_1:
-            return extras[index if len(extras) == count else 0], len(extras) * (len(extras) not in (1, count))
+        if len(extras) > 1:
+            return (extras[index], 0) if len(extras) == count else (extras[0], len(extras))
+        if not any("has_extra" in each for each in self.listed.values()):
+            return extras[0], 0
         if len(ranks) != count:
-            return extras[0], len(ranks) * any("has_extra" in each for each in self.listed.values())
+            return extras[0], len(ranks)
         name = manifest.file_name(ranks[index], self.content["token"])
         if "has_extra" not in self.listed.get(name, ()):
             return extras[0], 0
@@ -108,7 +103,7 @@ class Checkpoint:
         return found
 
     def _candidates(self, entry: dict[str, Any], wanted: Box) -> list[tuple[str, Box, list[int] | None]]:
-        if not self.is_format_1:
+        if "pieces" not in entry:
             shards = self.layouts[entry["layout"]].shards(entry["shape"], wanted)
             return [(manifest.file_name(rank, self.content["token"]), box, None) for rank, box in shards]
         boxes = (zip(each["offset"], each["shape"], strict=True) for each in entry["pieces"])

@@ -13,12 +13,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from fp8bridge.checkpoint import background, committing, files, fingerprints, manifest
+from fp8bridge.checkpoint.background import PrivateChannel
 from fp8bridge.checkpoint.contents import Contents
-from fp8bridge.checkpoint.coordinator import Channel, MeshChannel, PrivateChannel
 from fp8bridge.errors import Error, warn
-from fp8bridge.formats import folders
-from fp8bridge.formats.state import State
+from fp8bridge.io import folders
 from fp8bridge.parallel import meshes
+from fp8bridge.parallel.agreement import Channel, MeshChannel
+from fp8bridge.planning.state import State
 
 _Path = str | os.PathLike[str]
 _private: dict[str, PrivateChannel] = {}  # the last one, by its token, because many ranks are slow to connect
@@ -75,7 +76,7 @@ def save(
         stored_weights: False leaves out the frozen FP8 weights. `load` then needs a model that has the same.
     """
     state = State(model)
-    channel = MeshChannel(state)
+    channel = MeshChannel(state.mesh, state.stage)
     job = _Save(state, channel)
     with job.giving_up_on_error(), torch.no_grad():
         channel.agree(lambda: job.collect(path, optimizer, extra, stored_weights))
@@ -172,7 +173,9 @@ class _Save:
             ranks = [rank for rank, offer in offers.items() if offer.stage == stage]
             root = leader.folder if stage is None else leader.folder.parent
             base = fingerprints.total(offers[rank].fingerprints for rank in ranks)
-            self.commit.claim(committing.Stage(root, leader.folder, (leader.content or {}) | {"base": base}, ranks))
+            self.commit.claim(
+                committing.StageFolder(root, leader.folder, (leader.content or {}) | {"base": base}, ranks)
+            )
         ranks, token = [self.rank, *(rank for rank in offers if rank != self.rank)], self.commit.token
         held = {offer.channel for offer in offers.values()}
         channel = next((name for name, each in _private.items() if held == {name} and each.ranks == ranks), token)

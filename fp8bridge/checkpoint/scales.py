@@ -1,7 +1,6 @@
 """A stored weight's scales, for one rank's part of it, from only the pieces that hold that part."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from fp8bridge.checkpoint.layouts import Box
 from fp8bridge.checkpoint.pieces import Piece
-from fp8bridge.kernels.formats import E8M0, MX, WHOLE, Block, Cast, Scaled, block_count, scales_as
+from fp8bridge.kernels.formats import MX, WHOLE, Block, Cast, Scaled, block_count, scales_as
 from fp8bridge.parallel import dtensors
 from fp8bridge.tensor import blocks, stacks
 from fp8bridge.tensor.native import Fp8Tensor
@@ -26,7 +25,7 @@ def needed_block(found: list[Piece], target: Tensor, own: Block) -> Block:
             fine[dim] = math.gcd(fine[dim], extent, shift if extent else max(shift, 0))
     grid = assemble(found, target, (fine[0], fine[1]))
     for dim in (dim for dim in range(2) if fine[dim] != own[dim]):
-        coarser = blocks.coarsen(grid, (fine[0], own[1]) if dim else (own[0], fine[1]))
+        coarser = blocks.in_blocks(grid, (fine[0], own[1]) if dim else (own[0], fine[1]))
         grid, fine[dim] = (coarser, own[dim]) if coarser else (grid, fine[dim])
     grains = (dtensors.grain(target, 0) * _rows_per_index(target), dtensors.grain(target, 1))
     rows, columns = (own[d] if fine[d] == own[d] else math.gcd(fine[d], grains[d]) for d in range(2))
@@ -39,8 +38,7 @@ def scalings(weights: dict[str, Tensor]) -> dict[str, dict[str, Any]]:
         name: local.recipe for name, each in weights.items() if type(local := dtensors.local_part(each)) is Fp8Tensor
     }
     return {
-        name: {"block": each.weight.block, "input_scale": each.input_scale}
-        | ({"mx": True} if each.weight.scale_dtype == E8M0 else {})
+        name: {"block": each.weight.block, "input_scale": each.input_scale} | ({"mx": True} if each.is_mx else {})
         for name, each in found.items()
         if each.input_scale is not None or each.weight.block != STORAGE.get(name_of(each), each).weight.block
     }
@@ -56,17 +54,11 @@ def recipe_for(local: Fp8Tensor, scaling: dict[str, Any] | None) -> StorageRecip
 
 def _plain_cast(local: Fp8Tensor) -> Cast:
     """Without the rule that it may have from an MXFP8 file."""
-    own = local.recipe.weight
-    return STORAGE.get(name_of(local.recipe), local.recipe).weight if own.scale_dtype == E8M0 else own
+    return (STORAGE.get(name_of(local.recipe), local.recipe) if local.recipe.is_mx else local.recipe).weight
 
 
 def coarsest_block(target: Tensor) -> Block:
     return (target.shape[1] if stacks.is_stack(dtensors.local_part(target)) else WHOLE), WHOLE
-
-
-def common_block(needed: Sequence[Block]) -> Block:
-    """All ranks must hold their shards in the same."""
-    return math.gcd(*(block[0] for block in needed)), math.gcd(*(block[1] for block in needed))
 
 
 def assemble(found: list[Piece], target: Tensor, block: Block) -> Scaled:

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fp8bridge import adapters
+from fp8bridge.adapters import optimizer_states
 from fp8bridge.errors import Error
-from fp8bridge.formats.state import State, plain
 from fp8bridge.parallel import dtensors
+from fp8bridge.planning.state import State, plain
 
 _SEQUENCES = {kind.__name__: kind for kind in (tuple, set, frozenset, bytes, torch.Size)}
 _MAPPINGS = {kind.__name__: kind for kind in (dict, collections.OrderedDict, collections.Counter)}
@@ -67,7 +67,7 @@ class Encoder:
 
     def _add(self, tensor: Tensor, name: str, like: str | None) -> str:
         local, is_of_optimizer = dtensors.local_part(tensor), self.numbered is not None
-        if type(local) not in (Tensor, nn.Parameter) and not (is_of_optimizer and adapters.moment(local)):
+        if type(local) not in (Tensor, nn.Parameter) and not (is_of_optimizer and optimizer_states.moment(local)):
             remedy = "Use its own state_dict and torch.save" if is_of_optimizer else "Pass its float values instead"
             raise Error(f"{name} is a {type(local).__name__}, which a checkpoint cannot hold. {remedy}.")
         while name in self.tensors:

@@ -7,14 +7,15 @@ from torch import Tensor
 
 from fp8bridge import adapters
 from fp8bridge._torch.modules import own_buffers
+from fp8bridge.adapters.protocol import MASK
 from fp8bridge.checkpoint import scales
 from fp8bridge.checkpoint.companions import Companions
 from fp8bridge.checkpoint.pieces import Checkpoint
 from fp8bridge.errors import Error
-from fp8bridge.formats.state import State
 from fp8bridge.kernels.formats import FLOAT_DTYPES, Block, Scaled, has_nan_codes, is_finite, scales_as
 from fp8bridge.layers import storing
-from fp8bridge.parallel import collectives, dtensors
+from fp8bridge.parallel import dtensors, meshes
+from fp8bridge.planning.state import State
 from fp8bridge.tensor.native import Fp8Tensor
 from fp8bridge.tensor.wrappers import is_fp8, repack, unpack
 from fp8bridge.tensor.writes import quantize_like
@@ -34,7 +35,7 @@ class Weights:
 
     def _mask(self, name: str) -> str | None:
         """One that the checkpoint has and the model has not, so that it is applied as the weight is read."""
-        mask = name.removesuffix("weight") + adapters.MASK
+        mask = name.removesuffix("weight") + MASK
         return mask if name.endswith("weight") and mask in self.saved and mask not in self.state.tensors else None
 
     def check(self, companions: Companions) -> dict[str, Block]:
@@ -49,7 +50,9 @@ class Weights:
                 values = piece.values()
                 if values.dtype != self.checkpoint.dtype(key):
                     raise piece.file.damaged(f"its {key} is {values.dtype}, and {self.checkpoint.path} lists another")
-                if is_fp8(local) and is_stored and has_nan_codes(values):
+                if piece.block and not is_fp8(local):  # it is about to be stored
+                    piece.scales()
+                if piece.block and has_nan_codes(values):
                     raise piece.file.damaged(f"{key} holds a NaN code, which the kernels would read as a number")
                 if (
                     is_fp8(local)
@@ -75,13 +78,11 @@ class Weights:
         for name in self.calibrated:
             own_buffers(state.owner(name)).pop(key := name.rpartition(".")[2], None)
             if name in self.saved:
-                device = (
-                    next(state.model.parameters()).device if state.mesh is None else collectives.device_of(state.mesh)
-                )
+                device = next(state.model.parameters()).device if state.mesh is None else meshes.device_of(state.mesh)
                 state.owner(name).register_buffer(key, companions.read(name).to(device))
         if self.calibrated:
             state.refresh()
-        replaced, holders = {}, storing.Weights(state.model)
+        replaced, holders = {}, storing.Replacer(state.model)
         for name, key, target in self._targets():
             local = dtensors.local_part(target).detach()
             if not is_fp8(local):

@@ -3,16 +3,16 @@
 import argparse
 import sys
 
-from fp8bridge.cli import running
+from fp8bridge.cli import doctor, running
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="fp8bridge", description="FP8 for PyTorch models, sharded or not.")
     commands = parser.add_subparsers(dest="command")
-    doctor = commands.add_parser(
+    examine = commands.add_parser(
         "doctor", help="the default: check the installed packages, the kernels and the patches"
     )
-    doctor.add_argument("--json", action="store_true", help="print JSON")
+    examine.add_argument("--json", action="store_true", help="print JSON")
     usage = "%(prog)s (script.py | -m module) [ARGS ...]"
     run = commands.add_parser("run", usage=usage, help="run an unedited script with the patches on")
     arguments = sys.argv[1:]
@@ -24,6 +24,5 @@ def main() -> int:
             run.error("python's -S, -E and -I would leave the script unpatched. Start python without them.")
         running.become(rest)
     as_json = parser.parse_args(arguments).json
-    from fp8bridge.cli import doctor as examination
 
-    return examination.main(as_json)
+    return doctor.main(as_json)

@@ -13,7 +13,7 @@ from fp8bridge import kernels, patches, tables
 from fp8bridge.cli import self_check
 from fp8bridge.patches.tested_versions import IMPORT_NAMES, PACKAGES, STACKS
 from fp8bridge.tensor.recipes import STORAGE
-from fp8bridge.versions import installed
+from fp8bridge.versions import VERSION, installed
 
 
 def main(as_json: bool) -> int:
@@ -30,7 +30,7 @@ def examine() -> dict[str, Any]:
     present = [(index, each["version"].partition("+")[0]) for index, each in enumerate(packages) if each["version"]]
     stacks = [name for name, versions in STACKS.items() if all(versions[index] == own for index, own in present)]
     return {
-        "fp8bridge": installed("fp8bridge"),
+        "fp8bridge": VERSION,
         "python": platform.python_version(),
         "packages": packages,
         "stack": stacks[0] if stacks else None,
@@ -65,12 +65,10 @@ def _device(device: torch.device) -> dict[str, Any]:
 
 
 def _text(findings: dict[str, Any]) -> str:
-    packages, cures = tables.table("package", "version", "finding"), tables.table("patch", "state", "cures")
-    for each in findings["packages"]:
-        finding = each["problem"] or ("tested" if each["tested"] else "not in the test matrix")
-        packages.add_row(each["name"], each["version"] or "not installed", finding if each["version"] else "")
-    for each in findings["patches"]:
-        cures.add_row(each["name"], each["state"], each["cures"].partition("\n")[0])
+    versions = [(each["name"], each["version"] or "not installed", _finding(each)) for each in findings["packages"]]
+    states = [(each["name"], each["state"], each["cures"].partition("\n")[0]) for each in findings["patches"]]
+    packages = tables.Table(("package", "version", "finding"), versions)
+    cures = tables.Table(("patch", "state", "cures"), states)
     lines = [
         f"Tested together as the stack {findings['stack']}."
         if findings["stack"]
@@ -88,5 +86,11 @@ def _text(findings: dict[str, Any]) -> str:
             *(f"  {each}" for each in device["differences"]),
         ]
     problems = {each["problem"]: None for each in findings["patches"] if each["problem"]}
-    title = f"fp8bridge {findings['fp8bridge'] or '(not installed)'}, Python {findings['python']}"
+    title = f"fp8bridge {findings['fp8bridge']}, Python {findings['python']}"
     return tables.text(title, "", packages, "", *lines, "", cures, *(f"Cannot apply: {each}" for each in problems))
+
+
+def _finding(package: dict[str, Any]) -> str:
+    if not package["version"]:
+        return ""
+    return str(package["problem"] or ("tested" if package["tested"] else "not in the test matrix"))

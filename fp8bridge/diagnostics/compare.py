@@ -15,11 +15,11 @@ from fp8bridge._torch.pytree import tree_leaves, tree_map_only
 from fp8bridge.adapters.protocol import Scheme
 from fp8bridge.diagnostics.layer_errors import Comparison, LayerError, decibels
 from fp8bridge.errors import Error
-from fp8bridge.formats.state import HIDDEN, State
 from fp8bridge.kernels.formats import Cast
 from fp8bridge.layers import experts, kinds
-from fp8bridge.parallel import collectives, dtensors
+from fp8bridge.parallel import agreement, dtensors, meshes
 from fp8bridge.planning import targets
+from fp8bridge.planning.state import HIDDEN, State
 from fp8bridge.tensor.recipes import STORAGE, Product, TrainingRecipe
 from fp8bridge.tensor.splits import Split
 
@@ -36,7 +36,7 @@ def compare(model: nn.Module, reference: nn.Module, batch: Any) -> Comparison:
         batch: a tensor, a tuple of arguments, or a dict of keyword arguments.
     """
     state = State(model)
-    originals = collectives.together(state.mesh, lambda: _originals(state, reference))
+    originals = agreement.together(state.mesh, lambda: _originals(state, reference))
     sums: dict[str, Sums] = collections.defaultdict(collections.Counter)
     records, device = fsdp.records(state.model), next(state.model.parameters()).device
     with contextlib.ExitStack() as stack:
@@ -46,7 +46,7 @@ def compare(model: nn.Module, reference: nn.Module, batch: Any) -> Comparison:
         stack.callback(fsdp.reshard, state.model)
         for each in (state.model, reference):
             stack.enter_context(batches.evaluating(each))
-        want = collectives.together(
+        want = agreement.together(
             state.mesh, lambda: batches.run(reference, batch, next(reference.parameters()).device)
         )
         for name, original in originals.items():
@@ -56,12 +56,12 @@ def compare(model: nn.Module, reference: nn.Module, batch: Any) -> Comparison:
             if experts.record(layer):
                 measure = functools.partial(_measure_experts, sums[name], state.schemes[name], original)
             stack.enter_context(layer.register_forward_hook(measure, prepend=True, with_kwargs=True))
-        got = batches.run(state.model, batch, device if state.mesh is None else collectives.device_of(state.mesh))
+        got = batches.run(state.model, batch, device if state.mesh is None else meshes.device_of(state.mesh))
     outputs = [[each for each in tree_leaves(out) if isinstance(each, Tensor) and each.dim()] for out in (got, want)]
     overall = _energies(dtensors.whole(outputs[0][0]), outputs[1][0]) if all(outputs) else collections.Counter()
 
     total: dict[str | None, Sums] = collections.defaultdict(collections.Counter)
-    for theirs in collectives.gather_objects(state.mesh, {**sums, None: overall}).values():
+    for theirs in agreement.gather_objects(state.mesh, {**sums, None: overall}).values():
         for key, counts in theirs.items():
             total[key].update(counts)
     layers = [_summary(name, total[name]) for name in originals if total[name]]
@@ -105,7 +105,7 @@ def _measure(
     casts = _casts(scheme, getattr(layer, "fp8_recipe", None))
     if scheme.mode == "inference" and not kind.is_linear:
         casts = casts._replace(a=None)
-    limits = adapters.load(scheme.backend).clipping(layer)
+    limits = adapters.describe(layer).amaxes
     for role, values, cast in zip(
         ("input", "weight"), (x.flatten(0, -2) if x.dim() > 1 else x[None], weight), (casts.a, casts.b), strict=True
     ):

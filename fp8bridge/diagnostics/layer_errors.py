@@ -7,6 +7,7 @@ import statistics
 from collections.abc import Mapping
 from typing import Any
 
+from fp8bridge import tables
 from fp8bridge.diagnostics import comparison_plot
 
 # Two e4m3 operands give about 29 dB. Twice that noise is 3 dB less.
@@ -48,13 +49,12 @@ class Comparison:
         return [each.name for each in self.layers if each.snr_db < least]
 
     def __repr__(self) -> str:
-        from fp8bridge import tables  # rich is slow to import
 
-        table = tables.table("layer", "SNR, dB", "input saturated", "flushed", "weight saturated", "flushed")
-        for layer in self.layers[:_ROWS]:
-            table.add_row(
-                layer.name, f"{layer.snr_db:.1f}", *(f"{share:.2%}" for share in dataclasses.astuple(layer)[2:])
-            )
+        rows = [
+            (layer.name, f"{layer.snr_db:.1f}", *(f"{share:.2%}" for share in dataclasses.astuple(layer)[2:]))
+            for layer in self.layers[:_ROWS]
+        ]
+        table = tables.Table(("layer", "SNR, dB", "input saturated", "flushed", "weight saturated", "flushed"), rows)
         notes = [f"and {len(self.layers) - _ROWS} better layers"] * (len(self.layers) > _ROWS)
         notes += [f"Layers that this batch did not call: {len(self.not_run)}"] * bool(self.not_run)
         advice = f"skip={self.skip}" if self.skip else "No layer stands out."

@@ -1,21 +1,21 @@
 """`report`: what runs in FP8, on which kernel, and what does not."""
 
+import collections
 import dataclasses
+import re
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
-from fp8bridge import adapters, patches
+from fp8bridge import adapters, patches, tables
 from fp8bridge._torch import fsdp
 from fp8bridge.adapters.protocol import Scheme
 from fp8bridge.errors import Error
-from fp8bridge.kernels import grouped
-from fp8bridge.kernels.choice import DEQUANTIZING
-from fp8bridge.kernels.formats import Cast
+from fp8bridge.kernels import observed
 from fp8bridge.parallel import dtensors, ep
 from fp8bridge.parallel.fsdp import gather_training
-from fp8bridge.planning import marks, targets, watching
-from fp8bridge.tensor import chosen_kernels, stacks
+from fp8bridge.planning import targets, watching
+from fp8bridge.tables import Table
 from fp8bridge.tensor.wrappers import is_fp8, unpack
 
 
@@ -53,9 +53,8 @@ class Report:
         return summary | {"layers": layers, "patches": list(self.patches)}
 
     def __repr__(self) -> str:
-        from fp8bridge.diagnostics.rendering import render  # rich is slow to import
 
-        return render(self)
+        return _as_text(self)
 
 
 def report(model: nn.Module) -> Report:
@@ -70,8 +69,8 @@ def report(model: nn.Module) -> Report:
     by_module: dict[nn.Module, Layer] = {}
     skipped: dict[str, str] = {}
     for target in found:
-        reason = marks.lapse(target) or marks.skip_reason(target) or "not prepared"
-        if (scheme := marks.scheme_of(target)) is not None and not marks.lapse(target):
+        reason = targets.lapse(target) or targets.skip_reason(target) or "not prepared"
+        if (scheme := targets.scheme_of(target)) is not None and not targets.lapse(target):
             in_fp8.append(target)
             layer = _describe(target, scheme, records)
             if (first := by_module.get(target.module)) is not None:  # another stack of the same experts
@@ -91,15 +90,16 @@ def report(model: nn.Module) -> Report:
     )
 
 
-def _describe(target: targets.Target, scheme: Scheme, records: targets.Records) -> Layer:
+def _describe(target: targets.Target, scheme: Scheme, records: targets.FsdpRecords) -> Layer:
     adapter, record = adapters.load(scheme.backend), records.get((target.module, target.parameter))
     weight = target.weight if record is None else record.sharded_param
     local = dtensors.local_part(weight)
-    kernel = _grouped_kernel(target, scheme, local) if target.is_stack else adapter.kernel(scheme, target.site(records))
-    if is_fp8(local) and target.kind is not None and not target.takes_recipe:
-        kernel = str(target.kind.kernel)
-    elif is_fp8(local) and chosen_kernels.observed(unpack(local)) == DEQUANTIZING:
-        kernel = DEQUANTIZING
+    site, description = target.site(records), adapters.describe(target.module, target.parameter)
+    if is_fp8(local):
+        gathered = [] if record is None else fsdp.gathered_buffers(record)
+        site = site._replace(observed=observed.kernel_of(gathered[0] if gathered else unpack(local).codes))
+    is_matmul = not is_fp8(local) or target.kind is None or target.takes_recipe
+    kernel = adapter.kernel(scheme, site) if is_matmul else str(getattr(target.kind, "kernel", None))
     return Layer(
         target.name,
         scheme.backend,
@@ -110,25 +110,56 @@ def _describe(target: targets.Target, scheme: Scheme, records: targets.Records) 
         "flattened by FSDP1" if weight.dim() < 2 else dtensors.placement(weight),
         sum(part.numel() * part.element_size() for part in (unpack(local)[:2] if is_fp8(local) else [local])),
         None if record is None or fsdp.shard_count(record) == 1 else _gathered(record),
-        adapter.scales(target.module),
-        adapter.sparsity(target.module),
+        description.scales,
+        description.sparsity(),
     )
-
-
-def _grouped_kernel(target: targets.Target, scheme: Scheme, local: Tensor) -> str:
-    adapter, stack = adapters.load(scheme.backend), stacks.of(local)
-    if stack is None and adapter.rewrites_model:
-        return adapter.kernel(scheme, target.site({}))
-    if stack is None:
-        cast: Any = adapter.training_recipe(scheme).output.b
-    else:
-        cast = Cast((stack.t() if getattr(target.kind, "is_transposed", False) else stack).block, stack.codes.dtype)
-    reason = adapter.experts_fallback_reason(scheme)
-    return grouped.kernel_name(local.device, cast) + (f", as a fallback: {reason}" if reason else "")
 
 
 def _gathered(record: Any) -> str:
     """By the buffers that FSDP has filled. Before the first gather, by what is set up to be sent."""
-    if dtypes := fsdp.gathered_dtypes(record):
-        return "fp8" if dtypes[0].itemsize == 1 else "float"
+    if buffers := fsdp.gathered_buffers(record):
+        return "fp8" if buffers[0].itemsize == 1 else "float"
     return "fp8" if gather_training.sends_fp8(record) or hasattr(fsdp.shard(record), "fsdp_pre_all_gather") else "float"
+
+
+def _as_text(report: Report) -> str:
+    parts: list[str | Table] = [f"{len(report.layers)} layers in FP8, {report.share:.1%} of the weights"]
+    groups = collections.defaultdict(list)
+    for layer in report.layers:
+        scales = "" if layer.recipe == "weight_only" else f", {layer.scales} scales"
+        pruned = "" if layer.sparsity is None else f", {layer.sparsity:.0%} sparse"
+        groups[f"{layer.backend}, {layer.mode}, {layer.recipe}{scales}{pruned}; kernel: {layer.kernel}"].append(layer)
+    for title, layers in groups.items():
+        parts += ["", title, _converted_table(layers)]
+    if report.skipped:
+        parts += ["", _skipped_table(report.skipped)]
+    if report.patches:
+        parts += ["", f"Patches that are on for it: {', '.join(report.patches)}"]
+    return tables.text(*parts)
+
+
+def _folded(names: list[str]) -> str:
+    return _without_indices(names[0]) if len(names) > 1 else names[0] or "(the model)"
+
+
+def _without_indices(name: str) -> str:
+    return re.sub(r"(?<![^.])\d+(?![^.])", "*", name)
+
+
+def _converted_table(layers: list[Layer]) -> Table:
+    rows, groups = [], collections.defaultdict(list)
+    for layer in layers:
+        placement = f"{layer.placement}; gathered as {layer.gathered}" if layer.gathered else layer.placement
+        groups[_without_indices(layer.name), layer.shape, placement].append(layer)
+    for (_, shape, placement), group in groups.items():
+        name, size = _folded([layer.name for layer in group]), sum(layer.bytes for layer in group)
+        rows.append((name, str(len(group)), " x ".join(map(str, shape)), placement, f"{size / 1e6:.2f}"))
+    return Table(("converted", "count", "shape", "placement", "MB on this rank"), rows)
+
+
+def _skipped_table(skipped: dict[str, str]) -> Table:
+    groups = collections.defaultdict(list)
+    for name, reason in skipped.items():
+        groups[_without_indices(name), reason].append(name)
+    rows = [(_folded(names), str(len(names)), reason) for (_, reason), names in groups.items()]
+    return Table(("skipped", "count", "reason"), rows)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from fp8bridge.adapters.file_conventions import LOADER_TRACES
+from fp8bridge.engines import transformers as engine
 from fp8bridge.errors import Error
 
 USED = "_weight_conversions"  # of a model: the rules that its file needed, by which it is saved
@@ -69,7 +69,7 @@ def rules_of(model: nn.Module, for_saving: bool = False) -> list[Any]:
         return []
     used = getattr(model, USED, None) if for_saving else None
     # Another library's quantizer has rules for its own files, which cannot be reversed.
-    if used is not None and not any(hasattr(op, LOADER_TRACES[0]) for r in used for op in getattr(r, "operations", ())):
+    if used is not None and not any(hasattr(op, "hf_quantizer") for r in used for op in getattr(r, "operations", ())):
         return list(used)
     mapping = importlib.import_module("transformers.conversion_mapping")
     rules: list[Any] = mapping.get_model_conversion_mapping(model, add_legacy=not for_saving)
@@ -81,20 +81,21 @@ def loading_rules(model: nn.Module) -> list[Any]:
 
 
 def unstacked_experts(model: nn.Module) -> list[Any]:
-    """Llama 4's float files hold stacks, so transformers has no rule for the single experts of its FP8 files."""
+    """Rules for the families whose float files hold stacks, and whose FP8 files hold single experts."""
     if not (find_spec(_LOADING) if hasattr(model, "base_model_prefix") else None):
         return []
-    if not any(type(each).__name__.endswith("Llama4TextExperts") for each in model.modules()):
-        return []
-    ops: Any = importlib.import_module(_LOADING)
-    return [
-        ops.WeightConverter(
-            [f"feed_forward.experts.*.{part}_proj.weight" for part in parts],
-            f"feed_forward.experts.{'_'.join(parts)}_proj",
-            [ops.MergeModulelist(0), *[ops.Concatenate(1)] * (len(parts) - 1), ops.Transpose(1, 2)],
-        )
-        for parts in (("gate", "up"), ("down",))
-    ]
+    classes, ops = (
+        {cls.__name__ for each in model.modules() for cls in type(each).__mro__},
+        importlib.import_module(_LOADING),
+    )
+    rules = []
+    for name in (name for cls, name in engine.UNSTACKED_EXPERTS.items() if cls in classes):
+        for parts in (("gate", "up"), ("down",)):
+            joining = [ops.Concatenate(1)] if len(parts) > 1 else []
+            steps = [ops.MergeModulelist(0), *joining, ops.Transpose(1, 2)]
+            keys = [f"{name}.*.{part}_proj.weight" for part in parts]
+            rules.append(ops.WeightConverter(keys, f"{name}.{'_'.join(parts)}_proj", steps))
+    return rules
 
 
 def sources(model: nn.Module, keys: Iterable[str], names: Collection[str], rules: Sequence[Any]) -> list[Source]:
@@ -153,3 +154,10 @@ def _renamer(rules: Sequence[Any]) -> Callable[[str], tuple[str, str | None, Any
         return renamed, pattern, next((each for each in converters if pattern in each.source_patterns), None)
 
     return rename
+
+
+def forget_quantizer(model: Any) -> None:
+    """For a model whose weights are float. It keeps the rules by which it is saved under its file's names."""
+    for name in engine.LOADER_TRACES:
+        vars(model).pop(name, None)
+    vars(model.config).pop("quantization_config", None)

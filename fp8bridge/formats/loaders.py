@@ -7,11 +7,15 @@ from typing import Any
 from torch import nn
 
 from fp8bridge import adapters
+from fp8bridge.engines import ENGINES, transformers
 from fp8bridge.formats import conversions
+from fp8bridge.formats.convention import Convention
 from fp8bridge.formats.conversions import Group
-from fp8bridge.formats.serving_formats import COMPRESSED, HUB, SCALE_NAMES, Served
-from fp8bridge.formats.state import State
 from fp8bridge.kernels.formats import PER_ROW
+from fp8bridge.planning.state import State
+from fp8bridge.tensor.recipes import StorageRecipe
+
+COMPRESSED, HUB = "compressed-tensors", "fp8"
 
 
 def own_class(module: nn.Module) -> type:
@@ -45,37 +49,34 @@ def with_other_prefix(model: nn.Module, names: Iterable[str]) -> Iterator[str]:
 def heads_to_come(model: nn.Module) -> tuple[str, ...]:
     """Those that a base model's file may be loaded beside. They are float."""
     prefix = getattr(model, "base_model_prefix", "")
-    heads = ("lm_head", "score", "classifier") if prefix and not hasattr(model, prefix) else ()
+    heads = transformers.HEADS if prefix and not hasattr(model, prefix) else ()
     return tuple(name for name in heads if not hasattr(model, name))
 
 
-def unstacking_rules(model: nn.Module, format: str) -> list[Any]:
-    """For compressed-tensors, transformers builds Llama 4 with single experts."""
-    return conversions.unstacked_experts(model) if format == COMPRESSED else []
-
-
-def layer_failure_reason(state: State, format: str, group: Group, served: Served, rules: Sequence[Any]) -> str | None:
+def layer_failure_reason(
+    state: State, convention: Convention, group: Group, served: StorageRecipe, rules: Sequence[Any]
+) -> str | None:
     """Why a linear layer's scales would not reach it."""
-    model = state.model
-    if format == HUB and any(own_class(state.owner(n)) is not nn.Linear for n in group.names):
-        return "on a GPU, transformers reads format='fp8' only into plain nn.Linear layers"
+    model, format = state.model, convention.format
+    for engine in (engine for engine in ENGINES if format in engine.plain_linear_formats):
+        if any(own_class(state.owner(name)) is not nn.Linear for name in group.names):
+            return f"on a GPU, {engine.name} reads format={format!r} only into plain nn.Linear layers"
     if group.is_converted:  # it is split or joined as it loads, which only a scale for each row survives
         is_safe = (
             format == COMPRESSED
-            and served.block == PER_ROW
-            and not served.is_static
+            and served.weight.block == PER_ROW
+            and served.input_scale is None
             and _is_cut_by_rows(model, group, rules)
         )
     else:
-        key, name = (each[0].removesuffix("weight") + SCALE_NAMES[format] for each in (group.keys, group.names))
+        key, name = (each[0].removesuffix("weight") + convention.scale_name for each in (group.keys, group.names))
         is_safe = key == name or conversions.sources(model, [key], {name}, rules)[0].name == name
     return None if is_safe else "transformers converts this family's weight as it loads, and loses the scales"
 
 
 def _is_cut_by_rows(model: nn.Module, group: Group, rules: Sequence[Any]) -> bool:
     (source,) = conversions.sources(model, group.keys, group.names, rules)
-    names = ("Chunk", "Split", "Concatenate")
-    return all(type(op).__name__ in names and op.dim == 0 for op in source.converter.operations)
+    return all(type(op).__name__ in transformers.ROW_CONVERSIONS and op.dim == 0 for op in source.converter.operations)
 
 
 def model_failure_reason(model: nn.Module, format: str, groups: Sequence[Group], served: Collection[str]) -> str | None:

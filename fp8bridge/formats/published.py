@@ -1,19 +1,50 @@
-"""The weight files of a published model, float or FP8, read a tensor at a time."""
+"""The weight files of a published model, read a tensor at a time. Each FP8 weight and its scales become one `Coded`."""
 
+import math
 import pickle
+import re
 import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from fp8bridge.adapters import file_conventions
 from fp8bridge.errors import Error
-from fp8bridge.formats import conventions, files
+from fp8bridge.formats import CONVENTIONS, layout_of
 from fp8bridge.formats.coded import Coded
-from fp8bridge.kernels.formats import check_codes, has_nan_codes
+from fp8bridge.formats.convention import Layout, blocks_for, not_fp8
+from fp8bridge.io import files
+from fp8bridge.kernels.formats import (
+    E8M0,
+    MX,
+    PER_GROUP,
+    PER_ROW,
+    PER_TENSOR,
+    Block,
+    Cast,
+    Scaled,
+    check_codes,
+    grid,
+    has_nan_codes,
+    scales_as,
+)
+from fp8bridge.tensor.recipes import StorageRecipe
+
+# After a weight's key, and after the name of its layer. Files mix the names of the conventions.
+_SCALES = ("_scale_inv", "_scale", "_weight_scale"), tuple(name for each in CONVENTIONS for name in each.scales)
+_INPUT_SCALES = (
+    ("_input_scale", "_activation_scale"),
+    ("input_scale", *(name for each in CONVENTIONS for name in each.input_scales)),
+)
+_MARKERS = {name for each in CONVENTIONS for name in each.markers}
+_ZERO_POINTS = ("weight_zero_point", "input_zero_point")
+_UNUSED = {*_MARKERS, *(f"{n}_scale" for n in ("q", "k", "v", "kv", "output"))}  # a cache and outputs stay float here
+_NOT_FP8 = {"weight_scale_2", "weight_packed", "weight_global_scale", "qweight", "pre_quant_scale", "weight_g_idx"}
+
+
+_OWN_SCALE = re.compile(r"(weight_scale(_inv)?|scale_weight|weight_quantizer\._scale)$")
 
 
 class Published:
@@ -31,28 +62,37 @@ class Published:
                 self.raw |= mapped
                 self.header |= header
                 self.places |= dict.fromkeys(mapped, path)
+        self.tensors, self.raw_keys = self.raw, dict[str, str]()  # until it is decoded
         self.folder = Path(paths[0]).parent if paths else None
         self.where = where or (paths[0] if len(paths) == 1 else self.folder)
 
-    def decode(self, convention: conventions.Convention | None = None) -> "Published":
-        """By default, with the convention that the config beside the files names."""
-        self.convention = convention or conventions.of(self.config(), self.where)
-        self.tensors, self.raw_keys = conventions.decode(self.raw, self.convention, self.header, self.where)
+    def decode(self, layout: Layout | None = None) -> "Published":
+        """By default, with the layout that the config beside the files names."""
+        layout, rest = layout or layout_of(self.config(), self.where), dict(self.raw)
+        own = {k: v for each in CONVENTIONS for k, v in each.unpack(rest, self.header, self.where).items()}
+        self.tensors, self.raw_keys = rest, {name: key for name, (key, _) in own.items()}
+        is_scaled = bool(layout.is_declared or scale_keys(rest) or any(_leaf(key) == "scaled_fp8" for key in rest))
+        if not (is_scaled or holds_fp8(rest)):
+            return self
+        for key, tensor in rest.items():
+            if _leaf(key) in _NOT_FP8 or (_leaf(key) in _ZERO_POINTS and tensor.float().any()):
+                raise not_fp8(f"{self.where} has {key}, so it is not plain FP8")
+        for key in [key for key, each in rest.items() if isinstance(each, Tensor) and _leaf(key) not in _UNUSED]:
+            if key in rest and is_raw_fp8(rest[key]) and not key.endswith(("_scale", "_scale_inv")):
+                declared = layout._replace(blocks=(own[key][1],)) if key in own else layout
+                rest[key] = _take(rest, key, declared, is_scaled, self.where)
+            elif key in rest and _leaf(key) == "weight" and rest[key].dim() > 1:
+                _drop_idle_scales(rest, key, layout, self.where)
+        self.tensors = {key: each for key, each in rest.items() if _leaf(key) not in (*_UNUSED, *_ZERO_POINTS)}
         return self
-
-    @staticmethod
-    def of_decoded(tensors: Mapping[str, Any], where: str) -> "Published":
-        file = Published((), tensors, where)
-        file.tensors, file.raw_keys = file.raw, {}
-        return file
 
     def config(self) -> dict[str, Any] | None:
         if self.folder is None:
             return None
-        main, sidecar = (self.folder / name for name in ("config.json", file_conventions.SIDECAR))
-        config = files.read_json(main) if main.is_file() else {}
+        config = files.read_json(main) if (main := self.folder / "config.json").is_file() else {}
         found = config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config")
-        return found or (files.read_json(sidecar) if sidecar.is_file() else None)
+        sidecars = (self.folder / each.sidecar for each in CONVENTIONS if each.sidecar)
+        return found or next((files.read_json(each) for each in sidecars if each.is_file()), None)
 
     def read(self, key: str) -> Tensor:
         """From a mapping that is soon dropped, so that the pages which have been read leave this process."""
@@ -61,15 +101,102 @@ class Published:
             return tensor  # type: ignore[no-any-return]
         raw = self.reader.read(self.places[raw_key], raw_key)
         if isinstance(tensor, Coded):
-            return Coded(raw.view(tensor.codes.dtype), tensor.scale, tensor.block, tensor.scaling)
+            return Coded(tensor.parts._replace(codes=raw.view(tensor.parts.codes.dtype)), tensor.recipe)
         return raw
 
     def check_codes(self, index: int = 0, count: int = 1) -> None:
         """One of `count` ranks' share of them."""
         for key in [key for key, each in self.tensors.items() if isinstance(each, Coded)][index::count]:
             coded: Any = self.read(key)
-            if not coded.is_meta and has_nan_codes(coded.codes):
-                check_codes(coded.matrix(coded.dim() == 3), f"{key} in {self.where}")
+            if not coded.is_meta and has_nan_codes(coded.parts.codes):
+                check_codes(coded.matrix(), f"{key} in {self.where}")
+
+
+def is_raw_fp8(tensor: Tensor) -> bool:
+    return tensor.dtype.is_floating_point and tensor.dtype.itemsize == 1 and tensor.dtype.is_signed
+
+
+def holds_fp8(tensors: Mapping[str, Any]) -> bool:
+    return any(isinstance(each, Tensor) and is_raw_fp8(each) for each in tensors.values())
+
+
+def scale_keys(tensors: Mapping[str, Any]) -> list[str]:
+    """The keys of the scales that stand beside weights of one byte."""
+    weights = (key for key, each in tensors.items() if isinstance(each, Tensor) and each.element_size() == 1)
+    return [found for key in weights for found in _beside(key, _SCALES) if found in tensors]
+
+
+def _leaf(key: str) -> str:
+    return key.rpartition(".")[2]
+
+
+def _beside(key: str, names: tuple[tuple[str, ...], tuple[str, ...]]) -> list[str]:
+    in_layer = names[1] if _leaf(key) == "weight" else ()
+    return [*(key + end for end in names[0]), *(key.removesuffix("weight") + leaf for leaf in in_layer)]
+
+
+def _pop(tensors: dict[str, Any], keys: list[str]) -> tuple[str, Any]:
+    found = [(key, tensors.pop(key)) for key in keys if key in tensors]
+    return found[0] if found else (keys[0], None)
+
+
+def _take(tensors: dict[str, Any], key: str, declared: Layout, is_scaled: bool, where: object) -> Coded:
+    """Takes a weight's scales out of `tensors`."""
+    codes, (name, scale) = tensors[key], _pop(tensors, _beside(key, _SCALES))
+    if scale is None and is_scaled and codes.dim() > 1:
+        raise Error(f"{key} in {where} is in FP8, and its scale is missing. Download or export the model again.")
+    is_e8m0 = scale is not None and _is_e8m0(scale)
+    scale = torch.ones((), device=codes.device) if scale is None else _as_float(scale)
+    if declared.stacks_by_column and codes.dim() == 3:
+        scale = scale.reshape(len(scale), 1, -1)
+    for layout in declared.blocks if codes.dim() > 1 else (PER_TENSOR,):
+        if (block := _fitted(scale, codes, layout)) is not None:
+            break
+    else:
+        raise Error(
+            f"{name} in {where} has the shape {list(scale.shape)}, which does not fit a weight of {list(codes.shape)} "
+            f"in blocks of {' or '.join(map(describe, declared.blocks))}. Download or export the model again."
+        )
+    input_name, static = _pop(tensors, _beside(key, _INPUT_SCALES))
+    input_scale = None if static is None or static.is_meta else float(_as_float(static).max())
+    if not (scale.is_meta or scale.isfinite().all()) or not 0 < (input_scale or 1) < math.inf:
+        bad = input_name if scale.isfinite().all() else name
+        raise Error(f"{bad} in {where} is negative, NaN or inf. Download or export the model again.")
+    cast = (MX if is_e8m0 and layout == PER_GROUP else Cast(layout))._replace(dtype=codes.dtype)
+    parts = Scaled(codes, scale.reshape(grid(codes.shape, block)), block)
+    return Coded(parts, StorageRecipe(cast, None, input_scale or None))
+
+
+def _is_e8m0(scale: Tensor) -> bool:
+    return scale.element_size() == 1 and not is_raw_fp8(scale)
+
+
+def _as_float(scale: Tensor) -> Tensor:
+    return scales_as(scale.view(E8M0), torch.float32) if _is_e8m0(scale) else scale.to(torch.float32, copy=True)
+
+
+def _fitted(scale: Tensor, codes: Tensor, layout: Block) -> tuple[int, ...] | None:
+    """The block, along every dimension, under which the scales have their shape but for dimensions of one."""
+    for block in blocks_for(codes.dim(), layout):
+        wanted = grid(codes.shape, block)
+        is_alike = [n for n in scale.shape if n != 1] == [n for n in wanted if n != 1]
+        if is_alike and (scale.dim() != codes.dim() or scale.shape == wanted):
+            return block
+    return None
+
+
+def _drop_idle_scales(tensors: dict[str, Any], key: str, declared: Layout, where: object) -> None:
+    """Of a weight that is not in FP8."""
+    name, scale = _pop(tensors, [each for each in _beside(key, _SCALES) if _leaf(each) != "scale"])
+    if scale is None:
+        return
+    if not tensors[key].is_floating_point() or (declared.is_packed and (scale.float() != 1).any()):
+        raise not_fp8(f"{key} in {where} is {tensors[key].dtype}, and yet has a scale, {name}")
+    _pop(tensors, _beside(key, _INPUT_SCALES))
+
+
+def describe(block: Block) -> str:
+    return {PER_TENSOR: "a whole tensor", PER_ROW: "a row"}.get(block, f"{block[0]} x {block[1]}")
 
 
 def _unpickled(path: Path) -> dict[str, Tensor]:
@@ -83,3 +210,16 @@ def _unpickled(path: Path) -> dict[str, Tensor]:
     if not isinstance(content, dict) or not all(isinstance(each, Tensor) for each in content.values()):
         raise Error(f"{path} holds no state dict. Pass a file with a tensor under each name.")
     return content
+
+
+def opened(paths: Sequence[Any] | None) -> Published | None:
+    """For a look at files that may be none of our business, whose faults are the loader's to report."""
+    try:
+        return Published(paths) if paths and all(str(each).endswith(".safetensors") for each in paths) else None
+    except Error:
+        return None
+
+
+def scales_would_be_dropped(model: nn.Module, file: Published) -> bool:
+    """By a loader that knows of no quantization. A model with layers of its own for those scales reads them."""
+    return bool(scale_keys(file.raw)) and not any(map(_OWN_SCALE.search, model.state_dict()))

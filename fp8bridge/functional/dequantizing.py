@@ -8,8 +8,10 @@ from torch import Tensor
 
 from fp8bridge._torch.pytree import tree_map
 from fp8bridge.errors import Error
+from fp8bridge.kernels import observed
+from fp8bridge.kernels.protocol import DEQUANTIZING
 from fp8bridge.kernels.reference import autocast_dtype
-from fp8bridge.tensor import chosen_kernels, ops
+from fp8bridge.tensor import ops
 from fp8bridge.tensor.wrappers import base_of, dequantized, reads_fp8, unpack
 
 UNTRAINABLE = (
@@ -22,7 +24,7 @@ def operand(value: Any) -> Any:
     """The values of an FP8 factor, with a note for the report that no kernel of ours took it."""
     if not reads_fp8(value):
         return value
-    chosen_kernels.note_dequantized(unpack(base_of(value)))
+    observed.note(unpack(base_of(value)).codes, DEQUANTIZING)
     return dequantized(value)
 
 

@@ -15,9 +15,9 @@ from fp8bridge import kernels
 from fp8bridge.errors import Error
 from fp8bridge.functional import dequantizing
 from fp8bridge.functional.activations import as_tokens
-from fp8bridge.kernels import group_casts, grouped
+from fp8bridge.kernels import group_casts, grouped, observed
 from fp8bridge.kernels.formats import PER_GROUP, PER_ROW, PER_STRIP, PER_TENSOR, Scaled, Stack
-from fp8bridge.tensor import chosen_kernels, stacks, training_weight
+from fp8bridge.tensor import stacks, training_weight
 from fp8bridge.tensor.recipes import STORAGE, StorageRecipe, TrainingRecipe
 from fp8bridge.tensor.wrappers import WRAPPERS, base_of, reads_fp8
 
@@ -36,7 +36,7 @@ def stored(x: Tensor, weight: Tensor, ends: Tensor, transposed: bool = True, sta
     stack = stack or stacks.of(weight)
     x, stack, base = as_tokens(x), stack.t() if transposed else stack, base_of(weight)
     recipe = WRAPPERS[type(base)].recipe(base)
-    chosen_kernels.note_grouped(stack.codes)
+    observed.forget(stack.codes)
     if torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad):
         out: Tensor = _Frozen.apply(x, weight, ends, stack, recipe)  # type: ignore[no-untyped-call]
         return out

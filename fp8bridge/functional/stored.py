@@ -12,11 +12,11 @@ from fp8bridge._torch.dispatch import any_autocast
 from fp8bridge.errors import Error
 from fp8bridge.functional import dequantizing
 from fp8bridge.functional.activations import as_tokens, shaped_like
-from fp8bridge.kernels import choice, panels
+from fp8bridge.kernels import choice, observed, panels
 from fp8bridge.kernels.formats import Scaled, check_float
 from fp8bridge.kernels.ops import is_plain_eager
 from fp8bridge.kernels.plans import KNOWN, layout, remember
-from fp8bridge.tensor import chosen_kernels, ops
+from fp8bridge.tensor import ops
 from fp8bridge.tensor.splits import Split
 from fp8bridge.tensor.wrappers import WRAPPERS, as_floats, is_fp8, reads_fp8, unpack
 
@@ -64,8 +64,7 @@ def _decoding(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
         if x.dim() < 2 or weight.shape != matrix.codes.shape or (bias is not None and bias.shape != weight.shape[:1]):
             return None
         plan = remember(key, choice.direct_plan(x, matrix, bias, x.dtype, False))
-    if chosen_kernels.CHOSEN.get(id(matrix[0])) is not plan[0]:
-        chosen_kernels.note(matrix[0], plan[0])
+    observed.note(matrix[0], plan[0])
     out: Tensor = plan[1](x, matrix, bias)
     return out
 

@@ -1,17 +1,13 @@
 """The one choice among the matmul kernels. A forward runs what is chosen here, and the report prints its name."""
 
-import importlib
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fp8bridge.errors import Error
-from fp8bridge.kernels import casts, devices, ops, panels, plans, reference, scaled_mm
+from fp8bridge.kernels import compiled, ops, panels, plans, reference, scaled_mm
 from fp8bridge.kernels.formats import (
-    FAST_CODES,
-    MATMUL_WIDTHS,
     Cast,
     Matmul,
     Scaled,
@@ -19,41 +15,29 @@ from fp8bridge.kernels.formats import (
     check_scales,
 )
 from fp8bridge.kernels.plans import KNOWN, layout
+from fp8bridge.kernels.protocol import Kernel, Operands
 
-DEQUANTIZING = "torch, on a dequantized weight"
-
-
-class Kernel(NamedTuple):
-    """A way to compute `a @ b.T + bias`."""
-
-    tier: str
-    multiply: Callable[..., Tensor]
-
-    @property
-    def name(self) -> str:
-        if self.multiply is _dequantizing:
-            return DEQUANTIZING
-        if self.tier == "cpu" and self.multiply is not scaled_mm.matmul:
-            return str(importlib.import_module("fp8bridge.kernels.cpu").name())
-        return ("triton" if self.tier == "gpu" else self.tier) + " + scaled_mm" * (self.multiply is scaled_mm.matmul)
+KERNELS: list[Kernel] = [
+    scaled_mm.ScaledMm(),
+    compiled.CUBLAS,
+    compiled.TRITON,
+    compiled.AMX,
+    compiled.C,
+    reference.Reference(),
+    panels.Panels(),
+]
+"""The first that does not refuse the operands runs. The last refuses none."""
 
 
-class Plan(NamedTuple):
-    kernel: Kernel
+class KernelPlan(NamedTuple):
+    name: str
     run: Matmul
 
 
-def choose(device: torch.device, a: Cast | None, b: Cast) -> Kernel:
-    """For operands that were cast in these ways. `a` is None if it is float."""
-    tier = devices.tier(device)
-    if any(cast.block[1] not in MATMUL_WIDTHS for cast in (a or b, b)):
-        # Scales that change within 32 of the inner dimension: a transposed weight, or blocks cut by a shard.
-        return Kernel(tier, _dequantizing)
-    if b.dtype not in FAST_CODES:
-        return Kernel("reference", _reference)
-    if a is not None and scaled_mm.takes(device, a, b):
-        return Kernel(tier, scaled_mm.matmul)
-    return Kernel(tier, _reference if tier == "reference" else _in_c if tier == "cpu" else _in_triton)
+def choose(device: torch.device, a: Cast | None, b: Cast, call: Any = None) -> Kernel:
+    """The arguments are those of `Operands`."""
+    operands = Operands(device, a, b, call)
+    return next(kernel for kernel in KERNELS if kernel.refusal(operands) is None)
 
 
 def matmul(
@@ -63,32 +47,39 @@ def matmul(
     return plan(a, b, bias, dtype, fast_accumulation).run(a, b, bias)
 
 
-def plan(a: Tensor | Scaled, b: Scaled, bias: Tensor | None, dtype: torch.dtype, fast: bool) -> Plan:
+def plan(a: Tensor | Scaled, b: Scaled, bias: Tensor | None, dtype: torch.dtype, fast: bool) -> KernelPlan:
     if not ops.is_plain_eager(a[0] if isinstance(a, Scaled) else a, b[0], bias):
-        return _through_ops(a, b, bias, dtype, fast)
+        kernel = _checked_choice(a, b, bias, dtype, None)  # a compiled graph must not depend on the number of tokens
+        return KernelPlan("" if torch.compiler.is_compiling() else kernel.name, _general(kernel, a, b, dtype, fast))
     key = (layout(a), layout(b), layout(bias), dtype, fast)
-    known: Plan = KNOWN.get(key) or plans.remember(key, direct_plan(a, b, bias, dtype, fast))
+    known: KernelPlan = KNOWN.get(key) or plans.remember(key, direct_plan(a, b, bias, dtype, fast))
     return known
 
 
-def direct_plan(a: Any, b: Scaled, bias: Tensor | None, dtype: torch.dtype, fast: bool) -> Plan:
+def direct_plan(a: Any, b: Scaled, bias: Tensor | None, dtype: torch.dtype, fast: bool) -> KernelPlan:
     """For plain tensors in eager mode. A float `a` may have more dimensions, if it is contiguous."""
     is_flat = isinstance(a, Scaled) or a.dim() == 2
-    kernel, run = _through_ops(a if is_flat else a.flatten(0, -2), b, bias, dtype, fast)
-    is_empty = not (b.codes.numel() and (a.codes if isinstance(a, Scaled) else a).numel())
-    if kernel.multiply in (_in_c, _in_triton) and not is_empty:
-        return Plan(kernel, ops.kernels_of(kernel.tier).plan_matmul(a, b, bias, dtype))
-    if kernel.multiply is scaled_mm.matmul and not is_empty:
-        return Plan(kernel, scaled_mm.plan(a, b, bias, dtype, fast, run))
-    shape = () if is_flat else (*a.shape[:-1], len(b.codes))
-    return Plan(kernel, run if is_flat else lambda a, b, bias: run(a.flatten(0, -2), b, bias).view(shape))
+    kernel = _checked_choice(a if is_flat else a.flatten(0, -2), b, bias, dtype, (a, b, dtype))
+    if not _is_empty(a, b) and (direct := kernel.plan(a, b, bias, dtype, fast)):
+        return KernelPlan(kernel.name, direct)
+    run, shape = _general(kernel, a, b, dtype, fast), () if is_flat else (*a.shape[:-1], len(b.codes))
+    return KernelPlan(kernel.name, run if is_flat else lambda a, b, bias: run(a.flatten(0, -2), b, bias).view(shape))
 
 
-def _through_ops(a: Tensor | Scaled, b: Scaled, bias: Tensor | None, dtype: torch.dtype, fast: bool) -> Plan:
+def _general(kernel: Kernel, a: Tensor | Scaled, b: Scaled, dtype: torch.dtype, fast: bool) -> Matmul:
+    multiply = (KERNELS[-1] if _is_empty(a, b) else kernel).multiply
+    return lambda a, b, bias: multiply(a, b, bias, dtype, fast)
+
+
+def _is_empty(a: Tensor | Scaled, b: Scaled) -> bool:
+    return b.codes.numel() == 0 or (a.codes if isinstance(a, Scaled) else a).numel() == 0
+
+
+def _checked_choice(a: Tensor | Scaled, b: Scaled, bias: Tensor | None, dtype: torch.dtype, call: Any) -> Kernel:
     """The kernels read by address, so nothing may reach them unchecked."""
     check_scales(b)
     left = a.codes if isinstance(a, Scaled) else a
-    (rows, inner), (columns, width), device = left.shape, b.codes.shape, b.codes.device
+    (_, inner), (columns, width), device = left.shape, b.codes.shape, b.codes.device
     if inner != width or (bias is not None and bias.shape != (columns,)):
         raise Error(
             f"Cannot multiply an input of width {inner} by a weight with {width} inputs and {columns} outputs"
@@ -99,23 +90,4 @@ def _through_ops(a: Tensor | Scaled, b: Scaled, bias: Tensor | None, dtype: torc
     check_float(dtype)
     if bias is not None:
         check_float(bias.dtype)
-    kernel = choose(device, a.form() if isinstance(a, Scaled) else None, b.form())
-    multiply = _dequantizing if rows == 0 or columns == 0 or inner == 0 else kernel.multiply
-    return Plan(kernel, lambda a, b, bias: multiply(a, b, bias, dtype, fast))
-
-
-def _dequantizing(a: Tensor | Scaled, b: Scaled, bias: Tensor | None, dtype: torch.dtype, fast: bool) -> Tensor:
-    floats = casts.dequantize(a, torch.float32) if isinstance(a, Scaled) else a
-    return panels.matmul(floats, b, bias, dtype)
-
-
-def _reference(a: Tensor | Scaled, b: Scaled, bias: Tensor | None, dtype: torch.dtype, fast: bool) -> Tensor:
-    return reference.matmul(a, b, bias, dtype)
-
-
-def _in_c(a: Tensor | Scaled, b: Scaled, bias: Tensor | None, dtype: torch.dtype, fast: bool) -> Tensor:
-    return ops.matmul("cpu", a, b, bias, dtype)
-
-
-def _in_triton(a: Tensor | Scaled, b: Scaled, bias: Tensor | None, dtype: torch.dtype, fast: bool) -> Tensor:
-    return ops.matmul("gpu", a, b, bias, dtype)
+    return choose(device, a.form() if isinstance(a, Scaled) else None, b.form(), call)

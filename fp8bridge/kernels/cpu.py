@@ -52,9 +52,15 @@ def dequantize(matrix: Scaled, dtype: torch.dtype) -> Tensor:
     return out
 
 
+def copies_to_float(a: Tensor | Scaled, b: Scaled, dtype: torch.dtype) -> bool:
+    if isinstance(a, Scaled) or not (_cpu.has_amx and torch.backends.mkldnn.is_available()):
+        return False
+    return a.dtype == dtype == torch.bfloat16 and a.shape[:-1].numel() >= _AMX_TOKENS
+
+
 def plan_matmul(a: Any, b: Scaled, bias: Tensor | None, dtype: torch.dtype) -> Matmul:
     is_float, columns = not isinstance(a, Scaled), len(b.codes)
-    if is_float and a.dtype == dtype == torch.bfloat16 and a.shape[:-1].numel() >= _AMX_TOKENS and _torch_has_amx():
+    if copies_to_float(a, b, dtype):
         return lambda a, b, bias: panels.matmul(a, b, bias, dtype)
     shape = (*(a if is_float else a.codes).shape[:-1], columns)
     left, right = _by_rows(a), _by_rows(b)
@@ -116,10 +122,6 @@ def _plan_cast(
         return results
 
     return run
-
-
-def _torch_has_amx() -> bool:
-    return bool(_cpu.has_amx and torch.backends.mkldnn.is_available())
 
 
 def _lies_by_columns(x: Tensor) -> bool:

@@ -9,10 +9,11 @@ import torch
 from torch.torch_version import TorchVersion
 
 from fp8bridge._torch.dispatch import constant_when_compiled
+from fp8bridge.errors import Error
 
 _FIRST_WITH_TRITON, _FIRST_WITH_FP8_CORES, _FIRST_WITH_MX = 80, 89, 100
 _HAS_C_KERNELS = find_spec("fp8bridge.kernels._cpu") is not None
-_HAS_TRITON = find_spec("triton") is not None
+HAS_TRITON = find_spec("triton") is not None
 # The first torch whose scaled matmul takes a scale per row, by generation. Some builds for sm120 lack that kernel.
 _ROW_SCALING = {8: "2.7", 9: "2.5", 10: "2.8"}
 
@@ -52,13 +53,24 @@ def tier(device: torch.device) -> str:
     """The module under `fp8bridge.kernels` that serves a device: "cpu", "gpu" or "reference"."""
     if device.type == "cpu":
         return "cpu" if _HAS_C_KERNELS else "reference"
-    return "gpu" if _HAS_TRITON and capability(device) >= _FIRST_WITH_TRITON else "reference"
+    return "gpu" if HAS_TRITON and capability(device) >= _FIRST_WITH_TRITON else "reference"
 
 
 @functools.cache
 def gpu(capability: int) -> Gpu:
     triton, fp8_cores = TorchVersion(importlib.import_module("triton").__version__), capability >= _FIRST_WITH_FP8_CORES
     return Gpu(capability, fp8_cores, capability >= 90 or (fp8_cores and triton >= "3.9"), triton >= "3.3.1")
+
+
+def check_has_float8(device: torch.device) -> None:
+    if device.type != "mps":
+        return
+    try:
+        torch.ones(1, device=device).to(torch.float8_e4m3fn).float()
+    except (TypeError, RuntimeError) as error:
+        raise Error(
+            f"torch {torch.__version__} has no float8 on Apple's GPUs (mps). Use the CPU, or upgrade torch."
+        ) from error
 
 
 def slowness(device: torch.device, trains: bool) -> str | None:

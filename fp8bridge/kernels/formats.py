@@ -1,7 +1,7 @@
 """How a matrix is held in FP8, and how a float matrix gets there."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Final, NamedTuple
 
 import torch
@@ -15,8 +15,8 @@ E8M0: Final = torch.uint8  # a scale of 2 ** (byte - 127), or NaN for 255. Older
 FAST_CODES: Final = (E4M3, E5M2)
 FLOAT_DTYPES: Final = (torch.float32, torch.bfloat16, torch.float16)
 
-Block = tuple[int, int]
-"""The rows and columns that share one scale. The last block along a dimension may be short."""
+Block = tuple[int, ...]
+"""Along each dimension, how many values share one scale. The last block along a dimension may be short."""
 
 WHOLE: Final = 0  # a block extent: the entire dimension, whatever its size
 BLOCK_WIDTH: Final = 128
@@ -56,7 +56,7 @@ MX: Final = Cast(PER_GROUP, E4M3, ROUND_UP, 0.0)  # the cast of MXFP8
 
 
 class Scaled(NamedTuple):
-    """A matrix whose values are `codes` times the `scale` of their block, which is fp32 or E8M0.
+    """A tensor whose values are `codes` times the `scale` of their block, which is fp32 or E8M0. Kernels take matrices.
 
     A block with a NaN or infinite code has a non-finite scale. The fast matmuls rely on that: they decode by shifting
     bits, which reads e4m3's NaN as a number.
@@ -168,6 +168,11 @@ def scales_as(scale: Tensor, dtype: torch.dtype) -> Tensor:
 
 def block_count(size: int, extent: int) -> int:
     return 1 if extent == WHOLE else (size + extent - 1) // extent
+
+
+def grid(shape: Sequence[int], block: Block) -> tuple[int, ...]:
+    """The shape of the scales."""
+    return tuple(block_count(size, extent) for size, extent in zip(shape, block, strict=True))
 
 
 def round_up(size: int, multiple: int) -> int:

@@ -13,8 +13,9 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from fp8bridge._torch.dispatch import is_intercepted
-from fp8bridge.kernels import plans
-from fp8bridge.kernels.formats import PER_TENSOR, Block, Cast, Scaled, allocate
+from fp8bridge.kernels import observed, plans
+from fp8bridge.kernels.formats import PER_TENSOR, Cast, Scaled, allocate
+from fp8bridge.kernels.protocol import DEQUANTIZING
 
 _SCHEMAS = {
     "quantize": "(Tensor x, int[] block, ScalarType dtype, int rule, float least_amax, bool plain, bool transposed, "
@@ -68,15 +69,11 @@ def kernels_of(tier: str) -> ModuleType:
     return importlib.import_module(f"fp8bridge.kernels.{tier}")
 
 
-def _block(extents: list[int]) -> Block:
-    return extents[0], extents[1]
-
-
 def _quantize(
     x: Tensor, block: list[int], dtype: torch.dtype, rule: int, least_amax: float, plain: bool, transposed: bool,
     align: int, tier: str,
 ) -> list[Tensor]:  # fmt: skip
-    how = (Cast(_block(block), dtype, rule, least_amax), plain, transposed, align)
+    how = (Cast(tuple(block), dtype, rule, least_amax), plain, transposed, align)
     key = (tier, plans.layout(x), *how)
     run = plans.KNOWN.get(key) or plans.remember(key, kernels_of(tier).plan_quantize(x, *how))
     return [part for result in run(x) for part in result[:2]]
@@ -87,25 +84,25 @@ def _fake_quantize(
     align: int, tier: str,
 ) -> list[Tensor]:  # fmt: skip
     shapes = [(x.shape[0], x.shape[1])] * plain + [(x.shape[1], x.shape[0])] * transposed
-    return [part for shape in shapes for part in allocate(x, *shape, Cast(_block(block), dtype, rule), align)[:2]]
+    return [part for shape in shapes for part in allocate(x, *shape, Cast(tuple(block), dtype, rule), align)[:2]]
 
 
 def _encode(
     x: Tensor, amax: Tensor, block: list[int], dtype: torch.dtype, rule: int, least_amax: float, align: int, tier: str
 ) -> object:
-    codes, scale, _ = kernels_of(tier).encode(x, amax, Cast(_block(block), dtype, rule, least_amax), align)
+    codes, scale, _ = kernels_of(tier).encode(x, amax, Cast(tuple(block), dtype, rule, least_amax), align)
     return codes, scale.contiguous()
 
 
 def _fake_encode(
     x: Tensor, amax: Tensor, block: list[int], dtype: torch.dtype, rule: int, least_amax: float, align: int, tier: str
 ) -> object:
-    codes, scale, _ = allocate(x, x.shape[0], x.shape[1], Cast(_block(block), dtype, rule), align)
+    codes, scale, _ = allocate(x, x.shape[0], x.shape[1], Cast(tuple(block), dtype, rule), align)
     return codes, scale.contiguous()
 
 
 def _dequantize(codes: Tensor, scale: Tensor, block: list[int], dtype: torch.dtype, tier: str) -> object:
-    return kernels_of(tier).dequantize(Scaled(codes, scale, _block(block)), dtype)
+    return kernels_of(tier).dequantize(Scaled(codes, scale, tuple(block)), dtype)
 
 
 def _fake_dequantize(codes: Tensor, scale: Tensor, block: list[int], dtype: torch.dtype, tier: str) -> Tensor:
@@ -117,10 +114,13 @@ def _matmul(
     bias: Tensor | None, dtype: torch.dtype, tier: str,
 ) -> object:  # fmt: skip
     operands = (
-        a if a_scale is None else Scaled(a, a_scale, _block(a_block)),
-        Scaled(b, b_scale, _block(b_block)),
+        a if a_scale is None else Scaled(a, a_scale, tuple(a_block)),
+        Scaled(b, b_scale, tuple(b_block)),
         bias,
     )
+    if a_scale is None:  # only now is the number of tokens known
+        is_copied = kernels_of(tier).copies_to_float(*operands[:2], dtype)
+        observed.note(b, DEQUANTIZING if is_copied else kernels_of(tier).name())
     key = (tier, *map(plans.layout, operands), dtype)
     return (plans.KNOWN.get(key) or plans.remember(key, kernels_of(tier).plan_matmul(*operands, dtype)))(*operands)
 

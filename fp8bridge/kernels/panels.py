@@ -1,13 +1,26 @@
 """torch's own float matmul on an FP8 matrix, of which only a panel is dequantized at a time."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from fp8bridge.kernels import casts
 from fp8bridge.kernels.formats import BLOCK_WIDTH, Scaled, round_up
+from fp8bridge.kernels.protocol import DEQUANTIZING, Kernel, Operands
 from fp8bridge.kernels.reference import float_matmul
 
 CPU_ELEMENTS, GPU_ELEMENTS = 2**21, 2**23  # of a panel. Larger ones leave the cache, and smaller ones idle the cores.
+
+
+class Panels(Kernel):
+    name = DEQUANTIZING
+
+    def refusal(self, operands: Operands) -> None:
+        return None
+
+    def multiply(self, a: Any, b: Scaled, bias: Tensor | None, dtype: torch.dtype, fast: bool) -> Tensor:
+        return matmul(casts.dequantize(a, torch.float32) if isinstance(a, Scaled) else a, b, bias, dtype)
 
 
 def matmul(a: Tensor, b: Scaled, bias: Tensor | None, dtype: torch.dtype) -> Tensor:

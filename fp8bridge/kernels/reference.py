@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,6 +26,7 @@ from fp8bridge.kernels.formats import (
     spread,
     with_float_scales,
 )
+from fp8bridge.kernels.protocol import Kernel, Operands, refusal_of_blocks
 
 
 def quantize(x: Tensor, cast: Cast, align: int = 1, amax: Tensor | None = None) -> Scaled:
@@ -96,6 +98,16 @@ def matmul(a: Tensor | Scaled, b: Scaled, bias: Tensor | None, dtype: torch.dtyp
             sums = a.codes[:, start : start + step].float() @ b.codes[:, start : start + step].float().t()
             out += sums * a_scale[:, start // (a.block[1] or inner), None] * b_scale[:, start // (b.block[1] or inner)]
     return (out if bias is None else out + bias).to(dtype)
+
+
+class Reference(Kernel):
+    name = "reference"
+
+    def refusal(self, operands: Operands) -> str | None:
+        return refusal_of_blocks(operands)
+
+    def multiply(self, a: Any, b: Scaled, bias: Tensor | None, dtype: torch.dtype, fast: bool) -> Tensor:
+        return matmul(a, b, bias, dtype)
 
 
 def float_matmul(a: Tensor, b: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:

@@ -16,7 +16,6 @@ from fp8bridge.kernels.formats import (
     PER_ROW,
     PER_TENSOR,
     WHOLE,
-    Cast,
     Matmul,
     Scaled,
     pad_codes,
@@ -24,36 +23,51 @@ from fp8bridge.kernels.formats import (
     spread,
     with_float_scales,
 )
+from fp8bridge.kernels.protocol import Kernel, Operands, refusal_of_codes
 
 
-def takes(device: torch.device, a: Cast, b: Cast) -> bool:
-    if a[:3] == b[:3] == MX[:3]:
-        return devices.has_mx_scaling(device)
-    if a.block[1] != WHOLE or b.block[1] != WHOLE or (a.dtype == E5M2 and b.dtype == E5M2):
-        return False
-    return devices.has_fp8_cores(device) if a.block == b.block == PER_TENSOR else devices.has_row_scaling(device)
+class ScaledMm(Kernel):
+    @property
+    def name(self) -> str:
+        return f"{'triton' if devices.HAS_TRITON else 'reference'} + scaled_mm"  # the first makes the casts
 
+    def refusal(self, operands: Operands) -> str | None:
+        device, a, b, _ = operands
+        if a is None:
+            return "it needs both operands in FP8"
+        if a[:3] == b[:3] == MX[:3]:
+            return None if devices.has_mx_scaling(device) else "MX scales need sm100 and torch 2.8"
+        if a.block[1] != WHOLE or b.block[1] != WHOLE or (a.dtype == E5M2 and b.dtype == E5M2):
+            return "it takes neither block scales nor two e5m2 operands"
+        if not devices.has_fp8_cores(device):
+            return "it needs an NVIDIA GPU from sm89 on"
+        if not (a.block == b.block == PER_TENSOR or devices.has_row_scaling(device)):
+            return "this torch has no row scales for this GPU"
+        return refusal_of_codes(operands)
 
-def plan(a: Scaled, b: Scaled, bias: Tensor | None, dtype: torch.dtype, fast: bool, general: Matmul) -> Matmul:
-    """Operands that need no padding and no copy go straight to the call."""
-    per_row = a.block == b.block == PER_ROW and dtype == torch.bfloat16 and b.codes.dtype != E5M2
-    is_ready = (
-        (per_row or a.block == b.block == PER_TENSOR)
-        and all(size % ALIGNMENT == 0 for size in b.codes.shape)
-        and all(_is_row_major(each) for each in (*a[:2], *b[:2]))
-        and a.scale.dtype == b.scale.dtype == torch.float32
-        and (bias is None or (bias.dtype == dtype != torch.float32 and bias.is_contiguous()))
-    )
+    def multiply(self, a: Scaled, b: Scaled, bias: Tensor | None, dtype: torch.dtype, fast: bool) -> Tensor:
+        return matmul(a, b, bias, dtype, fast)
 
-    def run(a: Scaled, b: Scaled, bias: Tensor | None) -> Tensor:
-        (left, a_scale, _), (right, b_scale, _) = a, b
-        addresses = left.data_ptr(), a_scale.data_ptr(), right.data_ptr(), b_scale.data_ptr()
-        if math.gcd(ALIGNMENT, *addresses, 0 if bias is None else bias.data_ptr()) != ALIGNMENT:
-            return general(a, b, bias)
-        b_scale = b_scale.view(1, -1) if per_row else b_scale
-        return scaled_mm(left, right.t(), a_scale, b_scale, bias=bias, out_dtype=dtype, use_fast_accum=fast)
+    def plan(self, a: Scaled, b: Scaled, bias: Tensor | None, dtype: torch.dtype, fast: bool) -> Matmul | None:
+        """Operands that need no padding and no copy go straight to the call."""
+        per_row = a.block == b.block == PER_ROW and dtype == torch.bfloat16 and b.codes.dtype != E5M2
+        is_ready = (
+            (per_row or a.block == b.block == PER_TENSOR)
+            and all(size % ALIGNMENT == 0 for size in b.codes.shape)
+            and all(_is_row_major(each) for each in (*a[:2], *b[:2]))
+            and a.scale.dtype == b.scale.dtype == torch.float32
+            and (bias is None or (bias.dtype == dtype != torch.float32 and bias.is_contiguous()))
+        )
 
-    return run if is_ready else general
+        def run(a: Scaled, b: Scaled, bias: Tensor | None) -> Tensor:
+            (left, a_scale, _), (right, b_scale, _) = a, b
+            addresses = left.data_ptr(), a_scale.data_ptr(), right.data_ptr(), b_scale.data_ptr()
+            if math.gcd(ALIGNMENT, *addresses, 0 if bias is None else bias.data_ptr()) != ALIGNMENT:
+                return matmul(a, b, bias, dtype, fast)
+            b_scale = b_scale.view(1, -1) if per_row else b_scale
+            return scaled_mm(left, right.t(), a_scale, b_scale, bias=bias, out_dtype=dtype, use_fast_accum=fast)
+
+        return run if is_ready else None
 
 
 def matmul(a: Scaled, b: Scaled, bias: Tensor | None, dtype: torch.dtype, fast_accumulation: bool) -> Tensor:

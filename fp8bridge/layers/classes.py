@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fp8bridge import records
 from fp8bridge._torch import fsdp
 from fp8bridge.functional import training
 from fp8bridge.kernels.formats import Cast
@@ -15,8 +16,6 @@ from fp8bridge.layers.kinds.transposed import is_conv1d
 from fp8bridge.parallel import dtensors, forwards, sharded
 from fp8bridge.tensor.recipes import TrainingRecipe
 from fp8bridge.tensor.splits import Split
-
-UNCALLED = "_fp8bridge_uncalled"  # on a layer whose parent may use only its weight, until it is first called
 
 
 class Fp8Layer(nn.Module):
@@ -45,8 +44,8 @@ class Fp8Layer(nn.Module):
 
 
 def _note_call(layer: nn.Module) -> None:
-    if not torch.compiler.is_compiling():
-        vars(layer).pop(UNCALLED, None)
+    if not torch.compiler.is_compiling() and records.of(layer).uncalled:
+        records.update(layer, uncalled=False)
 
 
 def own_forwards(cls: type, plain: type = nn.Linear) -> list[Callable[..., Any]]:
@@ -80,7 +79,8 @@ def revert(module: Any) -> None:
     arounds, innermost = forwards.unwrapped(module)
     original = module.fp8_origin[0]
     _swap_class(module, lambda _: original)
-    for name in ("forward", "fp8_recipe", "gathered_cast", UNCALLED):
+    records.update(module, uncalled=False)
+    for name in ("forward", "fp8_recipe", "gathered_cast"):
         vars(module).pop(name, None)
     if innermost is not None:
         vars(module)["forward"] = innermost

@@ -11,8 +11,7 @@ from fp8bridge.layers import storing
 from fp8bridge.parallel import dtensors
 from fp8bridge.tensor import stacks, writes
 from fp8bridge.tensor.wrappers import as_floats, is_fp8
-
-Place = tuple[nn.Module, str]
+from fp8bridge.ties import Place
 
 
 @contextlib.contextmanager

@@ -7,13 +7,12 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from fp8bridge import records
 from fp8bridge.errors import Error
 from fp8bridge.functional import grouped
 from fp8bridge.layers import transformers_experts
 from fp8bridge.parallel import forwards
 from fp8bridge.tensor.recipes import TrainingRecipe
-
-RECORD = "_fp8bridge_experts"
 
 
 class Converted(NamedTuple):
@@ -26,7 +25,8 @@ class Converted(NamedTuple):
 
 
 def record(module: nn.Module) -> Converted | None:
-    return vars(module).get(RECORD)
+    converted: Converted | None = records.of(module).experts
+    return converted
 
 
 def is_uncatchable(module: nn.Module) -> bool:
@@ -43,7 +43,7 @@ def is_entered(module: nn.Module) -> bool:
 
 def convert(module: nn.Module, converted: Converted, is_transposed: bool | None, rounding: dict[str, str]) -> None:
     """`is_transposed` is None where that is not known. `rounding` names the child that rounds each stack's input."""
-    vars(module)[RECORD] = converted
+    records.update(module, experts=converted)
     if converted.recipe is not None and converted.recipe.can_gather_fp8 and is_transposed is not None:
         cast: Any = converted.recipe.output.b
         lying = cast._replace(block=cast.block[::-1]) if is_transposed else cast
@@ -59,13 +59,15 @@ def convert(module: nn.Module, converted: Converted, is_transposed: bool | None,
 
 def revert(module: nn.Module) -> None:
     """It leaves the weights as they are."""
-    vars(module).pop("gathered_stacks", None)
-    if vars(module).pop(RECORD, None) and transformers_experts.is_registered(module):
-        transformers_experts.leave(module)
+    if record(module):
+        vars(module).pop("gathered_stacks", None)
+        records.update(module, experts=None)
+        if transformers_experts.is_registered(module):
+            transformers_experts.leave(module)
 
 
 def _intercepted(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    converted = getattr(module, RECORD, None)
+    converted = record(module)
     if converted is None or converted.recipe is None:
         return forward(*args, **kwargs)
     catcher = _Catcher(converted.recipe, [sorted(shape[1:]) for shape in converted.shapes.values()])

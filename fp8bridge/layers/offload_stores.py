@@ -18,7 +18,8 @@ from torch import Tensor, nn
 from fp8bridge.errors import Error
 from fp8bridge.tensor.wrappers import is_fp8, repack, unpack
 
-FP8_FILE = "fp8bridge_file"  # in Accelerate's index, the key for a stored weight's file
+_FP8_FILE = "fp8bridge_file"  # in Accelerate's index, the key for a stored weight's file
+OFFLOADED_GROUPS: "weakref.WeakSet[Any]" = weakref.WeakSet()  # diffusers' groups, since no layer points to its own
 
 
 def accelerate_hooks(module: nn.Module) -> list[Any]:
@@ -47,8 +48,8 @@ class AccelerateStore:
         self.tensors[self.key] = value
 
     def _mapped(self, entry: dict[str, Any]) -> Any:
-        if FP8_FILE in entry:
-            return torch.load(entry[FP8_FILE], weights_only=True, mmap=True)
+        if (stored := read_fp8(entry)) is not None:
+            return stored
         if entry.get("safetensors_file"):
             with safe_open(entry["safetensors_file"], "pt") as file:
                 return file.get_tensor(entry.get("weight_name", self.key))
@@ -61,6 +62,13 @@ def groups(model: nn.Module) -> list[Any]:
     """Those of diffusers' group offloading."""
     registries = (getattr(vars(each).get("_diffusers_hook"), "hooks", {}) for each in model.modules())
     return list({hook.group: None for hooks in registries for hook in hooks.values() if hasattr(hook, "group")})
+
+
+def with_groups_around(layer: nn.Module) -> nn.Module:
+    """A layer, and all that is offloaded together with it. A group's hook may be on a block that holds the layer."""
+    own = set(layer.parameters())
+    around = [group for group in OFFLOADED_GROUPS if not own.isdisjoint(copied_by(group))]
+    return nn.ModuleList([layer, *(each for group in around for each in (group.offload_leader, *group.modules))])
 
 
 def copied_by(group: Any) -> Any:
@@ -133,3 +141,15 @@ class _TemporaryPath(str):
         os.close(descriptor)
         weakref.finalize(path := _TemporaryPath(name), Path(name).unlink, missing_ok=True)
         return path
+
+
+def write_fp8(weight: Tensor, name: str, folder: Path) -> dict[str, Any]:
+    """Returns the weight's entry in Accelerate's index."""
+    folder.mkdir(parents=True, exist_ok=True)
+    torch.save(weight.detach().cpu(), path := folder.absolute() / f"{name}.fp8")
+    return {_FP8_FILE: str(path), "dtype": str(weight.dtype).removeprefix("torch."), "shape": list(weight.shape)}
+
+
+def read_fp8(entry: dict[str, Any]) -> Any:
+    """None for an entry of Accelerate's index that is not ours."""
+    return torch.load(entry[_FP8_FILE], weights_only=True, mmap=True) if _FP8_FILE in entry else None

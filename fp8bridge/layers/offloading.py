@@ -14,8 +14,7 @@ from fp8bridge.errors import Error
 from fp8bridge.layers import offload_stores
 from fp8bridge.layers.offload_stores import AccelerateStore, GroupStore
 from fp8bridge.tensor.wrappers import is_fp8, repack, unpack
-
-Place = tuple[nn.Module, str]
+from fp8bridge.ties import Place
 
 
 def stores(model: nn.Module) -> dict[Place, AccelerateStore | GroupStore]:

@@ -10,12 +10,9 @@ from fp8bridge.layers import interception
 from fp8bridge.parallel import forwards
 from fp8bridge.tensor.splits import Split
 
-_REROUTED = "_fp8bridge_rerouted"
-
 
 def reroute(module: nn.Module) -> None:
-    if isinstance(module, nn.Linear) and _REROUTED not in vars(module):
-        vars(module)[_REROUTED] = True
+    if isinstance(module, nn.Linear) and _forward not in forwards.unwrapped(module)[0]:
         forwards.wrap(module, _forward)
 
 

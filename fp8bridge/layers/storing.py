@@ -16,7 +16,7 @@ def is_inference(tensor: Tensor) -> bool:
     return any(each.is_inference() for each in (tensor, local, *(unpack(local)[:2] if is_fp8(local) else ())))
 
 
-class Weights:
+class Replacer:
     """Holds no reference to a weight, so that each float one is freed before the next is quantized."""
 
     def __init__(self, model: nn.Module) -> None:

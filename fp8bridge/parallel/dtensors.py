@@ -2,17 +2,33 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
-from fp8bridge._torch.dtensor import local_shard, with_local_shard
+from fp8bridge._torch.dtensor import all_reduce, local_shard, with_local_shard
 from fp8bridge._torch.modules import own_parameters
 from fp8bridge.errors import Error
 from fp8bridge.kernels.formats import block_count
-from fp8bridge.parallel.collectives import Peers
 from fp8bridge.tensor.splits import Split
+
+
+class Peers(NamedTuple):
+    """The ranks along one dimension of a mesh."""
+
+    mesh: Any
+    dim: int
+
+    def maximum(self, amax: Tensor) -> Tensor:
+        # No backend promises that a maximum keeps NaN.
+        sent = amax.nan_to_num(math.inf, math.inf).to(self.mesh.device_type)
+        return all_reduce(sent, "max", self.mesh, self.dim).to(amax.device)
+
+    def maximum_of_bits(self, bits: Tensor) -> None:
+        """In place, for amaxes on the mesh's device that are read as int32."""
+        dist.all_reduce(bits, dist.ReduceOp.MAX, self.mesh.get_group(self.dim))
 
 
 def is_sharded(tensor: object) -> bool:

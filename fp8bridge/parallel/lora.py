@@ -7,8 +7,6 @@ from torch import nn
 from fp8bridge.errors import Error
 from fp8bridge.parallel import dtensors, tp_plans
 
-STYLE = "_fp8bridge_tp_style"  # on a layer that has been split, for the adapters that come later
-
 
 def base_of(module: nn.Module) -> nn.Module:
     return (

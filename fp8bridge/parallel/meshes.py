@@ -1,8 +1,11 @@
 """What each dimension of a mesh is for."""
 
+import contextlib
 import math
 from typing import Any, NamedTuple
 
+import torch
+import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from fp8bridge._torch import dtensor
@@ -11,7 +14,7 @@ from fp8bridge.errors import Error
 _SHARDING = ("dp_shard", "fsdp", "cp", "ep", "data_parallel")  # the last is Lightning's, as is "tensor_parallel"
 TENSOR_PARALLEL = ("tp", "tensor_parallel")
 _NAMES = ("dp_replicate", *_SHARDING, *TENSOR_PARALLEL, "pp")
-STAGE = "_fp8bridge_stage"  # on a model, whose parameters need not show it
+_DEVICE = "_fp8bridge_device"  # on a mesh
 _FLATTENED = "dp_shard_cp"  # Accelerate's and torchtitan's name for the two together
 
 
@@ -57,15 +60,13 @@ class Roles(NamedTuple):
         names = self.mesh.mesh_dim_names
         if names is None:
             return ranks(self.mesh)
-        here = zip(names, self.mesh.get_coordinate() or (), strict=True)
-        index = tuple(slice(None) if name in self.replicating + self.sharding else mine for name, mine in here)
-        return set(self.mesh.mesh[index].flatten().tolist())
+        return set(ranks_along(self.mesh, [names.index(name) for name in self.replicating + self.sharding]))
 
     def data_parallel(self) -> DeviceMesh:
         """The part of the mesh that FSDP takes. Flattening two dimensions is a collective."""
         if len(self.sharding) > 1:
             dtensor.flatten(self.mesh[self.sharding], "_".join(self.sharding))
-        names = (*self.replicating, *["_".join(self.sharding)] * bool(self.sharding))
+        names = (*self.replicating, "_".join(self.sharding)) if self.sharding else self.replicating
         return self.mesh[names] if names else self.mesh
 
 
@@ -117,3 +118,46 @@ def stage(mesh: Any) -> Stage | None:
             found.pipeline = each["pp"]
             return found
     return None
+
+
+def mesh_on(group: Any, device: torch.device) -> DeviceMesh:
+    """The mesh of a process group whose rank works on `device`, which need not be the current one."""
+    mesh = DeviceMesh.from_group(group, device.type)
+    vars(mesh)[_DEVICE] = device
+    return mesh
+
+
+def device_of(mesh: DeviceMesh) -> torch.device:
+    return getattr(mesh, _DEVICE, None) or torch.device(mesh.device_type)
+
+
+def on_own_device(mesh: DeviceMesh | None) -> contextlib.AbstractContextManager[object]:
+    """NCCL sends objects through the current GPU. In a script that never chose one, all ranks would use the first."""
+    device = getattr(mesh, _DEVICE, None)
+    return torch.cuda.device(device) if device is not None and device.type == "cuda" else contextlib.nullcontext()
+
+
+def working_dimensions(mesh: DeviceMesh) -> list[int]:
+    """Pipeline stages hold different layers, and are left alone."""
+    names = mesh.mesh_dim_names or [""] * mesh.ndim
+    return [dim for dim, name in enumerate(names) if mesh.size(dim) > 1 and name != "pp"]
+
+
+def working_ranks(mesh: DeviceMesh) -> list[int]:
+    return sorted(ranks_along(mesh, working_dimensions(mesh)))
+
+
+def ranks_along(mesh: Any, dims: list[int]) -> list[int]:
+    """Those that differ from this rank only in these dimensions."""
+    index = tuple(slice(None) if dim in dims else here for dim, here in enumerate(mesh.get_coordinate()))
+    found: list[int] = mesh.mesh[index].flatten().tolist()
+    return found
+
+
+def group_of(mesh: DeviceMesh) -> Any:
+    """One process group for all of a mesh's working dimensions. Only its own ranks take part in making it."""
+    ranks = working_ranks(mesh)
+    if len(ranks) == dist.get_world_size():
+        return dist.group.WORLD
+    dims = working_dimensions(mesh)
+    return mesh.get_group(dims[0]) if len(dims) == 1 else dist.new_group(ranks, use_local_synchronization=True)

@@ -10,11 +10,9 @@ from typing import Any
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from fp8bridge import records
 from fp8bridge._torch.modules import backward_hooks, forward_pre_hooks, own_buffers, own_parameters
 from fp8bridge.parallel import dtensors, forwards
-
-_OWNERS = "_fp8bridge_replica_owners"
-_REPLICAS = "_fp8bridge_replicas"  # a parameter's name, and whether each rank computes only a term of its gradient
 
 
 def replicate(model: nn.Module, mesh: DeviceMesh, on_shards: Collection[nn.Module], ignored: set[nn.Parameter]) -> None:
@@ -30,7 +28,7 @@ def replicate(model: nn.Module, mesh: DeviceMesh, on_shards: Collection[nn.Modul
             if id(old) not in done:
                 done[id(old)] = nn.Parameter(distribute_tensor(old.detach(), mesh, [Replicate()]), old.requires_grad)
             own_parameters(module)[name] = done[id(old)]
-            vars(module).setdefault(_REPLICAS, {})[name] = partial
+            records.update(module, replicas={**records.of(module).replicas, name: partial})
             changed.add(module)
             if old in ignored:
                 ignored.remove(old)
@@ -43,9 +41,9 @@ def replicate(model: nn.Module, mesh: DeviceMesh, on_shards: Collection[nn.Modul
         near = _outside_blocks(module) if module is model else [module, *module.children()]
         owners = [each for each in near if each in changed]
         if owners and type(module).forward is not nn.Module.forward:
-            if _OWNERS not in vars(module):
+            if not (earlier := records.of(module).replica_owners):
                 forwards.wrap(module, _with_plain_parameters)
-            vars(module)[_OWNERS] = [*vars(module).get(_OWNERS, ()), *owners]
+            records.update(module, replica_owners=[*earlier, *owners])
 
 
 def _outside_blocks(module: nn.Module) -> list[nn.Module]:
@@ -55,8 +53,8 @@ def _outside_blocks(module: nn.Module) -> list[nn.Module]:
 
 def _with_plain_parameters(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     lent = []
-    for owner in getattr(module, _OWNERS):
-        for name, partial in getattr(owner, _REPLICAS).items():
+    for owner in records.of(module).replica_owners:
+        for name, partial in records.of(owner).replicas.items():
             replica: Any = own_parameters(owner)[name]
             if dtensors.is_sharded(replica) and replica.device_mesh.ndim == 1:  # else FSDP has not gathered it yet
                 own_parameters(owner)[name] = plain = _plain(replica, partial)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fp8bridge.errors import Error
 from fp8bridge.parallel import dtensors
-from fp8bridge.parallel.collectives import Peers
+from fp8bridge.parallel.dtensors import Peers
 from fp8bridge.tensor.splits import Split
 
 Multiply = Callable[[Tensor, Tensor, Tensor | None, Split | None], Tensor]

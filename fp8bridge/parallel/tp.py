@@ -6,12 +6,11 @@ from typing import Any
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from fp8bridge import ties
+from fp8bridge import records, ties
 from fp8bridge._torch import fsdp
 from fp8bridge.errors import Error
 from fp8bridge.parallel import dtensors, ep, lora, replicas, tp_plans, whole_styles
 
-_TAKES_WHOLE = "_fp8bridge_takes_whole_tensors"
 _HEAD_WIDTHS = ("head_dim", "head_size", "attention_head_size", "key_value_proj_dim", "dim_head")
 _ON_SHARDS_NAMES = re.compile(r"[qk]_(layer)?norm|norm_(added_)?[qk]|act(_fn)?|activation(_fn)?")
 
@@ -72,7 +71,7 @@ def apply(model: nn.Module, mesh: DeviceMesh, styles: dict[str, Any], ignored: s
         before = dict(modules[path].named_parameters())
         parallelize_module(modules[path], mesh, style)
         if split_dim(modules[path], style) is not None:
-            vars(modules[path])[lora.STYLE] = style
+            records.update(modules[path], tp_style=style)
             whole_styles.unpack_runs(modules[path], style, split_dim(modules[path], style))
         # The routed experts' output is added in place to the shared one's, which torch forbids on a style's output.
         if isinstance(modules[path], nn.Embedding) or (path.startswith(mixtures) and split_dim(modules[path], style)):
@@ -89,16 +88,15 @@ def apply(model: nn.Module, mesh: DeviceMesh, styles: dict[str, Any], ignored: s
     on_shards = [modules[name] for name, style in styles.items() if style == tp_plans.ON_SHARDS]
     replicas.replicate(model, mesh, {module for each in on_shards for module in each.modules()}, ignored)
     for path, module in modules.items():
-        if path.rpartition(".")[2] in ("lora_A", "lora_B") and not vars(module).get(_TAKES_WHOLE):
-            vars(module)[_TAKES_WHOLE] = True
-            module.register_load_state_dict_pre_hook(lora.take_whole_tensors)
+        if path.rpartition(".")[2] in ("lora_A", "lora_B"):
+            records.hook_loading(module, lora.take_whole_tensors)
 
 
 def follow_adapters(model: nn.Module) -> None:
     """Splits the LoRA adapters that have come since the model was split."""
     styles: dict[str, Any] = {}
     for path, module in model.named_modules():
-        if (base := lora.base_of(module)) is not module and (style := vars(base).get(lora.STYLE)):
+        if (base := lora.base_of(module)) is not module and (style := records.of(base).tp_style):
             styles |= lora.adapter_styles(path, module, style, split_dim(base, style) or 0)
     apply(model, present_mesh(model), styles, set())
 

@@ -8,12 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from fp8bridge import records
 from fp8bridge._torch.modules import own_parameters
 from fp8bridge.errors import Error
 from fp8bridge.parallel import forwards, meshes, tp_plans
-
-_MESH = "_fp8bridge_tp_mesh"
-_ROTARY = "_fp8bridge_rotary_width"
 
 
 def unpack_runs(layer: nn.Module, style: Any, dim: int | None) -> None:
@@ -22,7 +20,7 @@ def unpack_runs(layer: nn.Module, style: Any, dim: int | None) -> None:
     Its weight is split into plain chunks all the same, which keeps blocks whole, at the price of an all-gather.
     """
     if (runs := getattr(style, tp_plans.RUNS, None)) is not None:
-        vars(layer)[tp_plans.RUNS] = runs
+        records.update(layer, runs=runs)
         if dim:
             layer.register_forward_pre_hook(_join_runs, prepend=True)
         else:
@@ -30,7 +28,7 @@ def unpack_runs(layer: nn.Module, style: Any, dim: int | None) -> None:
 
 
 def _runs(layer: nn.Module, x: Tensor) -> tuple[Tensor, ...]:
-    runs = getattr(layer, tp_plans.RUNS)
+    runs = records.of(layer).runs
     return tuple(x.split([each * x.shape[-1] // sum(runs) for each in runs], -1))
 
 
@@ -51,7 +49,7 @@ def _cut_runs(layer: Any, args: object, out: Tensor) -> Tensor:
 
 def sum_rotary_gradient(layer: nn.Module, attention: Any, mesh: DeviceMesh) -> None:
     """In latent attention, the keys' rotary part skips the layer whose backward would add up the ranks' terms."""
-    vars(layer).update({_MESH: mesh, _ROTARY: attention.qk_rope_head_dim})
+    records.update(layer, tp_mesh=mesh, rotary_width=attention.qk_rope_head_dim)
     layer.register_forward_hook(_after_latent)
 
 
@@ -60,8 +58,8 @@ def _after_latent(layer: nn.Module, args: object, out: Tensor) -> Tensor:
 
     if not out.requires_grad:
         return out
-    width, whole = getattr(layer, _ROTARY), [Replicate()]
-    rotary = DTensor.from_local(out[..., -width:], getattr(layer, _MESH), whole).redistribute(placements=whole)
+    width, whole = records.of(layer).rotary_width, [Replicate()]
+    rotary = DTensor.from_local(out[..., -width:], records.of(layer).tp_mesh, whole).redistribute(placements=whole)
     return torch.cat([out[..., :-width], rotary.to_local(grad_placements=[Partial()])], -1)
 
 
@@ -80,14 +78,14 @@ def deal_out_experts(module: nn.Module, mesh: DeviceMesh) -> None:
     for name, old in list(module.named_parameters(recurse=False)):
         spread = distribute_tensor(old.detach(), mesh, [Shard(0)])
         module.register_parameter(name, nn.Parameter(spread, old.requires_grad))
-    vars(module)[_MESH] = mesh
+    records.update(module, tp_mesh=mesh)
     forwards.wrap(module, _with_own_experts)
 
 
 def _with_own_experts(module: nn.Module, forward: Callable[..., Any], /, hidden_states: Tensor) -> Tensor:
     from torch.distributed.tensor import DTensor, Replicate, Shard
 
-    mesh = getattr(module, _MESH)
+    mesh = records.of(module).tp_mesh
     spread: dict[str, Any] = dict(own_parameters(module))
     own_parameters(module).update({name: each.to_local() for name, each in spread.items()})
     try:

@@ -1,6 +1,9 @@
-"""What is refused or warned of, once every layer has been decided."""
+"""What is refused or warned of once every layer has been decided, on all ranks alike."""
 
 import collections
+from collections.abc import Callable
+
+from torch import nn
 
 from fp8bridge import adapters
 from fp8bridge._torch import fsdp
@@ -14,44 +17,70 @@ from fp8bridge.kernels.formats import (
     has_finite_scales,
     is_finite,
 )
-from fp8bridge.parallel import dtensors
-from fp8bridge.planning import marks, targets
-from fp8bridge.planning.plan import Plan
-from fp8bridge.planning.reasons import Skip
+from fp8bridge.parallel import agreement, dtensors, meshes
+from fp8bridge.planning import targets
+from fp8bridge.planning.plan import ConversionPlan, Request, make
+from fp8bridge.planning.selection import Skip
 from fp8bridge.planning.targets import Target
 from fp8bridge.tensor.wrappers import is_fp8, unpack
 
 
-def check(plan: Plan, fallback: bool) -> None:
+def agreed_plan(
+    model: nn.Module, request: Request, check: Callable[[ConversionPlan], None] = lambda _: None
+) -> ConversionPlan:
+    """Raises on every rank of the mesh, or on none. `check` adds the caller's own refusals."""
+    fsdp.reshard(model)
+    mesh = dtensors.mesh_of(model) if request.mesh is None else request.mesh
+    if mesh is not None:
+        meshes.check(mesh)
+    made: list[ConversionPlan] = []
+
+    def plan_here() -> str:
+        made.append(plan := make(model, request, mesh))
+        check(plan)
+        _check(plan, request.fallback)
+        return plan.summary()
+
+    agreement.MeshChannel(mesh).agree(plan_here, _check_ranks_agree)
+    return made[0]
+
+
+def _check_ranks_agree(summaries: dict[int, str]) -> None:
+    if len(texts := {text: rank for rank, text in reversed(summaries.items())}) > 1:
+        differences = "; ".join(f"rank {rank} has {text}" for text, rank in texts.items())
+        raise Error(f"The ranks disagree: {differences}. Give every rank the same model and the same options.")
+
+
+def _check(plan: ConversionPlan, fallback: bool) -> None:
     _check_something_converts(plan)
     adapters.load(plan.scheme.backend).check(plan.job)
     for target in plan.convert + plan.adopt:
         _check_weight(target, plan)
+    for device in {plan.sharding.site(target).device for target in plan.convert}:
+        devices.check_has_float8(device)
     for style in plan.sharding.styles.values():
         adapters.check_parallel_style(style, plan.scheme)
     _check_kernels(plan, fallback)
     # Still part of the plan, because warnings may have been turned into errors, and on some ranks only.
-    if not adapters.load(plan.scheme.backend).rewrites_model:  # else the share is known only afterwards
-        warn_of_small_share(plan)
     _warn_of_cut_blocks(plan)
     _warn_of_slow_devices(plan)
 
 
-def confirm(plan: Plan) -> None:
+def confirm(plan: ConversionPlan) -> None:
     """After sharding, which copies each weight by means that torch may change."""
-    if lost := [target.name for target in plan.in_fp8 if marks.scheme_of(target) is None]:
+    if lost := [target.name for target in plan.in_fp8 if targets.scheme_of(target) is None]:
         raise Error(
             f"Sharding turned {lost[0] or 'the model'} back into floats. This torch is not supported: "
             "`fp8bridge doctor` shows the tested versions. Build the model again before you go on."
         )
 
 
-def _reasons(plan: Plan) -> str:
+def _reasons(plan: ConversionPlan) -> str:
     counts = collections.Counter(reason for _, reason in plan.skipped)
     return "; ".join(f"{reason} ({count})" for reason, count in counts.most_common(5))
 
 
-def _check_something_converts(plan: Plan) -> None:
+def _check_something_converts(plan: ConversionPlan) -> None:
     if not plan.in_fp8:
         cause = f"every weight is skipped: {_reasons(plan)}" if plan.skipped else "the model has no weight matrix"
         raise NothingToConvertError(
@@ -60,7 +89,7 @@ def _check_something_converts(plan: Plan) -> None:
         )
 
 
-def warn_of_small_share(plan: Plan) -> None:
+def warn_of_small_share(plan: ConversionPlan) -> None:
     left = [target for target, reason in plan.skipped if reason != Skip.BY_USER]
     rounded = [target for target in left if adapters.rounded_by(target.module)]
     share = targets.element_count(plan.in_fp8 + rounded) / targets.element_count(plan.in_fp8 + left)
@@ -68,7 +97,7 @@ def warn_of_small_share(plan: Plan) -> None:
         warn(f"Only {share:.0%} of the weights are in FP8. Skipped: {_reasons(plan)}. See fp8bridge.report().")
 
 
-def _check_weight(target: Target, plan: Plan) -> None:
+def _check_weight(target: Target, plan: ConversionPlan) -> None:
     name, local = target.name or "the model", dtensors.local_part(target.weight)
     if dtensors.is_interleaved(target.weight):
         raise Error(f"{name} is split into interleaved runs, as a packed projection is. Pass it in skip=.")
@@ -77,7 +106,7 @@ def _check_weight(target: Target, plan: Plan) -> None:
         if target.kind is not None and dim not in target.kind.shardable_dims:
             raise Error(f"{name} is a {target.kind.name} that is sharded along dimension {dim}. Pass it in skip=.")
     if replaced and fsdp.is_managed(target.module):
-        record = plan.sharding.records.get((target.module, target.parameter))
+        record = plan.sharding.records.get(target.place)
         if record is None:
             raise Error(f"FSDP holds {name} from outside the module that prepare was given. Pass the whole model.")
         if record.fsdp_placement.dim or not fsdp.reshards_in_one_step(record):
@@ -92,15 +121,19 @@ def _check_weight(target: Target, plan: Plan) -> None:
             check_codes(unpack(local), f"The weight of {name}")
 
 
-def _check_kernels(plan: Plan, fallback: bool) -> None:
+def _check_kernels(plan: ConversionPlan, fallback: bool) -> None:
     adapter = adapters.load(plan.scheme.backend)
     blocked = []
     for target in plan.for_backend(plan.convert + plan.adopt if fallback else plan.in_fp8):
-        site, present = plan.sharding.site(target), None if plan.trained else marks.scheme_of(target)
+        site, present = plan.sharding.site(target), None if plan.trained else targets.scheme_of(target)
         if reason := adapter.fallback_reason(present or plan.scheme, site):
             blocked.append(f"{reason} ({target.name or 'the model'} is {site.shape}, {site.dtype}, on {site.device})")
-    if reason := adapter.experts_fallback_reason(plan.scheme):
-        blocked += [f"{reason} ({name})" for name in {each.name: None for each in plan.convert if each.is_stack}]
+    stacks = {
+        each.name: adapter.fallback_reason(plan.scheme, plan.sharding.site(each))
+        for each in plan.convert
+        if each.is_stack
+    }
+    blocked += [f"{reason} ({name})" for name, reason in stacks.items() if reason]
     if blocked and not fallback:
         raise Error(f"{blocked[0]}. Pass fallback=True to run the same recipe on fp8bridge's kernels.")
     if blocked:
@@ -111,7 +144,7 @@ def _check_kernels(plan: Plan, fallback: bool) -> None:
         )
 
 
-def _warn_of_slow_devices(plan: Plan) -> None:
+def _warn_of_slow_devices(plan: ConversionPlan) -> None:
     trains = plan.scheme.mode == "train"
     for device in dict.fromkeys(plan.sharding.site(target).device for target in plan.convert):
         if cause := devices.slowness(device, trains):
@@ -124,7 +157,7 @@ def _warn_of_slow_devices(plan: Plan) -> None:
             return
 
 
-def _warn_of_cut_blocks(plan: Plan) -> None:
+def _warn_of_cut_blocks(plan: ConversionPlan) -> None:
     width = {"blockwise": BLOCK_WIDTH, "mxfp8": MX_WIDTH}.get(plan.scheme.recipe)
     if width is None or adapters.load(plan.scheme.backend).scales_each_shard:
         return

@@ -1,19 +1,194 @@
-"""Which weights are converted: the defaults, `skip=` and `include=`, and what ties make of them."""
+"""Which weights are converted: those that can be, the defaults, `skip=` and `include=`, and what ties make of them."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable, Mapping
+import enum
+from collections.abc import Callable, Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
-from fp8bridge import ties
+from fp8bridge import adapters, ties
+from fp8bridge._torch.modules import own_buffers, own_children, own_parameters
+from fp8bridge.adapters.protocol import MASK, Scheme
 from fp8bridge.errors import Error
-from fp8bridge.layers import kinds
-from fp8bridge.planning import reasons
-from fp8bridge.planning.reasons import Skip, Way
-from fp8bridge.planning.request import Pattern, Patterns
+from fp8bridge.kernels.formats import FLOAT_DTYPES
+from fp8bridge.layers import experts, kinds
+from fp8bridge.parallel.dtensors import is_sharded, local_part
+from fp8bridge.parallel.forwards import is_opaque
+from fp8bridge.planning import bytecode
 from fp8bridge.planning.targets import Target
+from fp8bridge.tensor.wrappers import is_fp8
+
+Pattern = str | Callable[[str, nn.Module], bool]
+Patterns = Pattern | Iterable[Pattern] | None
+
+_HEAD_NAMES = ("head", "output", "decoder", "embed_out", "proj_out")
+_TASK_HEAD_NAMES = ("score", "classifier")
+_FP32_LISTS = ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")  # of transformers and diffusers
+_ROUTER_NAMES = ("gate", "shared_expert_gate")
+
+
+class Skip(str, enum.Enum):
+    """The reasons that code acts on. The others are only printed."""
+
+    BY_USER = "matched skip="
+    FLOAT_IN_FILE = "the model's file keeps it in float"
+    ROUTER = "mixture-of-experts router"
+    TASK_HEAD = "task head, which stays trainable"
+    IN_FP32 = "the model keeps it in fp32"
+    EXPERTS = "stacked experts"  # of a kind that no kernel takes
+
+    def __str__(self) -> str:
+        return self.value
+
+
+FLOAT_WHEN_STORED = (Skip.TASK_HEAD, Skip.IN_FP32)
+
+
+class Way(enum.Enum):
+    """How the weights get to FP8."""
+
+    STORING = enum.auto()
+    SWAPPING_CLASSES = enum.auto()
+    REWRITING = enum.auto()  # training, with a backend whose own tool converts the layers
+
+
+def way_of(scheme: Scheme) -> Way:
+    if scheme.mode == "inference":
+        return Way.STORING
+    return Way.SWAPPING_CLASSES if adapters.load(scheme.backend).converts_single_layers else Way.REWRITING
+
+
+def unconvertible(target: Target, way: Way) -> str | None:
+    module, kind = target.module, target.kind
+    if kind is None:
+        return _unclaimed(target)
+    if not converts(kind, way):
+        return kind.name
+    if own_parameters(module).get(target.parameter) is None:
+        return "its weight is computed, by a parametrization or by pruning"
+    if is_lazy(weight := target.weight):
+        return "a lazy layer that has not run yet"
+    local = local_part(weight)
+    if type(local) not in (nn.Parameter, Tensor) and not is_fp8(local):
+        return f"its weight is a {type(local).__name__}"
+    if weight.dtype not in FLOAT_DTYPES:
+        return f"its weight is {weight.dtype}, not float32, bfloat16 or float16"
+    if weight.dim() < 2 or weight.numel() == 0:
+        return "its weight is empty or flattened"
+    if kind.is_stack and way is Way.SWAPPING_CLASSES and experts.is_uncatchable(module):
+        return "its forward has been replaced on the instance"
+    if kind.is_stack:
+        return (
+            Skip.EXPERTS
+            if adapters.rounded_by(module) and not experts.record(module)
+            else kind.unsupported_reason(module)
+        )
+    if way is Way.STORING:
+        is_masked = own_buffers(module).get(MASK) is not None
+        return (
+            "a sparsity mask is applied to its weight at every call" if is_masked else kind.unsupported_reason(module)
+        )
+    if way is Way.SWAPPING_CLASSES and is_opaque(module) and not is_sharded(weight):
+        return "its forward has been replaced on the instance"
+    if way is Way.SWAPPING_CLASSES and not (
+        adapters.existing_scheme(module) or bytecode.multiplies_catchably(type(module))
+    ):
+        return f"{type(module).__name__}.forward multiplies without F.linear or matmul"
+    return _read_by_parent(target, also_called=False)
+
+
+def converts(kind: kinds.Kind, way: Way) -> bool:
+    return way is Way.STORING or kind.takes_recipe or is_default(kind, way)
+
+
+def is_default(kind: kinds.Kind, way: Way) -> bool:
+    return kind.is_default or (kind is kinds.CONVOLUTION and way is Way.REWRITING)
+
+
+def default_skip(target: Target, heads: set[nn.Module], way: Way) -> str | None:
+    if target.kind is not None and not is_default(target.kind, way):
+        return target.kind.name
+    if target.module in heads:
+        return "output head"
+    if any(part.startswith("lora_") for path in target.paths for part in path.split(".")):
+        return "LoRA adapter"
+    if _is_router(target) and not target.is_stack:
+        return Skip.ROUTER
+    return None if way is Way.STORING else _read_by_parent(target, also_called=True)
+
+
+def float_when_stored(model: nn.Module, targets: list[Target]) -> dict[Target, str]:
+    """The linear layers that are converted for training, and yet not frozen in FP8."""
+    found: dict[Target, str] = {}
+    declared = {
+        path: names
+        for path, module in model.named_modules()
+        if (
+            names := [
+                n for each in _FP32_LISTS for n in getattr(type(module), each, None) or vars(module).get(each) or ()
+            ]
+        )
+    }
+    for target in (each for each in targets if each.is_linear):
+        if any(part in _TASK_HEAD_NAMES for part in target.name.split(".")):
+            found[target] = Skip.TASK_HEAD
+        elif any(
+            f".{n}." in f".{target.name}."
+            for path, names in declared.items()
+            if target.name.startswith(path)
+            for n in names
+        ):
+            found[target] = Skip.IN_FP32
+    return found
+
+
+def _heads(model: nn.Module, targets: list[Target]) -> set[nn.Module]:
+    """What the model declares as its head, what is tied to an embedding, and what is named and sized like a head."""
+    found = set()
+    for declare in (getattr(module, "get_output_embeddings", None) for module in model.modules()):
+        with contextlib.suppress(NotImplementedError):
+            found |= {declare()} if declare else set()
+    tables = [table for each in targets if each.kind is kinds.EMBEDDING and (table := each.matrix) is not None]
+    for target in targets:
+        leaf, matrix = target.name.rpartition(".")[2], target.matrix
+        is_named = leaf in _HEAD_NAMES and target.module is targets[-1].module and matrix is not None
+        if leaf == "lm_head" or any(matrix is each or (is_named and target.shape == each.shape) for each in tables):
+            found.add(target.module)
+    return found
+
+
+def _unclaimed(target: Target) -> str:
+    if isinstance(target.module, nn.EmbeddingBag):
+        return "embedding"
+    if len(target.shape) > 2 and "expert" in target.name:
+        return Skip.EXPERTS
+    if _is_router(target):
+        return f"{Skip.ROUTER}, and not a linear layer"
+    name = type(target.module).__name__
+    if target.suffix:
+        return f"not the weight of its {name}"
+    return f"{name} is not a linear layer, so its {target.parameter} stays float"
+
+
+def _read_by_parent(target: Target, also_called: bool) -> str | None:
+    for path, parent in zip(target.paths, target.parents, strict=True):
+        child = path.rpartition(".")[2]
+        if parent is not None and bytecode.reads_weight(parent, child) and bytecode.calls(parent, child) == also_called:
+            return f"its parent, a {type(parent).__name__}, reads the weight directly{' on some paths' * also_called}"
+    return None
+
+
+def _is_router(target: Target) -> bool:
+    for name, parent in zip(target.paths, target.parents, strict=True):
+        path = name.split(".")
+        siblings = own_children(parent) if parent is not None and path[-1] in _ROUTER_NAMES else ()
+        if "router" in path or any("expert" in sibling for sibling in siblings):
+            return True
+    return False
 
 
 class Selection(NamedTuple):
@@ -30,33 +205,33 @@ def select(
     by_file: Mapping[tuple[nn.Module, str], str | None] | None = None,
 ) -> Selection:
     skipped = {target for found in _matches(model, targets, skip, "skip").values() for target in found}
-    barred = {target: Skip.BY_USER if target in skipped else reasons.unconvertible(target, way) for target in targets}
+    barred = {target: Skip.BY_USER if target in skipped else unconvertible(target, way) for target in targets}
     included = set()
     for pattern, found in _matches(model, targets, include, "include").items():
         if any(target.is_linear for target in found):  # so that "*" does not take embeddings and convolutions
-            found = [target for target in found if target.kind is None or reasons.is_default(target.kind, way)]
-        if isinstance(pattern, str) and all(reasons.unconvertible(target, way) for target in found):
+            found = [target for target in found if target.kind is None or is_default(target.kind, way)]
+        if isinstance(pattern, str) and all(unconvertible(target, way) for target in found):
             raise Error(f"include={pattern!r} matches no layer that can be converted: {_cause(found, way)}")
         included.update(found)
-    heads = reasons.heads(model, targets)
-    chosen, unfrozen = {}, reasons.float_when_stored(model, targets) if way is Way.STORING else {}
+    heads = _heads(model, targets)
+    chosen, unfrozen = {}, float_when_stored(model, targets) if way is Way.STORING else {}
     for target in targets:
-        reason = None if barred[target] else reasons.default_skip(target, heads, way) or unfrozen.get(target)
+        reason = None if barred[target] else default_skip(target, heads, way) or unfrozen.get(target)
         place = (target.module, target.parameter)
         if by_file and place in by_file:
             reason = by_file[place] and (reason or by_file[place])
         chosen[target] = barred[target] or (None if target in included else reason)
     if all(chosen.values()) and not by_file:  # a convolutional classifier has nothing else
-        chosen = {target: None if reason in reasons.FLOAT_WHEN_STORED else reason for target, reason in chosen.items()}
+        chosen = {target: None if reason in FLOAT_WHEN_STORED else reason for target, reason in chosen.items()}
     if way is Way.STORING:
         _keep_ties(chosen, barred)
     return Selection(chosen, included)
 
 
 def _cause(found: list[Target], way: Way) -> str:
-    if found and (kind := found[0].kind) is not None and not reasons.converts(kind, way):
+    if found and (kind := found[0].kind) is not None and not converts(kind, way):
         return f"{kind.name}, which is converted only with mode='inference'. Remove the pattern, or use that mode."
-    return f"{reasons.unconvertible(found[0], way) if found else 'it has no weight matrix'}. Remove the pattern."
+    return f"{unconvertible(found[0], way) if found else 'it has no weight matrix'}. Remove the pattern."
 
 
 def _keep_ties(chosen: dict[Target, str | None], barred: dict[Target, str | None]) -> None:

@@ -8,12 +8,12 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from fp8bridge import records
 from fp8bridge._torch import dtensor, fsdp
 from fp8bridge.adapters.protocol import Site
 from fp8bridge.errors import Error
 from fp8bridge.parallel import ep, meshes, tp, tp_plans
 from fp8bridge.parallel.fsdp import sharding as fsdp_sharding
-from fp8bridge.planning.request import Request
 from fp8bridge.planning.targets import Target, tp_layout
 
 
@@ -39,6 +39,8 @@ class Sharding:
 
     def _site(self, target: Target) -> Site:
         site = target.site(self.records)
+        if target.is_stack:
+            site = site._replace(is_expert_parallel=bool(self.ep_styles) or ep.is_split(target.module))
         if self.roles is None:
             # A model without memory has yet to be placed, and is taken to be bound for the GPU.
             return (
@@ -69,7 +71,7 @@ class Sharding:
 
     def apply(self, model: nn.Module) -> None:
         if self.roles is not None and (stage := meshes.stage(self.roles.mesh)) is not None:
-            vars(model)[meshes.STAGE] = stage
+            records.update(model, stage=stage)
         experts_mesh = ep.apply(model, self.roles, self.ep_styles) if self.roles and self.ep_styles else None
         if self.tp_mesh is not None:
             tp.apply(model, self.tp_mesh, self.styles, self.ignored)
@@ -79,36 +81,36 @@ class Sharding:
             fsdp_sharding.shard(model, self.roles, self.fsdp_options)
 
 
-def plan(model: nn.Module, request: Request, stores_fp8: bool) -> Sharding:
+def plan(model: nn.Module, mesh: Any, tp_plan: object, fsdp_given: Any, stores_fp8: bool) -> Sharding:
     sharding = Sharding(records=fsdp.records(model))
-    if request.mesh is None:
+    if mesh is None:
         return sharding
     if lazy := [name for name, parameter in model.named_parameters() if is_lazy(parameter)]:
         raise Error(f"{lazy[0]} is lazy and has no shape yet, so it cannot be sharded. Run the model once first.")
-    roles = sharding.roles = meshes.roles(request.mesh)
-    present, has_plan = tp.present_mesh(model), request.tp_plan != "auto"
+    roles = sharding.roles = meshes.roles(mesh)
+    present, has_plan = tp.present_mesh(model), tp_plan != "auto"
     if has_plan and roles.tp is None:
         raise Error("tp_plan= needs a mesh dimension named 'tp'. Name one so, or leave tp_plan unset.")
-    wants_fsdp = roles.is_data_parallel and request.fsdp is not False
+    wants_fsdp = roles.is_data_parallel and fsdp_given is not False
     if present is not None:
-        if request.mesh.mesh_dim_names is None and meshes.ranks(present) == meshes.ranks(request.mesh):
+        if mesh.mesh_dim_names is None and meshes.ranks(present) == meshes.ranks(mesh):
             wants_fsdp = False  # an unnamed mesh that the model is tensor parallel over
-        _check_adoption(model, present, roles, request, wants_fsdp and not fsdp.is_managed(model))
+        _check_adoption(model, present, roles, tp_plan, wants_fsdp and not fsdp.is_managed(model))
         sharding.tp_mesh = None if sharding.records or present.ndim > 1 else present
     elif roles.tp is not None and (roles.tp.size() > 1 or has_plan):
         if sharding.records:
             raise Error("Tensor parallelism must come before FSDP. Pass prepare the model before fully_shard.")
-        sharding.tp_mesh, sharding.styles = roles.tp, tp.plan(model, roles.tp.size(), request.tp_plan)
-    options = dict(request.fsdp) if isinstance(request.fsdp, Mapping) else {}
+        sharding.tp_mesh, sharding.styles = roles.tp, tp.plan(model, roles.tp.size(), tp_plan)
+    options = dict(fsdp_given) if isinstance(fsdp_given, Mapping) else {}
     if wants_fsdp:
         sharding.fsdp_options = fsdp_sharding.plan(model, roles, options, stores_fp8)
-    elif request.fsdp:
+    elif fsdp_given:
         raise Error("fsdp= has no effect on a mesh without 'dp_shard' or 'dp_replicate'. Add one, or leave fsdp unset.")
     sharding.ep_styles = ep.plan(model, roles, sharding.fsdp_options is not None)
     return sharding
 
 
-def _check_adoption(model: nn.Module, present: Any, roles: meshes.Roles, request: Request, adds_fsdp: bool) -> None:
+def _check_adoption(model: nn.Module, present: Any, roles: meshes.Roles, tp_plan: object, adds_fsdp: bool) -> None:
     if roles.tp is not None and meshes.ranks(roles.tp) != meshes.ranks(present):
         raise Error(f"The model is tensor parallel over {present}, and cannot move to {roles.tp}. Pass that mesh.")
     if adds_fsdp:
@@ -118,11 +120,11 @@ def _check_adoption(model: nn.Module, present: Any, roles: meshes.Roles, request
                 f"The model is tensor parallel over {present}, which is not a dimension of the mesh that FSDP would "
                 "use. Make one mesh with both dimensions, and shard the model over its mesh['tp']."
             )
-    if isinstance(request.tp_plan, Mapping):
-        records = fsdp.records(model)
-        for name, style in tp_plans.given(model, request.tp_plan).items():
+    if isinstance(tp_plan, Mapping):
+        held = fsdp.records(model)
+        for name, style in tp_plans.given(model, tp_plan).items():
             module = model.get_submodule(name)
             wanted = tp.split_dim(module, style)
-            layout = None if wanted is None else tp_layout(module, "weight", records)
+            layout = None if wanted is None else tp_layout(module, "weight", held)
             if wanted is not None and not any(part.is_shard(wanted) for part in getattr(layout, "placements", ())):
                 raise Error(f"The model is tensor parallel already, and tp_plan would change {name}. Leave it unset.")

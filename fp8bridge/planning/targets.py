@@ -1,4 +1,7 @@
-"""The weights of a model that could be in FP8: each a module, the name of a parameter, and its kind."""
+"""The weights of a model that could be in FP8, and what `prepare` has decided for each.
+
+A target is a module, the name of one of its parameters, and its kind.
+"""
 
 import collections
 import math
@@ -10,16 +13,19 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from fp8bridge import adapters, records
 from fp8bridge._torch import fsdp
 from fp8bridge._torch.modules import own_parameters
-from fp8bridge.adapters.protocol import Site
-from fp8bridge.kernels.formats import block_count
+from fp8bridge.adapters.protocol import Scheme, Site
+from fp8bridge.kernels.formats import Cast, block_count
 from fp8bridge.layers import kinds
 from fp8bridge.parallel import dtensors, meshes
+from fp8bridge.tensor import stacks
 from fp8bridge.tensor.collectives import gathered_block
 from fp8bridge.tensor.wrappers import WRAPPERS, is_fp8, unpack
+from fp8bridge.ties import Place
 
-Records = dict[tuple[nn.Module, str], Any]
+FsdpRecords = dict[Place, Any]
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,17 +72,32 @@ class Target:
             return tuple(self.weight.shape)
         return self.kind.declared_shape(self.module, self.parameter)
 
-    def tp_layout(self, records: Records) -> Any:
-        return tp_layout(self.module, self.parameter, records)
+    @property
+    def place(self) -> Place:
+        return self.module, self.parameter
 
-    def site(self, records: Records) -> Site:
+    @property
+    def keys(self) -> list[str]:
+        """Those of the weight in a state dict."""
+        return [f"{path}.{self.parameter}".lstrip(".") for path in self.paths]
+
+    def tp_layout(self, held: FsdpRecords) -> Any:
+        return tp_layout(self.module, self.parameter, held)
+
+    def site(self, held: FsdpRecords) -> Site:
         """Where the layer runs now."""
-        kind, weight, record = self.kind or kinds.LINEAR, self.weight, records.get((self.module, self.parameter))
+        kind, weight, record = self.kind or kinds.LINEAR, self.weight, held.get(self.place)
+        if self.is_stack:
+            stack = stacks.of(dtensors.local_part(weight if record is None else record.sharded_param))
+            form = stack and Cast(
+                (stack.t() if getattr(kind, "is_transposed", False) else stack).block, stack.codes.dtype
+            )
+            return Site(weight.device, weight.dtype, self.shape[1:], stored=form, experts=self.module)
         outputs, inputs = self.shape[0], math.prod(self.shape[1:])
         site = Site(weight.device, weight.dtype, (inputs, outputs) if kind.matrix_dim(0) else (outputs, inputs))
         if record is not None and fsdp.shard_count(record) > 1:
             site = site._replace(shard_dim=kind.matrix_dim(record.fsdp_placement.dim))
-        for mesh_dim, dim in dtensors.cuts(layout := self.tp_layout(records))[:1]:
+        for mesh_dim, dim in dtensors.cuts(layout := self.tp_layout(held))[:1]:
             site = site._replace(tp_dim=kind.matrix_dim(dim), tp_size=layout.device_mesh.size(mesh_dim))
         if is_fp8(local := dtensors.local_part(weight if record is None else record.sharded_param)):
             block, form = unpack(local).block, unpack(local).form()
@@ -103,9 +124,9 @@ def find(model: nn.Module) -> list[Target]:
     return found
 
 
-def tp_layout(module: nn.Module, parameter: str, records: Records) -> Any:
+def tp_layout(module: nn.Module, parameter: str, held: FsdpRecords) -> Any:
     """A weight as its forward sees it, or FSDP's description of that."""
-    if (record := records.get((module, parameter))) is not None:
+    if (record := held.get((module, parameter))) is not None:
         return fsdp.tp_spec(record)
     weight = own_parameters(module).get(parameter)
     names = getattr(getattr(weight, "device_mesh", None), "mesh_dim_names", None)
@@ -125,3 +146,40 @@ def element_count(chosen: Iterable[Target]) -> int:
 
 def _matrices(module: nn.Module) -> dict[str, torch.Tensor]:
     return {name: p for name, p in own_parameters(module).items() if p is not None and not is_lazy(p) and p.dim() >= 2}
+
+
+def mark(target: Target, decision: Scheme | str | None, need: object = None) -> None:
+    """A scheme for a converted weight, the reason for a skipped one. `need` keeps its patches on while it lives."""
+    record = records.of(target.module)
+    decisions = {**record.decisions, target.suffix: decision if isinstance(decision, Scheme | None) else str(decision)}
+    records.update(target.module, decisions=decisions, need=decision and (need or record.need))
+
+
+def decision_on(target: Target) -> Scheme | str | None:
+    """None if `prepare` has not seen it."""
+    return records.of(target.module).decisions.get(target.suffix)
+
+
+def was_stored(target: Target) -> bool:
+    return isinstance(decision := decision_on(target), Scheme) and decision.mode == "inference"
+
+
+def skip_reason(target: Target) -> str | None:
+    return decision if isinstance(decision := decision_on(target), str) else None
+
+
+def scheme_of(target: Target) -> Scheme | None:
+    """The layer itself has the last word, because its weight may have been replaced since."""
+    found, decision = adapters.existing_scheme(target.module, target.parameter), decision_on(target)
+    if not (found and isinstance(decision, Scheme)) or (decision.backend, decision.mode) != (found.backend, found.mode):
+        return found
+    return decision._replace(recipe=found.recipe) if decision.recipe in (found.recipe, "custom") else found
+
+
+def lapse(target: Target) -> str | None:
+    """Why a weight that `prepare` converted does not run in FP8 after all."""
+    if not isinstance(decision_on(target), Scheme):
+        return None
+    if scheme_of(target) is not None:
+        return "its parent may use its weight, and has not called it" if records.of(target.module).uncalled else None
+    return "its weight has been replaced by a float one" if was_stored(target) else "its FP8 has been switched off"

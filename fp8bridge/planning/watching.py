@@ -5,13 +5,13 @@ import weakref
 import torch
 from torch import nn
 
+from fp8bridge import records
 from fp8bridge._torch.modules import forward_pre_hooks
 from fp8bridge.errors import warn
 from fp8bridge.parallel import dtensors
-from fp8bridge.planning import marks, targets
+from fp8bridge.planning import targets
 from fp8bridge.tensor.wrappers import is_fp8
 
-_WARNED = "_fp8bridge_warned"
 # Weak on both sides, so that neither a dropped model nor a replaced layer is kept alive.
 _stored: "weakref.WeakKeyDictionary[nn.Module, list[tuple[weakref.ref[nn.Module], str]]]" = weakref.WeakKeyDictionary()
 
@@ -25,9 +25,15 @@ def watch(model: nn.Module, layers: set[nn.Module]) -> None:
             module.register_forward_pre_hook(_before_forward)
 
 
-def forget(model: nn.Module) -> None:
+def refresh(model: nn.Module) -> None:
+    """After a change in which layers are stored."""
     for module in model.modules():
         _stored.pop(module, None)
+
+
+def forget(model: nn.Module) -> None:
+    refresh(model)
+    for module in model.modules():
         for key in [key for key, hook in forward_pre_hooks(module).items() if hook is _before_forward]:
             del forward_pre_hooks(module)[key]
 
@@ -37,10 +43,10 @@ def warn_of_float_layers(model: nn.Module) -> None:
     fresh = [
         (target, reason)
         for target in targets.find(model)
-        if _WARNED not in vars(target.module) and (reason := marks.lapse(target))
+        if not records.of(target.module).warned and (reason := targets.lapse(target))
     ]
     for target, _ in fresh:
-        vars(target.module)[_WARNED] = True
+        records.update(target.module, warned=True)
     if fresh:
         (target, reason), others = fresh[0], f", as do {len(fresh) - 1} more layers" * (len(fresh) > 1)
         warn(
@@ -53,13 +59,9 @@ def _before_forward(module: nn.Module, args: object) -> None:
     if torch.compiler.is_compiling():
         return
     if module not in _stored:
-        found = [each for each in targets.find(module) if marks.was_stored(each)]
+        found = [each for each in targets.find(module) if targets.was_stored(each)]
         _stored[module] = [(weakref.ref(each.module), each.parameter) for each in found]
     for reference, name in _stored[module]:
         layer = reference()
-        if layer is not None and not is_fp8(dtensors.local_weight(layer, name)) and _WARNED not in vars(layer):
+        if layer is not None and not is_fp8(dtensors.local_weight(layer, name)) and not records.of(layer).warned:
             warn_of_float_layers(module)
-
-
-def _after_forward(module: nn.Module, args: object, output: object) -> None:
-    """Models that were pickled whole have a hook of this name."""

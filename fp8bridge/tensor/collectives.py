@@ -64,8 +64,8 @@ def _all_gather(func: Any, shard: Tensor, *group: Any) -> Any:
     matrix = unpack(shard)
     if type(matrix.codes) is Tensor and not matrix.codes.is_meta:
         # Uneven shards on two mesh dimensions are cut differently on each rank, and unequal sizes would hang.
-        heights, widths = gather(torch.tensor([matrix.block], device=shard.device)).t().tolist()
-        matrix = blocks.refine(matrix, (math.gcd(*heights), math.gcd(*widths)))
+        everyones = gather(torch.tensor([matrix.block], device=shard.device)).tolist()
+        matrix = blocks.refine(matrix, blocks.common_block(everyones))
     sent = to_send(matrix, len(matrix.codes))
     return received(shard, gather(sent.codes), gather(sent.scale), (len(matrix.codes), sent.block), shard.dtype)
 

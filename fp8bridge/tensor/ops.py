@@ -14,7 +14,7 @@ from fp8bridge._torch.dispatch import below_autograd, is_composite, written_argu
 from fp8bridge._torch.pytree import tree_leaves, tree_map
 from fp8bridge.errors import UnsupportedOpError
 from fp8bridge.kernels.formats import Scaled
-from fp8bridge.tensor import blocks, functions, geometry, padding, views, writes
+from fp8bridge.tensor import blocks, geometry, padding, subclass, views, writes
 from fp8bridge.tensor.wrappers import (
     WRAPPERS,
     base_of,
@@ -93,7 +93,7 @@ def _values(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
 def _copy(func: Any, tensor: Tensor, *args: Any, **options: Any) -> Any:
     """Another float dtype, even one of eight bits, only changes what the tensor poses as."""
     dtype = options.get("dtype") or tensor.dtype
-    is_temporary = functions.is_temporary(func.overloadpacket in (aten.clone, aten.empty_like))
+    is_temporary = subclass.is_temporary(func.overloadpacket in (aten.clone, aten.empty_like))
     if is_temporary or not dtype.is_floating_point or options.get("layout") not in (None, torch.strided):
         return NotImplemented
     order = options.get("memory_format") or torch.preserve_format
@@ -141,7 +141,7 @@ def _new(func: Any, tensor: Tensor, size: Sequence[int], *args: Any, **options: 
 
 @implements("cat.default")
 def _cat(func: Any, tensors: Sequence[Tensor], dim: int = 0) -> Any:
-    if functions.is_temporary(False) or not all(map(is_fp8, tensors)):
+    if subclass.is_temporary(False) or not all(map(is_fp8, tensors)):
         return NotImplemented
     kinds = {(type(part), unpack(part).codes.dtype, unpack(part).scale.dtype, part.dtype) for part in tensors}
     wanted = func([geometry.meta_twin(part) for part in tensors], dim)
@@ -159,7 +159,7 @@ def _pad(func: Any, tensor: Tensor, margins: Sequence[int], value: float = 0) ->
     if value or len(grown) > 1 or grown[0] % 2 == 0 or min(margins, default=0) < 0:
         return NotImplemented
     dim = tensor.dim() - 1 - grown[0] // 2
-    if functions.is_temporary(False) or is_view(tensor) or (along := views.matrix_dim(tensor, dim)) is None:
+    if subclass.is_temporary(False) or is_view(tensor) or (along := views.matrix_dim(tensor, dim)) is None:
         return NotImplemented
     shape = [size + sum(margins) * (index == dim) for index, size in enumerate(tensor.shape)]
     matrix = unpack(tensor).t() if along[0] else unpack(tensor)
@@ -172,7 +172,7 @@ def _pad(func: Any, tensor: Tensor, margins: Sequence[int], value: float = 0) ->
 def _embedding(func: Any, weight: Tensor, indices: Tensor, *gradient_options: Any) -> Any:
     if not is_fp8(weight) or unpack(weight).codes.shape != weight.shape:
         return NotImplemented
-    rows = WRAPPERS[type(weight)].dequantize(blocks.pick_rows(unpack(weight), indices.reshape(-1)), weight.dtype)
+    rows = WRAPPERS[type(weight)].dequantize(blocks.pick(unpack(weight), 0, indices.reshape(-1)), weight.dtype)
     return rows.reshape(*indices.shape, weight.shape[1])
 
 

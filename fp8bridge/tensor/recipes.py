@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from fp8bridge.kernels.formats import E4M3, E5M2, MX, PER_ROW, PER_STRIP, PER_TENSOR, PER_TILE, POWER_OF_TWO, Cast
+from fp8bridge.kernels.formats import E4M3, E5M2, E8M0, MX, PER_ROW, PER_STRIP, PER_TENSOR, PER_TILE, POWER_OF_TWO, Cast
 
 
 class Product(NamedTuple):
@@ -37,6 +37,10 @@ class StorageRecipe(NamedTuple):
     weight: Cast
     activation: Cast | None
     input_scale: float | None = None  # fixed, in place of the one that the activation's cast would measure
+
+    @property
+    def is_mx(self) -> bool:
+        return self.weight.scale_dtype == E8M0
 
 
 _TENSOR, _STRIP, _TILE = Cast(PER_TENSOR), Cast(PER_STRIP), Cast(PER_TILE)

@@ -60,7 +60,7 @@ def quantize(
         if transposed:
             expert = rounding.quantize(values[index].t(), cast, dtype).t()
         else:
-            before = None if old is None else blocks.coarsen(old.matrix(index), cast.block)
+            before = None if old is None else blocks.in_blocks(old.matrix(index), cast.block)
             expert = rounding.quantize(
                 values[index], cast, dtype, old=before, exact=None if exact is None else exact[index]
             )

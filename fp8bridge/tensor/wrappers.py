@@ -14,8 +14,9 @@ from torch import Tensor
 
 from fp8bridge import kernels
 from fp8bridge._torch.dispatch import shell
+from fp8bridge.kernels import choice, observed
 from fp8bridge.kernels.formats import Scaled
-from fp8bridge.tensor import chosen_kernels, geometry, splits
+from fp8bridge.tensor import geometry, splits
 from fp8bridge.tensor.recipes import StorageRecipe
 from fp8bridge.tensor.splits import Split
 
@@ -68,8 +69,11 @@ class Wrapper(ABC):
 
     def multiply(self, x: Tensor, tensor: Any, transposed: bool, bias: Tensor | None, split: Split | None) -> Tensor:
         """`x @ tensor.T + bias`, or `x @ tensor + bias` if `transposed`."""
-        left = self.round_input(x, tensor, split)
-        return chosen_kernels.multiply(left, self.unpack(tensor), transposed, bias, x.dtype, self.sums_fast(tensor))
+        left, weight = self.round_input(x, tensor, split), self.unpack(tensor)
+        right = weight.t() if transposed else weight
+        name, run = choice.plan(left, right, bias, x.dtype, self.sums_fast(tensor))
+        observed.note(weight.codes, name)
+        return run(left, right, bias)
 
     def dequantize(self, matrix: Scaled, dtype: torch.dtype) -> Tensor:
         return kernels.dequantize(matrix, dtype)

@@ -132,7 +132,7 @@ def quantize_rows(whole: Tensor, rows: range, part: Tensor, device: torch.device
 def updated(whole: Tensor, values: Tensor, part: Tensor) -> Tensor:
     """What a write would make of a weight that has been gathered from shards like `part`, had it never been cut."""
     gathered = unpack(whole)
-    old = blocks.coarsen(gathered, _whole_cast(part).block) or gathered
+    old = blocks.in_blocks(gathered, _whole_cast(part).block) or gathered
     new = rounding.quantize(values.reshape(old.codes.shape), _cast(part, old), _float_dtype(part), old=old)
     return repack(new, part, shape=values.shape)
 
@@ -222,7 +222,7 @@ def _fitted(new: Scaled, matrix: Scaled) -> Scaled | None:
         return None
     if blocks.can_refine(new, matrix.block):
         return blocks.refine(new, matrix.block)
-    return blocks.coarsen(new, matrix.block) if type(new.scale) is Tensor else None
+    return blocks.in_blocks(new, matrix.block) if type(new.scale) is Tensor else None
 
 
 def _update_copies(whole: Scaled, slices: list[_RefinedSlice]) -> None:

@@ -48,7 +48,6 @@ PATCH = Patch(
     name="accelerate-efficient-loading",
     module="accelerate",
     errors=["No error: with FSDP2 and cpu_ram_efficient_loading, the ranks hang or abort in a broadcast"],
-    report_url=None,
     has_defect=_has_defect,
     edits=_edits,
 )

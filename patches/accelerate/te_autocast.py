@@ -40,7 +40,6 @@ PATCH = Patch(
     name="accelerate-te-autocast",
     module="accelerate",
     errors=["No error: with FSDP2, Transformer Engine's layers train without FP8"],
-    report_url=None,
     has_defect=_has_defect,
     edits=_edits,
 )

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from fp8bridge import adapters
 from fp8bridge.errors import NothingToConvertError, warn
 from fp8bridge.patches.ledger import Edit, Patch
-from fp8bridge.planning import applying, deciding
-from fp8bridge.planning.request import Request
+from fp8bridge.planning import checks, conversion
+from fp8bridge.planning.plan import Request
 
 _HOOKED, _HISTORY = "_fp8bridge_saves_history", "fp8_history.safetensors"
 
@@ -37,7 +37,7 @@ def _edits() -> list[Edit]:
             # Accelerate leaves out neither heads nor routers.
             request = Request("te", recipe=_recipe(accelerator), include=lambda name, module: True)
             try:
-                applying.apply(model, deciding.agreed(model, request))
+                conversion.apply(model, checks.agreed_plan(model, request))
             except NothingToConvertError as error:  # the model may be made of Transformer Engine's own layers
                 warn(str(error))
         return list(args)
@@ -87,7 +87,6 @@ PATCH = Patch(
         "aten.copy_.default… got mixed torch.Tensor and DTensor, need to convert all torch.Tensor to DTensor",
         "No error: the layers after one that does not fit stay float, and ties, frozen flags and hooks are lost",
     ],
-    report_url=None,
     has_defect=_has_defect,
     edits=_edits,
 )

@@ -46,7 +46,6 @@ PATCH = Patch(
     name="accelerate-tp-replicas",
     module="accelerate",
     errors=["cannot import name 'ReplicateParallel' from 'transformers.integrations.tensor_parallel'"],
-    report_url=None,
     has_defect=_has_defect,
     edits=_edits,
 )

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-from fp8bridge.layers.offload_stores import as_parts, from_parts
+from fp8bridge.layers.offload_stores import OFFLOADED_GROUPS, as_parts, from_parts
 from fp8bridge.patches.ledger import Edit, Patch
 from fp8bridge.tensor.wrappers import is_fp8
 
@@ -28,6 +28,7 @@ def _edits() -> list[Edit]:
 
     def offload(group: Any) -> None:
         """`Module.to` swaps a tensor subclass for a new object, of which the compiler's guards hold the old."""
+        OFFLOADED_GROUPS.add(group)
         if group.stream is not None or not any(
             is_fp8(each) for module in group.modules for each in module.parameters()
         ):
@@ -51,6 +52,7 @@ def _edits() -> list[Edit]:
 def _by_parts(upstream: Any) -> Any:
     @functools.wraps(upstream)
     def move(group: Any) -> None:
+        OFFLOADED_GROUPS.add(group)
         with _as_plain_parts(group):
             upstream(group)
 
@@ -80,7 +82,6 @@ PATCH = Patch(
         "Disk offloading is not supported for TorchAO quantized tensors",
         "Cannot swap t1 because it has weakref associated with it",
     ],
-    report_url=None,
     has_defect=_has_defect,
     edits=_edits,
 )

@@ -6,8 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from fp8bridge.patches.ledger import Edit, Patch
-from fp8bridge.patches.transformers.saving import with_attributes
+from fp8bridge.patches.ledger import Edit, Patch, with_attributes
 
 _MODULE = "diffusers.quantizers.auto"
 _DISABLED = "_default_disabled_quantizer_cfg"
@@ -55,7 +54,6 @@ PATCH = Patch(
         "'list' object is not a mapping",
         "linear(): argument 'weight' (position 2) must be Tensor, not FP8QTensor",
     ],
-    report_url=None,
     has_defect=_has_defect,
     edits=_edits,
 )

@@ -6,8 +6,9 @@ import os
 from pathlib import Path
 from typing import Any
 
-from fp8bridge.formats import conventions, files
+from fp8bridge.formats import diffusers_folder, published
 from fp8bridge.formats.published import Published
+from fp8bridge.io import files
 from fp8bridge.patches.ledger import Edit, Patch
 
 _MODULE = "diffusers.loaders.single_file_model"
@@ -23,7 +24,7 @@ def _edits() -> list[Edit]:
     @functools.wraps(upstream)
     def load(cls: Any, pretrained_model_link_or_path_or_dict: Any = None, **kwargs: Any) -> Any:
         source, config = pretrained_model_link_or_path_or_dict, kwargs.get("quantization_config")
-        is_ours = getattr(config, "quant_method", None) == conventions.OWN_METHOD
+        is_ours = getattr(config, "quant_method", None) == diffusers_folder.METHOD
         source = kwargs.pop("pretrained_model_link_or_path", source) if is_ours else source
         if source is None or not (is_ours or config is None):
             return upstream(cls, source, **kwargs)
@@ -31,7 +32,7 @@ def _edits() -> list[Edit]:
         tensors = (
             source if isinstance(source, dict) else read(source, **{k: kwargs[k] for k in options & kwargs.keys()})
         )
-        if is_ours or conventions.scale_keys(tensors):
+        if is_ours or published.scale_keys(tensors):
             file = Published((), tensors, where)
             if where.endswith(".safetensors") and os.path.isfile(where):
                 file.header = files.mapped(Path(where))[1]
@@ -46,7 +47,5 @@ PATCH = Patch(
     name="diffusers-single-file",
     module=_MODULE,
     errors=["No error: a scaled FP8 file loads without its scales"],
-    report_url=None,
-    has_defect=lambda: True,  # it knows nothing of Fp8Config
     edits=_edits,
 )

@@ -28,7 +28,6 @@ PATCH = Patch(
     name="modelopt-amax-copy",
     module="modelopt.torch.quantization",
     errors=["To copy construct from a tensor, it is recommended to use sourceTensor"],
-    report_url=None,
     has_defect=_has_defect,
     edits=_edits,
 )

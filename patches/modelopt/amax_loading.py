@@ -30,7 +30,6 @@ PATCH = Patch(
     name="modelopt-amax-loading",
     module="modelopt.torch.quantization",
     errors=['Unexpected key(s) in state_dict: "….input_quantizer._amax"'],
-    report_url=None,
     has_defect=_has_defect,
     edits=_edits,
 )

@@ -36,7 +36,6 @@ PATCH = Patch(
     name="modelopt-amax-sync",
     module="modelopt.torch.quantization",
     errors=["Failed to synchronize amax: No backend type associated with device type cpu"],
-    report_url=None,
     has_defect=_has_defect,
     edits=_edits,
 )

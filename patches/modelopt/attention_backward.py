@@ -38,7 +38,6 @@ PATCH = Patch(
     name="modelopt-attention-backward",
     module="modelopt.torch.quantization",
     errors=["You must implement either the backward or vjp method for your custom autograd.Function"],
-    report_url=None,
     has_defect=_has_defect,
     edits=_edits,
 )

@@ -89,7 +89,6 @@ PATCH = Patch(
         "QTensorWrapper.__new__() got an unexpected keyword argument 'requires_grad'",
         "self and mat2 must have the same dtype",
     ],
-    report_url=None,
     has_defect=_has_defect,
     edits=_edits,
 )

@@ -44,7 +44,6 @@ PATCH = Patch(
         "\"max_all\" not implemented for 'Float8_e4m3fn'",
         "\"max_values_cpu\" not implemented for 'Float8_e4m3fn'",
     ],
-    report_url=None,
     has_defect=_has_defect,
     edits=_edits,
 )

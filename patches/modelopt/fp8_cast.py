@@ -52,7 +52,6 @@ PATCH = Patch(
         "Skipping extension modelopt_cuda_ext_fp8 because CUDA is not available",
         "No error: on the CPU, values above the amax become NaN",
     ],
-    report_url=None,
     has_defect=_has_defect,
     edits=_edits,
 )

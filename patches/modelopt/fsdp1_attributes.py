@@ -33,7 +33,6 @@ PATCH = Patch(
     name="modelopt-fsdp1-attributes",
     module="modelopt.torch.opt",
     errors=["No error: after .to() on an FSDP1 model, weights are no longer masked or quantized"],
-    report_url=None,
     has_defect=_has_defect,
     edits=_edits,
 )

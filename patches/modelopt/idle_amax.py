@@ -56,7 +56,6 @@ PATCH = Patch(
     name="modelopt-idle-amax",
     module="modelopt.torch.quantization",
     errors=["No error: calibration hangs, or mixes up amaxes, when a rank never routes to an expert"],
-    report_url=None,
     has_defect=_has_defect,
     edits=_edits,
 )

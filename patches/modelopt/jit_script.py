@@ -27,7 +27,6 @@ PATCH = Patch(
     name="modelopt-jit-script",
     module="modelopt",
     errors=["module 'torch.jit' has no attribute 'script'"],
-    report_url=None,
     has_defect=_has_defect,
     edits=_edits,
 )

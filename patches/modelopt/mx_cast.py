@@ -68,7 +68,6 @@ PATCH = Patch(
         "CUDA extension for MX quantization could not be built and loaded",
         "Skipping extension modelopt_cuda_ext_mx because CUDA is not available",
     ],
-    report_url=None,
     has_defect=_has_defect,
     edits=_edits,
 )

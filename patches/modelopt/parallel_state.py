@@ -38,7 +38,6 @@ PATCH = Patch(
     name="modelopt-parallel-state",
     module="modelopt.torch.quantization",
     errors=["Distributed training is initialized but no parallel_state is set"],
-    report_url=None,
     has_defect=_has_defect,
     edits=_edits,
 )

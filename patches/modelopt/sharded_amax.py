@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from fp8bridge.parallel import dtensors
-from fp8bridge.parallel.collectives import Peers
+from fp8bridge.parallel.dtensors import Peers
 from fp8bridge.patches.ledger import Edit, Patch
 from fp8bridge.tensor.splits import Split
 
@@ -69,7 +69,6 @@ PATCH = Patch(
     name="modelopt-sharded-amax",
     module="modelopt.torch.quantization",
     errors=["No error: under tensor parallelism, dynamic scales differ from those of one process"],
-    report_url=None,
     has_defect=_has_defect,
     edits=_edits,
 )

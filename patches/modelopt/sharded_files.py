@@ -59,7 +59,6 @@ PATCH = Patch(
     name="modelopt-sharded-files",
     module="modelopt.torch.opt",
     errors=["No error: mto.save of a sharded model writes only one rank's part"],
-    report_url=None,
     has_defect=_has_defect,
     edits=_edits,
 )

@@ -8,12 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fp8bridge import records
 from fp8bridge._torch import autograd
 from fp8bridge._torch.modules import own_buffers
 from fp8bridge.parallel import dtensors
 from fp8bridge.patches.ledger import Edit, Patch
-
-_GATHERED = "_fp8bridge_gathered_mask"
 
 
 def _has_defect() -> bool:
@@ -32,7 +31,7 @@ def _edits() -> list[Edit]:
         mask = masks.of(module)
         if mask is None or _is_flat_shard(weight):
             return weight
-        gathered = vars(module).get(_GATHERED)
+        gathered = records.of(module).gathered_mask
         keep = dtensors.local_part(masks.laid_out_like(mask, weight) if gathered is None else gathered)
         out = dtensors.on_local(weight, lambda local: local * keep.to(local.device))
         if hasattr(weight, "main_grad"):  # Megatron accumulates there
@@ -43,11 +42,11 @@ def _edits() -> list[Edit]:
         """Whoever shards or gathers a weight sets it here, on all ranks at once."""
         mask = own_buffers(module).get("_weight_mask") if name == "weight" and parameter is not None else None
         if mask is not None:
-            vars(module).pop(_GATHERED, None)
+            records.update(module, gathered_mask=None)
         if mask is not None and _mesh_dims(parameter) > _mesh_dims(mask):
             own_buffers(module)["_weight_mask"] = masks.laid_out_like(mask, parameter)
         elif mask is not None and _mesh_dims(parameter) < _mesh_dims(mask) and not autograd.in_backward():
-            vars(module)[_GATHERED] = masks.laid_out_like(mask, parameter)
+            records.update(module, gathered_mask=masks.laid_out_like(mask, parameter))
         nn.Module.register_parameter(module, name, parameter)
 
     def modify(module: Any, *args: Any, **kwargs: Any) -> None:
@@ -61,7 +60,7 @@ def _edits() -> list[Edit]:
             choice.active = -1
 
     def set_mask(module: Any, value: Any) -> None:
-        vars(module).pop(_GATHERED, None)
+        records.update(module, gathered_mask=None)
         like = module._weight_mask if dtensors.is_sharded(module._weight_mask) else masks.raw_weight(module)
         if value is not None and dtensors.is_sharded(like) and (value.shape, value.dtype) == (like.shape, torch.bool):
             module._weight_mask = masks.laid_out_like(value, like).to(like.device_mesh.device_type, copy=True)
@@ -73,7 +72,7 @@ def _edits() -> list[Edit]:
         nn.Module._save_to_state_dict(module, *args, **kwargs)
 
     def load(module: Any, state: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        vars(module).pop(_GATHERED, None)
+        records.update(module, gathered_mask=None)
         mask, key = own_buffers(module).get("_weight_mask"), f"{prefix}_weight_mask"
         if mask is not None and key in state and state[key].shape == mask.shape:
             state[key] = masks.laid_out_like(state[key], mask)
@@ -99,7 +98,6 @@ PATCH = Patch(
     name="modelopt-sharded-masks",
     module="modelopt.torch.sparsity",
     errors=["The size of tensor a (…) must match the size of tensor b (…) at non-singleton dimension 1"],
-    report_url=None,
     has_defect=_has_defect,
     edits=_edits,
 )

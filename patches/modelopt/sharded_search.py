@@ -63,7 +63,6 @@ PATCH = Patch(
     name="modelopt-sharded-search",
     module="modelopt.torch.sparsity",
     errors=["aten.mm.default… got mixed torch.Tensor and DTensor, need to convert all torch.Tensor to DTensor"],
-    report_url=None,
     has_defect=_has_defect,
     edits=_edits,
 )

@@ -38,7 +38,6 @@ PATCH = Patch(
     name="modelopt-sparse-after-fp8",
     module="modelopt.torch.sparsity",
     errors=["No error: mts.sparsify after mtq.quantize prunes nothing"],
-    report_url=None,
     has_defect=_has_defect,
     edits=_edits,
 )

@@ -46,7 +46,6 @@ PATCH = Patch(
         "'TensorQuantizer' object has no attribute 'weight'",
         "`distribute_tensor` should be used to distribute leaf tensors! but found non-leaf tensor",
     ],
-    report_url=None,
     has_defect=_has_defect,
     edits=_edits,
 )

@@ -46,7 +46,6 @@ PATCH = Patch(
     errors=[
         "All operands in aten.stack.default must have the same mesh",
     ],
-    report_url=None,
     has_defect=lambda: hasattr(torch.nn.utils, "get_total_norm"),  # before that, the function had no parts to mend
     edits=_edits,
 )

@@ -34,7 +34,6 @@ PATCH = Patch(
         "Only support reshaping from 2D to 3D or from 3D to 2D",
         "dimensionality of sizes (1) must match dimensionality of strides (2)",
     ],
-    report_url=None,
     has_defect=_has_defect,
     edits=_edits,
 )

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8bridge.adapters import CARRIED
+from fp8bridge.adapters.protocol import CARRIED
 from fp8bridge.patches.ledger import Edit, Patch
 
 _PACKAGE = "torch.distributed.checkpoint"
@@ -74,7 +74,6 @@ PATCH = Patch(
         "Size mismatch between saved torch.Size([…]) and current: torch.Size([0]) for …_extra_state",
         "No error: a run with delayed scaling resumes with a new history, and its first gradients are wrong",
     ],
-    report_url=None,
     has_defect=lambda: True,  # torch cannot know of the attribute
     edits=_edits,
 )

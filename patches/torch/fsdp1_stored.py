@@ -77,7 +77,6 @@ PATCH = Patch(
         "Must flatten tensors with uniform `requires_grad` when `use_orig_params=False`",
         "No error: under FSDP1, FP8 weights turn into floats",
     ],
-    report_url=None,
     has_defect=_has_defect,
     edits=_edits,
 )

@@ -30,7 +30,6 @@ PATCH = Patch(
     name="torch-fsdp-fp8-gather",
     module="torch.distributed.fsdp",
     errors=["No error: FSDP2 gathers the weights of a prepared model as floats"],
-    report_url=None,
     has_defect=_has_defect,
     edits=_edits,
 )

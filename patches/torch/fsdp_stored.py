@@ -38,7 +38,6 @@ PATCH = Patch(
     name="torch-fsdp-stored",
     module=fsdp.RECORD_MODULE,
     errors=["No error: under FSDP2, weights that are stored in FP8 turn into floats"],
-    report_url=None,
     has_defect=lambda: True,  # torch has no way for a tensor to say how its shards are padded
     edits=_edits,
 )

@@ -36,7 +36,6 @@ PATCH = Patch(
     name="torch-map-location",
     module="torch",
     errors=["Callable map_location not supported with _rebuild_wrapper_subclass"],
-    report_url=None,
     has_defect=_has_defect,
     edits=_edits,
 )

@@ -52,7 +52,6 @@ PATCH = Patch(
         "Received data size doesn't match expected size. Is there a distributed collective mismatch in your code?",
         "max(): Expected reduction dim to be specified for input.numel() == 0",
     ],
-    report_url=None,
     has_defect=_has_defect,
     edits=_edits,
 )

@@ -4,8 +4,13 @@ import contextlib
 import functools
 from typing import Any
 
+import torch
+
 from fp8bridge.errors import warn
+from fp8bridge.kernels import devices
+from fp8bridge.patches import ledger
 from fp8bridge.patches.ledger import Edit, Patch
+from fp8bridge.patches.torchao import tensor_ops
 
 
 def _has_defect() -> bool:
@@ -16,12 +21,7 @@ def _has_defect() -> bool:
 
 
 def _edits() -> list[Edit]:
-    import torch
     from torchao.quantization import quant_api
-
-    from fp8bridge.kernels import devices
-    from fp8bridge.patches import ledger
-    from fp8bridge.patches.torchao import tensor_ops
 
     @functools.cache
     def warn_once() -> None:
@@ -62,7 +62,6 @@ PATCH = Patch(
         "Float8 dynamic activation quantization is only supported on CUDA>=8.9 and MI300+",
         "Float8 dynamic quantization requires CUDA compute capability ≥8.9 or MI300+",
     ],
-    report_url=None,
     has_defect=_has_defect,
     edits=_edits,
 )

@@ -31,7 +31,6 @@ PATCH = Patch(
     name="torchao-double-cast",
     module="torchao",
     errors=["attempting to run aten.abs.default, this is not supported"],
-    report_url=None,
     has_defect=_has_defect,
     edits=_edits,
 )

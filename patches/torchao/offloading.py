@@ -48,7 +48,6 @@ PATCH = Patch(
     name="accelerate-offloading",
     module="torchao",
     errors=["__new__() got an unexpected keyword argument 'requires_grad'"],
-    report_url=None,
     has_defect=_has_defect,
     edits=_edits,
 )

@@ -70,7 +70,6 @@ PATCH = Patch(
     name="torchao-stale-scale",
     module="torchao",
     errors=["No error: weights that have grown since their scale was precomputed are clipped"],
-    report_url=None,
     has_defect=_has_defect,
     edits=_edits,
 )

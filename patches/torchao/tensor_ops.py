@@ -11,7 +11,7 @@ from fp8bridge._torch.pytree import tree_leaves
 from fp8bridge.functional.stored import PRODUCTS
 from fp8bridge.kernels import devices
 from fp8bridge.patches.ledger import Edit, Patch
-from fp8bridge.tensor import functions, ops, serialization
+from fp8bridge.tensor import ops, serialization, subclass
 from fp8bridge.tensor.wrappers import WRAPPERS, dequantized, is_fp8, is_view, reads_fp8, unpack, with_layout
 
 _PROBES: tuple[Callable[[Any], Any], ...] = (
@@ -80,7 +80,7 @@ def _op_edits(owner: Any) -> list[Edit]:
             args = (args[0].dequantize(), *args[1:])
         if not all_fp8((*args, *(kwargs or {}).values())):
             return upstream_function(cls, func, types, args, kwargs)
-        return functions.call(func, args, kwargs or {})
+        return subclass.call(func, args, kwargs or {})
 
     def dequantize(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not reads_fp8(self):

@@ -46,7 +46,6 @@ PATCH = Patch(
     name="torchao-ties",
     module="torchao",
     errors=["No error: enable_fsdp_float8_all_gather unties tied weights"],
-    report_url=None,
     has_defect=_has_defect,
     edits=_edits,
 )

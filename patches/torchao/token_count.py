@@ -42,7 +42,6 @@ PATCH = Patch(
         "Expected self.size(1) to be divisible by 16",
         "Expected both dimensions of mat2 to be divisible by 16",
     ],
-    report_url=None,
     has_defect=_has_defect,
     edits=_edits,
 )

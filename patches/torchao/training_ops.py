@@ -54,7 +54,6 @@ PATCH = Patch(
     name="torchao-training-ops",
     module="torchao",
     errors=["attempting to run aten.…, this is not supported"],
-    report_url=None,
     has_defect=_has_defect,
     edits=_edits,
 )

@@ -34,7 +34,6 @@ PATCH = Patch(
     name="torchao-zero-amax",
     module="torchao",
     errors=["No error: the output is NaN when a weight row or a token is all zeros"],
-    report_url=None,
     has_defect=_has_defect,
     edits=lambda: [_edit(module) for module in _callers()],
 )

@@ -36,7 +36,6 @@ PATCH = Patch(
     name="transformers-tp-mesh",
     module="transformers.modeling_utils",
     errors=["The parallel mesh requires … processes, but world_size is …"],
-    report_url=None,
     has_defect=_has_defect,
     edits=_edits,
 )

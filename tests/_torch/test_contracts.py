@@ -158,8 +158,6 @@ def test_load_state_dict_runs_torchs_hooks():
         return seen
 
     assert calls(modules.load_state_dict) == calls(nn.Module.load_state_dict)
-    assert modules.has_same_shapes(mlp(4, 4), mlp(4, 4).state_dict(prefix="a."), "a.")
-    assert not modules.has_same_shapes(mlp(4, 4), mlp(4, 8).state_dict(prefix="a."), "a.")
 
 
 def test_storages():
@@ -259,7 +257,7 @@ def fsdp2():
     assert not fsdp.is_managed(twin)
     assert list(fsdp.holders(record)) == [(model[0], "weight"), (model[2], "weight")] and fsdp.tp_spec(record) is None
     assert (fsdp.shard_count(record), fsdp.gathered_shape(record), fsdp.shard(record).shape) == (2, (4, 4), (2, 4))
-    assert fsdp.reshards_in_one_step(record) and fsdp.gathered_dtypes(record) == []
+    assert fsdp.reshards_in_one_step(record) and fsdp.gathered_buffers(record) == []
 
     seen = []
     model[0].register_forward_pre_hook(lambda layer, _: seen.append((fsdp.is_in_forward(root), layer.weight.clone())))
@@ -271,14 +269,14 @@ def fsdp2():
         assert seen[-1][0] and not fsdp.is_in_forward(root) and model[0].weight is record.sharded_param
         return seen[-1][1]
 
-    assert torch.equal(gathers(), whole) and fsdp.gathered_dtypes(record) == [torch.float32]
+    assert torch.equal(gathers(), whole) and [each.dtype for each in fsdp.gathered_buffers(record)] == [torch.float32]
     assert fsdp.groups_under(root) == [group] and not fsdp.is_gathering(group)
     handle = model.unshard(async_op=True)
     assert fsdp.is_gathering(group)
     handle.wait()
     fsdp.reshard(model)
     fsdp.forget_gathered(record)
-    assert fsdp.gathered_dtypes(record) == []
+    assert fsdp.gathered_buffers(record) == []
     fsdp.replace(record, nn.Parameter(model[0].weight.detach() * 3))
     assert torch.equal(gathers(), whole * 3) and model[2].weight is model[0].weight
     fsdp.gather_from(record, stand_in := Doubling(record))

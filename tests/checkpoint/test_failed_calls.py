@@ -15,7 +15,7 @@ from ranks import mesh
 from support import error, llama
 
 import fp8bridge
-from fp8bridge.errors import Fp8Warning
+from fp8bridge import Fp8Warning
 
 
 def stored(model, **options):

@@ -20,7 +20,7 @@ from support import llama, mlp
 
 import fp8bridge
 from fp8bridge.checkpoint import manifest
-from fp8bridge.formats import files, model_folder, swapping
+from fp8bridge.io import files, model_folder, swapping
 
 INDEX = "model.safetensors.index.json"
 USERS = ("notes.txt", "rank0-0-0123abcd.safetensors", "rank0-0123456789ab.safetensors", "logs/run.txt")

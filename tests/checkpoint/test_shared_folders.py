@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from support import error, flux, flux_loss, llama
 
 import fp8bridge
-from fp8bridge.formats import model_folder
+from fp8bridge.io import model_folder
 
 
 def stored(seed, build=llama, **options):

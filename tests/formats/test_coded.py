@@ -7,7 +7,9 @@ import torch
 from support import data
 
 import fp8bridge
-from fp8bridge.formats.coded import Coded, Scaling, grid
+from fp8bridge.formats.coded import Coded
+from fp8bridge.kernels.formats import Scaled, grid
+from fp8bridge.tensor.recipes import STORAGE
 
 
 def draw_tensor(draw, shape):
@@ -15,7 +17,7 @@ def draw_tensor(draw, shape):
     codes = data(*shape, seed=draw.randrange(999)).to(torch.float8_e4m3fn)
     scale = data(*grid(shape, block), seed=draw.randrange(999)).abs()
     places = torch.meshgrid(*(torch.arange(n) // (b or n) for n, b in zip(shape, block, strict=True)), indexing="ij")
-    return Coded(codes, scale, block, Scaling((0, 0))), codes.float() * scale[places]
+    return Coded(Scaled(codes, scale, tuple(block)), STORAGE["tensorwise"]), codes.float() * scale[places]
 
 
 def draw_step(draw, shape):
@@ -46,7 +48,7 @@ def test_layout_ops_change_no_value(inference):
             for _ in range(3):
                 step, (other, other_values) = draw_step(draw, coded.shape), draw_tensor(draw, coded.shape)
                 coded, values = step(coded, other), step(values, other_values)
-                assert type(coded) is Coded and coded.scale.shape == grid(coded.shape, coded.block), seed
+                assert type(coded) is Coded and coded.parts.scale.shape == grid(coded.shape, coded.parts.block), seed
                 assert torch.equal(coded.to(torch.float32), values), seed
 
 

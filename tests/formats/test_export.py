@@ -20,8 +20,8 @@ from safetensors.torch import load_file
 from support import FP8_OUTPUT, ROOT, SMOLLM, STORED, TRAINED, error, label, llama, tokens, with_lora
 
 import fp8bridge
-from fp8bridge.errors import Fp8Warning
-from fp8bridge.formats import files
+from fp8bridge import Fp8Warning
+from fp8bridge.io import files
 from fp8bridge.tensor.wrappers import is_fp8
 
 LOADER = """

@@ -20,8 +20,7 @@ from safetensors.torch import load_file, save_file
 from support import SMOLLM, STORED, error, held_bytes, label, llama, sampled, tokens, with_lora
 
 import fp8bridge
-from fp8bridge import Fp8Config
-from fp8bridge.errors import Fp8Warning
+from fp8bridge import Fp8Config, Fp8Warning
 from fp8bridge.tensor.wrappers import is_fp8
 
 UP = "model.layers.0.mlp.up_proj"

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from support import error, llama, tokens
 
 import fp8bridge
-from fp8bridge.errors import Fp8Warning
+from fp8bridge import Fp8Warning
 
 
 def loaded(model, path, **options):

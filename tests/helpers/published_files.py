@@ -126,6 +126,10 @@ def _by_modelopt(model, name, folder):
         export_hf_checkpoint(model, torch.float32, folder)
 
 
+def quark(**weight):
+    return {"quant_method": "quark", "global_quant_config": {"weight": {"dtype": "fp8_e4m3"} | weight}}
+
+
 _HUB = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 CONVENTIONS = {
     "hub-block": _by_convention("block", "weight_scale_inv", _HUB),
@@ -141,6 +145,7 @@ CONVENTIONS = {
     "compressed-mx": _by_compressed_tensors("mx", "MXFP8"),
     "modelopt-mx": ("mx", "MXFP8_DEFAULT_CFG"),
     "fbgemm": _by_convention("row", "weight_scale", {"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0}),
+    "quark": _by_convention("tensor", "weight_scale", quark(qscheme="per_tensor"), "input_scale"),
     "torchao": _by_torchao("row"),
     "comfy": _by_convention("tensor", "scale_weight", None, "scale_input"),
 }

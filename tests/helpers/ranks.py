@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
+from fp8bridge import Fp8Warning
 from fp8bridge.tensor.wrappers import is_fp8
 
 # Ranks fork from a server that has done the slow imports once. It skips those that are not installed.
@@ -70,14 +71,18 @@ class Ranks:
         for _, pipe in self.workers:
             pipe.send((function, args))
         failures, waiting = [None] * self.size, {pipe: rank for rank, (_, pipe) in enumerate(self.workers)}
+        warned = {}
         while waiting and (ready := wait(list(waiting), 3 if any(failures) else 180)):
             for pipe in ready:
-                failures[waiting.pop(pipe)] = _outcome(pipe)
+                failures[waiting.pop(pipe)], messages = _outcome(pipe)
+                warned.update(dict.fromkeys(messages))
         for rank in waiting.values():
             failures[rank] = "it hung"
         if any(failures):
             self.stop()  # the ranks may be out of step
             pytest.fail("\n".join(f"rank {rank}: {text}" for rank, text in enumerate(failures) if text), pytrace=False)
+        for message in warned:  # here, where the test's own filters apply
+            warnings.warn(message, Fp8Warning, stacklevel=2)
 
     def stop(self):
         for process, _ in self.workers:
@@ -102,7 +107,7 @@ def _outcome(pipe):
     try:
         return pipe.recv()
     except (EOFError, ConnectionError):
-        return "it crashed"
+        return "it crashed", []
 
 
 def _serve(rank, size, store, pipe, device, backend, setup):
@@ -119,8 +124,10 @@ def _serve(rank, size, store, pipe, device, backend, setup):
     while True:
         function, args = pipe.recv()
         try:
-            function(*args)
+            with warnings.catch_warnings(record=True) as seen:
+                warnings.simplefilter("always", Fp8Warning)
+                function(*args)
         except BaseException:
-            pipe.send(traceback.format_exc())
+            pipe.send((traceback.format_exc(), []))
         else:
-            pipe.send(None)
+            pipe.send((None, [str(each.message) for each in seen if each.category is Fp8Warning]))

@@ -17,12 +17,12 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import fp8bridge
+from fp8bridge import Fp8Warning
 from fp8bridge._torch import fsdp
-from fp8bridge.errors import Fp8Warning
-from fp8bridge.formats.state import State
 from fp8bridge.kernels import devices
 from fp8bridge.kernels.formats import PER_ROW, PER_TENSOR, Cast
-from fp8bridge.parallel import collectives
+from fp8bridge.parallel import agreement, dtensors
+from fp8bridge.planning.state import State
 
 pytest.importorskip("triton", reason="Triton is built for Linux only")
 from pretend_gpu import Watcher, as_h100, watching
@@ -36,7 +36,8 @@ def mesh(monkeypatch):
     """Makes meshes of meta devices over torch's fake process group, as its rank 1."""
     handle = SimpleNamespace(**vars(torch.cpu) | {"current_device": lambda: None})
     monkeypatch.setattr(torch, "meta", handle, raising=False)  # FSDP asks it for streams and events
-    monkeypatch.setattr(collectives, "gather_objects", lambda mesh, value: {0: value})
+    monkeypatch.setattr(agreement.MeshChannel, "gather", lambda self, value: {0: value})
+    monkeypatch.setattr(agreement.MeshChannel, "broadcast", lambda self, value: value)
     group = sys.modules[f"{fsdp.RECORD_MODULE}_group"].FSDPParamGroup
     monkeypatch.setattr(group, "_validate_no_meta_params", lambda self: None)
 
@@ -137,7 +138,7 @@ def on_fake_cuda(tensor):
 
 
 def test_the_watcher_has_teeth(mesh):
-    x, peers = torch.empty(4, 4, device="meta"), collectives.Peers(mesh(tp=2), 0)
+    x, peers = torch.empty(4, 4, device="meta"), dtensors.Peers(mesh(tp=2), 0)
     for mistake, message in (
         (lambda: x * torch.ones(4), "mixes devices"),
         (lambda: peers.maximum_of_bits(torch.zeros(1, dtype=torch.int32)), "got a CPU tensor"),
@@ -166,18 +167,18 @@ def test_objects_travel_through_the_models_own_gpu():
     try:
         model = nn.parallel.DistributedDataParallel(mlp(4, 4), init_sync=False)
         model.device = torch.device("cuda", 1)
-        names = ("all_gather_object", "gather_object", "broadcast_object_list")
+        names = ("gather_object", "broadcast_object_list")
         with (
             mock.patch.object(torch.cuda, "device", entered),
             mock.patch.multiple(dist, **dict.fromkeys(names, collective)),
         ):
             state = State(model)
-            collectives.gather_objects(state.mesh, None)
-            channel = fp8bridge.checkpoint.coordinator.MeshChannel(state)
+            agreement.gather_objects(state.mesh, None)
+            channel = agreement.MeshChannel(state.mesh, state.stage)
             channel.gather(None), channel.broadcast(None)
     finally:
         dist.destroy_process_group()
-    assert seen == [[model.device]] * 3
+    assert seen == [[model.device]] * 4
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fp8bridge
-from fp8bridge.errors import Fp8Warning
+from fp8bridge import Fp8Warning
 from fp8bridge.tensor.native import Fp8Tensor
 from fp8bridge.tensor.wrappers import is_fp8
 

@@ -22,6 +22,7 @@ import fp8bridge
 from fp8bridge import kernels, patches
 from fp8bridge.kernels import devices, reference, scaled_mm, swizzle
 from fp8bridge.kernels.formats import E4M3, FLOAT_DTYPES, MX
+from fp8bridge.migrations.checkpoints import recipe_names
 
 BF16, EMULATED = torch.bfloat16, {"kernel_preference": KernelPreference.EMULATED}
 modes = pytest.mark.parametrize("mode", ["train", "inference"])
@@ -70,14 +71,10 @@ def test_a_stored_weight_takes_33_bytes_for_32_values_also_after_a_load(backend,
         assert error(each[0](x), rounded(x) @ rounded(floats.weight).t() + floats.bias) < 1e-5
 
 
-def test_a_checkpoint_that_names_the_recipe_by_its_class_loads(tmp_path, monkeypatch):
-    monkeypatch.setitem(fp8bridge.adapters.RENAMED_RECIPES, ("native", "MXFP8BlockScaling"), "mxfp8")
-    with monkeypatch.context() as before:
-        before.setattr(fp8bridge.adapters.native, "name_of", lambda recipe: "MXFP8BlockScaling")
-        fp8bridge.save(saved := fp8bridge.prepare(mlp(32, 32), recipe="mxfp8"), tmp_path)
-    assert any("MXFP8BlockScaling" in path.read_text() for path in tmp_path.glob("*.json"))
-    fp8bridge.load(model := fp8bridge.prepare(mlp(32, 32, seed=1), recipe="mxfp8"), tmp_path)
-    assert torch.equal(model[0].weight, saved[0].weight)
+def test_only_a_checkpoint_of_format_1_has_other_names_for_the_recipe():
+    for backend, name in (("te", "MXFP8BlockScaling"), ("modelopt", "custom")):
+        layer = {"backend": backend, "recipe": name}
+        assert [recipe_names({"format": each}, layer) for each in (1, 2)] == [{name, "mxfp8"}, {name}]
 
 
 @pytest.fixture

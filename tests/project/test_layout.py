@@ -1,7 +1,9 @@
-"""Imports run one way, and only the adapters and the patches know the upstream packages."""
+"""Imports run one way, inside a folder too, and only a few folders know the upstream packages."""
 
 import ast
+import collections
 import functools
+import graphlib
 import re
 import subprocess
 import sys
@@ -11,19 +13,19 @@ from support import ROOT
 
 PACKAGE = ROOT / "fp8bridge"
 UPWARDS = [
-    "kernels",
-    "tensor",
-    "functional",
-    "parallel",
-    "layers",
-    "adapters",
-    "planning",
-    "formats",
-    "checkpoint",
-    "patches",
-    "diagnostics",
-    "(public)",
-    "cli",
+    *("kernels", "tensor", "migrations", "records", "functional", "parallel", "layers", "adapters", "planning"),
+    *(
+        "io",
+        "engines",
+        "formats",
+        "checkpoint",
+        "patches",
+        "preparing",
+        "integrations",
+        "diagnostics",
+        "(public)",
+        "cli",
+    ),
 ]
 FOR_EVERYONE = {"_torch", "errors", "versions", "batches", "tables", "ties"}
 UPSTREAM = {"torchao", "modelopt", "transformer_engine", "accelerate", "peft"}
@@ -52,6 +54,18 @@ def imports():
             yield from ((module, prefix + each.name) for each in node.names)
 
 
+def own_imports():
+    """Each importer, the module of ours that it imports, and whether that is inside a function."""
+    modules = {module.removesuffix(".__init__") for module, _ in nodes()}
+    functions = (node for _, node in nodes() if isinstance(node, ast.FunctionDef))
+    late = {id(inner) for node in functions for inner in ast.walk(node)}
+    for module, node in nodes():
+        prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+        for each in node.names if isinstance(node, (ast.Import, ast.ImportFrom)) else ():
+            if (name := prefix + each.name if prefix + each.name in modules else prefix[:-1]) in modules:
+                yield module.removesuffix(".__init__"), name, id(node) in late
+
+
 def words():
     """Each module's attribute names and strings. Docstrings are for people, and may name anything."""
     docstrings = {id(node.value) for _, node in nodes() if isinstance(node, ast.Expr)}
@@ -74,14 +88,38 @@ def test_imports_run_one_way(edges):
     assert [(a, b) for a, b in own if level(a) < level(b)] == []
 
 
-def test_only_adapters_and_patches_import_a_quantizer(edges):
-    assert {a.split(".")[1] for a, b in edges if b.partition(".")[0] in UPSTREAM} == {"adapters", "patches"}
+def test_no_modules_import_each_other_in_a_circle():
+    graph = collections.defaultdict(set)
+    for importer, imported, _ in own_imports():
+        graph[importer].add(imported)
+    assert "fp8bridge.integrations.transformers_quantizer" in graph["fp8bridge.integrations.config"], "in a function"
+    order = list(graphlib.TopologicalSorter(graph).static_order())  # it raises on a cycle, and names it
+    assert order.index("fp8bridge.formats.published") < order.index("fp8bridge.formats.reader")
+
+
+def test_an_import_in_a_function_is_for_an_optional_package():
+    optional = re.compile(r"fp8bridge\.(adapters\.(torchao|modelopt|te)\b|integrations\.\w+_quantizer$)")
+    assert [(a, b) for a, b, is_late in own_imports() if is_late and not optional.match(b)] == []
+
+
+def test_only_adapters_patches_and_integrations_import_a_quantizer(edges):
+    found = {a.split(".")[1] for a, b in edges if b.partition(".")[0] in UPSTREAM}
+    assert found == {"adapters", "patches", "integrations"}
 
 
 def test_nothing_else_names_a_backend_or_its_keys():
     named = re.compile(r"torchao|modelopt|transformer.engine|^te$|quantizer|^_amax$|_weight_mask", re.IGNORECASE)
-    found = {module.split(".")[1] for module, word in words() if named.search(word)}
-    assert found == {"adapters", "patches"}
+    found = {module for module, word in words() if named.search(word)}
+    others = {each for each in found if each.split(".")[1] not in ("adapters", "patches", "integrations", "migrations")}
+    # A convention may name the tool that writes it, and these know what transformers notes on a model.
+    in_formats = ("__init__", "modelopt", "torchao", "published", "adoption", "conversions")
+    assert others == {"fp8bridge.engines.transformers", *(f"fp8bridge.formats.{name}" for name in in_formats)}
+
+
+def test_a_module_has_one_attribute_of_ours():
+    """The others are on tensors, whose pickles depend on them, or on objects of torch and the other libraries."""
+    naming = {module for module, word in words() if word.startswith("_fp8bridge")}
+    assert not [each for each in naming if each.split(".")[1] in ("layers", "planning", "formats", "integrations")]
 
 
 def test_private_torch_names_live_in_one_package(edges):

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from ranks import Ranks, mesh, values
 from sharded_checks import warns_once
-from support import DATA, data, error, mlp, tokens
+from support import DATA, FP8_OUTPUT, data, error, mlp, tokens
 from torch import nn
 from torch.distributed.tensor import distribute_tensor
 
@@ -35,7 +35,8 @@ SIGNATURES = {
 
 
 def test_the_public_api():
-    assert sorted(fp8bridge.__all__) == sorted([*SIGNATURES, "Error"])
+    assert sorted(fp8bridge.__all__) == sorted([*SIGNATURES, "Error", "Fp8Warning", "__version__"])
+    assert fp8bridge.__version__ == "0.2.0" and issubclass(fp8bridge.Fp8Warning, UserWarning)
     for name, wanted in SIGNATURES.items():
         parameters = inspect.signature(getattr(fp8bridge, name)).parameters.values()
         assert str(inspect.Signature([each.replace(annotation=each.empty) for each in parameters])) == f"({wanted})"
@@ -49,19 +50,30 @@ def test_a_checkpoint_a_state_dict_and_a_whole_model(name, mode):
         torch.load(folder / "state.pt", weights_only=True),
         torch.load(folder / "model.pt", weights_only=False),
     )
-    from_state, from_checkpoint = (fp8bridge.prepare(type(whole)(whole.config).eval(), mode=mode) for _ in range(2))
-    if (name, mode) == ("mixtral", "train"):  # nothing in that state dict says which layers trained in FP8
-        from_state = fp8bridge.prepare(type(whole)(whole.config).eval(), mode=mode, skip="*.experts")
+    # A state dict changes no layer's format, so the upgrade step is to name those whose default has changed.
+    changed = {"skip": "*.experts"} if name == "mixtral" else {"include": "score"}
+    from_state, from_checkpoint = (
+        fp8bridge.prepare(type(whole)(whole.config).eval(), mode=mode, **options) for options in (changed, {})
+    )
+    from_state.load_state_dict(saved["state"])
     with warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always")
-        from_state.load_state_dict(saved["state"])
         fp8bridge.load(from_checkpoint, folder)
-    assert sum("go back to float" in str(each.message) for each in seen) == (name == "mixtral") * (
-        2 - (mode == "train")
-    )
+    assert sum("between float and FP8" in str(each.message) for each in seen) == (name == "mixtral" or mode != "train")
     for model in (whole, from_state, from_checkpoint):
         assert error(model(tokens(2, 5)).logits, saved["logits"]) < 1e-5
         assert fp8bridge.report(fp8bridge.prepare(model)).converted == saved["converted"]
+
+
+@pytest.mark.parametrize("name", ["mixtral", "classifier"])
+def test_a_state_dict_opens_without_the_upgrade_step_and_changes_no_layer(name):
+    folder = FILES / f"{name}_inference"
+    saved, whole = torch.load(folder / "state.pt"), torch.load(folder / "model.pt", weights_only=False)
+    model = fp8bridge.prepare(type(whole)(whole.config).eval(), mode="inference")
+    before = fp8bridge.report(model).converted
+    model.load_state_dict(saved["state"])
+    assert fp8bridge.report(model).converted == before != saved["converted"]
+    assert error(model(tokens(2, 5)).logits, saved["logits"]) < (FP8_OUTPUT if name == "mixtral" else 1e-5)
 
 
 @pytest.mark.parametrize("mode", ["train", "inference"])
@@ -76,25 +88,28 @@ def test_a_run_with_float_experts_resumes_again_from_its_own_checkpoint(mode, tm
         assert [(id(each), each.requires_grad) for each in model.parameters()] == before
 
 
-def float_experts_into_a_sharded_model():
-    folder = FILES / "mixtral_inference"
+def into_a_sharded_model(name, mode):
+    folder = FILES / f"{name}_{mode}"
     whole = torch.load(folder / "model.pt", weights_only=False)
-    want = whole(tokens(2, 5)).logits
-    model, exact = (
-        fp8bridge.prepare(type(whole)(whole.config).eval(), mesh=mesh(), mode="inference", skip=skip)
-        for skip in (None, "*.experts")
+    changed = {"skip": "*.experts"} if name == "mixtral" else {"include": "score"}
+    model, named = (
+        fp8bridge.prepare(type(whole)(whole.config).eval(), mesh=mesh(), mode=mode, **options)
+        for options in ({}, changed)
     )
-    with warns_once(r"values are converted.*skip='\*.experts'"):
+    with warns_once("between float and FP8"):
         fp8bridge.load(model, folder)
-    fp8bridge.load(exact, folder)
-    assert error(exact(tokens(2, 5)).logits, want) < 1e-5
-    want = fp8bridge.prepare(type(whole)(whole.config), mode="inference").model.layers[0].mlp.experts.down_proj
-    want.copy_(whole.model.layers[0].mlp.experts.down_proj.detach())
-    assert torch.equal(values(model.model.layers[0].mlp.experts.down_proj), want)
+    fp8bridge.load(named, folder)
+    for each in (model, named):
+        assert fp8bridge.report(each).converted == fp8bridge.report(whole).converted
+        assert all(torch.equal(values(each.state_dict()[k]), values(v)) for k, v in whole.state_dict().items())
+        assert error(each(tokens(2, 5)).logits, whole(tokens(2, 5)).logits) < 1e-5
 
 
-def test_float_experts_are_converted_where_the_model_is_sharded(two):
-    two.run(float_experts_into_a_sharded_model)
+@pytest.mark.parametrize(
+    ("name", "mode"), [("mixtral", "train"), ("mixtral", "inference"), ("classifier", "inference")]
+)
+def test_a_sharded_model_follows_the_checkpoint_too(two, name, mode):
+    two.run(into_a_sharded_model, name, mode)
 
 
 def test_an_old_pickle_opens_before_fp8bridge_is_imported():

@@ -13,7 +13,7 @@ from torch import nn
 
 import fp8bridge
 from fp8bridge import kernels
-from fp8bridge.kernels import choice
+from fp8bridge.kernels import choice, observed, protocol
 from fp8bridge.kernels.formats import (
     E8M0,
     PER_ROW,
@@ -25,7 +25,6 @@ from fp8bridge.kernels.formats import (
     scales_as,
     with_float_scales,
 )
-from fp8bridge.tensor import chosen_kernels
 from fp8bridge.tensor.native import Fp8Tensor
 from fp8bridge.tensor.recipes import StorageRecipe
 from fp8bridge.tensor.wrappers import is_fp8, unpack
@@ -106,11 +105,11 @@ def test_a_kernel_is_chosen_once_and_again_after_a_move(options):
         model[0].weight.data.mul_(2)
         doubled = model(x)
         assert choose.call_count == 1
-        assert fp8bridge.report(model).layers[0].kernel.startswith(chosen_kernels.observed(unpack(model[0].weight)))
+        assert fp8bridge.report(model).layers[0].kernel.startswith(observed.kernel_of(unpack(model[0].weight).codes))
         other = copy.deepcopy(model)
-        assert chosen_kernels.observed(unpack(other[0].weight)) is None and torch.equal(other(x), doubled)
+        assert observed.kernel_of(unpack(other[0].weight).codes) is None and torch.equal(other(x), doubled)
         model.to("meta")(x.to("meta"))
-    assert chosen_kernels.observed(unpack(model[0].weight)) == "reference"
+    assert observed.kernel_of(unpack(model[0].weight).codes) == "reference"
 
 
 @pytest.mark.parametrize("backend", ["native", "torchao"])
@@ -123,9 +122,9 @@ def test_a_layer_that_views_and_transposes_its_weight_runs_and_is_reported(backe
     want = torch.bmm(x, model.weight.dequantize().view(4, -1, 32).transpose(1, 2))
     got, kernel = model(x), fp8bridge.report(model).layers[0].kernel
     if backend == "native":  # that view is a stack, which the grouped kernel takes
-        assert error(got, want) < 1e-6 and kernel != choice.DEQUANTIZING
+        assert error(got, want) < 1e-6 and kernel != protocol.DEQUANTIZING
     else:
-        assert torch.equal(got, want) and kernel == choice.DEQUANTIZING
+        assert torch.equal(got, want) and kernel == protocol.DEQUANTIZING
     torch.compiler.reset()
     assert error(torch.compile(model, backend="aot_eager", fullgraph=True)(x), want) < 1e-6
 

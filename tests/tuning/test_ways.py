@@ -12,7 +12,7 @@ from ranks import mesh, values
 from support import STORED, label, llama, sampled, tokens
 
 import fp8bridge
-from fp8bridge.errors import Fp8Warning
+from fp8bridge import Fp8Warning
 from fp8bridge.tensor.wrappers import is_fp8
 
 IDS, OTHER_IDS = tokens(4, 24), tokens(4, 24, seed=1)

@@ -13,7 +13,7 @@ from scripts import cures
 from support import data, error, flux, flux_loss, llama, mlp, tokens
 
 import fp8bridge
-from fp8bridge.patches.transformers import loading
+from fp8bridge.patches.transformers import fp8_files
 
 
 def in_a_folder(scenario):
@@ -36,18 +36,44 @@ def scaled(model, name):
     return tensors
 
 
-@cures("transformers-fp8-files", "without their scales|Unknown quantization type|object has no attribute")
+@cures("transformers-fp8-files", "without their scales")
 @in_a_folder
 def modelopts_files(folder):
     model = llama(tie_word_embeddings=False).eval()
     model.config.save_pretrained(folder)
     save_file(scaled(model, "weight_scale"), folder / "model.safetensors", {"format": "pt"})
-    if loading.is_supported():
-        loaded = type(model).from_pretrained(folder)
-        assert torch.equal(loaded(tokens(1, 5)).logits, model(tokens(1, 5)).logits), "without their scales"
-    else:
+    if not fp8_files.is_supported():
+        pytest.skip("plain loads are repaired from transformers 5 on")
+    loaded = type(model).from_pretrained(folder)
+    assert torch.equal(loaded(tokens(1, 5)).logits, model(tokens(1, 5)).logits), "without their scales"
+
+
+@cures("transformers-fp8-config", "object has no attribute")
+@in_a_folder
+def a_float_folder_with_a_config(folder):
+    llama().save_pretrained(folder)
+    if not fp8_files.is_supported():
         with pytest.raises(fp8bridge.Error, match="needs transformers 5"):
-            type(model).from_pretrained(folder, quantization_config=fp8bridge.Fp8Config())
+            type(llama()).from_pretrained(folder, quantization_config=fp8bridge.Fp8Config())
+        return
+    loaded, stored = type(llama()).from_pretrained(folder, quantization_config=fp8bridge.Fp8Config()), llama()
+    assert torch.equal(loaded(tokens(1, 5)).logits, fp8bridge.prepare(stored, mode="inference")(tokens(1, 5)).logits)
+
+
+@cures("diffusers-fp8-config")
+@in_a_folder
+def a_float_diffusers_folder_with_a_config(folder):
+    flux().save_pretrained(folder)
+    loaded = type(flux()).from_pretrained(folder, quantization_config=fp8bridge.Fp8Config())
+    assert error(flux_loss(loaded, 0), flux_loss(fp8bridge.prepare(flux(), mode="inference"), 0)) < 1e-6
+
+
+@cures("transformers-compressed-ranks", ranks="two", needs="compressed_tensors")
+@in_a_folder
+def compressed_tensors_on_ranks(folder):
+    model = fp8bridge.prepare(llama(), mode="inference").eval()
+    fp8bridge.export(model, folder)
+    assert error(type(model).from_pretrained(folder)(tokens(1, 5)).logits, model(tokens(1, 5)).logits) < 1e-5
 
 
 @cures("transformers-save-pretrained")

@@ -11,7 +11,7 @@ from sharded_checks import assert_llama_matches, refused
 from support import DATA, data, error, tokens
 
 import fp8bridge
-from fp8bridge.errors import Fp8Warning
+from fp8bridge import Fp8Warning
 from fp8bridge.versions import installed
 
 pytestmark = pytest.mark.skipif(

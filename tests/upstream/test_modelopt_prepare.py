@@ -14,7 +14,7 @@ from modelopt_scenarios import X, quantize, sparsify
 from ranks import mesh, values
 from scripts import needs_cpu_fsdp
 from sharded_checks import SUMS_GRADIENTS, assert_llama_matches, assert_same_step, both, refused
-from support import FP8_OUTPUT, data, error, forward_backward, held_bytes, label, llama, mlp, tokens
+from support import DATA, FP8_OUTPUT, data, error, forward_backward, held_bytes, label, llama, mlp, tokens
 from torch import nn
 from wrapped_checks import WAYS, trains_alike
 
@@ -325,3 +325,23 @@ def cut_groups():
 @exact_gradients
 def test_no_shard_cuts_a_group_of_four(three):
     three.run(cut_groups)
+
+
+def test_a_custom_checkpoint_passes_for_mxfp8_only_if_it_is_from_before_that_name(tmp_path):
+    from modelopt.torch import quantization as mtq
+
+    from fp8bridge.adapters.modelopt import quantizers
+
+    if not hasattr(mtq, "MXFP8_DEFAULT_CFG"):
+        pytest.skip("this ModelOpt has no MXFP8")
+    saved, x = fp8bridge.prepare(mlp(32, 32), "modelopt", recipe="mxfp8"), data(3, 32)
+    for release in ("release_1", "release_2/models"):
+        model = fp8bridge.prepare(mlp(32, 32, seed=1), "modelopt", recipe="mxfp8")
+        fp8bridge.load(model, DATA / release / "modelopt_mxfp8")
+        assert torch.equal(model(x), saved(x))
+    config = {"quant_cfg": quantizers.config_for("tensorwise")["quant_cfg"], "algorithm": None}
+    custom = fp8bridge.prepare(mlp(32, 32), "modelopt", recipe=config)
+    custom[0].input_quantizer.disable()
+    fp8bridge.save(custom, tmp_path)
+    with pytest.raises(fp8bridge.Error, match="saved with mode='train', recipe='custom'"):
+        fp8bridge.load(model, tmp_path)

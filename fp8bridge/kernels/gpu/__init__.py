@@ -12,16 +12,11 @@ from fp8bridge.kernels.gpu import amax, block_matmul, elementwise, grouped, weig
 from fp8bridge.kernels.gpu import cast as casts
 from fp8bridge.kernels.gpu.elementwise import dequantize, row_major
 
-__all__ = [
-    "amax",
-    "dequantize",
-    "encode",
-    "grouped_matmul",
-    "grouped_outer",
-    "plan_matmul",
-    "plan_quantize",
-    "row_major",
-]
+__all__ = ["amax", "dequantize", "row_major"]  # beside what it defines
+
+
+def name() -> str:
+    return "triton"
 
 
 def plan_quantize(
@@ -43,6 +38,12 @@ def grouped_matmul(a: Tensor | Scaled, b: Stack, ends: Tensor, out: Tensor) -> N
 
 def grouped_outer(a: Scaled, b: Scaled, ends: Tensor, out: Tensor) -> None:
     grouped.outer(a, b, ends, out, _gpu(out))
+
+
+def copies_to_float(a: Tensor | Scaled, b: Scaled, dtype: torch.dtype) -> bool:
+    if isinstance(a, Scaled):
+        return False
+    return not weight_only.choose_tile(a.shape[:-1].numel(), len(b.codes), a.dtype, b.block[1], _gpu(b.codes)).height
 
 
 def plan_matmul(a: Tensor | Scaled, b: Scaled, bias: Tensor | None, dtype: torch.dtype) -> Matmul:

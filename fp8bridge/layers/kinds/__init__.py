@@ -8,7 +8,7 @@ from fp8bridge.layers.kinds.experts import EXPERTS, OWN_EXPERTS, TRANSPOSED_EXPE
 from fp8bridge.layers.kinds.linear import LINEAR
 from fp8bridge.layers.kinds.protocol import Kind
 from fp8bridge.layers.kinds.transposed import TRANSPOSED_LINEAR
-from fp8bridge.tensor.functions import FUNCTIONS
+from fp8bridge.tensor.subclass import FUNCTIONS
 
 __all__ = ["CONVOLUTION", "EMBEDDING", "KINDS", "LINEAR", "TRANSPOSED_LINEAR", "Experts", "Kind", "claimed", "of"]
 

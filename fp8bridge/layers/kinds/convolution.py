@@ -7,7 +7,7 @@ from torch import nn
 
 from fp8bridge._torch.modules import Convolution
 from fp8bridge.functional.dequantizing import with_frozen_weight
-from fp8bridge.kernels.choice import DEQUANTIZING
+from fp8bridge.kernels.protocol import DEQUANTIZING
 from fp8bridge.layers.kinds.protocol import Kind
 
 _FUNCTIONS = [getattr(torch, f"{name}{dims}d") for name in ("conv", "conv_transpose") for dims in (1, 2, 3)]

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from fp8bridge import records
 from fp8bridge._torch.modules import own_parameters
 from fp8bridge.functional import grouped
 from fp8bridge.layers import experts, transformers_experts
@@ -29,7 +30,7 @@ class Experts(Kind):
         return names if names and _kind_of(module) is self else ()
 
     def declared_shape(self, module: Any, parameter: str) -> tuple[int, ...]:
-        return vars(module)[experts.RECORD].shapes[parameter]  # type: ignore[no-any-return]
+        return records.of(module).experts.shapes[parameter]  # type: ignore[no-any-return]
 
     def unsupported_reason(self, module: Any) -> str | None:
         is_new = transformers_experts.is_registered(module) and experts.record(module) is None

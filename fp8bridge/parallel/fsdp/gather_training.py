@@ -18,7 +18,7 @@ from fp8bridge._torch.modules import forward_pre_hooks
 from fp8bridge.kernels import casts, group_casts
 from fp8bridge.kernels.formats import PER_TENSOR, Block, Cast, Scaled, Shard, Stack, block_count, pad_codes, round_up
 from fp8bridge.parallel import dtensors
-from fp8bridge.parallel.collectives import Peers
+from fp8bridge.parallel.dtensors import Peers
 from fp8bridge.tensor.splits import Split
 from fp8bridge.tensor.training_weight import GatheredWeight
 

@@ -10,13 +10,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from fp8bridge import records
 from fp8bridge._torch import autograd, fsdp
 from fp8bridge._torch.modules import own_parameters
-from fp8bridge.parallel import collectives, dtensors, ep
+from fp8bridge.parallel import dtensors, ep, meshes
 
-_LATE = "_fp8bridge_late_parameters"  # on their module: each name, and whether FSDP holds others there
-_AVERAGER = "_fp8bridge_averager"
-_IS_HOOKED = "_fp8bridge_is_averaged"
+_IS_HOOKED = "_fp8bridge_is_averaged"  # on a parameter
 
 
 def places(model: nn.Module) -> set[tuple[nn.Module, str]]:
@@ -25,7 +24,8 @@ def places(model: nn.Module) -> set[tuple[nn.Module, str]]:
 
 def of(module: nn.Module) -> list[nn.Parameter]:
     """Its own, unless a later `fully_shard` has taken them over."""
-    names = [name for name, is_mixed in vars(module).get(_LATE, {}).items() if is_mixed or not fsdp.is_managed(module)]
+    late = records.of(module).late_parameters
+    names = [name for name, is_mixed in late.items() if is_mixed or not fsdp.is_managed(module)]
     return [each for name in names if (each := own_parameters(module).get(name)) is not None]
 
 
@@ -41,17 +41,18 @@ def adopt(model: nn.Module, earlier: set[tuple[nn.Module, str]]) -> None:
             for name in names:
                 table[name] = nn.Parameter(dtensors.whole(table[name]), table[name].requires_grad)
         for name in names:
-            vars(module).setdefault(_LATE, {})[name] = fsdp.is_managed(module)
+            late = {**records.of(module).late_parameters, name: fsdp.is_managed(module)}
+            records.update(module, late_parameters=late)
             if not table[name].is_meta:
                 _take_first_ranks(table[name], mesh)
-    if _AVERAGER not in vars(model):
-        vars(model)[_AVERAGER] = averager = _Averager(model, mesh)
+    if records.of(model).averager is None:
+        records.update(model, averager=(averager := _Averager(model, mesh)))
         next(filter(fsdp.is_wrapped, model.modules())).register_forward_pre_hook(torch.compiler.disable(averager.watch))
 
 
 def _take_first_ranks(parameter: nn.Parameter, mesh: Any) -> None:
     if not dtensors.is_sharded(parameter):
-        parameter.data = parameter.data.to(collectives.device_of(mesh))
+        parameter.data = parameter.data.to(meshes.device_of(mesh))
     local = dtensors.local_part(parameter).detach()
     sent = local.contiguous()
     for group in map(mesh.get_group, range(mesh.ndim)):
@@ -88,7 +89,7 @@ class _Averager:
         used = [each.grad is not None for each in parameters]
         gradients = [torch.zeros_like(each) if each.grad is None else each.grad for each in parameters]
         parts = [dtensors.local_part(each) for each in gradients]
-        flags = torch.tensor(used, dtype=torch.float32, device=collectives.device_of(self.mesh))
+        flags = torch.tensor(used, dtype=torch.float32, device=meshes.device_of(self.mesh))
         flat = torch.cat([flags, *(each.flatten().float() for each in parts)])
         for dim in range(self.mesh.ndim):
             dist.all_reduce(flat, group=self.mesh.get_group(dim))

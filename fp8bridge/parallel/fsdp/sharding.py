@@ -7,14 +7,12 @@ from typing import Any
 
 from torch import nn
 
-from fp8bridge import ties
+from fp8bridge import records, ties
 from fp8bridge._torch import fsdp
 from fp8bridge.errors import Error
 from fp8bridge.parallel import dtensors, ep, meshes
 from fp8bridge.parallel.meshes import Roles
 from fp8bridge.tensor.wrappers import is_fp8
-
-_OPTIONS = "_fp8bridge_fsdp_options"
 
 
 def plan(model: nn.Module, roles: Roles, options: dict[str, Any], stores_fp8: bool) -> dict[str, Any] | None:
@@ -32,7 +30,7 @@ def plan(model: nn.Module, roles: Roles, options: dict[str, Any], stores_fp8: bo
     if not fsdp.is_managed(model):
         _check(model, full, roles, stores_fp8)
         return full
-    if options and comparable(full) != comparable(vars(model).get(_OPTIONS, {})):
+    if options and comparable(full) != comparable(records.of(model).fsdp_options or {}):
         raise Error("The model is sharded already, so its fsdp= options cannot change. Leave fsdp unset.")
     return None
 
@@ -80,7 +78,7 @@ def _check(model: nn.Module, options: Mapping[str, Any], roles: Roles, stores_fp
 
 def shard(model: nn.Module, roles: Roles, options: Mapping[str, Any]) -> None:
     fully_shard, over = _wrapper(roles), roles.data_parallel()
-    vars(model)[_OPTIONS] = options
+    records.update(model, fsdp_options=options)
     if not roles.shards:
         # Stored weights have no gradient to average, and `replicate` would keep a second copy of them.
         stored = {each for each in model.parameters() if is_fp8(dtensors.local_part(each))}

@@ -1,0 +1,109 @@
+"""What a convention for FP8 files implements. In all of them, a value is its code times its scale."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fp8bridge import kernels
+from fp8bridge.errors import Error, warn
+from fp8bridge.kernels.formats import (
+    PER_ROW,
+    PER_STRIP,
+    PER_TENSOR,
+    PER_TILE,
+    WHOLE,
+    Block,
+    Scaled,
+    scales_as,
+)
+from fp8bridge.tensor import blocks, rounding
+from fp8bridge.tensor.recipes import StorageRecipe
+
+USUAL_BLOCKS = (PER_TENSOR, PER_ROW, PER_TILE, PER_STRIP)
+Unpacked = dict[str, tuple[str, Block]]
+"""For each weight that a file describes by itself: the key of its codes there, and its block."""
+
+
+class Layout(NamedTuple):
+    """What a file's config says of its scales."""
+
+    blocks: tuple[Block, ...] = USUAL_BLOCKS  # a weight's scales may have any of these
+    is_declared: bool = True  # False: no config names a convention, as for a single file
+    is_packed: bool = True  # False: the weights are still float, beside the scales that they would get
+    stacks_by_column: bool = False  # a stack has a scale for each column, whatever shape those are given
+
+
+class Layer(NamedTuple):
+    """A module under its name in memory, which transformers matches, and those in the file, which vLLM matches."""
+
+    names: tuple[str, ...]
+    is_stack: bool = False
+
+
+class Convention:
+    """One that is only read names its `methods`, and gives its `layout`."""
+
+    methods: tuple[str, ...] = ()  # the values of quant_method
+    sidecar: str | None = None  # a file that holds the config, where config.json does not
+    scales: tuple[str, ...] = ()  # names within a layer, beyond weight_scale and weight_scale_inv
+    input_scales: tuple[str, ...] = ()  # likewise, beyond input_scale
+    markers: tuple[str, ...] = ()  # keys that hold no values of the model's
+
+    format = ""  # its name for `export`, if it can be written
+    scale_name = "weight_scale"
+    written_blocks: tuple[Block, ...] = ()
+
+    def layout(self, config: Mapping[str, Any], where: object) -> Layout:
+        """From a `quantization_config`. It refuses what is not plain FP8."""
+        return Layout()
+
+    def detects(self, config: Mapping[str, Any]) -> bool:
+        """For a config that has no quant_method."""
+        return False
+
+    def unpack(self, tensors: dict[str, Any], header: Mapping[str, str], where: object) -> Unpacked:
+        """Gives the weights that a file describes by itself their usual keys and dtypes. It is asked of every file."""
+        return {}
+
+    def check(self, layers: Mapping[str, StorageRecipe]) -> None:
+        """Refuses recipes that cannot be written together."""
+
+    def config(self, layers: Mapping[Layer, StorageRecipe], floats: Iterable[Layer]) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def in_own_blocks(self, key: str, parts: Scaled, recipe: StorageRecipe) -> Scaled | None:
+        """A weight as it is written. None if it must be float."""
+        if (exact := blocks.in_blocks(parts, recipe.weight.block)) is not None:
+            return exact
+        warn(f"{key} has been scaled in parts, as after a write into its shards, so it is rounded again as a whole.")
+        return rounding.quantize(kernels.dequantize(parts, torch.float32), recipe.weight)
+
+    def encode(self, key: str, parts: Scaled, recipe: StorageRecipe) -> dict[str, Tensor]:
+        """What a file holds for a weight. They are copies, because loaders refuse tensors that share memory."""
+        scale = scales_as(parts.scale if any(parts.block) else parts.scale.reshape(1), recipe.weight.scale_dtype)
+        layer, is_weight = key.removesuffix("weight"), key.rpartition(".")[2] == "weight"
+        found = {key: parts.codes, layer + self.scale_name if is_weight else f"{key}_scale": scale}
+        if recipe.input_scale is not None:
+            static = torch.tensor([recipe.input_scale], dtype=torch.float32, device=scale.device)
+            found[layer + "input_scale" if is_weight else f"{key}_input_scale"] = static
+        return {name: each.clone(memory_format=torch.contiguous_format) for name, each in found.items()}
+
+
+def method_of(config: Mapping[str, Any]) -> str | None:
+    method = config.get("quant_method")
+    return getattr(method, "value", method)
+
+
+def not_fp8(cause: str) -> Error:
+    return Error(f"{cause}. fp8bridge reads float and FP8 weights. Use the model's float or FP8 release.")
+
+
+def blocks_for(dims: int, layout: Block) -> list[tuple[int, ...]]:
+    """What a matrix's block can mean for a tensor of that many dimensions: a stack, say, or a convolution's weight."""
+    choices: list[tuple[int, ...]] = [(WHOLE,) * dims] if layout == PER_TENSOR else []
+    choices += [(1, *layout)[-dims:]] if dims in (2, 3) else []
+    if dims > 2 and layout == PER_ROW:
+        choices += [(1, *(WHOLE,) * (dims - 1)), *[(1, WHOLE, 1)] * (dims == 3)]
+    return choices

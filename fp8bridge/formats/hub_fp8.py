@@ -1,0 +1,63 @@
+"""The Hub's `fp8` and `mxfp8`, as DeepSeek, Qwen and Mistral publish them."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from fp8bridge.engines import ENGINES
+from fp8bridge.errors import Error
+from fp8bridge.formats.convention import (
+    Convention,
+    Layer,
+    Layout,
+    method_of,
+    not_fp8,
+)
+from fp8bridge.kernels.formats import (
+    PER_GROUP,
+    PER_ROW,
+    PER_TENSOR,
+    PER_TILE,
+    Block,
+)
+from fp8bridge.tensor.recipes import StorageRecipe, name_of
+
+
+class HubFp8(Convention):
+    methods = ("fp8", "mxfp8")
+    scales = ("scale", "qscale_weight")
+    input_scales = ("activation_scale",)
+
+    format = "fp8"
+    scale_name = "weight_scale_inv"  # the codes are multiplied by it all the same
+    written_blocks = (PER_TILE, PER_GROUP)
+
+    def layout(self, config: Mapping[str, Any], where: object) -> Layout:
+        if (experts := config.get("expert_dtype", "fp8")) != "fp8":
+            raise not_fp8(f"{where} is quantized by {method_of(config)}, and has {experts} experts")
+        if method_of(config) == "mxfp8":
+            return Layout((PER_GROUP,))
+        size = config.get("weight_block_size")
+        return Layout(((size[0], size[1]),) if size else (PER_TENSOR, PER_ROW, PER_TILE))
+
+    def check(self, layers: Mapping[str, StorageRecipe]) -> None:
+        for name, recipe in layers.items():
+            if (block := recipe.weight.block) not in self.written_blocks or block != _block_of(layers):
+                raise Error(
+                    f"format='fp8' holds only 'blockwise' or only 'mxfp8', and {name} has {name_of(recipe)!r}. "
+                    "Use format='compressed-tensors'."
+                )
+
+    def config(self, layers: Mapping[Layer, StorageRecipe], floats: Iterable[Layer]) -> dict[str, Any]:
+        ignored, block = [name for each in floats for name in each.names], _block_of(layers)
+        return {
+            "quant_method": "mxfp8" if block == PER_GROUP else "fp8",
+            "fmt": "e4m3",
+            "activation_scheme": "dynamic",
+            "weight_block_size": list(block),
+            **({"scale_fmt": "ue8m0"} if block == PER_GROUP else {}),
+            **{engine.ignore_key: ignored for engine in ENGINES},
+        }
+
+
+def _block_of(layers: Mapping[Any, StorageRecipe]) -> Block:
+    return next(iter(layers.values())).weight.block

@@ -1,0 +1,257 @@
+"""The one way from a published file into a model: for `load`, `Fp8Config`, `prepare` and `load_state_dict`.
+
+It puts whole tensors into one rank's part of the model, and makes no collective.
+"""
+
+import functools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fp8bridge import adapters
+from fp8bridge._torch.modules import own_parameters
+from fp8bridge.adapters.protocol import Scheme
+from fp8bridge.errors import Error, listed, warn
+from fp8bridge.formats import conversions, published
+from fp8bridge.formats.coded import Coded
+from fp8bridge.formats.convention import USUAL_BLOCKS, Layout
+from fp8bridge.formats.published import Published
+from fp8bridge.kernels.formats import MX, PER_GROUP, Scaled, scales_as
+from fp8bridge.layers import storing
+from fp8bridge.parallel import dtensors
+from fp8bridge.planning.selection import Skip
+from fp8bridge.planning.state import State
+from fp8bridge.planning.targets import Target
+from fp8bridge.tensor import blocks, stacks
+from fp8bridge.tensor.native import Fp8Tensor
+from fp8bridge.tensor.recipes import STORAGE, StorageRecipe
+from fp8bridge.tensor.wrappers import WRAPPERS, is_fp8, repack, unpack
+from fp8bridge.tensor.writes import quantize_like, quantize_rows
+from fp8bridge.ties import Place
+
+
+class Part(NamedTuple):
+    """A tensor from a file, or one of its experts, and the indices in it that belong to this rank."""
+
+    tensor: Tensor
+    box: list[range]
+
+    def own(self) -> Tensor:
+        return self.tensor[tuple(slice(span.start, span.stop) for span in self.box)]
+
+
+class Reader:
+    """The constructor works out, on the meta device, what the file has for each of the model's tensors."""
+
+    def __init__(
+        self, model: nn.Module, file: Published, rules: Sequence[Any] = (), state: State | None = None
+    ) -> None:
+        """With a `state`, tensors go by its names."""
+        self.model, self.file = model, file
+        self.modules = state.modules if state else dict(model.named_modules(remove_duplicate=False))
+        self.reserved: dict[str, Tensor] = {}
+        names = state.tensors if state else model.state_dict(keep_vars=True)
+        self.found: dict[str, Tensor] = {}
+        self.sources: dict[str, conversions.Source] = {}
+        self.spare: list[str] = []
+        for source in conversions.sources(model, file.tensors, names, rules):
+            if source.name not in names:
+                self.spare.append(source.name)
+                continue
+            try:
+                made = source.tensors(model, lambda key: file.tensors[key].to("meta"))
+            except (RuntimeError, ValueError, KeyError) as error:
+                raise Error(
+                    f"{listed(source.all_keys)} in {file.where} cannot be made into {source.name} ({error}). "
+                    "Some may be missing: download the model again."
+                ) from error
+            self.found |= made
+            self.sources |= dict.fromkeys(made, source)
+        self.has_fp8 = any(isinstance(each, Coded) for each in self.found.values())
+
+    def read(self, name: str) -> Tensor:
+        return self.sources[name].tensors(self.model, self.file.read)[name]
+
+    def parts(self, name: str, target: Tensor) -> Iterator[Part]:
+        """Experts that are saved one by one are read so too, and only those that this rank holds."""
+        source, box, like = self.sources[name], dtensors.box(target), self.found[name]
+        if not source.is_by_expert:
+            yield Part(self.read(name), box)
+            return
+        for index in box[0] or range(1):
+            expert = source.expert(index).tensors(self.model, self.file.read)[name]
+            if isinstance(expert, Coded) and isinstance(like, Coded):
+                expert.recipe = like.recipe  # the input's scale is that of all experts
+            elif isinstance(expert, Coded):  # others are float, or in another FP8 format
+                expert = expert.to(torch.float32)
+            yield Part(expert, [range(bool(box[0])), *box[1:]])
+
+    def place(self, name: str) -> Place:
+        path, _, key = name.rpartition(".")
+        return self.modules[path] if path in self.modules else self.model.get_submodule(path), key
+
+    def target(self, name: str) -> Tensor:
+        module, key = self.place(name)
+        tensor: Tensor | None = own_parameters(module).get(key)
+        return module.state_dict(keep_vars=True)[key] if tensor is None else tensor
+
+    def decisions(self, found: Sequence[Target], if_absent: str) -> dict[Place, str | None]:
+        """For a model that is not prepared yet: why the file keeps each weight in float, or None if it is FP8 there."""
+        own = {each: name for each in found for name in reversed(each.keys) if name in self.found}
+        tied, decisions = {id(each.matrix): name for each, name in own.items()}, dict[Place, str | None]()
+        for each in found:
+            name = own.get(each) or tied.get(id(each.matrix))
+            if name is None or self.found[name].shape != each.shape:
+                decisions[each.place] = if_absent
+            elif self.has_fp8:
+                decisions[each.place] = (
+                    None if each in own and isinstance(self.found[name], Coded) else Skip.FLOAT_IN_FILE
+                )
+        return decisions
+
+    def check(self, schemes: Mapping[Place, Scheme], index: int = 0, count: int = 1) -> None:
+        """Before anything changes. `schemes` are those of the weights to be stored. It reads one of `count` shares."""
+        again, where = {}, self.file.where
+        for name, found in self.found.items():
+            if not isinstance(found, Coded) or (scheme := schemes.get(self.place(name))) is None:
+                continue
+            if _is_static(found.recipe, scheme) and scheme.backend != adapters.DEFAULT:
+                raise Error(
+                    f"{name} in {where} has a static input scale, which backend='{scheme.backend}' cannot take from a "
+                    f"file. Use backend='{adapters.DEFAULT}', or leave recipe unset."
+                )
+            if not _keeps_codes(found.recipe, scheme):
+                again[name] = found.recipe.weight.block, scheme.recipe
+        if again:
+            block, recipe = next(iter(again.values()))
+            warn(
+                f"{where} has a scale for each block of {published.describe(block)}, so recipe='{recipe}' "
+                f"rounds {listed(again)} a second time. Leave recipe unset to keep the file's values."
+            )
+        self.file.check_codes(index, count)
+
+    @functools.cached_property
+    def replacer(self) -> storing.Replacer:
+        return storing.Replacer(self.model)
+
+    def reserve(self, name: str, device: Any) -> None:
+        """Allocates a weight's codes ahead. Made between the temporaries of reading, they would fragment the heap."""
+        codes = unpack(dtensors.local_part(self.target(name))).codes
+        self.reserved[name] = torch.empty_like(codes, dtype=torch.uint8, device=device)
+
+    def fill(self, name: str, device: Any = None) -> None:
+        """FP8 or float, as the model has it. A weight on the meta device gets memory on `device`."""
+        target = self.target(name)
+        local, start = dtensors.local_part(target).detach(), 0
+        if is_fp8(local):
+            return self._store(name, device)
+        if local.is_meta and device is not None:
+            local = torch.empty_like(local, device=device)
+            self.replacer.replace(*self.place(name), dtensors.with_local(target, local))
+        for own in map(Part.own, self.parts(name, target)):  # mapped, so only the part that is used takes up memory
+            rows = local if own.shape == local.shape else local[start : (start := start + len(own))]
+            rows.copy_(own.to(local.device, local.dtype) if isinstance(own, Coded) else own)
+
+    def _store(self, name: str, device: Any) -> None:
+        place, target = self.place(name), self.target(name)
+        local, scheme = dtensors.local_part(target).detach(), adapters.existing_scheme(*place)
+        device, own = device if local.is_meta else local.device, unpack(local)
+        done, start = list[Scaled](), 0
+        for part in self.parts(name, target):
+            matrix, recipe = _stored(part, target, scheme, device)
+            is_alike = matrix.form() == own.form() and (type(local) is not Fp8Tensor or recipe == local.recipe)
+            if is_alike and matrix.codes.shape == own.codes.shape and not own.codes.is_meta:  # all in one part
+                local.copy_(repack(matrix, local, shape=local.shape))
+                return
+            if name not in self.reserved:
+                self.reserve(name, device)
+            # A copy, so that nothing stays mapped from the file, with the bytes lying as the kernels want them.
+            self.reserved[name][start : start + len(matrix.codes)].copy_(matrix.codes.view(torch.uint8))
+            done.append(Scaled(matrix.codes.to("meta"), matrix.scale.to(device), matrix.block))
+            start += len(matrix.codes)
+        _, scale, block = blocks.join(done, 0) if len(done) > 1 else done[0]
+        codes = self.reserved.pop(name).view(done[0].codes.dtype)
+        new = Scaled(codes, scale.clone(memory_format=torch.contiguous_format), block)
+        stored, is_alike = repack(new, local, shape=local.shape), new.form() == own.form()
+        if type(stored) is Fp8Tensor:
+            is_alike, stored.recipe = is_alike and recipe == stored.recipe, recipe
+        if is_alike and not local.is_meta:
+            local.copy_(stored)
+        else:
+            self.replacer.replace(*place, dtensors.with_local(target, stored))
+
+
+@torch.no_grad()
+def decode_on_load(model: nn.Module, state: dict[str, Any], prefix: str, *unused: object) -> None:
+    """A hook for `load_state_dict`, to which Trainer gives an FP8 file's tensors. torch would take codes for values."""
+    given = {key.removeprefix(prefix): each for key, each in state.items() if key.startswith(prefix)}
+    scales = published.scale_keys(given)
+    if not scales or (own := model.state_dict(keep_vars=True)).keys() & scales:
+        return
+    stored = (local for each in own.values() if is_fp8(local := dtensors.local_part(each)))
+    candidates = (*(WRAPPERS[type(each)].recipe(each).weight.block for each in stored), *USUAL_BLOCKS, PER_GROUP)
+    file = Published((), given, "The state dict").decode(Layout(tuple(dict.fromkeys(candidates))))
+    file.check_codes()
+    reader = Reader(model, file, conversions.loading_rules(model))
+    for key in given.keys() - set(reader.spare):
+        del state[prefix + key]
+    for name, found in reader.found.items():
+        target = own[name]
+        if found.shape == target.shape and isinstance(found, Coded) and is_fp8(dtensors.local_part(target)):
+            reader.fill(name)
+            state[prefix + name] = reader.target(name)
+        else:
+            whole = reader.read(name)
+            whole = whole.to(target.dtype) if isinstance(whole, Coded) else whole
+            state[prefix + name] = whole if dtensors.is_sharded(whole) else dtensors.shard_like(whole, target)
+
+
+def _keeps_codes(in_file: StorageRecipe, scheme: Scheme) -> bool:
+    """Whether a recipe is content with a file's codes. With float inputs, any blocks will do."""
+    recipe = STORAGE.get(scheme.recipe)
+    if recipe is None or recipe.is_mx:
+        return recipe is not None and in_file.is_mx
+    return recipe.activation is None or recipe.weight.block == in_file.weight.block or _is_static(in_file, scheme)
+
+
+def _is_static(in_file: StorageRecipe, scheme: Scheme) -> bool:
+    return in_file.input_scale is not None and scheme.recipe == "tensorwise"
+
+
+def _stored(part: Part, target: Tensor, scheme: Scheme | None, device: Any) -> tuple[Scaled, StorageRecipe]:
+    local, coded = dtensors.local_part(target), part.tensor
+    recipe = WRAPPERS[type(local)].recipe(local)._replace(input_scale=None)
+    if not isinstance(coded, Coded) or scheme is None or not _keeps_codes(coded.recipe, scheme):
+        return _quantized(part, target, device), recipe
+    cast = recipe.weight
+    if type(local) is Fp8Tensor:  # it takes either kind of scale, and may have had the other from an earlier file
+        cast = MX if coded.recipe.is_mx else STORAGE[scheme.recipe].weight
+    cast = cast._replace(block=coded.recipe.weight.block, dtype=coded.parts.codes.dtype)
+    static = coded.recipe.input_scale if _is_static(coded.recipe, scheme) else None
+    codes, scale, block = blocks.as_matrix(_own_codes(coded.parts, part.box, target), stacks.is_stack(local))
+    return Scaled(codes, scales_as(scale, cast.scale_dtype), block), StorageRecipe(cast, recipe.activation, static)
+
+
+def _own_codes(whole: Scaled, box: list[range], target: Tensor) -> Scaled:
+    """In blocks that no rank's shard cuts, because all must gather the same number of scales."""
+    block = tuple(size and math.gcd(size, dtensors.grain(target, dim)) for dim, size in enumerate(whole.block))
+    own = blocks.refine(whole, block)
+    for dim, span in enumerate(each or range(0) for each in box):
+        own = blocks.cut(own, dim, span.start, span.stop)
+    return own
+
+
+def _quantized(part: Part, target: Tensor, device: Any) -> Scaled:
+    """From the file's own dtype, in which an update may be finer than the model's dtype can hold."""
+    local, own = dtensors.local_part(target).detach(), part.own()
+    dtype = local.dtype if isinstance(own, Coded) else None
+    if stacks.is_stack(local):
+        return unpack(quantize_like(own.to(device, dtype), local))
+    is_some_rows = 0 < own.numel() < target.numel() and own.shape[1:] == target.shape[1:] and dtype is None
+    if is_some_rows and (rows := quantize_rows(part.tensor, part.box[0], local, device)):
+        return rows
+    whole = quantize_like(part.tensor.to(device, dtype), local)
+    return unpack(dtensors.local_part(dtensors.shard_like(whole, target)))

@@ -1,0 +1,191 @@
+"""The one way from a model to a published file's tensors: for `export`, and for `save_pretrained` of both libraries."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp8bridge import adapters
+from fp8bridge.adapters.protocol import MASK
+from fp8bridge.errors import Error, listed
+from fp8bridge.formats import conversions
+from fp8bridge.formats.coded import Coded
+from fp8bridge.formats.convention import Convention
+from fp8bridge.formats.conversions import Group
+from fp8bridge.kernels.formats import (
+    E4M3,
+    MX,
+    PER_GROUP,
+    PER_ROW,
+    PER_TENSOR,
+    PER_TILE,
+    POWER_OF_TWO,
+    RECIPROCAL,
+    Cast,
+    Scaled,
+    grid,
+)
+from fp8bridge.layers import kinds
+from fp8bridge.parallel import agreement, dtensors
+from fp8bridge.planning.state import State
+from fp8bridge.tensor import rounding, stacks
+from fp8bridge.tensor.native import Fp8Tensor
+from fp8bridge.tensor.recipes import STORAGE, StorageRecipe
+from fp8bridge.tensor.wrappers import as_floats, is_fp8, unpack
+
+
+class Writer:
+    """It writes every tensor under its own name, and every FP8 weight in FP8, until `serving.py` decides otherwise."""
+
+    def __init__(self, state: State, convention: Convention) -> None:
+        """It may refuse, and makes no collective."""
+        state.read_offloaded()
+        _check_is_exportable(state)
+        self.state, self.convention = state, convention
+        self.weights = {name: Weight(state, name) for name in state.tensors if _runs_in_fp8(state, name)}
+        self.groups = [Group([name], [name], False) for name in state.tensors if not state.is_bookkeeping(name)]
+        self.rules: Sequence[Any] = ()  # that turn a group's names into its keys
+        self.served = {name: each.declared for name, each in self.weights.items()}  # by key
+
+    def check_recipes(self, names: Iterable[str]) -> None:
+        weights = {name.removesuffix(".weight"): self.weights[name] for name in names}
+        for name, each in weights.items():
+            if each.recipe_name not in STORAGE:
+                raise Error(
+                    f"No serving format holds the recipe {each.recipe_name!r} of {name}. "
+                    "Use fp8bridge.save, or a named recipe."
+                )
+        self.convention.check({name: each.declared for name, each in weights.items()})
+
+    def tensors(self, is_wanted: bool = True) -> Iterator[dict[str, Tensor]]:
+        """A few at a time. On a mesh this is a collective, in which a rank that does not want them gets none."""
+        return (self._gathered(group, is_wanted) for group in self.groups)
+
+    @torch.no_grad()
+    def _gathered(self, group: Group, is_wanted: bool) -> dict[str, Tensor]:
+        wholes = {name: _masked(self.state, name) for name in group.names}
+        return agreement.together(self.state.mesh, lambda: self._encoded(group, wholes) if is_wanted else {})
+
+    def _encoded(self, group: Group, wholes: dict[str, Tensor]) -> dict[str, Tensor]:
+        is_served = group.keys[0] in self.served
+        own = {name: self.weights[name].coded(each) if is_served else as_floats(each) for name, each in wholes.items()}
+        if group.is_converted:
+            saved = conversions.as_saved(self.state.model, own, self.rules)
+            assert saved.keys() == set(group.keys), "the conversion is the one that ran on the meta device"
+        else:
+            saved = dict(zip(group.keys, own.values(), strict=True))
+        entries = {}
+        for key, each in saved.items():
+            if not isinstance(each, Coded):
+                is_shared = group.is_converted or group.names[0] in self.state.ties
+                entries[key] = each.clone(memory_format=torch.contiguous_format) if is_shared else each
+                continue
+            recipe = self.served[key]._replace(input_scale=self.served[key].input_scale and each.recipe.input_scale)
+            if (parts := self.convention.in_own_blocks(key, each.parts, recipe)) is not None:
+                entries |= self.convention.encode(key, parts, recipe)
+            else:
+                entries[key] = each.dequantized(wholes[group.names[0]].dtype)
+        return entries
+
+
+class Weight:
+    """One that runs in FP8, stored or in training, with the codes and scales that the model multiplies by."""
+
+    def __init__(self, state: State, name: str) -> None:
+        self.name, self.module, self.parameter = name, state.owner(name), name.rpartition(".")[2]
+        scheme: Any = adapters.existing_scheme(self.module, self.parameter)
+        self.kind = kinds.claimed(self.module)[self.parameter]
+        self.is_transposed = getattr(self.kind, "is_transposed", False) or bool(self.kind.matrix_dim(0))
+        self.shape, local = state.tensors[name].shape, dtensors.local_part(state.tensors[name])
+        description = adapters.describe(self.module, self.parameter)
+        self.recipe_name = description.served_recipe or scheme.recipe
+        self.amaxes = {} if description.scales == "delayed" else description.amaxes
+        self.cast = self._cast(local, self.recipe_name)
+        input_scale = local.recipe.input_scale if type(local) is Fp8Tensor else None
+        if "input" in self.amaxes and self.recipe_name == "tensorwise":
+            input_scale = float(self.amaxes["input"].float().clamp(min=self.cast.least_amax) / torch.finfo(E4M3).max)
+        activation = STORAGE.get(self.recipe_name, STORAGE["weight_only"]).activation
+        self.recipe = StorageRecipe(self.cast, activation, input_scale)
+
+    @property
+    def declared(self) -> StorageRecipe:
+        """As much of its recipe as a config says, so that two which are declared alike are equal."""
+        _, activation, input_scale = self.recipe
+        return StorageRecipe(MX if self.recipe.is_mx else Cast(self.cast.block), activation, input_scale and 1.0)
+
+    def _cast(self, local: Tensor, recipe: str) -> Cast:
+        """The blocks are the recipe's, however sharding has cut them since."""
+        cast = STORAGE.get(recipe, STORAGE["weight_only"]).weight
+        if type(local) is Fp8Tensor and (
+            recipe != "weight_only" or local.recipe.weight.block not in (PER_ROW, PER_TENSOR)
+        ):
+            return local.recipe.weight
+        if is_fp8(local) and recipe == "weight_only" and unpack(local).block == PER_GROUP:
+            return Cast(PER_GROUP, unpack(local).codes.dtype)  # from an MXFP8 file, in a class that has float scales
+        if is_fp8(local):
+            is_tiled = (
+                recipe == "weight_only"
+                and unpack(local).block[not self.is_transposed] > 1
+                and type(local) is not Fp8Tensor
+            )
+            return cast._replace(block=PER_TILE if is_tiled else cast.block, dtype=unpack(local).codes.dtype)
+        own = getattr(self.module, "fp8_recipe", None) and self.module.fp8_recipe.output.b
+        return own if own and (own.block, own.dtype) == (cast.block, cast.dtype) else cast
+
+    def _cast_for(self, matrix: Tensor) -> Cast:
+        """Training may round scales to powers of two. A weight that came from an FP8 file keeps that file's grid."""
+        if self.cast.rule != POWER_OF_TWO:
+            return self.cast
+        casts = (self.cast, self.cast._replace(rule=RECIPROCAL))
+        return max(casts, key=lambda cast: rounding.closeness(matrix, cast, matrix.dtype))
+
+    def on_meta(self) -> Coded:
+        """For a linear layer or a stack."""
+        block = self.cast.block[::-1] if self.is_transposed else self.cast.block
+        block = (1, *block) if self.kind.is_stack else block
+        codes = torch.empty(self.shape, dtype=self.cast.dtype, device="meta")
+        return Coded(Scaled(codes, torch.empty(grid(self.shape, block), device="meta"), block), self.recipe)
+
+    def coded(self, whole: Tensor) -> Coded:
+        if is_fp8(whole):
+            coded = Coded.of(whole, self.recipe)
+        elif self.kind.is_stack:
+            matrix = stacks.quantize(
+                whole, self._cast_for(whole[0].t() if self.is_transposed else whole[0]), self.is_transposed
+            )
+            coded = Coded.of(Fp8Tensor(matrix, shape=whole.shape), self.recipe)
+        elif "weight" in self.amaxes:
+            amax = self.amaxes["weight"].to(whole.device, torch.float32).reshape(-1, 1)
+            coded = Coded(rounding.quantize(whole, self.cast, amax=amax), self.recipe)
+        else:
+            coded = Coded(rounding.quantize(whole, self._cast_for(whole)), self.recipe)
+        if not coded.parts.scale.isfinite().all():
+            layer = self.name.removesuffix(".weight")
+            raise Error(f"The weight of {layer} holds NaN or inf. Export a checkpoint from before the run diverged.")
+        return coded
+
+
+def _runs_in_fp8(state: State, name: str) -> bool:
+    path, _, parameter = name.rpartition(".")
+    if path not in state.modules or parameter not in kinds.claimed(state.modules[path]):
+        return False
+    scheme = adapters.existing_scheme(state.modules[path], parameter)
+    # A state dict that the caller gives may have floats for a stored weight.
+    return scheme is not None and (scheme.mode == "train" or is_fp8(dtensors.local_part(state.tensors[name])))
+
+
+def _check_is_exportable(state: State) -> None:
+    if unmerged := [name for name in state.tensors if ".lora_" in name or ".base_layer." in name]:
+        raise Error(
+            f"The model has unmerged LoRA or other adapters ({listed(unmerged)}). Merge them, or serve them apart."
+        )
+    if empty := [name for name, each in state.tensors.items() if each.is_meta]:
+        raise Error(f"{listed(empty)} is on the meta device. Load the model's weights first.")
+    if state.stage is not None:
+        raise Error("This is one stage of a pipeline. Load the whole model, and export that.")
+
+
+def _masked(state: State, name: str) -> Tensor:
+    whole, mask = dtensors.whole(state.tensors[name]), state.tensors.get(name.removesuffix("weight") + MASK)
+    return whole if mask is None else whole * dtensors.whole(mask).to(whole.device)

@@ -1,0 +1,23 @@
+"""Every integration, with the occasions of `patches/catalogue.py` on which it is switched on."""
+
+from fp8bridge.integrations import (
+    config,
+    dequantize,
+    footprint,
+    frozen_training,
+    fusion,
+    peft_merging,
+    peft_tp,
+    resizing,
+    save_pretrained,
+)
+from fp8bridge.patches import catalogue, register  # noqa: F401  its patches come first
+
+register(config.TRANSFORMERS, "Fp8Config")
+register(config.DIFFUSERS, "Fp8Config")
+for _both in (save_pretrained, footprint, dequantize):
+    register(_both.TRANSFORMERS, "inference")
+    register(_both.DIFFUSERS, "inference")
+register(frozen_training.PATCH, "inference")
+for _file in (fusion, peft_tp, peft_merging, resizing):
+    register(_file.PATCH, "inference", "train")

@@ -1,0 +1,132 @@
+"""`from_pretrained` does not know `Fp8Config`.
+
+That is a plain class, so that it needs neither transformers nor diffusers, and serves both.
+"""
+
+import enum
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from fp8bridge import patches
+from fp8bridge.formats import layout_of
+from fp8bridge.formats.diffusers_folder import METHOD
+from fp8bridge.patches.ledger import Edit, Patch
+from fp8bridge.planning import selection
+from fp8bridge.planning.plan import Request
+from fp8bridge.planning.selection import Patterns
+
+_OPTIONS = ("backend", "mode", "recipe", "skip", "include")
+
+
+class _Method(str, enum.Enum):
+    FP8BRIDGE = METHOD  # diffusers reads `.value`
+
+
+class Fp8Config:
+    """Pass this to `from_pretrained` as `quantization_config`, to load a float or FP8 file as an FP8 model.
+
+    The file is read a tensor at a time, so the float model never has to fit in memory.
+
+    Args:
+        mode: "inference" stores frozen weights in FP8, with the file's own codes if it has any. "train" gives float
+            weights that multiply in FP8, and that are saved as a float model.
+        recipe: if unset, only weights are in FP8. A recipe that matches the file's scales also rounds each layer's
+            input, as the file says. Any other rounds the weights again, and warns.
+        backend, skip, include: as for `prepare`. A layer that an FP8 file keeps in float stays so, unless included.
+    """
+
+    quant_method = _Method.FP8BRIDGE
+
+    def __init__(
+        self,
+        backend: str = "auto",
+        mode: str = "inference",
+        recipe: object = None,
+        skip: Patterns = None,
+        include: Patterns = None,
+    ) -> None:
+        Request(backend, mode=mode).check()
+        skip, include = (each and selection.as_list(each) for each in (skip, include))  # an iterator is read only once
+        self.__setstate__({"backend": backend, "mode": mode, "recipe": recipe, "skip": skip, "include": include})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """It may arrive in another process, where neither library knows of it yet."""
+        vars(self).update(state)
+        patches.enable(patches.names_for("Fp8Config"))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Fp8Config) and vars(self) == vars(other)
+
+    def __repr__(self) -> str:
+        return f"Fp8Config({', '.join(f'{name}={getattr(self, name)!r}' for name in _OPTIONS)})"
+
+    def to_dict(self) -> dict[str, Any]:
+        """As JSON can hold it: without predicates, and with a recipe object's class in place of the object."""
+        options = {name: vars(self)[name] for name in _OPTIONS}
+        for name in ("skip", "include"):
+            options[name] = [each for each in options[name] or () if isinstance(each, str)] or None
+        if not isinstance(options["recipe"], str | None):
+            options["recipe"] = type(options["recipe"]).__name__
+        return {"quant_method": METHOD} | options
+
+    def get(self, key: str, default: Any = None) -> Any:
+        """transformers takes it for a dict where a loaded model's config is used again."""
+        return self.to_dict().get(key, default)
+
+    def to_diff_dict(self) -> dict[str, Any]:
+        return self.to_dict()
+
+    def to_json_string(self, use_diff: bool = True) -> str:
+        return json.dumps(self.to_dict(), indent=2)
+
+    @classmethod
+    def from_dict(cls, config: Mapping[str, Any]) -> "Fp8Config":
+        return cls(**{name: config[name] for name in _OPTIONS if name in config})
+
+
+def _registration(auto: Any, chooser: Any, quantizer: type) -> list[Edit]:
+    upstream = chooser.merge_quantization_configs
+
+    def merge(from_file: Any, given: Any) -> Any:
+        """The caller's `Fp8Config` wins over the file's config. What is not FP8 is refused before its download."""
+        if not isinstance(given, Fp8Config):
+            return upstream(from_file, given)
+        layout_of(from_file if isinstance(from_file, dict) else from_file.to_dict(), "The model")
+        return given
+
+    return [
+        Edit(auto.AUTO_QUANTIZATION_CONFIG_MAPPING, METHOD, Fp8Config),
+        Edit(auto.AUTO_QUANTIZER_MAPPING, METHOD, quantizer),
+        Edit(chooser, "merge_quantization_configs", staticmethod(merge)),
+    ]
+
+
+def _transformers_edits() -> list[Edit]:
+    from transformers.quantizers import auto
+
+    from fp8bridge.integrations import transformers_quantizer as ours
+
+    return _registration(auto, auto.AutoHfQuantizer, ours.Fp8Quantizer) + ours.edits()
+
+
+def _diffusers_edits() -> list[Edit]:
+    from diffusers.quantizers import auto
+
+    from fp8bridge.integrations import diffusers_quantizer as ours
+
+    return _registration(auto, auto.DiffusersAutoQuantizer, ours.Fp8Quantizer)
+
+
+TRANSFORMERS = Patch(
+    name="transformers-fp8-config",
+    module="transformers.modeling_utils",
+    errors=["Unknown quantization type, got …"],
+    edits=_transformers_edits,
+)
+DIFFUSERS = Patch(
+    name="diffusers-fp8-config",
+    module="diffusers.models.modeling_utils",
+    errors=TRANSFORMERS.errors,
+    edits=_diffusers_edits,
+)

@@ -1,0 +1,111 @@
+"""`save_pretrained` cannot write a stored FP8 weight."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from fp8bridge.formats.convention import Layer
+from fp8bridge.formats.diffusers_folder import DiffusersFolder
+from fp8bridge.formats.serving import Serving
+from fp8bridge.formats.writer import Writer
+from fp8bridge.io.model_folder import ModelFolder
+from fp8bridge.parallel import agreement, dtensors
+from fp8bridge.patches.ledger import Edit, Patch, with_attributes
+from fp8bridge.planning import targets
+from fp8bridge.planning.state import State, plain
+from fp8bridge.tensor.wrappers import is_fp8
+
+
+def has_stored_weights(model: Any) -> bool:
+    """That `prepare` has stored, unless another quantizer loaded the model and so saves it."""
+    quantizer = getattr(model, "hf_quantizer", None)
+    if quantizer is not None and not type(quantizer).__module__.startswith("fp8bridge."):
+        return False
+    return any(targets.was_stored(each) and is_fp8(dtensors.local_part(each.weight)) for each in targets.find(model))
+
+
+def _writes_here(state: State, call: inspect.BoundArguments) -> bool:
+    return bool(call.arguments.get("is_main_process", True)) and (state.mesh is None or dist.get_rank() == 0)
+
+
+def _save_safely(upstream: Callable[..., Any], call: inspect.BoundArguments) -> None:
+    """Upstream overwrites one file after another. Here it writes a draft, which then replaces the folder's model."""
+    given = call.arguments
+    folder = Path(given["save_directory"]).absolute()
+    if given.get("push_to_hub"):  # it would name the repository after the draft
+        given["kwargs"] = {"repo_id": folder.name} | given.get("kwargs", {})
+    with ModelFolder(folder, given.get("variant")) as place:
+        given["save_directory"] = str(place.draft)
+        upstream(*call.args, **call.kwargs)
+        place.publish()
+
+
+def _transformers_edits() -> list[Edit]:
+    from transformers.modeling_utils import PreTrainedModel
+
+    upstream = PreTrainedModel.save_pretrained
+    signature = inspect.signature(upstream)
+
+    @functools.wraps(upstream)
+    def save(model: Any, *args: Any, **kwargs: Any) -> Any:
+        call = signature.bind(model, *args, **kwargs)
+        saves_adapter = getattr(model, "_hf_peft_config_loaded", False)
+        if saves_adapter or call.arguments.get("distributed_checkpoint") or not has_stored_weights(model):
+            return upstream(model, *args, **kwargs)
+        state = State(model)
+        if given := call.arguments.get("state_dict"):  # Trainer gathers one, and saves it on one rank
+            state.use({plain(key): each for key, each in given.items()})
+        serving = agreement.together(state.mesh, lambda: Serving(state, None))
+        is_leader = _writes_here(state, call)
+        tensors = {key: each.cpu() for group in serving.tensors(is_leader) for key, each in group.items()}
+        call.arguments |= {"state_dict": tensors}
+        if "save_original_format" in signature.parameters:
+            call.arguments["save_original_format"] = False  # they have those names already
+        with (
+            with_attributes(model, hf_quantizer=None, hf_device_map=None),
+            with_attributes(model.config, quantization_config=serving.config, distributed_config=None),
+        ):
+            return agreement.together(state.mesh, lambda: _save_safely(upstream, call) if is_leader else None)
+
+    return [Edit(PreTrainedModel, "save_pretrained", save)]
+
+
+def _diffusers_edits() -> list[Edit]:
+    from diffusers.configuration_utils import FrozenDict
+    from diffusers.models.modeling_utils import ModelMixin
+
+    upstream = ModelMixin.save_pretrained
+
+    @functools.wraps(upstream)
+    def save(model: Any, *args: Any, **kwargs: Any) -> Any:
+        if not has_stored_weights(model):
+            return upstream(model, *args, **kwargs)
+        state, call = State(model), inspect.signature(upstream).bind(model, *args, **kwargs)
+        writer = agreement.together(state.mesh, lambda: Writer(state, DiffusersFolder()))
+        writer.check_recipes(writer.weights)
+        layers = {Layer((name,)): each.declared for name, each in writer.weights.items() if each.kind.takes_recipe}
+        config = FrozenDict({**model.config, "quantization_config": writer.convention.config(layers, ())})
+        is_leader = _writes_here(state, call)
+        tensors = {key: each.cpu() for group in writer.tensors(is_leader) for key, each in group.items()}
+        with with_attributes(model, hf_quantizer=None, state_dict=lambda: tensors, _internal_dict=config):
+            return agreement.together(state.mesh, lambda: _save_safely(upstream, call) if is_leader else None)
+
+    return [Edit(ModelMixin, "save_pretrained", save)]
+
+
+TRANSFORMERS = Patch(
+    name="transformers-save-pretrained",
+    module="transformers.modeling_utils",
+    errors=["Attempted to access the data pointer on an invalid python storage"],
+    edits=_transformers_edits,
+)
+DIFFUSERS = Patch(
+    name="diffusers-save-pretrained",
+    module="diffusers.models.modeling_utils",
+    errors=TRANSFORMERS.errors,
+    edits=_diffusers_edits,
+)

@@ -1,0 +1,75 @@
+"""The names in old pickles, whose modules no longer exist."""
+
+import pkgutil
+import sys
+import types
+from typing import Any
+
+import torch
+
+from fp8bridge.tensor import serialization
+from fp8bridge.tensor.native import Fp8Tensor
+from fp8bridge.tensor.recipes import STORAGE
+
+_RETIRED, _QUANTIZE_ON_LOAD = f"{__name__}:retired_hook", "fp8bridge.planning.conversion:quantize_on_load"
+_MOVED = {
+    "fp8bridge.scaled": {},
+    "fp8bridge.scaled.tensor": {"Fp8Tensor": f"{__name__}:TensorWithRecipeName"},
+    "fp8bridge.scaled.recipes": {name: f"fp8bridge.tensor.recipes:{name}" for name in ("Product", "TrainingRecipe")},
+    "fp8bridge.scaled.layers": {name: f"fp8bridge.layers.classes:{name}" for name in ("Fp8Layer", "_new_layer")},
+    "fp8bridge.reporting": {name: f"fp8bridge.diagnostics.report:{name}" for name in ("Layer", "Report")},
+    "fp8bridge.comparison": {
+        name: f"fp8bridge.diagnostics.layer_errors:{name}" for name in ("Comparison", "LayerError")
+    },
+    "fp8bridge.patches.quantization_config": {
+        name: f"fp8bridge.integrations.config:{name}" for name in ("Fp8Config", "_Method")
+    },
+    **{
+        f"fp8bridge.patches.{name}.quantizer": {"Fp8Quantizer": f"fp8bridge.integrations.{name}_quantizer:Fp8Quantizer"}
+        for name in ("transformers", "diffusers")
+    },
+    "fp8bridge.patches.diffusers.fusion": {"Concatenated": "fp8bridge.integrations.fusion:Concatenated"},
+    "fp8bridge.patches.peft_merging": {"Unmerged": "fp8bridge.integrations.peft_merging:Unmerged"},
+    "fp8bridge.formats.state_dicts": {"_before_load": "fp8bridge.formats.reader:decode_on_load"},
+    "fp8bridge.planning.applying": {"quantize_on_load": _QUANTIZE_ON_LOAD},
+    "fp8bridge.planning.float_experts": {"_before_load": _RETIRED},
+    "fp8bridge.planning.stored_heads": {"_before_load": _RETIRED},
+}
+# From modules that are still there.
+_GONE = {
+    "fp8bridge.preparing": {"_quantize_on_load": _QUANTIZE_ON_LOAD},
+    "fp8bridge.planning.watching": {"_after_forward": _RETIRED},
+}
+
+
+def retired_hook(*unused: object) -> None:
+    """Stands for the hooks that models no longer get."""
+
+
+class TensorWithRecipeName(Fp8Tensor):
+    """The weight of release 0.1, whose recipe was a name. It turns into today's as it is unpickled."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__class__ = Fp8Tensor  # type: ignore[assignment]
+        vars(self).update(state, recipe=STORAGE[state["recipe"]])
+        serialization.settle(self)
+        serialization.notify_unpickled(self)
+
+
+class _MovedModule(types.ModuleType):
+    def __getattr__(self, name: str) -> Any:
+        if name not in _MOVED[self.__name__]:
+            raise AttributeError(name)
+        return pkgutil.resolve_name(_MOVED[self.__name__][name])
+
+
+def install() -> None:
+    for name in _MOVED:
+        sys.modules[name] = _MovedModule(name)
+    for name, names in _GONE.items():
+        vars(sys.modules[name]).update({old: pkgutil.resolve_name(new) for old, new in names.items()})
+    vars(sys.modules["fp8bridge.scaled"])["__path__"] = []
+    # With weights_only, torch imports nothing, and knows a class by the path that it claims.
+    TensorWithRecipeName.__module__ = "fp8bridge.scaled.tensor"
+    TensorWithRecipeName.__name__ = TensorWithRecipeName.__qualname__ = "Fp8Tensor"
+    torch.serialization.add_safe_globals([TensorWithRecipeName])

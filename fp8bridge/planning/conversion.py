@@ -1,0 +1,200 @@
+"""Changing which layers are FP8: as a plan that all ranks have agreed on says, or as a file says, or back to float."""
+
+import functools
+import weakref
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from fp8bridge import adapters, records, ties
+from fp8bridge._torch import fsdp
+from fp8bridge._torch.modules import own_parameters
+from fp8bridge.adapters.protocol import Scheme
+from fp8bridge.layers import classes, experts, offloading, storing
+from fp8bridge.parallel import agreement, dtensors
+from fp8bridge.planning import bytecode, checks, selection, targets, watching
+from fp8bridge.planning.plan import ConversionPlan, irreversible_reason
+from fp8bridge.planning.selection import Skip
+from fp8bridge.planning.targets import Target
+from fp8bridge.tensor.wrappers import dequantized, is_fp8
+from fp8bridge.tensor.writes import quantize_like
+from fp8bridge.ties import Place
+
+
+# Tensors made under the caller's inference_mode could never take part in a backward.
+@torch.inference_mode(False)
+@torch.no_grad()
+def apply(model: nn.Module, plan: ConversionPlan, need: object = None) -> None:
+    """Each converted layer keeps `need` alive."""
+    adapter = adapters.load(plan.scheme.backend)
+    with adapter.starting(plan.job) as declined:
+        plan.leave_out(declined)
+        agreement.together(plan.job.mesh, lambda: checks.warn_of_small_share(plan))
+    for target in plan.trained:
+        _stop_training(target, plan.sharding.records, to_store=True)
+    schemes = {target: plan.scheme_for(target) for target in plan.convert}
+    schemes |= {target: targets.scheme_of(target) or plan.scheme for target in plan.adopt}
+    convert(model, schemes, need, plan.sharding.ignored)
+    for target, reason in plan.skipped:
+        if not targets.lapse(target):
+            targets.mark(target, reason)
+    _close_fast_paths(model, {target.module for target in schemes})
+
+    plan.sharding.apply(model)
+    checks.confirm(plan)
+    held = fsdp.records(model)
+    splits = {target.module: dtensors.split_of(target.tp_layout(held)) for target in plan.for_backend(plan.in_fp8)}
+    adapter.finish(plan.job, {module: split for module, split in splits.items() if split})
+    if plan.scheme.mode == "inference":
+        for target in plan.in_fp8 if plan.job.mesh is not None else ():
+            records.hook_loading(target.module, quantize_on_load)
+        watching.watch(model, {target.module for target in plan.in_fp8})
+
+
+def convert(model: nn.Module, schemes: dict[Target, Scheme], need: object, ignored: set[nn.Parameter]) -> None:
+    """Keeps FSDP's set of `ignored` parameters up to date."""
+    weights = storing.Replacer(model)
+    for module, scheme in {target.module: scheme for target, scheme in schemes.items() if target.is_stack}.items():
+        adapters.load(scheme.backend).convert_experts(module, scheme)
+    # Linear layers first, so that a weight that is tied to an embedding gets their recipe.
+    for target, scheme in sorted(schemes.items(), key=lambda pair: not pair[0].is_linear):
+        original: Any = target.weight
+        if scheme.mode == "train":
+            if not target.is_stack:
+                adapters.convert(target.module, scheme)
+                _doubt_if_read_by_parent(target)
+        elif not is_fp8(dtensors.local_part(original)):
+            stored = adapters.stored(target.module, target.parameter, original, scheme)
+            parameter = weights.replace(target.module, target.parameter, stored)
+            if original in ignored:
+                ignored.remove(original)
+                ignored.add(parameter)
+        targets.mark(target, scheme, need)
+
+
+def _doubt_if_read_by_parent(target: Target) -> None:
+    """The bytecode cannot show whether such a layer is also called, so it is reported as float until it is."""
+    children = zip(target.parents, (path.rpartition(".")[2] for path in target.paths), strict=True)
+    if isinstance(target.module, classes.Fp8Layer) and any(bytecode.may_read_weight(*each) for each in children):
+        records.update(target.module, uncalled=True)
+
+
+def quantize_on_load(module: nn.Module, state: dict[str, Any], prefix: str, *unused: object) -> None:
+    """Floats that were copied into FP8 shards would be scaled shard by shard."""
+    for name, parameter in own_parameters(module).items():
+        value, local = state.get(prefix + name), dtensors.local_part(parameter)
+        if is_fp8(local) and dtensors.is_sharded(value) and not is_fp8(dtensors.local_part(value)):
+            state[prefix + name] = dtensors.through_whole(value, functools.partial(quantize_like, part=local))
+
+
+def _stop_training(target: Target, held: targets.FsdpRecords, to_store: bool) -> None:
+    """Leaves a plain float layer."""
+    if (scheme := targets.scheme_of(target)) is not None and not (target.is_stack and to_store):
+        adapters.load(scheme.backend).revert(target.module, to_store)
+    experts.revert(target.module)
+    targets.mark(target, "not prepared")
+    if (record := held.get(target.place)) is not None:
+        fsdp.gather_from_shard(record)
+
+
+def _close_fast_paths(model: nn.Module, converted: set[nn.Module]) -> None:
+    """In eval, torch's encoder hands its layers' weights to a fused float kernel, and feeds them nested tensors."""
+    for module in model.modules():
+        if isinstance(module, nn.TransformerEncoder) and not converted.isdisjoint(module.modules()):
+            module.use_nested_tensor = False
+        if isinstance(module, nn.TransformerEncoderLayer) and not converted.isdisjoint(module.modules()):
+            module.activation_relu_or_gelu = 0  # read only to choose that kernel
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def dequantize(model: nn.Module, dtype: torch.dtype | None = None) -> None:
+    """The weights train again, unless the model has been frozen around an adapter or as a whole."""
+    fsdp.reshard(model)
+    with offloading.onloaded(model):
+        found, weights = targets.find(model), storing.Replacer(model)
+        floats = {name: each for name, each in model.named_parameters() if not is_fp8(dtensors.local_part(each))}
+        has_adapter = any(hasattr(each, "base_layer") for each in model.modules())
+        trains = not has_adapter and (not floats or any(each.requires_grad for each in floats.values()))
+        for target in found:
+            if targets.was_stored(target):
+                experts.revert(target.module)
+            if is_fp8(local := dtensors.local_part(target.weight)):
+                values = dtensors.with_local(target.weight, dequantized(local, dtype).contiguous())
+                weights.replace(target.module, target.parameter, values).requires_grad_(trains)
+        for target in found:
+            targets.mark(target, None)
+    for module in model.modules():
+        for backend in adapters.concerned_with(module):
+            backend.revert(module)
+    watching.forget(model)
+
+
+class Following(NamedTuple):
+    """What makes a prepared model have those layers in FP8 that a file has."""
+
+    to_float: list[Target]
+    to_store: dict[Target, Scheme]
+
+    @property
+    def names(self) -> set[str]:
+        return {path for target in (*self.to_float, *self.to_store) for path in target.paths}
+
+
+def following(model: nn.Module, in_fp8: Mapping[Place, bool], mode: str) -> Following:
+    """For a file of that mode. It changes nothing, and passes over what the user has named in `skip=` or `include=`."""
+    found = targets.find(model) if in_fp8 else []
+    schemes = {each: scheme for each in found if (scheme := targets.scheme_of(each)) and scheme.mode == mode}
+    differing = [each for each in found if in_fp8.get(each.place, each in schemes) != (each in schemes)]
+    if not (schemes and differing):
+        return Following([], {})
+    main = next((scheme for each, scheme in schemes.items() if each.takes_recipe), adapters.WEIGHT_ONLY)
+    way, is_free = selection.way_of(main), adapters.load(main.backend).converts_single_layers
+    by_default = selection.select(model, found, way, None, None).reasons
+    to_float, to_store = [], {}
+    for each in differing:
+        if each not in schemes:
+            is_default = targets.skip_reason(each) in (by_default[each] or Skip.FLOAT_IN_FILE, Skip.FLOAT_IN_FILE)
+            if mode == "inference" and is_free and is_default and not selection.unconvertible(each, way):
+                to_store[each] = main if each.takes_recipe else adapters.WEIGHT_ONLY
+        elif not by_default[each] and (each.is_stack or (is_free and _can_revert(each, schemes[each]))):
+            to_float.append(each)
+    changing = {*to_float, *to_store}
+    for tied in ties.by_identity((each, each.weight) for each in found).values() if mode == "inference" else ():
+        if not changing.issuperset(tied):
+            changing.difference_update(tied)
+    return Following(
+        [each for each in to_float if each in changing], {k: v for k, v in to_store.items() if k in changing}
+    )
+
+
+def _can_revert(target: Target, scheme: Scheme) -> bool:
+    has_history = bool(adapters.load(scheme.backend).hidden_state(target.module))
+    return scheme.mode == "inference" or not (has_history or irreversible_reason(target, scheme))
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def follow(model: nn.Module, changes: Following) -> None:
+    """The weights that change are frozen, and have no values yet. On a sharded model, it is a collective."""
+    if not changes.names:
+        return
+    weights = storing.Replacer(model)
+    for target in changes.to_float:
+        _stop_training(target, weights.records, to_store=False)
+        targets.mark(target, Skip.FLOAT_IN_FILE)
+        if is_fp8(local := dtensors.local_part(old := target.weight)):
+            floats = torch.empty(local.shape, dtype=local.dtype, device=local.device)
+            if old is local and not fsdp.is_managed(target.module) and not weakref.getweakrefs(old):
+                torch.utils.swap_tensors(old, nn.Parameter(floats, requires_grad=False))  # an optimizer may hold it
+            else:
+                weights.replace(*target.place, dtensors.with_local(old, floats))
+    convert(model, changes.to_store, need_in(model), set())
+    watching.refresh(model)
+
+
+def need_in(model: nn.Module) -> object:
+    """What keeps the patches of a prepared model on."""
+    return next(filter(None, (records.of(module).need for module in model.modules())), None)
