@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from fp8bridge._torch.modules import own_parameters
-from fp8bridge.layers.offload_stores import accelerate_hooks
+from fp8bridge.layers.offloading import accelerate_hooks
 from fp8bridge.patches.ledger import Edit, Patch
 
 

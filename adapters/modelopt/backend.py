@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from fp8bridge import records
 from fp8bridge._torch.modules import own_buffers, own_children, own_parameters
-from fp8bridge.adapters.modelopt import calibration, inserting, masks, quantizers, undo
+from fp8bridge.adapters.modelopt import calibration, inserting, masks, quantizers
 from fp8bridge.adapters.protocol import MASK, Adapter, Description, Job, Scheme, Site, check_recipe, enter_experts
 from fp8bridge.errors import Error, warn
 from fp8bridge.layers import kinds, transformers_experts
@@ -154,7 +154,7 @@ class ModeloptAdapter(Adapter):
     @contextlib.contextmanager
     def starting(self, job: Job) -> Iterator[Collection[nn.Module]]:
         layers, is_new = job.new | job.present, bool(job.new or job.experts)
-        with undo.on_failure(job.model):
+        with inserting.on_failure(job.model):
             # The masks come first: older versions cannot add them to a quantized model.
             if job.sparsity and job.scheme.mode == "train" and all(masks.of(each) is None for each in layers.values()):
                 masks.choose_masks(job.model, [name for name, each in layers.items() if masks.fits(each)])

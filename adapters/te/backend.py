@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from fp8bridge import records
 from fp8bridge._torch import autograd
 from fp8bridge.adapters.protocol import CARRIED, Adapter, Description, Job, Scheme, Site
-from fp8bridge.adapters.te import package, passes, recipes
+from fp8bridge.adapters.te import engine, package, recipes
 from fp8bridge.adapters.te.engine import Engine
 from fp8bridge.errors import Error, warn
 from fp8bridge.functional.activations import as_tokens, shaped_like
@@ -86,7 +86,7 @@ def _in_autocast(model: nn.Module, forward: Callable[..., Any], /, *args: Any, *
     layers = [each for each in records.of(model).te_layers if isinstance(each, TeLayer)]
     if not layers or autograd.in_backward() or not _has_kernels(scheme := layers[0].te_scheme):
         return forward(*args, **kwargs)
-    with passes.begin(recipes.theirs(scheme), _groups.get(layers[0]), is_root=True):
+    with engine.begin(recipes.theirs(scheme), _groups.get(layers[0]), is_root=True):
         if package.state().is_fp8_enabled() and package.state().get_fp8_recipe().delayed():
             for layer in layers:  # even an expert that this rank will not use
                 _engine(layer).enlist()

@@ -2,7 +2,9 @@
 
 import collections
 import contextlib
+import threading
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -11,16 +13,61 @@ from torch import Tensor
 from fp8bridge._torch import autograd
 from fp8bridge._torch.dtensor import arrived
 from fp8bridge._torch.modules import own_parameters
-from fp8bridge.adapters.te import package, passes
+from fp8bridge.adapters.te import package
 from fp8bridge.functional.activations import with_padding
 from fp8bridge.kernels.formats import ALIGNMENT
+
+
+@dataclass
+class Pass:
+    first_node: int  # autograd numbers its nodes in the order of their making
+    updates_gradient_history: bool = False
+
+
+class _Now(threading.local):
+    running: Pass | None = None
+
+
+_now = _Now()
+_updated_by: list[int | None] = [None]
+
+
+@contextlib.contextmanager
+def begin(recipe: Any, group: Any, is_root: bool) -> Iterator[Pass]:
+    """Leaving the outermost autocast advances the history of delayed scaling, so only the outermost caller enters."""
+    with contextlib.ExitStack() as stack:
+        if not package.is_in_autocast():
+            stack.enter_context(package.autocast(True, recipe, group))
+        if _now.running is None:
+            # A reentrant checkpoint makes its node first, and then runs the forward without grad.
+            first_node = autograd.next_node_number() - (not torch.is_grad_enabled())
+            _now.running = Pass(first_node if is_root else -1)
+            stack.callback(setattr, _now, "running", None)
+        # Transformer Engine gives this duty to its first layer, which a reentrant checkpoint runs without a graph.
+        _now.running.updates_gradient_history |= package.state().is_first_fp8_module()
+        yield _now.running
+
+
+@contextlib.contextmanager
+def replay(enabled: bool, recipe: Any, group: Any) -> Iterator[None]:
+    """An autocast that advances no history: the outer one is off, and the inner one is not outermost."""
+    with package.autocast(False, recipe, group), package.autocast(enabled, recipe, group):
+        package.state().is_first_fp8_module()
+        yield
+
+
+def update_after_backward(*unused: object) -> None:
+    if _updated_by[0] != autograd.current_backward():
+        _updated_by[0] = autograd.current_backward()
+        autograd.after_backward(lambda: package.state().reduce_and_update_fp8_tensors(forward=False))
+
 
 _REMEMBERED = 256  # forwards that may wait for their backward, as a pipeline's microbatches do
 _HISTORY = [(side, name) for side in ("scaling_fwd", "scaling_bwd") for name in ("scale", "amax_history")]
 
 
 class _Call(NamedTuple):
-    during: passes.Pass
+    during: Pass
     autocast: tuple[bool, Any, Any]
     scale: Tensor | None  # of delayed scaling, as it was then
 
@@ -33,7 +80,7 @@ class Engine:
     def multiply(self, x: Tensor, weight: Tensor, recipe: Any, group: Any) -> Tensor:
         if autograd.in_backward() and self.calls:
             return self._recompute(x, weight)
-        with passes.begin(recipe, group, is_root=False) as during:
+        with begin(recipe, group, is_root=False) as during:
             state = package.state()
             autocast = (state.is_fp8_enabled(), state.get_fp8_recipe(), state.get_fp8_group())
             is_delayed = autocast[0] and autocast[1].delayed()
@@ -42,7 +89,7 @@ class Engine:
             self.calls.append(_Call(during, autocast, self._forward_state().scale.clone() if is_delayed else None))
             out = self._run(x, weight)
         if is_delayed and during.updates_gradient_history and out.requires_grad:
-            out.register_hook(passes.update_after_backward)
+            out.register_hook(update_after_backward)
         return out
 
     def enlist(self) -> None:
@@ -54,7 +101,7 @@ class Engine:
     def history(self, recipe: Any, group: Any) -> dict[str, Tensor]:
         """The tensors of delayed scaling themselves, to be read or written."""
         if not self.linear.fp8_meta_tensors_initialized:
-            with torch.inference_mode(False), passes.replay(True, recipe, group):
+            with torch.inference_mode(False), replay(True, recipe, group):
                 self.linear.init_fp8_metadata()
         return {f"{side}.{name}": getattr(self.linear.fp8_meta[side], name) for side, name in _HISTORY}
 
@@ -62,8 +109,8 @@ class Engine:
         number = autograd.running_node_number()
         call = next((each for each in reversed(self.calls) if each.during.first_node <= number), self.calls[-1])
         if call.scale is not None and call.during.updates_gradient_history:
-            passes.update_after_backward()
-        with passes.replay(*call.autocast), self._with_scale(call.scale):
+            update_after_backward()
+        with replay(*call.autocast), self._with_scale(call.scale):
             return self._run(x, weight)
 
     @contextlib.contextmanager

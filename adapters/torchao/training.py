@@ -1,21 +1,30 @@
 """Training with a `Float8LinearConfig`."""
 
 import dataclasses
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torchao.float8 import Float8LinearConfig, ScalingGranularity, ScalingType, convert_to_float8_training
+from torchao.float8 import (
+    Float8LinearConfig,
+    GemmInputRole,
+    ScalingGranularity,
+    ScalingType,
+    convert_to_float8_training,
+)
 from torchao.float8.float8_linear import Float8Linear, matmul_with_hp_or_float8_args
+from torchao.float8.float8_linear import matmul_with_hp_or_float8_args as upstream
 from torchao.float8.float8_utils import EPS
 
 from fp8bridge.adapters.protocol import Scheme, check_recipe
-from fp8bridge.adapters.torchao import gathered
+from fp8bridge.adapters.torchao.training_tensor import TrainingTensor
 from fp8bridge.adapters.torchao.weights import NO_FP8_CORES, NO_ROW_SCALING, PER_SHARD
 from fp8bridge.functional.activations import as_tokens, shaped_like, with_padding
 from fp8bridge.kernels import devices
 from fp8bridge.kernels.formats import PER_ROW, PER_TENSOR, POWER_OF_TWO, RECIPROCAL, Cast
 from fp8bridge.layers import classes
+from fp8bridge.tensor import training_weight
 from fp8bridge.tensor.recipes import Product, TrainingRecipe
 from fp8bridge.tensor.splits import Split
 from fp8bridge.tensor.training_weight import GatheredWeight
@@ -100,7 +109,7 @@ class TorchaoLayer(classes.Fp8Layer):
         return out if bias is None else out + bias.to(out.dtype)  # after the rounding, as torchao adds it
 
     def _on_torchao(self, tokens: Tensor, weight: Tensor) -> Tensor:
-        matmul: Any = gathered.Matmul if isinstance(weight, GatheredWeight) else matmul_with_hp_or_float8_args
+        matmul: Any = Matmul if isinstance(weight, GatheredWeight) else matmul_with_hp_or_float8_args
         out: Tensor = matmul.apply(tokens, weight.t(), self.linear_mm_config, self.config)
         return out
 
@@ -109,3 +118,30 @@ def _scheme(config: Any) -> Scheme:
     bare = dataclasses.replace(config, emulate=False, pad_inner_dim=False, enable_fsdp_float8_all_gather=False)
     names = (name for name in (*RECIPES, "rowwise_with_gw_hp") if Float8LinearConfig.from_recipe_name(name) == bare)
     return Scheme("torchao", "train", next(names, "custom"), config)
+
+
+@torch.compiler.allow_in_graph
+class Matmul(torch.autograd.Function):
+    """It saves the gathered weight itself, which FSDP frees and fills again, and makes torchao's tensor at each use."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight_t: Any, mm_config: Any, config: Any) -> Any:
+        ctx.save_for_backward(x, weight_t)
+        ctx.configs = {"linear_mm_config": mm_config, "config": config}
+        unsaved = SimpleNamespace(save_for_backward=lambda *tensors: None)
+        return upstream.forward(unsaved, x, _as_theirs(weight_t, mm_config), mm_config, config)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        (x, weight_t), config = ctx.saved_tensors, ctx.configs["config"]
+        if weight_t.block == PER_TENSOR and config.cast_config_weight == config.cast_config_weight_for_grad_input:
+            weight_t = _as_theirs(weight_t, ctx.configs["linear_mm_config"])
+        else:  # the backward scales the other axis
+            weight_t = training_weight.dequantized(weight_t.t()).t()
+        return upstream.backward(SimpleNamespace(saved_tensors=(x, weight_t), **ctx.configs), grad)
+
+
+def _as_theirs(weight_t: Any, mm_config: Any) -> Any:
+    codes, scale, block = training_weight.unpack(weight_t)
+    scale, axis = (scale.view(()), None) if block == PER_TENSOR else (scale, 0)
+    return TrainingTensor(codes, scale.reciprocal(), weight_t.dtype, mm_config, GemmInputRole.WEIGHT, axis)

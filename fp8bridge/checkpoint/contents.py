@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fp8bridge.adapters import optimizer_states
-from fp8bridge.checkpoint import layouts, optimizers, pieces, scales, trees
+from fp8bridge.checkpoint import optimizers, pieces, trees, weights
 from fp8bridge.errors import Error
 from fp8bridge.io import files
 from fp8bridge.kernels.formats import has_nan_codes
@@ -23,14 +23,14 @@ class Contents:
     """The leader of the ranks describes the state for all. The others only show, by digests, that theirs is alike."""
 
     def __init__(self, state: State, optimizer: Any, extra: object, rank: int, ranks: list[int]) -> None:
-        self.rank, self.ranks, self.layouts = rank, ranks, layouts.Layouts(ranks[0])
+        self.rank, self.ranks, self.layouts = rank, ranks, pieces.Layouts(ranks[0])
         model = {name: each for name, each in state.tensors.items() if name not in state.ties}
         for name, each in model.items():
             _check_weight(name, dtensors.local_part(each))
         encoder = trees.Encoder(state)
         self.description = {"layers": state.layers(), "model": list(model), "ties": state.ties}
         self.description["float_experts"] = []  # release 0.1 reads this key
-        self.description["scalings"] = scales.scalings(model)
+        self.description["scalings"] = weights.scalings(model)
         self.description["objects"] = {name: encoder.encode(each, name) for name, each in state.objects.items()}
         objects = len(encoder.tensors)
         self.description["optimizers"] = optimizers.describe(optimizer, encoder)
@@ -64,7 +64,7 @@ class Contents:
 
     def _by_form(self, names: Iterable[str]) -> str:
         tensors = ((name, self.tensors[name]) for name in sorted(names))
-        return _digest([(name, each.shape, layouts.cuts_of(each)) for name, each in tensors])
+        return _digest([(name, each.shape, pieces.cuts_of(each)) for name, each in tensors])
 
     def _by_value(self, name: str) -> str:
         tensor = self.tensors[name]
@@ -76,7 +76,7 @@ class Contents:
         self.tensors = {name: dtensors.settled(each) for name, each in self.tensors.items()}
 
     def manifest(self) -> dict[str, Any]:
-        numbers: dict[layouts.Layout, int] = {}
+        numbers: dict[pieces.Layout, int] = {}
         known: dict[int, int] = {}
         entries = {}
         for name, each in self.tensors.items():

@@ -63,7 +63,7 @@ class _Found(NamedTuple):
 def _compare(found: dict[int, _Found]) -> None:
     tokens = collections.defaultdict(set)
     for each in found.values():
-        for together in (each.stage, *[each.path] * each.is_joint):
+        for together in (each.stage, each.path) if each.is_joint else (each.stage,):
             tokens[together].add(each.token)
             if len(tokens[together]) > 1:
                 raise Error(

@@ -1,13 +1,16 @@
-"""Optimizers' state by the names of their parameters, which do not change with the mesh."""
+"""Optimizers' state by the names of their parameters, which do not change with the mesh.
 
-from collections.abc import Callable, Mapping
+An optimizer may hold others, as Accelerate's proxy, Lookahead and SAM do.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from fp8bridge._torch.pytree import tree_leaves
-from fp8bridge.checkpoint import optimizer_wrappers as wrappers
 from fp8bridge.checkpoint import trees
 from fp8bridge.errors import Error, listed, warn
 from fp8bridge.planning.state import State
@@ -28,14 +31,14 @@ def by_key(given: Any) -> dict[str, Any]:
 
 def describe(given: Any, encoder: trees.Encoder) -> dict[str, Any]:
     return {
-        key: _describe(wrappers.behind_proxies(each), "optimizer" if key == ONLY else f"optimizer[{key}]", encoder)
+        key: _describe(behind_proxies(each), "optimizer" if key == ONLY else f"optimizer[{key}]", encoder)
         for key, each in by_key(given).items()
     }
 
 
 def _describe(optimizer: Any, prefix: str, encoder: trees.Encoder) -> dict[str, Any]:
     groups, whole = _groups(optimizer, encoder.names), optimizer.state_dict()
-    encoder.numbered = [each for group in wrappers.param_groups(optimizer) for each in group["params"]]
+    encoder.numbered = [each for group in param_groups(optimizer) for each in group["params"]]
     found: dict[str, Any] = {"class": type(optimizer).__name__, "groups": [{"parameters": each} for each in groups]}
     if names := _names_by_number(whole, groups):
         for index, (saved, group) in enumerate(zip(found["groups"], whole["param_groups"], strict=True)):
@@ -49,7 +52,7 @@ def _describe(optimizer: Any, prefix: str, encoder: trees.Encoder) -> dict[str, 
     else:
         found["state_dict"] = encoder.encode(whole, prefix)
     encoder.numbered = None
-    for attribute, inner in wrappers.wrapped(optimizer).items():
+    for attribute, inner in wrapped(optimizer).items():
         held = _tensor_ids(list(inner.state.values()))
         if not held or not held <= _tensor_ids(whole):  # else the wrapper saves and loads it
             found.setdefault("wrapped", {})[attribute] = _describe(inner, f"{prefix}.{attribute}", encoder)
@@ -64,9 +67,9 @@ def check(given: Any, state: State, saved: dict[str, Any]) -> None:
         had = ", ".join(f"{key}: {each['class']}" for key, each in saved.items())
         raise Error(f"The checkpoint has the optimizers {had}, not {listed(optimizers)}. Pass the same list or dict.")
     for key, each in optimizers.items():
-        for optimizer, theirs in wrappers.pairs(each, saved[key]):
+        for optimizer, theirs in pairs(each, saved[key]):
             _check(optimizer, theirs, names)
-        if wrappers.saved_part(each, saved[key]) is not wrappers.behind_proxies(each):
+        if saved_part(each, saved[key]) is not behind_proxies(each):
             warn(
                 f"The checkpoint has the state of a {saved[key]['class']}, and none of the wrapper around it. "
                 "Pass the inner optimizer."
@@ -97,23 +100,23 @@ def visit(given: Any, state: State, saved: dict[str, Any], read: Read) -> None:
     """Reads all that `restore` will, and changes nothing."""
     names = state.parameter_names()
     for key, each in by_key(given).items():
-        for optimizer, theirs in wrappers.pairs(each, saved[key]):
+        for optimizer, theirs in pairs(each, saved[key]):
             _state_dict(optimizer, theirs, state, names, read)
 
 
 def follow_parameters(given: Any, before: dict[Any, str], state: State) -> None:
     """Loading may have replaced frozen weights, which had these names."""
     now = {name: parameter for parameter, name in state.parameter_names().items()}
-    for optimizer in (inner for each in by_key(given).values() for inner in wrappers.family(each)):
-        for group in wrappers.param_groups(optimizer):
+    for optimizer in (inner for each in by_key(given).values() for inner in family(each)):
+        for group in param_groups(optimizer):
             group["params"][:] = [now.get(before.get(each, ""), each) for each in group["params"]]
 
 
 def restore(given: Any, state: State, saved: dict[str, Any], read: Read) -> None:
     names = state.parameter_names()
     for key, each in by_key(given).items():
-        with wrappers.staying_linked(each):
-            for optimizer, theirs in wrappers.pairs(each, saved[key]):
+        with staying_linked(each):
+            for optimizer, theirs in pairs(each, saved[key]):
                 if "state" in theirs:
                     optimizer.state.clear()  # or the old and the new would be in memory together
                 whole = _state_dict(optimizer, theirs, state, names, read)
@@ -124,15 +127,15 @@ def restore(given: Any, state: State, saved: dict[str, Any], read: Read) -> None
 
 
 def _state_dict(optimizer: Any, saved: dict[str, Any], state: State, names: dict[Any, str], read: Read) -> Any:
-    family = list(wrappers.family(optimizer))
+    holders = list(family(optimizer))
 
     def decode(value: Any) -> Any:
-        return trees.decode(value, lambda name: read(name, family), state)
+        return trees.decode(value, lambda name: read(name, holders), state)
 
     if "state_dict" in saved:
         return decode(saved["state_dict"])
     moments, groups, count = {}, [], 0
-    for theirs, ours in zip(saved["groups"], wrappers.param_groups(optimizer), strict=True):
+    for theirs, ours in zip(saved["groups"], param_groups(optimizer), strict=True):
         group = dict(ours, params=list(range(count, count := count + len(ours["params"]))))
         for key, option in decode(theirs["options"]).items():
             is_placed = isinstance(option, Tensor) and isinstance(ours.get(key), Tensor)  # as a capturable lr is
@@ -178,7 +181,7 @@ def _groups(optimizer: Any, names: dict[Any, str]) -> list[list[str]]:
         raise Error(
             "ZeroRedundancyOptimizer keeps its state elsewhere. Consolidate it, and put its state_dict() in extra=."
         )
-    groups = [group["params"] for group in wrappers.param_groups(optimizer)]
+    groups = [group["params"] for group in param_groups(optimizer)]
     if any(each not in names for group in groups for each in group):
         raise Error("The optimizer holds a parameter that the model does not. Build it after prepare, on this model.")
     return [[names[each] for each in group] for group in groups]
@@ -186,3 +189,74 @@ def _groups(optimizer: Any, names: dict[Any, str]) -> list[list[str]]:
 
 def _tensor_ids(tree: Any) -> set[int]:
     return {id(each) for each in tree_leaves(tree) if isinstance(each, Tensor)}
+
+
+def wrapped(optimizer: Any) -> dict[str, Any]:
+    """The optimizers among its attributes, and in its lists and dicts."""
+    found: dict[str, Any] = {}
+    for name, value in getattr(optimizer, "__dict__", {}).items():
+        items = value.values() if isinstance(value, dict) else value if isinstance(value, (list, tuple)) else ()
+        for key, each in ((name, value), *((f"{name}.{index}", item) for index, item in enumerate(items))):
+            if isinstance(each, Optimizer) and each is not optimizer and each not in found.values():
+                found[key] = each
+    return found
+
+
+def family(optimizer: Any) -> Iterator[Any]:
+    yield optimizer
+    for inner in wrapped(optimizer).values():
+        yield from family(inner)
+
+
+def behind_proxies(optimizer: Any) -> Any:
+    """A proxy adds no state, so a run that was saved with one resumes without it."""
+    inner = list(wrapped(optimizer).values())
+    if not inner and not isinstance(optimizer, Optimizer):
+        raise Error(f"optimizer must be a torch optimizer, not {type(optimizer).__name__}. Put other state in extra=.")
+    if len(inner) != 1 or hasattr(optimizer, "consolidate_state_dict"):
+        return optimizer
+    shares_state = getattr(optimizer, "state", None) is inner[0].state
+    is_proxy = not hasattr(optimizer, "state_dict") or (
+        shares_state and optimizer.state_dict().keys() == inner[0].state_dict().keys()
+    )
+    return behind_proxies(inner[0]) if is_proxy else optimizer
+
+
+def param_groups(optimizer: Any) -> list[dict[str, Any]]:
+    groups = getattr(optimizer, "param_groups", None)
+    return [group for each in wrapped(optimizer).values() for group in param_groups(each)] if groups is None else groups
+
+
+def saved_part(optimizer: Any, saved: dict[str, Any]) -> Any:
+    """Format 1 has only the inner one, as does a run that had no wrapper yet."""
+    optimizer = behind_proxies(optimizer)
+    return next((each for each in family(optimizer) if type(each).__name__ == saved["class"]), optimizer)
+
+
+def pairs(optimizer: Any, saved: dict[str, Any]) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """Each optimizer that has state of its own in the checkpoint, with that state. Inner ones come first."""
+    optimizer = saved_part(optimizer, saved)
+    inner = wrapped(optimizer)
+    for attribute, theirs in saved.get("wrapped", {}).items():
+        if attribute not in inner:
+            raise Error(
+                f"The checkpoint's {saved['class']} wraps a {theirs['class']} as .{attribute}. "
+                "Build the optimizer as it was when you saved."
+            )
+        yield from pairs(inner[attribute], theirs)
+    yield optimizer, saved
+
+
+@contextlib.contextmanager
+def staying_linked(optimizer: Any) -> Iterator[None]:
+    """Loading gives an optimizer new tables. A wrapper that kept the old ones would no longer set the learning rate."""
+    links = [
+        (outer, inner, table)
+        for outer in family(optimizer)
+        for inner in wrapped(outer).values()
+        for table in ("param_groups", "state")
+        if vars(outer).get(table) is getattr(inner, table)
+    ]
+    yield
+    for outer, inner, table in reversed(links):
+        setattr(outer, table, getattr(inner, table))

@@ -1,6 +1,11 @@
-"""Reading a model's own tensors from a checkpoint: first only to check them, and then into the model."""
+"""Reading a model's own tensors from a checkpoint: first only to check them, and then into the model.
+
+A rank reads a stored weight's scales from only the pieces that hold its part.
+"""
 
 import functools
+import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,15 +13,27 @@ from torch import Tensor
 from fp8bridge import adapters
 from fp8bridge._torch.modules import own_buffers
 from fp8bridge.adapters.protocol import MASK
-from fp8bridge.checkpoint import scales
 from fp8bridge.checkpoint.companions import Companions
-from fp8bridge.checkpoint.pieces import Checkpoint
+from fp8bridge.checkpoint.pieces import Box, Checkpoint, Piece
 from fp8bridge.errors import Error
-from fp8bridge.kernels.formats import FLOAT_DTYPES, Block, Scaled, has_nan_codes, is_finite, scales_as
+from fp8bridge.kernels.formats import (
+    FLOAT_DTYPES,
+    MX,
+    WHOLE,
+    Block,
+    Cast,
+    Scaled,
+    block_count,
+    has_nan_codes,
+    is_finite,
+    scales_as,
+)
 from fp8bridge.layers import storing
 from fp8bridge.parallel import dtensors, meshes
 from fp8bridge.planning.state import State
+from fp8bridge.tensor import blocks, stacks
 from fp8bridge.tensor.native import Fp8Tensor
+from fp8bridge.tensor.recipes import STORAGE, StorageRecipe, name_of
 from fp8bridge.tensor.wrappers import is_fp8, repack, unpack
 from fp8bridge.tensor.writes import quantize_like
 
@@ -68,8 +85,8 @@ class Weights:
                     raise Error(
                         f"{key} was saved with a static input scale. Prepare it with backend='{adapters.DEFAULT}'."
                     )
-                own = scales.coarsest_block(target) if scaling else unpack(local).block
-                block = scales.needed_block(found, target, own)
+                own = coarsest_block(target) if scaling else unpack(local).block
+                block = needed_block(found, target, own)
                 finer |= {name: block} if scaling or block != own else {}
         return finer
 
@@ -112,8 +129,8 @@ class Weights:
     def _read_stored(self, local: Tensor, key: str, target: Tensor, finer: Block | None) -> Tensor:
         """In place, unless it was saved in another form: scaled shard by shard, say, after an adapter was merged."""
         (codes, scale, block), box, dtype = unpack(local), dtensors.box(target), self.checkpoint.dtype(key)
-        saved = scales.assemble(self.checkpoint.pieces(key, box), target, finer or block)
-        recipe = scales.recipe_for(local, self.scalings.get(key)) if type(local) is Fp8Tensor else None
+        saved = assemble(self.checkpoint.pieces(key, box), target, finer or block)
+        recipe = recipe_for(local, self.scalings.get(key)) if type(local) is Fp8Tensor else None
         saved = saved._replace(scale=scales_as(saved.scale, recipe.weight.scale_dtype if recipe else scale.dtype))
         has_same_form = (saved.block, dtype, saved.scale.dtype) == (block, codes.dtype, scale.dtype)
         has_same_form &= recipe == getattr(local, "recipe", None)
@@ -125,3 +142,84 @@ class Weights:
             return stored
         scale.copy_(saved.scale)
         return local
+
+
+def needed_block(found: list[Piece], target: Tensor, own: Block) -> Block:
+    """The target's own block, or a finer one where the saved scales differ within that."""
+    box = dtensors.box(target)
+    fine = list(own)
+    for piece in found:
+        for dim, (theirs, ours) in enumerate(zip(_as_matrix(piece.box, target), _as_matrix(box, target), strict=True)):
+            extent, shift = (piece.block or ())[dim], theirs.start - ours.start
+            fine[dim] = math.gcd(fine[dim], extent, shift if extent else max(shift, 0))
+    grid = assemble(found, target, (fine[0], fine[1]))
+    for dim in (dim for dim in range(2) if fine[dim] != own[dim]):
+        coarser = blocks.in_blocks(grid, (fine[0], own[1]) if dim else (own[0], fine[1]))
+        grid, fine[dim] = (coarser, own[dim]) if coarser else (grid, fine[dim])
+    grains = (dtensors.grain(target, 0) * _rows_per_index(target), dtensors.grain(target, 1))
+    rows, columns = (own[d] if fine[d] == own[d] else math.gcd(fine[d], grains[d]) for d in range(2))
+    return rows, columns
+
+
+def scalings(weights: dict[str, Tensor]) -> dict[str, dict[str, Any]]:
+    """Of the stored weights that have another block than their recipe's name says, or a static input scale."""
+    found = {
+        name: local.recipe for name, each in weights.items() if type(local := dtensors.local_part(each)) is Fp8Tensor
+    }
+    return {
+        name: {"block": each.weight.block, "input_scale": each.input_scale} | ({"mx": True} if each.is_mx else {})
+        for name, each in found.items()
+        if each.input_scale is not None or each.weight.block != STORAGE.get(name_of(each), each).weight.block
+    }
+
+
+def recipe_for(local: Fp8Tensor, scaling: dict[str, Any] | None) -> StorageRecipe:
+    """What `scalings` has saved, in place of what the weight has."""
+    if scaling is None:
+        return local.recipe._replace(weight=_plain_cast(local), input_scale=None)
+    cast = (MX if scaling.get("mx") else _plain_cast(local))._replace(block=(scaling["block"][0], scaling["block"][1]))
+    return local.recipe._replace(weight=cast, input_scale=scaling["input_scale"])
+
+
+def _plain_cast(local: Fp8Tensor) -> Cast:
+    """Without the rule that it may have from an MXFP8 file."""
+    return (STORAGE.get(name_of(local.recipe), local.recipe) if local.recipe.is_mx else local.recipe).weight
+
+
+def coarsest_block(target: Tensor) -> Block:
+    return (target.shape[1] if stacks.is_stack(dtensors.local_part(target)) else WHOLE), WHOLE
+
+
+def assemble(found: list[Piece], target: Tensor, block: Block) -> Scaled:
+    """Each block gets the scale of its first element. The codes are on the meta device."""
+    spans = _as_matrix(dtensors.box(target), target)
+    scale = torch.ones(
+        [block_count(len(span), extent) for span, extent in zip(spans, block, strict=True)], device="cpu"
+    )
+    for piece in found:
+        part, place, theirs = scales_as(piece.scales(), torch.float32), [], _as_matrix(piece.box, target)
+        extents: Any = piece.block
+        if part.shape != tuple(block_count(len(span), extent) for span, extent in zip(theirs, extents, strict=True)):
+            raise piece.file.damaged(f"the scales of {piece.name} do not fit its blocks")
+        for dim in range(2):
+            corners = spans[dim][:: block[dim] or len(spans[dim])]
+            first, stop = (
+                len(range(corners.start, min(end, corners.stop), corners.step))
+                for end in (theirs[dim].start, theirs[dim].stop)
+            )
+            place.append(slice(first, stop))
+            within = torch.arange(first, stop, device="cpu") * corners.step + corners.start - theirs[dim].start
+            part = part.index_select(dim, within // extents[dim] if extents[dim] else within * 0)
+        scale[tuple(place)] = part
+    return Scaled(torch.empty(list(map(len, spans)), device="meta"), scale, block)
+
+
+def _as_matrix(box: Box, target: Tensor) -> Box:
+    """Blocks are counted in the matrix that has a row for each index of the first dimension, or an expert's rows."""
+    rows = _rows_per_index(target)
+    columns = range(math.prod(map(len, box[1:])) // rows)
+    return box if len(box) == 2 else [range(box[0].start * rows, box[0].stop * rows), columns]
+
+
+def _rows_per_index(target: Tensor) -> int:
+    return target.shape[1] if stacks.is_stack(dtensors.local_part(target)) else 1

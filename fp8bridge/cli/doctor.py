@@ -34,7 +34,9 @@ def examine() -> dict[str, Any]:
         "python": platform.python_version(),
         "packages": packages,
         "stack": stacks[0] if stacks else None,
-        "devices": [_device(torch.device(kind)) for kind in ["cuda"] * torch.cuda.is_available() + ["cpu"]],
+        "devices": [
+            _device(torch.device(kind)) for kind in (("cuda", "cpu") if torch.cuda.is_available() else ("cpu",))
+        ],
         "patches": [
             {
                 "name": each.name,

@@ -14,7 +14,7 @@ from fp8bridge.errors import Error
 from fp8bridge.kernels import observed
 from fp8bridge.parallel import dtensors, ep
 from fp8bridge.parallel.fsdp import gather_training
-from fp8bridge.planning import targets, watching
+from fp8bridge.planning import checks, targets
 from fp8bridge.tables import Table
 from fp8bridge.tensor.wrappers import is_fp8, unpack
 
@@ -64,7 +64,7 @@ def report(model: nn.Module) -> Report:
     """
     if not isinstance(model, nn.Module):
         raise Error(f"report takes an nn.Module, not {type(model).__name__}. Pass the model itself.")
-    watching.warn_of_float_layers(model)
+    checks.warn_of_float_layers(model)
     found, records, in_fp8 = targets.find(model), fsdp.records(model), []
     by_module: dict[nn.Module, Layer] = {}
     skipped: dict[str, str] = {}

@@ -105,5 +105,7 @@ def blocks_for(dims: int, layout: Block) -> list[tuple[int, ...]]:
     choices: list[tuple[int, ...]] = [(WHOLE,) * dims] if layout == PER_TENSOR else []
     choices += [(1, *layout)[-dims:]] if dims in (2, 3) else []
     if dims > 2 and layout == PER_ROW:
-        choices += [(1, *(WHOLE,) * (dims - 1)), *[(1, WHOLE, 1)] * (dims == 3)]
+        choices.append((1, *(WHOLE,) * (dims - 1)))
+    if dims == 3 and layout == PER_ROW:  # transposed experts
+        choices.append((1, WHOLE, 1))
     return choices

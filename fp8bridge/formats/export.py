@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from fp8bridge.errors import warn
-from fp8bridge.formats import loaders
+from fp8bridge.formats import serving
 from fp8bridge.formats.serving import Serving
 from fp8bridge.io import files, folders, side_files
 from fp8bridge.io.model_folder import INDEX, ModelFolder
@@ -76,7 +76,7 @@ def _configs(state: State, quantization: dict[str, Any] | None) -> dict[str, Any
     own: Any = getattr(state.model, "config", None)
     config = dict(own) if isinstance(own, Mapping) else {}
     if hasattr(own, "to_json_string"):
-        cls = loaders.own_class(state.model)
+        cls = serving.own_class(state.model)
         dtype = str(next(state.model.parameters()).dtype).removeprefix("torch.")
         config = json.loads(own.to_json_string()) | {"architectures": [cls.__name__], "dtype": dtype}
     elif hasattr(state.model, "save_config"):
@@ -84,7 +84,7 @@ def _configs(state: State, quantization: dict[str, Any] | None) -> dict[str, Any
     for part in (config, *(each for each in config.values() if isinstance(each, dict))):
         for name in ("distributed_config", "torch_dtype", "quantization_config"):
             part.pop(name, None)
-        if part.get("tie_word_embeddings") and loaders.has_own_head(state):  # vLLM would drop the head
+        if part.get("tie_word_embeddings") and serving.has_own_head(state):  # vLLM would drop the head
             part["tie_word_embeddings"] = False
     generation = getattr(state.model, "generation_config", None)
     configs = {} if generation is None else {"generation_config.json": json.loads(generation.to_json_string())}

@@ -2,20 +2,19 @@
 
 import collections
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
 from fp8bridge import adapters, formats
-from fp8bridge.engines import ENGINES
+from fp8bridge.engines import ENGINES, transformers
 from fp8bridge.errors import Error, listed, warn
-from fp8bridge.formats import conversions, loaders
+from fp8bridge.formats import conversions
 from fp8bridge.formats.coded import Coded
-from fp8bridge.formats.convention import Layer
+from fp8bridge.formats.convention import Convention, Layer
 from fp8bridge.formats.conversions import Group
-from fp8bridge.formats.loaders import COMPRESSED, HUB
 from fp8bridge.formats.writer import Writer
 from fp8bridge.kernels.formats import (
     E4M3,
@@ -56,7 +55,7 @@ class Serving(Writer):
         self._decide(
             [*self.own_rules, *(conversions.unstacked_experts(state.model) if self.format == COMPRESSED else ())]
         )
-        if self.served and (reason := loaders.model_failure_reason(state.model, self.format, self.groups, self.served)):
+        if self.served and (reason := model_failure_reason(state.model, self.format, self.groups, self.served)):
             self.floats = dict.fromkeys(self.weights, reason) | self.floats
         if self.floats.keys() == self.weights.keys():  # it is a float model's folder, then
             self._decide(self.own_rules)
@@ -109,11 +108,7 @@ class Serving(Writer):
                 return "no serving format has its blocks, as this family saves it"
             self.served[key] = wanted._replace(weight=wanted.weight._replace(block=block))
         served = self.served[group.keys[0]]
-        return (
-            None
-            if is_stack
-            else loaders.layer_failure_reason(self.state, self.convention, group, served, self.own_rules)
-        )
+        return None if is_stack else layer_failure_reason(self.state, self.convention, group, served, self.own_rules)
 
     def _leave_float(self, group: Group, reason: str) -> None:
         self.floats |= {name: reason for name in group.names if name in self.weights and name not in self.floats}
@@ -150,14 +145,14 @@ class Serving(Writer):
             if is_stack and len(set(in_file)) > 1:  # the parent of the single experts
                 in_file = [re.sub(r"\.\d+(\.[^.]+)?$", "", in_file[0])]
             layer = Layer(
-                tuple(dict.fromkeys(loaders.with_other_prefix(self.state.model, filter(None, (*modules, *in_file))))),
+                tuple(dict.fromkeys(with_other_prefix(self.state.model, filter(None, (*modules, *in_file))))),
                 is_stack,
             )
             if group.keys[0] in self.served:
                 layers[layer] = self.served[group.keys[0]]
             else:
                 floats[layer] = None
-        floats |= {Layer((name,)): None for name in loaders.heads_to_come(self.state.model)}
+        floats |= {Layer((name,)): None for name in heads_to_come(self.state.model)}
         return self.convention.config(layers, floats) if layers else None
 
     def _warn(self) -> None:
@@ -198,5 +193,95 @@ def _divides(block: Block, coded: Coded) -> bool:
 
 def _tied_by_loader(state: State) -> set[str]:
     """Any other tied tensor is written under each of its names."""
-    tensors, declared = state.tensors, loaders.declared_ties(state)
+    tensors, declared = state.tensors, declared_ties(state)
     return {name for name, source in declared.items() if name in tensors and tensors[name] is tensors.get(source)}
+
+
+COMPRESSED, HUB = "compressed-tensors", "fp8"
+
+
+def own_class(module: nn.Module) -> type:
+    """The one that a loader builds: none that FSDP or a backend has put in its place."""
+    return next(each for each in type(module).__mro__ if each is nn.Linear or not _is_made_at_run_time(each))
+
+
+def _is_made_at_run_time(cls: type) -> bool:
+    return cls.__module__.startswith(("torch.", "abc", "fp8bridge.")) or adapters.is_backends_class(cls)
+
+
+def declared_ties(state: State) -> dict[str, str]:
+    """The tensors that a loader ties by the config, each with its source."""
+    model: Any = state.model
+    if hasattr(model, "get_expanded_tied_weights_keys"):
+        return dict(model.get_expanded_tied_weights_keys(all_submodels=True))
+    if not getattr(getattr(model, "config", None), "tie_word_embeddings", False):
+        return {}
+    return {name: first for name, first in state.ties.items() if isinstance(state.owner(first), nn.Embedding)}
+
+
+def with_other_prefix(model: nn.Module, names: Iterable[str]) -> Iterator[str]:
+    """A file may be loaded into the base model of the one that saved it, or into a model with a head."""
+    prefix = getattr(model, "base_model_prefix", "")
+    for name in names:
+        yield name
+        if prefix:
+            yield name.removeprefix(f"{prefix}.") if hasattr(model, prefix) else f"{prefix}.{name}"
+
+
+def heads_to_come(model: nn.Module) -> tuple[str, ...]:
+    """Those that a base model's file may be loaded beside. They are float."""
+    prefix = getattr(model, "base_model_prefix", "")
+    heads = transformers.HEADS if prefix and not hasattr(model, prefix) else ()
+    return tuple(name for name in heads if not hasattr(model, name))
+
+
+def layer_failure_reason(
+    state: State, convention: Convention, group: Group, served: StorageRecipe, rules: Sequence[Any]
+) -> str | None:
+    """Why a linear layer's scales would not reach it."""
+    model, format = state.model, convention.format
+    for engine in (engine for engine in ENGINES if format in engine.plain_linear_formats):
+        if any(own_class(state.owner(name)) is not nn.Linear for name in group.names):
+            return f"on a GPU, {engine.name} reads format={format!r} only into plain nn.Linear layers"
+    if group.is_converted:  # it is split or joined as it loads, which only a scale for each row survives
+        is_safe = (
+            format == COMPRESSED
+            and served.weight.block == PER_ROW
+            and served.input_scale is None
+            and _is_cut_by_rows(model, group, rules)
+        )
+    else:
+        key, name = (each[0].removesuffix("weight") + convention.scale_name for each in (group.keys, group.names))
+        is_safe = key == name or conversions.sources(model, [key], {name}, rules)[0].name == name
+    return None if is_safe else "transformers converts this family's weight as it loads, and loses the scales"
+
+
+def _is_cut_by_rows(model: nn.Module, group: Group, rules: Sequence[Any]) -> bool:
+    (source,) = conversions.sources(model, group.keys, group.names, rules)
+    return all(type(op).__name__ in transformers.ROW_CONVERSIONS and op.dim == 0 for op in source.converter.operations)
+
+
+def model_failure_reason(model: nn.Module, format: str, groups: Sequence[Group], served: Collection[str]) -> str | None:
+    """Why transformers fails on any FP8 file of a model."""
+    in_fp8 = "\n".join(name for group in groups if group.keys[0] in served for name in group.names)
+    for rule in conversions.rules_of(model):
+        splits_weights = len(rule.target_patterns) > 1 and all(
+            each.endswith(".weight") for each in rule.source_patterns
+        )
+        if not splits_weights or any(op.supports_many_to_many for op in getattr(rule, "operations", ())):
+            continue
+        if hasattr(rule, "operations") and (
+            format == HUB or not re.search(f"{rule.target_patterns[0]}$", in_fp8, re.MULTILINE)
+        ):
+            return "transformers cannot load this family from FP8 files of this format"
+    if format == HUB and any(
+        re.search(r"\.scale\b", key) for each in groups if each.keys != each.names for key in each.keys
+    ):
+        return "transformers takes this family's own scales for those of format='fp8'"
+    return None
+
+
+def has_own_head(state: State) -> bool:
+    """Whether the config ties a head that the model does not."""
+    declared = declared_ties(state)
+    return len(declared) == 1 and state.tensors.get(min(declared)) is not state.tensors.get(min(declared.values()))

@@ -15,7 +15,7 @@ from torch import Tensor
 from fp8bridge import records
 from fp8bridge._torch.modules import own_parameters
 from fp8bridge.checkpoint import fingerprints
-from fp8bridge.layers import editing, offload_stores, offloading
+from fp8bridge.layers import offloading, storing
 from fp8bridge.parallel import agreement, dtensors
 from fp8bridge.parallel.fsdp import late_parameters
 from fp8bridge.patches.ledger import Edit, Patch
@@ -67,7 +67,7 @@ def _run_in_fp32(layer: Any, places: list[Place], step: Callable[[], Any]) -> di
         return {}
     merged, mesh = list(layer.merged_adapters), dtensors.mesh_of(layer)
     try:
-        with editing.in_fp32(places) as changed:
+        with storing.in_fp32(places) as changed:
             agreement.together(mesh, step)
     except BaseException:
         layer.merged_adapters[:] = merged  # no weight has changed
@@ -99,7 +99,7 @@ def _unmerge(layer: Any, step: Callable[[], Any]) -> None:
     for name, before in known.items():
         before.layers -= 1
         if before.layers < 1 and before.fits(weight := own_parameters(base)[name]):
-            editing.write(weight, dtensors.whole(before.weight))
+            storing.write(weight, dtensors.whole(before.weight))
             changed.pop((base, name), None)
     for (module, name), values in changed.items():
         _write(own_parameters(module)[name], values, known.get(name) if module is base else None)
@@ -108,12 +108,12 @@ def _unmerge(layer: Any, step: Callable[[], Any]) -> None:
 def _initialize(layer: Any, step: Callable[[], Any]) -> None:
     base = layer.get_base_layer()
     for (_, name), values in _run_in_fp32(layer, [(base, "weight")], step).items():
-        editing.write(own_parameters(base)[name], values)
+        storing.write(own_parameters(base)[name], values)
 
 
 def _write(weight: Tensor, values: Tensor, before: Unmerged | None) -> None:
     is_followed = before is not None and before.fits(weight)
-    editing.write(weight, values)
+    storing.write(weight, values)
     if before is not None and is_followed:
         before.merged = _fingerprint(weight)
 
@@ -136,7 +136,7 @@ def _through(way: Callable[[Any, Callable[[], Any]], None], upstream: Any) -> An
     def method(layer: Any, *args: Any, **kwargs: Any) -> Any:
         if not _places(layer):
             return upstream(layer, *args, **kwargs)
-        with offloading.onloaded(offload_stores.with_groups_around(layer)):
+        with offloading.onloaded(offloading.with_groups_around(layer)):
             return way(layer, lambda: upstream(layer, *args, **kwargs))
 
     return method

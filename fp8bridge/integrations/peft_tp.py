@@ -7,7 +7,7 @@ from fp8bridge import records
 from fp8bridge._torch import fsdp
 from fp8bridge._torch.modules import own_parameters
 from fp8bridge.errors import Error
-from fp8bridge.layers import editing
+from fp8bridge.layers import storing
 from fp8bridge.parallel import dtensors, tp
 from fp8bridge.parallel.fsdp import late_parameters
 from fp8bridge.patches.ledger import Edit, Patch
@@ -26,7 +26,7 @@ def _edits() -> list[Edit]:
     def initialize_dora(dora: Any, *, base_layer: Any, **options: Any) -> None:
         """It takes the norms of the whole weight."""
         is_sharded = fsdp.is_managed(base_layer) and dtensors.is_sharded(own_parameters(base_layer).get("weight"))
-        with editing.in_fp32([(base_layer, "weight")] if is_sharded else []):
+        with storing.in_fp32([(base_layer, "weight")] if is_sharded else []):
             upstream_dora(dora, base_layer=base_layer, **options)
 
     def sizes(module: Any) -> Any:
@@ -51,7 +51,7 @@ def _edits() -> list[Edit]:
     return [
         Edit(BaseTuner, "inject_adapter", inject),
         Edit(DoraLinearLayer, "update_layer", initialize_dora),
-        *[Edit(layer, "_get_in_out_features", sizes)] * bool(upstream_sizes),
+        *([Edit(layer, "_get_in_out_features", sizes)] if upstream_sizes else []),
     ]
 
 

@@ -17,7 +17,7 @@ from fp8bridge.formats.coded import Coded
 from fp8bridge.formats.reader import Reader
 from fp8bridge.kernels import devices
 from fp8bridge.kernels.formats import has_finite_scales
-from fp8bridge.layers.offload_stores import write_fp8
+from fp8bridge.layers.offloading import write_fp8
 from fp8bridge.parallel import agreement, dtensors
 from fp8bridge.planning import selection, targets
 from fp8bridge.planning.plan import ConversionPlan, Request

@@ -10,7 +10,7 @@ from fp8bridge import adapters, ties
 from fp8bridge.errors import warn
 from fp8bridge.parallel import dtensors
 from fp8bridge.patches.ledger import Edit, Patch
-from fp8bridge.planning import conversion, targets, watching
+from fp8bridge.planning import checks, conversion, targets
 from fp8bridge.tensor.wrappers import dequantized, is_fp8
 
 
@@ -68,7 +68,7 @@ def _convert_again(model: nn.Module, before: dict[str, targets.Target], schemes:
         after[name]: scheme for name, scheme in schemes.items() if name in after and not targets.scheme_of(after[name])
     }
     conversion.convert(model, lost, conversion.need_in(model), set())
-    watching.watch(model, {target.module for target in lost})
+    checks.watch(model, {target.module for target in lost})
 
 
 PATCH = Patch(

@@ -34,11 +34,10 @@ _MOVED = {
     "fp8bridge.planning.applying": {"quantize_on_load": _QUANTIZE_ON_LOAD},
     "fp8bridge.planning.float_experts": {"_before_load": _RETIRED},
     "fp8bridge.planning.stored_heads": {"_before_load": _RETIRED},
-}
-# From modules that are still there.
-_GONE = {
-    "fp8bridge.preparing": {"_quantize_on_load": _QUANTIZE_ON_LOAD},
-    "fp8bridge.planning.watching": {"_after_forward": _RETIRED},
+    "fp8bridge.planning.watching": {
+        "_before_forward": "fp8bridge.planning.checks:_before_forward",
+        "_after_forward": _RETIRED,
+    },
 }
 
 
@@ -66,8 +65,7 @@ class _MovedModule(types.ModuleType):
 def install() -> None:
     for name in _MOVED:
         sys.modules[name] = _MovedModule(name)
-    for name, names in _GONE.items():
-        vars(sys.modules[name]).update({old: pkgutil.resolve_name(new) for old, new in names.items()})
+    vars(sys.modules["fp8bridge.preparing"])["_quantize_on_load"] = pkgutil.resolve_name(_QUANTIZE_ON_LOAD)
     vars(sys.modules["fp8bridge.scaled"])["__path__"] = []
     # With weights_only, torch imports nothing, and knows a class by the path that it claims.
     TensorWithRecipeName.__module__ = "fp8bridge.scaled.tensor"

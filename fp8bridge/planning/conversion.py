@@ -14,7 +14,7 @@ from fp8bridge._torch.modules import own_parameters
 from fp8bridge.adapters.protocol import Scheme
 from fp8bridge.layers import classes, experts, offloading, storing
 from fp8bridge.parallel import agreement, dtensors
-from fp8bridge.planning import bytecode, checks, selection, targets, watching
+from fp8bridge.planning import bytecode, checks, selection, targets
 from fp8bridge.planning.plan import ConversionPlan, irreversible_reason
 from fp8bridge.planning.selection import Skip
 from fp8bridge.planning.targets import Target
@@ -50,7 +50,7 @@ def apply(model: nn.Module, plan: ConversionPlan, need: object = None) -> None:
     if plan.scheme.mode == "inference":
         for target in plan.in_fp8 if plan.job.mesh is not None else ():
             records.hook_loading(target.module, quantize_on_load)
-        watching.watch(model, {target.module for target in plan.in_fp8})
+        checks.watch(model, {target.module for target in plan.in_fp8})
 
 
 def convert(model: nn.Module, schemes: dict[Target, Scheme], need: object, ignored: set[nn.Parameter]) -> None:
@@ -129,7 +129,7 @@ def dequantize(model: nn.Module, dtype: torch.dtype | None = None) -> None:
     for module in model.modules():
         for backend in adapters.concerned_with(module):
             backend.revert(module)
-    watching.forget(model)
+    checks.forget(model)
 
 
 class Following(NamedTuple):
@@ -192,7 +192,7 @@ def follow(model: nn.Module, changes: Following) -> None:
             else:
                 weights.replace(*target.place, dtensors.with_local(old, floats))
     convert(model, changes.to_store, need_in(model), set())
-    watching.refresh(model)
+    checks.refresh(model)
 
 
 def need_in(model: nn.Module) -> object:

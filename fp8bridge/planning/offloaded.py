@@ -8,15 +8,15 @@ from torch import nn
 
 from fp8bridge.errors import Error
 from fp8bridge.kernels.formats import is_finite
-from fp8bridge.layers import offload_stores, offloading
-from fp8bridge.layers.offload_stores import AccelerateStore
+from fp8bridge.layers import offloading
+from fp8bridge.layers.offloading import AccelerateStore
 from fp8bridge.planning.targets import Target
 from fp8bridge.tensor.wrappers import is_fp8
 from fp8bridge.tensor.writes import quantize_like
 
 
 def check(model: nn.Module, targets: Collection[Target]) -> None:
-    if targets and any(map(offload_stores.copied_by, offload_stores.groups(model))):
+    if targets and any(map(offloading.copied_by, offloading.groups(model))):
         raise Error("Group offloading holds float copies of the weights. Call prepare before enable_group_offload.")
     for target, store in _stores(model, targets):
         if store.is_on_disk and store.folder is None:
@@ -33,7 +33,7 @@ def store(model: nn.Module, targets: Iterable[Target]) -> None:
             continue
         stored = quantize_like(floats.cpu(), target.weight)
         if place.is_on_disk:
-            place.index[place.key] = offload_stores.write_fp8(stored, place.key, Path(place.folder or ""))
+            place.index[place.key] = offloading.write_fp8(stored, place.key, Path(place.folder or ""))
             place.tensors.pop(place.key, None)
         else:
             place.write(stored)

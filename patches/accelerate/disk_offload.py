@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from fp8bridge.layers.offload_stores import read_fp8, write_fp8
+from fp8bridge.layers.offloading import read_fp8, write_fp8
 from fp8bridge.patches.ledger import Edit, Patch
 from fp8bridge.tensor.wrappers import is_fp8
 

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-from fp8bridge.layers.offload_stores import OFFLOADED_GROUPS, as_parts, from_parts
+from fp8bridge.layers.offloading import OFFLOADED_GROUPS, as_parts, from_parts
 from fp8bridge.patches.ledger import Edit, Patch
 from fp8bridge.tensor.wrappers import is_fp8
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from fp8bridge._torch import fsdp
-from fp8bridge.layers import offload_stores, storing
+from fp8bridge.layers import offloading, storing
 from fp8bridge.parallel import dtensors
 from fp8bridge.patches.ledger import Edit, Patch
 from fp8bridge.planning import offloaded, targets
@@ -67,7 +67,7 @@ def _edits() -> list[Edit]:
 
 
 def _is_offloaded(model: nn.Module) -> bool:
-    return bool(offload_stores.groups(model)) or any(map(offload_stores.accelerate_hooks, model.modules()))
+    return bool(offloading.groups(model)) or any(map(offloading.accelerate_hooks, model.modules()))
 
 
 def _gives_fp8(module: nn.Module, quantize: Any, options: Any) -> bool:

@@ -62,10 +62,13 @@ def test_a_state_dict_of_other_shapes_leaves_the_experts_in_fp8():
 
 
 def raises_on_both(folder):
-    model, old = stored(moe(), mesh=mesh()), stored(moe(), mesh=mesh(), skip="*.experts").state_dict()
-    with warnings.catch_warnings(), pytest.raises(Fp8Warning, match="The stacked experts"):
-        warnings.filterwarnings("error", "The stacked experts")
-        model.load_state_dict(old)
+    model = stored(moe(), mesh=mesh())
+    before = fp8bridge.report(model).converted
+    fp8bridge.save(stored(moe(), mesh=mesh(), skip="*.experts"), folder / "checkpoint")
+    with warnings.catch_warnings(), pytest.raises(Fp8Warning, match="between float and FP8"):
+        warnings.filterwarnings("error", ".*between float and FP8")
+        fp8bridge.load(model, folder / "checkpoint")
+    assert fp8bridge.report(model).converted == before
     model = llama()
     if dist.get_rank() == 1:
         apply_group_offloading(model, torch.device("cpu"), offload_type="leaf_level", offload_to_disk_path=str(folder))

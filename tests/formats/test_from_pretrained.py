@@ -389,3 +389,18 @@ def test_llama_4_with_single_experts(tmp_path):
     assert has_values_of(loaded, model) and torch.equal(logits(loaded), logits(model))
     pretrained(tmp_path / "fp8", quantization_config=Fp8Config(mode="train")).save_pretrained(tmp_path / "floats")
     assert torch.equal(logits(pretrained(tmp_path / "floats")), logits(twin_of(model, floats)))
+
+
+def plain_loads_on_ranks(root):
+    patches = fp8bridge.patches
+    patches.disable(patches.REGISTRY)
+    fp8bridge.Fp8Config()
+    on = {name for name, each in patches.REGISTRY.items() if patches.ledger.is_on(each)}
+    assert "transformers-fp8-files" in on and all(name.endswith(("-config", "-files", "-file")) for name in on)
+    fp8bridge.patch()
+    assert torch.equal(logits(pretrained(root / "fp8")), logits(pretrained(root / "twin")))
+
+
+def test_a_config_only_cures_wrong_values_and_the_import_also_loads_on_ranks(tmp_path, two):
+    files(tmp_path, "compressed-row", width=256)
+    two.run(plain_loads_on_ranks, tmp_path)

@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 from expert_checks import moe
-from published_files import FLOAT_LAYER, build, logits, on_meta, pretrained, write
+from published_files import FLOAT_LAYER, build, edit_config, logits, on_meta, pretrained, quark, write
 from ranks import mesh, values
 from safetensors.torch import load_file, save_file
 from support import error, llama, tokens
@@ -180,3 +180,24 @@ def test_loading_holds_the_fp8_model_and_two_float_parameters(tmp_path, is_fp8):
         )
         print(f"{way}: the FP8 model and {(peak - stored) / largest:.2f} float parameters")
         assert 0.9 * stored < peak <= stored + 2 * largest
+
+
+def test_load_stores_a_head_that_the_file_has_in_fp8_unless_it_is_skipped(tmp_path):
+    source = fp8bridge.prepare(llama(tie_word_embeddings=False), mode="inference", include="lm_head").eval()
+    fp8bridge.export(source, tmp_path)
+    for skip in (None, "lm_head"):
+        model = fp8bridge.prepare(llama(1, tie_word_embeddings=False), mode="inference", skip=skip).eval()
+        fp8bridge.load(model, tmp_path)
+        assert ("lm_head" in fp8bridge.report(model).converted) == (skip is None)
+        assert error(logits(model), logits(source)) < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [(quark(dtype="fp4"), "quantized to fp4"), (quark() | {"algo_config": [{"name": "rotation"}]}, "rotated weights")],
+)
+def test_what_quark_writes_beside_plain_fp8_is_refused(tmp_path, changes, cause):
+    write(build("llama", 128), "quark", tmp_path)
+    edit_config(tmp_path / "fp8", quantization_config=changes)
+    with pytest.raises(fp8bridge.Error, match=cause):
+        fp8bridge.load(build("llama", 128), tmp_path / "fp8")

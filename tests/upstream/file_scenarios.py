@@ -8,6 +8,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from safetensors.torch import load_file, save_file
 from scripts import cures
 from support import data, error, flux, flux_loss, llama, mlp, tokens
@@ -68,12 +69,19 @@ def a_float_diffusers_folder_with_a_config(folder):
     assert error(flux_loss(loaded, 0), flux_loss(fp8bridge.prepare(flux(), mode="inference"), 0)) < 1e-6
 
 
-@cures("transformers-compressed-ranks", ranks="two", needs="compressed_tensors")
+@cures("transformers-compressed-ranks", needs="compressed_tensors")
 @in_a_folder
 def compressed_tensors_on_ranks(folder):
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
     model = fp8bridge.prepare(llama(), mode="inference").eval()
     fp8bridge.export(model, folder)
-    assert error(type(model).from_pretrained(folder)(tokens(1, 5)).logits, model(tokens(1, 5)).logits) < 1e-5
+    # Only the first rank fails. A real second one would wait for it until the timeout.
+    dist.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
+    try:
+        assert error(type(model).from_pretrained(folder)(tokens(1, 5)).logits, model(tokens(1, 5)).logits) < 1e-5
+    finally:
+        dist.destroy_process_group()
 
 
 @cures("transformers-save-pretrained")

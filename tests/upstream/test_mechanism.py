@@ -98,7 +98,7 @@ def test_a_patch_that_does_not_fit_warns_and_stays_off(monkeypatch):
 def test_undoing_a_patch_keeps_what_another_library_wrapped_around_it():
     owner = types.SimpleNamespace(first=1, second=2)
     edits = [ledger.Edit(owner, "first", "ours"), ledger.Edit(owner, "second", "ours")]
-    ledger.apply(patch := ledger.Patch("test", "torch", [], None, lambda: True, lambda: edits))
+    ledger.apply(patch := ledger.Patch("test", "torch", [], lambda: edits))
     owner.second = "theirs"
     ledger.undo(patch)
     assert vars(owner) == {"first": 1, "second": "theirs"}

@@ -95,7 +95,8 @@ def test_a_checkpoint_with_float_experts_switches_their_quantizers_off():
     for model in (got, want):
         fp8bridge.load(model, DATA / "release_1" / "mixtral_train")
     assert (
-        torch.equal(got(IDS).logits, want(IDS).logits) and fp8bridge.report(got).skipped[EXPERTS] == "stacked experts"
+        torch.equal(got(IDS).logits, want(IDS).logits)
+        and fp8bridge.report(got).skipped[EXPERTS] == "the model's file keeps it in float"
     )
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from expert_checks import moe
 from published_files import logits, pretrained
-from support import flux, flux_loss, llama
+from support import flux, flux_loss, llama, tokens
 
 import fp8bridge
 
@@ -144,3 +144,33 @@ def test_loads_leave_no_files_in_the_offload_folder(tmp_path):
     del model
     gc.collect()
     assert {each: each.read_bytes() for each in (tmp_path / "disk").iterdir()} == files
+
+
+def test_a_merge_reaches_the_file_of_a_block_that_is_offloaded_to_disk(tmp_path):
+    from diffusers.hooks import apply_group_offloading
+    from peft import LoraConfig, inject_adapter_in_model
+
+    models = []
+    for _ in range(2):
+        model = fp8bridge.prepare(llama(tie_word_embeddings=False), mode="inference").eval()
+        torch.manual_seed(0)
+        models.append(inject_adapter_in_model(LoraConfig(target_modules=["o_proj"], init_lora_weights=False), model))
+    options = {"num_blocks_per_group": 1, "offload_to_disk_path": str(tmp_path)}
+    apply_group_offloading(models[1].model, torch.device("cpu"), **options)
+    for model in models:
+        for layer in model.model.layers:
+            layer.self_attn.o_proj.merge()
+    assert torch.equal(models[1](tokens(2, 5)).logits, models[0](tokens(2, 5)).logits)
+
+
+def test_quantize_refuses_float_copies_before_it_changes_a_layer(tmp_path):
+    from diffusers.hooks import apply_group_offloading
+    from torchao.quantization import Float8WeightOnlyConfig, quantize_
+
+    fp8bridge.patch()
+    apply_group_offloading(
+        model := llama(), torch.device("cpu"), offload_type="leaf_level", offload_to_disk_path=str(tmp_path)
+    )
+    with pytest.raises(fp8bridge.Error, match="Group offloading"):
+        quantize_(model, Float8WeightOnlyConfig())
+    assert all(type(each) is torch.nn.Parameter for each in model.parameters())
