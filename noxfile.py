@@ -10,6 +10,7 @@ import stacks
 
 NATIVE_TESTS = ("tests/kernel/test_cpu_kernels.py", "tests/layers/test_layers.py", "tests/tensor/test_op_table.py")
 COMPILE_TESTS = "tests/kernel/test_triton_without_gpu.py"
+LOWEST_TESTS = "tests/project/test_lowest_versions.py"
 # What a new torch is most likely to break.
 TORCH_TESTS = (
     "tests/_torch",
@@ -70,3 +71,15 @@ def gpu_rehearsal(session):
     session.install(*packages, "-e", ".")
     session.run("python", "-m", "pytest", "-n", "2", COMPILE_TESTS)
     session.run("make", "gpu-rehearsal", "PYTHON=python", external=True)
+
+
+@nox.session(venv_backend="uv|venv", tags=["ci"])
+def lowest(session):
+    """The lowest versions that pyproject.toml allows. Those of torch and the backends are in the stacks."""
+    project = nox.project.load_toml("pyproject.toml")["project"]
+    extras = (project["optional-dependencies"][name] for name in ("export", "plot", "examples"))
+    wanted = [each for group in (project["dependencies"], *extras) for each in group if not each.startswith("torch")]
+    session.install("torch==2.10.0", *(each.replace(">=", "==") for each in wanted), "pytest", "-e", ".")
+    session.run("python", "-m", "pytest", LOWEST_TESTS)
+    session.install("transformers==5.0.0")  # too old for Fp8Config, and yet not to be broken by the patches
+    session.run("python", "-m", "pytest", LOWEST_TESTS, "-k", "plain_load")

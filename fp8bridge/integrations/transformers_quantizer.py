@@ -28,7 +28,7 @@ class Fp8Quantizer(HfQuantizer):  # type: ignore[misc]
     def validate_environment(self, *args: Any, **kwargs: Any) -> None:
         if not fp8_files.is_supported():
             raise Error(
-                "Fp8Config needs transformers 5. Upgrade it, or build the model, prepare it and call fp8bridge.load."
+                "Fp8Config needs transformers 5.4. Upgrade it, or build the model, prepare it and call fp8bridge.load."
             )
         pretrained.check_patch(fp8_files.PATCH.name)
 

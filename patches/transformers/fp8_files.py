@@ -7,7 +7,7 @@ Such a file loads as floats, as transformers itself loads FP8 files that it cann
 
 import dataclasses
 import importlib
-from importlib.util import find_spec
+import inspect
 from typing import Any
 
 from fp8bridge.errors import Error
@@ -20,8 +20,9 @@ _TAKEN_OVER = "_fp8bridge_file"  # of a quantizer that would misread its file: t
 
 
 def is_supported() -> bool:
-    has_config = hasattr(importlib.import_module("transformers.modeling_utils"), "LoadStateDictConfig")
-    return has_config and find_spec("transformers.core_model_loading") is not None
+    """From transformers 5.4 on."""
+    load = importlib.import_module("transformers.modeling_utils").PreTrainedModel._load_pretrained_model
+    return {"load_config", "expected_keys"} <= inspect.signature(load).parameters.keys()
 
 
 def _edits() -> list[Edit]:
