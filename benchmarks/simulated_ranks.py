@@ -77,7 +77,8 @@ def _sharded_llama(count, depth):
     sizes = dict.fromkeys(("vocab_size", "hidden_size", "intermediate_size"), count)
     with torch.device("meta"):
         model = LlamaForCausalLM(LlamaConfig(**sizes, num_hidden_layers=depth, num_attention_heads=4))
-    fp8bridge.prepare(model, mesh=init_device_mesh("cpu", (count,))).to_empty(device="cpu")
+    with mock.patch.object(dist, "broadcast_object_list"):  # a fake group would deliver uninitialised bytes
+        fp8bridge.prepare(model, mesh=init_device_mesh("cpu", (count,))).to_empty(device="cpu")
     optimizer = torch.optim.AdamW(model.parameters())
     for each in model.parameters():
         each.detach().to_local().normal_()

@@ -53,7 +53,8 @@ def patched(step, on):
     def run():
         step()
 
-    run.set_up = lambda: (patches.enable if on else patches.disable)(patches.needed("torchao", "inference", False))
+    names = patches.names_for("inference", "torchao inference", "helps torchao inference")
+    run.set_up = lambda: (patches.enable if on else patches.disable)(names)
     return run
 
 

@@ -62,6 +62,8 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.path.parent.name == "upstream":
             item.add_marker("upstream")
+        for pattern in [each for mark in item.iter_markers("expects_warning") for each in mark.args]:
+            item.add_marker(pytest.mark.filterwarnings(f"ignore:.*{pattern}:fp8bridge.Fp8Warning"))
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu") and not (rehearsal.IS_ON and item.path.parent.name == "gpu"):

@@ -17,6 +17,10 @@ from fp8bridge.adapters.te import package
 from fp8bridge.functional.activations import with_padding
 from fp8bridge.kernels.formats import ALIGNMENT
 
+_updated_by: list[int | None] = [None]
+_REMEMBERED = 256  # forwards that may wait for their backward, as a pipeline's microbatches do
+_HISTORY = [(side, name) for side in ("scaling_fwd", "scaling_bwd") for name in ("scale", "amax_history")]
+
 
 @dataclass
 class Pass:
@@ -29,7 +33,6 @@ class _Now(threading.local):
 
 
 _now = _Now()
-_updated_by: list[int | None] = [None]
 
 
 @contextlib.contextmanager
@@ -60,10 +63,6 @@ def update_after_backward(*unused: object) -> None:
     if _updated_by[0] != autograd.current_backward():
         _updated_by[0] = autograd.current_backward()
         autograd.after_backward(lambda: package.state().reduce_and_update_fp8_tensors(forward=False))
-
-
-_REMEMBERED = 256  # forwards that may wait for their backward, as a pipeline's microbatches do
-_HISTORY = [(side, name) for side in ("scaling_fwd", "scaling_bwd") for name in ("scale", "amax_history")]
 
 
 class _Call(NamedTuple):

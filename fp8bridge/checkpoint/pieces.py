@@ -18,6 +18,8 @@ from fp8bridge.migrations.checkpoints import upgraded
 from fp8bridge.parallel import dtensors
 
 Box = list[range]
+SCALE = ":scale"  # ends the key of a piece's scales
+TABLE = ":table"  # and that of the values which an optimizer's codes stand for
 
 
 class Layout(NamedTuple):
@@ -67,10 +69,6 @@ class Layouts:
             others = [dim for dim in range(grid.dim()) if dim not in cutting]
             return tuple(grid.permute(*others, *cutting)[tuple(place[dim] for dim in others)].flatten().tolist())
         return ()
-
-
-SCALE = ":scale"  # ends the key of a piece's scales
-TABLE = ":table"  # and that of the values which an optimizer's codes stand for
 
 
 class Piece(NamedTuple):

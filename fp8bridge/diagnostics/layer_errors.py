@@ -15,6 +15,8 @@ from fp8bridge.errors import Error
 # Two e4m3 operands give about 29 dB. Twice that noise is 3 dB less.
 _POOR_DB, _SOUND_DB, _BELOW_MEDIAN_DB = 20, 26, 3
 _ROWS = 20
+_BEST_DB = 35  # the end of the colour scale: a few nearly exact layers would make all others look alike
+_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")  # a whole part of a module's name
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,10 +70,6 @@ def decibels(sums: Mapping[str, float]) -> float:
     if noise == 0:
         return math.inf
     return 10 * math.log10(signal / noise) if 0 < signal / noise < math.inf else -math.inf
-
-
-_BEST_DB = 35  # the end of the colour scale: a few nearly exact layers would make all others look alike
-_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")  # a whole part of a module's name
 
 
 def draw(snr_db: Mapping[str, float], outliers: Collection[str]) -> Any:

@@ -39,6 +39,8 @@ class Import:
         coded = {module for (module, _), name in matrices.items() if isinstance(reader.found[name], Coded)}
         in_fp8 = {place: place[0] in coded for place in matrices if coded}  # a module's stacks go together
         self.changes = conversion.following(model, in_fp8, "inference")
+        if stuck := [each.name for each in self.changes.stuck]:
+            raise Error(f"{path} keeps {listed(stuck)} in float. Pass prepare that layer in skip=.")
         schemes = {place: adapters.existing_scheme(*place) for place in matrices if place[0] in coded}
         stored = {place: each for place, each in schemes.items() if each and each.mode == "inference"}
         reader.check(stored | {each.place: scheme for each, scheme in self.changes.to_store.items()}, index, count)

@@ -27,6 +27,8 @@ from fp8bridge.layers import kinds
 from fp8bridge.planning.state import State
 from fp8bridge.tensor.recipes import STORAGE, StorageRecipe, name_of
 
+COMPRESSED, HUB = "compressed-tensors", "fp8"
+
 
 class Serving(Writer):
     """The constructor decides, refuses and warns, with no collective. With no format, it is for transformers alone."""
@@ -195,9 +197,6 @@ def _tied_by_loader(state: State) -> set[str]:
     """Any other tied tensor is written under each of its names."""
     tensors, declared = state.tensors, declared_ties(state)
     return {name for name, source in declared.items() if name in tensors and tensors[name] is tensors.get(source)}
-
-
-COMPRESSED, HUB = "compressed-tensors", "fp8"
 
 
 def own_class(module: nn.Module) -> type:

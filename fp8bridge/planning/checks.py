@@ -27,6 +27,9 @@ from fp8bridge.planning.selection import Skip
 from fp8bridge.planning.targets import Target
 from fp8bridge.tensor.wrappers import is_fp8, unpack
 
+# Weak on both sides, so that neither a dropped model nor a replaced layer is kept alive.
+_stored: "weakref.WeakKeyDictionary[nn.Module, list[tuple[weakref.ref[nn.Module], str]]]" = weakref.WeakKeyDictionary()
+
 
 def agreed_plan(
     model: nn.Module, request: Request, check: Callable[[ConversionPlan], None] = lambda _: None
@@ -172,10 +175,6 @@ def _warn_of_cut_blocks(plan: ConversionPlan) -> None:
                 f"ranks must exchange scales, and tensor cores may go unused. Multiples of {width} are faster."
             )
             return
-
-
-# Weak on both sides, so that neither a dropped model nor a replaced layer is kept alive.
-_stored: "weakref.WeakKeyDictionary[nn.Module, list[tuple[weakref.ref[nn.Module], str]]]" = weakref.WeakKeyDictionary()
 
 
 def watch(model: nn.Module, layers: set[nn.Module]) -> None:

@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -137,6 +137,7 @@ class Following(NamedTuple):
 
     to_float: list[Target]
     to_store: dict[Target, Scheme]
+    stuck: Sequence[Target] = ()  # float in the file, and their backend cannot make a single layer float again
 
     @property
     def names(self) -> set[str]:
@@ -153,7 +154,7 @@ def following(model: nn.Module, in_fp8: Mapping[Place, bool], mode: str) -> Foll
     main = next((scheme for each, scheme in schemes.items() if each.takes_recipe), adapters.WEIGHT_ONLY)
     way, is_free = selection.way_of(main), adapters.load(main.backend).converts_single_layers
     by_default = selection.select(model, found, way, None, None).reasons
-    to_float, to_store = [], {}
+    to_float, to_store, stuck = [], {}, []
     for each in differing:
         if each not in schemes:
             is_default = targets.skip_reason(each) in (by_default[each] or Skip.FLOAT_IN_FILE, Skip.FLOAT_IN_FILE)
@@ -161,13 +162,14 @@ def following(model: nn.Module, in_fp8: Mapping[Place, bool], mode: str) -> Foll
                 to_store[each] = main if each.takes_recipe else adapters.WEIGHT_ONLY
         elif not by_default[each] and (each.is_stack or (is_free and _can_revert(each, schemes[each]))):
             to_float.append(each)
+        elif not by_default[each]:
+            stuck.append(each)
     changing = {*to_float, *to_store}
     for tied in ties.by_identity((each, each.weight) for each in found).values() if mode == "inference" else ():
         if not changing.issuperset(tied):
             changing.difference_update(tied)
-    return Following(
-        [each for each in to_float if each in changing], {k: v for k, v in to_store.items() if k in changing}
-    )
+    to_store = {each: scheme for each, scheme in to_store.items() if each in changing}
+    return Following([each for each in to_float if each in changing], to_store, stuck)
 
 
 def _can_revert(target: Target, scheme: Scheme) -> bool:

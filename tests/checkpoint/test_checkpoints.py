@@ -18,6 +18,8 @@ from support import DATA, EVERY, STORED, TRAINED, data, error, label, llama, mlp
 
 import fp8bridge
 
+pytestmark = pytest.mark.expects_warning("The same recipe runs on fp8bridge's", "cut its blocks")
+
 
 @pytest.mark.parametrize("options", sampled([*TRAINED[:1], TRAINED[4], *STORED]), ids=label)
 def test_saved_on_2x2_and_loaded_on_other_meshes(three, four, options, tmp_path):
@@ -274,6 +276,7 @@ def test_a_lost_tie_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["mixtral", "gpt_neox"])
+@pytest.mark.expects_warning("will have the recipe", "of the weights are in FP8")
 def test_folders_whose_weights_transformers_renames_or_stacks(kind, tmp_path):
     from transformers import AutoConfig, AutoModelForCausalLM
 

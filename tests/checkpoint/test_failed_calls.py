@@ -53,6 +53,7 @@ def test_nan_in_a_float_folder_is_refused(two, tmp_path, build, value):
         pretrained(tmp_path, quantization_config=fp8bridge.Fp8Config())
 
 
+@pytest.mark.expects_warning("of the weights are in FP8")
 def test_a_state_dict_of_other_shapes_leaves_the_experts_in_fp8():
     model = stored(moe())
     before = fp8bridge.report(model).converted
@@ -81,6 +82,7 @@ def raises_on_both(folder):
         stored(llama(), mesh=mesh()).save_pretrained(folder / "floats")
 
 
+@pytest.mark.expects_warning("of the weights are in FP8")
 def test_what_one_rank_refuses_is_raised_on_all(two, tmp_path):
     two.run(raises_on_both, tmp_path)
 

@@ -14,6 +14,8 @@ from torch import nn
 
 import fp8bridge
 
+pytestmark = pytest.mark.expects_warning("The same recipe runs on fp8bridge's")
+
 X = tokens(2, 8)
 
 
@@ -48,6 +50,7 @@ def through_a_checkpoint(options, sizes, folder):
 
 
 @pytest.mark.parametrize("options", sampled(STORED, every=3), ids=label)
+@pytest.mark.expects_warning("cut its blocks")
 def test_a_training_checkpoint_loads_into_a_float_model_or_a_stored_one(four, options, tmp_path):
     through_a_checkpoint(options, None, tmp_path / "one")
     four.run(through_a_checkpoint, options, {"dp_shard": 2, "tp": 2}, tmp_path / "four")
@@ -101,6 +104,7 @@ def test_a_second_prepare_stores_a_trained_model(options, serving):
 
 @pytest.mark.parametrize("sizes", [{"dp_shard": 4}, {"dp_shard": 2, "tp": 2}], ids=str)
 @pytest.mark.parametrize("options", sampled(TRAINED, every=3), ids=label)
+@pytest.mark.expects_warning("cut its blocks")
 def test_a_second_prepare_stores_a_sharded_model(four, options, sizes):
     four.run(stores_in_place, options, sizes, {})
 

@@ -230,6 +230,7 @@ def with_an_ema(folder, sizes, saving):
     assert extra["rank"] == (dist.get_rank() if sizes and dist.get_world_size() == 4 else 0)
 
 
+@pytest.mark.expects_warning("saved an extra of its own")
 def test_sharded_tensors_in_extra_reshard_like_weights(two, four, tmp_path):
     four.run(with_an_ema, tmp_path, {"dp_shard": 4}, True)
     four.run(with_an_ema, tmp_path, {"dp_shard": 2, "tp": 2}, False)

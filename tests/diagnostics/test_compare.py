@@ -17,6 +17,7 @@ from fp8bridge.diagnostics.layer_errors import Comparison, LayerError
 
 @pytest.mark.parametrize("options", EVERY, ids=label)
 @pytest.mark.covers("one process")
+@pytest.mark.expects_warning("The same recipe runs on fp8bridge's")
 def test_a_layers_figure_is_its_own_error(options):
     reference, x = mlp(64, 48, 32), data(9, 64)
     model = fp8bridge.prepare(copy.deepcopy(reference), **options)

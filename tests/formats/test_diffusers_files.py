@@ -27,6 +27,7 @@ def output(model):
 
 
 @pytest.mark.parametrize("options", sampled(STORED, 3), ids=label)
+@pytest.mark.expects_warning("The same recipe runs on fp8bridge's")
 def test_a_float_folder_in_and_an_fp8_folder_out(tmp_path, options):
     flux().save_pretrained(tmp_path / "floats", max_shard_size="100KB")
     model = Flux.from_pretrained(
@@ -210,6 +211,7 @@ def test_comfyuis_single_files(tmp_path, style):
         assert error(model(*inputs)[0], want(*inputs)[0]) < 1e-5
 
 
+@pytest.mark.expects_warning("of the weights are in FP8")
 def test_a_single_file_whose_projections_are_split_as_it_loads(tmp_path):
     torch.manual_seed(0)
     mapping = diffusers.loaders.single_file_model.SINGLE_FILE_LOADABLE_CLASSES["FluxTransformer2DModel"]

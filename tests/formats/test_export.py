@@ -24,6 +24,8 @@ from fp8bridge import Fp8Warning
 from fp8bridge.io import files
 from fp8bridge.tensor.wrappers import is_fp8
 
+pytestmark = pytest.mark.expects_warning("The same recipe runs on fp8bridge's", "cut its blocks")
+
 LOADER = """
 import sys, torch
 sys.modules["fp8bridge"] = None
@@ -110,6 +112,7 @@ def test_the_files_say_what_was_tied_skipped_and_pruned(exported):
 
 
 @pytest.mark.parametrize("build", [llama, moe])
+@pytest.mark.expects_warning("will be float")
 def test_mxfp8_as_compressed_tensors_loads_in_bf16_and_says_so(build, tmp_path):
     model = fp8bridge.prepare(build().bfloat16(), mode="inference", recipe="mxfp8")
     fp8bridge.export(model, tmp_path / "bf16")
@@ -158,6 +161,7 @@ def test_weights_that_no_export_wrote_are_kept(tmp_path, name, after_an_export):
     assert len(left) == 2 and left[0] == "ema.safetensors" and left[1].startswith("model-00001-")
 
 
+@pytest.mark.expects_warning("will be float")
 def test_a_module_that_is_named_like_a_quantizer_is_exported(tmp_path):
     model = torch.nn.ModuleDict({"a": torch.nn.Linear(128, 128), "quantizer": torch.nn.Embedding(4, 8)})
     fp8bridge.export(fp8bridge.prepare(model, mode="inference", include="quantizer"), tmp_path)
@@ -195,6 +199,7 @@ def test_weight_only_experts_get_the_recipe_that_vllm_has_a_kernel_for(tmp_path)
     assert rounded == {True: "token", False: None}
 
 
+@pytest.mark.expects_warning("of the weights are in FP8")
 def test_float_experts_are_ignored_under_the_name_that_vllm_looks_up(tmp_path):
     from compressed_tensors.utils.match import match_name
 
@@ -276,6 +281,7 @@ def family_outcome(task, name, recipe, format, folder):
 
 @pytest.mark.sweep
 @pytest.mark.parametrize(("recipe", "format"), [("weight_only", "compressed-tensors"), ("blockwise", "fp8")])
+@pytest.mark.expects_warning("of the weights are in FP8")
 def test_no_family_fails_silently(tmp_path, recipe, format):
     fp8bridge.patches.disable(["transformers-fp8-files"])  # transformers alone must read them
     outcomes = collections.defaultdict(list)

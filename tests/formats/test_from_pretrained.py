@@ -23,6 +23,8 @@ import fp8bridge
 from fp8bridge import Fp8Config, Fp8Warning
 from fp8bridge.tensor.wrappers import is_fp8
 
+pytestmark = pytest.mark.expects_warning("The same recipe runs on fp8bridge's")
+
 UP = "model.layers.0.mlp.up_proj"
 
 
@@ -380,6 +382,7 @@ def test_a_model_that_torchaos_quantizer_has_loaded_is_exported(tmp_path):
     assert error(logits(pretrained(tmp_path / "export")), logits(twin)) < 1e-5
 
 
+@pytest.mark.expects_warning("will have the recipe")
 def test_llama_4_with_single_experts(tmp_path):
     floats = moe("llama4_text").eval()
     model = fp8bridge.prepare(copy.deepcopy(floats), mode="inference")

@@ -58,6 +58,7 @@ def test_a_mistyped_path_is_not_looked_up_on_the_hub(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("cls", ["BertModel", "BertForMaskedLM"])
+@pytest.mark.expects_warning("of the weights are in FP8")
 def test_unused_heads_and_another_prefix(tmp_path, cls):
     config = transformers.BertConfig(
         hidden_size=64, intermediate_size=64, num_hidden_layers=1, num_attention_heads=4, vocab_size=128

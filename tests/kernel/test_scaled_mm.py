@@ -40,6 +40,7 @@ def test_the_wrapper_pads_and_matches_the_reference(calls, dtype, blocks):
 @pytest.mark.parametrize("options", [o for o in EVERY if o["recipe"] in ("tensorwise", "rowwise")], ids=label)
 @pytest.mark.parametrize("dtype", FLOAT_DTYPES, ids=str)
 @pytest.mark.parametrize(("count", "widths"), [(21, (33, 50)), (1, (32, 48)), (21, (32, 48)), (32, (32, 48))])
+@pytest.mark.expects_warning("The same recipe runs on fp8bridge's")
 def test_layers_with_odd_widths_and_token_counts(calls, options, dtype, count, widths):
     model, x = mlp(*widths, dtype=dtype), data(count, widths[0], dtype=dtype)
     want = forward_backward(model, x)

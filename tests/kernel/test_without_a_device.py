@@ -118,6 +118,7 @@ def test_a_sharded_model_mixes_no_devices_and_never_waits(mesh, options, build, 
 @pytest.mark.parametrize(
     "options", [each for each in EVERY if each["recipe"] != "blockwise" or each["backend"] == "native"], ids=label
 )
+@pytest.mark.expects_warning("The same recipe runs on fp8bridge's")
 def test_a_forward_on_fake_cuda_tensors(options):
     model = fp8bridge.prepare(mlp(64, 48, 32, dtype=BF16), **options).requires_grad_(False)
     state = model.state_dict()

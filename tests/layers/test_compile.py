@@ -29,6 +29,7 @@ def fresh_compiler():
 
 
 @pytest.mark.parametrize("options", sampled(EVERY), ids=label)
+@pytest.mark.expects_warning("The same recipe runs on fp8bridge's")
 def test_traced_graphs_match_for_changing_token_counts(options):
     model = fp8bridge.prepare(Block(mlp(40, 136, 24)), **options)
     assert_compiles(model, "aot_eager", [data(2, 5, 40), data(2, 9, 40), data(2, 16, 40)], ROUNDING[torch.float32])

@@ -16,6 +16,8 @@ from fp8bridge import Fp8Warning
 from fp8bridge.tensor.native import Fp8Tensor
 from fp8bridge.tensor.wrappers import is_fp8
 
+pytestmark = pytest.mark.expects_warning("The same recipe runs on fp8bridge's", "of the weights are in FP8")
+
 X = tokens(2, 9)
 LAYOUTS = ["qwen3_moe", "gpt_oss", "llama4_text"]
 
@@ -95,6 +97,7 @@ def test_stored_experts_equal_their_twin_and_are_never_dequantized_whole(family,
 
 @pytest.mark.parametrize("options", sampled([TRAINED[0], TRAINED[3], STORED[3], STORED[4]], every=3), ids=label)
 @pytest.mark.parametrize("family", LAYOUTS)
+@pytest.mark.expects_warning("will have the recipe", "will be float")
 def test_what_users_do_next(family, options, tmp_path):
     model, other = (fp8bridge.prepare(moe(family, seed), **options) for seed in range(2))
     want, report = model(X).logits, fp8bridge.report(model)

@@ -91,6 +91,7 @@ def test_they_compile(name):
     assert torch.equal(torch.compile(store(model), backend="aot_eager", fullgraph=True)(x), model(x))
 
 
+@pytest.mark.expects_warning("of the weights are in FP8")
 def test_a_pattern_takes_them_only_if_it_matches_no_linear_layer():
     def converted(include, **options):
         model = nn.ModuleDict({"embed": nn.Embedding(9, 8), "part": nn.Sequential(nn.Conv1d(8, 8, 1), nn.Linear(8, 8))})
@@ -106,6 +107,7 @@ def test_a_pattern_takes_them_only_if_it_matches_no_linear_layer():
 
 
 @pytest.mark.parametrize("options", [STORED[3], STORED[6], STORED[1] | {"backend": "modelopt"}], ids=label)
+@pytest.mark.expects_warning("The same recipe runs on fp8bridge's")
 def test_beside_any_backend_and_recipe_they_are_weight_only(options, tmp_path):
     def prepared(seed):
         return fp8bridge.prepare(unet(seed), include=is_convolution, **options)

@@ -25,6 +25,8 @@ from torch.utils.checkpoint import checkpoint
 
 import fp8bridge
 
+pytestmark = pytest.mark.expects_warning("The same recipe runs on fp8bridge's")
+
 every = pytest.mark.parametrize("options", EVERY, ids=label)
 stored = pytest.mark.parametrize("options", STORED, ids=label)
 trained = pytest.mark.parametrize("options", TRAINED, ids=label)

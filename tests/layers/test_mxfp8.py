@@ -24,6 +24,8 @@ from fp8bridge.kernels import devices, reference, scaled_mm, swizzle
 from fp8bridge.kernels.formats import E4M3, FLOAT_DTYPES, MX
 from fp8bridge.migrations.checkpoints import recipe_names
 
+pytestmark = pytest.mark.expects_warning("The same recipe runs on fp8bridge's")
+
 BF16, EMULATED = torch.bfloat16, {"kernel_preference": KernelPreference.EMULATED}
 modes = pytest.mark.parametrize("mode", ["train", "inference"])
 backends = pytest.mark.parametrize("backend", ["native", "torchao"])
@@ -233,6 +235,7 @@ def on_both_dimensions(options, hidden):
 
 @backends
 @modes
+@pytest.mark.expects_warning("cut its blocks")
 def test_shards_that_cut_a_block_keep_its_scale(four, backend, mode):
     for hidden in (128, 96, 50):
         four.run(on_both_dimensions, {"backend": backend, "mode": mode, "recipe": "mxfp8"}, hidden)

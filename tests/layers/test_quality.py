@@ -65,6 +65,7 @@ def float_loss():
 
 @pytest.mark.parametrize("options", TRAINED, ids=label)
 @pytest.mark.sweep
+@pytest.mark.expects_warning("The same recipe runs on fp8bridge's")
 def test_a_mini_llama_trains_as_in_float(options):
     got = final_loss(fp8bridge.prepare(llama(), **options))
     print(f"{label(options)}: {got:.4f} against {float_loss():.4f}")

@@ -66,6 +66,7 @@ def test_emulation_runs_torchaos_own_code():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("recipe", ["weight_only", *GRANULARITIES])
+@pytest.mark.expects_warning("The same recipe runs on fp8bridge's")
 def test_inference_on_our_kernels_uses_torchaos_codes(recipe, dtype, unpatched):
     model, x = mlp(256, 128, dtype=dtype), data(9, 256, dtype=dtype)
     for_input, for_weight = GRANULARITIES.get(recipe, [None, q.PerRow()])
@@ -137,6 +138,7 @@ def test_auto_adopts_stored_weights_and_mends_their_zero_rows(unpatched):
     assert error(model(x), reference(x)) < FP8_OUTPUT and model[0].weight.dequantize().isfinite().all()
 
 
+@pytest.mark.expects_warning("The same recipe runs on fp8bridge's")
 def test_auto_adopts_training_layers():
     config = float8.Float8LinearConfig.from_recipe_name("rowwise")
     model, x = by_hand(mlp(32, 32), config), data(5, 32)

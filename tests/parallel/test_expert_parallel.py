@@ -15,6 +15,8 @@ from support import EVERY, MX_TRAINED, STORED, TRAINED, error, held_bytes, label
 import fp8bridge
 from fp8bridge._torch import fsdp
 
+pytestmark = pytest.mark.expects_warning("The same recipe runs on fp8bridge's")
+
 BOTH = [TRAINED[0], STORED[0]]
 
 
@@ -222,6 +224,7 @@ def under_ddp_or_fsdp1(options):
 
 @pytest.mark.parametrize("options", BOTH, ids=label)
 @pytest.mark.sweep
+@pytest.mark.expects_warning("FSDP1 cannot shard")
 def test_ddp_and_fsdp1(two, options):
     two.run(under_ddp_or_fsdp1, options)
 

@@ -29,6 +29,8 @@ import fp8bridge
 from fp8bridge._torch import fsdp as fsdp_records
 from fp8bridge.tensor import padding
 
+pytestmark = pytest.mark.expects_warning("The same recipe runs on fp8bridge's")
+
 
 def layers_match(options):
     # Even shards, shards that cut a block, a short shard, a shard of one row, and an empty one.
@@ -204,6 +206,7 @@ def when_torch_moves_its_padding():
     assert fp8bridge.report(model).converted == []
 
 
+@pytest.mark.expects_warning("does not fit the installed")
 def test_floats_are_never_silent(two):
     two.run(when_torch_moves_its_padding)
 

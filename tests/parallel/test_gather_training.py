@@ -47,6 +47,7 @@ CHECKS = pytest.mark.parametrize("check", [sends_bytes, scales_follow_a_fused_op
 
 @CHECKS
 @pytest.mark.parametrize("options", GATHERED, ids=label)
+@pytest.mark.expects_warning("The same recipe runs on fp8bridge's")
 def test_on_two_ranks(two, check, options):
     two.run(check, options)
 

@@ -11,6 +11,8 @@ from support import EVERY, STORED, TRAINED, error, flux, flux_loss, label, llama
 
 import fp8bridge
 
+pytestmark = pytest.mark.expects_warning("cut its blocks", "The same recipe runs on fp8bridge's")
+
 FEW = [TRAINED[0], TRAINED[2], TRAINED[4], STORED[0], STORED[5]]
 SIX_HEADS = functools.partial(
     llama, hidden_size=96, intermediate_size=192, num_attention_heads=6, num_key_value_heads=3

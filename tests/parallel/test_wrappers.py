@@ -23,6 +23,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import fp8bridge
 
+pytestmark = pytest.mark.expects_warning("The same recipe runs on fp8bridge's")
+
 FEW = [TRAINED[0], TRAINED[4], STORED[0], STORED[5]]
 
 
@@ -74,6 +76,7 @@ def wrapped_matches(options, wrap):
 @pytest.mark.parametrize("wrap", WRAPS)
 @pytest.mark.parametrize("options", EVERY, ids=label)
 @pytest.mark.covers("DDP", "FSDP1")
+@pytest.mark.expects_warning("FSDP1 cannot shard")
 def test_ddp_and_fsdp1(two, options, wrap):
     two.run(wrapped_matches, options, wrap)
 
@@ -175,5 +178,6 @@ def through_trainer(options, sharded, folder):
 
 @pytest.mark.parametrize("sharded", [False, True], ids=["ddp", "fsdp2"])
 @pytest.mark.parametrize("options", FEW, ids=label)
+@pytest.mark.expects_warning("and the model has no adapter")
 def test_trainer(two, options, sharded, tmp_path):
     two.run(through_trainer, options, sharded, str(tmp_path))

@@ -22,6 +22,8 @@ from torch import nn
 
 import fp8bridge
 
+pytestmark = pytest.mark.expects_warning("The same recipe runs on fp8bridge's")
+
 transformers = pytest.importorskip("transformers")
 every = pytest.mark.parametrize("options", EVERY, ids=label)
 backends = pytest.mark.parametrize("backend", ["native", "torchao"])
@@ -77,6 +79,7 @@ def test_a_subclass_keeps_its_forward_and_runs_in_fp8(kind, backend, mode):
     assert forward_backward(model, x)["input"].any()
 
 
+@pytest.mark.expects_warning("of the weights are in FP8")
 def test_a_multiplication_that_training_cannot_catch_is_reported():
     model = fp8bridge.prepare(nn.Sequential(CallsEinsum(32, 32), ReadsChild()))
     assert fp8bridge.report(model).converted == ["1.called"]
@@ -141,6 +144,7 @@ def test_the_encoder_does_not_take_its_float_fast_path(options, context):
 
 
 @pytest.mark.parametrize("options", [o for o in EVERY if o["mode"] == "inference"], ids=label)
+@pytest.mark.expects_warning("of the weights are in FP8")
 def test_gradients_cross_multihead_attention(options):
     torch.manual_seed(0)
     reference = nn.MultiheadAttention(32, 2)

@@ -68,6 +68,7 @@ def test_a_non_finite_weight_is_refused_by_name(mode, value):
 
 
 @pytest.mark.parametrize("options", EVERY, ids=label)
+@pytest.mark.expects_warning("The same recipe runs on fp8bridge's")
 def test_a_second_prepare_changes_nothing(options):
     model = fp8bridge.prepare(mlp(16, 16, 16), **options, skip="2")
     before, want = snapshot(model), model(data(3, 16))

@@ -40,6 +40,7 @@ def work_is_linear(options, name):
 
 @CASES
 @pytest.mark.sweep
+@pytest.mark.expects_warning("The same recipe runs on fp8bridge's")
 def test_ten_times_the_layers_take_ten_times_the_calls(two, options, name):
     two.run(work_is_linear, options, name)
 
@@ -57,5 +58,6 @@ def memory_stays_low(options, name):
 
 
 @CASES
+@pytest.mark.expects_warning("The same recipe runs on fp8bridge's")
 def test_peak_memory_is_the_model_and_two_layers(two, options, name):
     two.run(memory_stays_low, options, name)

@@ -11,6 +11,8 @@ from torch import nn
 
 import fp8bridge
 
+pytestmark = pytest.mark.expects_warning("The same recipe runs on fp8bridge's")
+
 X = data(4, 32)
 backends = pytest.mark.parametrize("backend", ["native", "torchao"])
 
@@ -60,6 +62,7 @@ def test_a_layer_whose_parent_multiplies_by_its_weight_is_skipped(backend):
 
 @backends
 @pytest.mark.parametrize("kind", [ThroughAVariable, InALoop])
+@pytest.mark.expects_warning("runs in float")
 def test_a_layer_that_is_read_through_a_variable_counts_as_float_until_it_is_called(backend, kind):
     model = fp8bridge.prepare(kind(), backend)
     model(X)

@@ -16,6 +16,8 @@ from support import ROOT
 
 import fp8bridge
 
+pytestmark = pytest.mark.expects_warning("of the weights are in FP8")
+
 EXAMPLES = ROOT / "examples"
 QUICKLY = ("--steps", 8, "--lr", 0.01, "--length", 32)
 

@@ -22,6 +22,8 @@ from support import ROOT, flux, llama, unet
 
 import fp8bridge
 
+pytestmark = pytest.mark.expects_warning("of the weights are in FP8")
+
 PAGES = {str(path.relative_to(ROOT)): path.read_text(encoding="utf-8") for path in ROOT.glob("docs/**/*.md")}
 PAGES["README.md"] = (ROOT / "README.md").read_text(encoding="utf-8")
 PAGES |= {name: (ROOT / name).read_text(encoding="utf-8") for name in ("CHANGELOG.md", "CONTRIBUTING.md")}

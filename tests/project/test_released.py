@@ -18,6 +18,8 @@ from torch.distributed.tensor import distribute_tensor
 
 import fp8bridge
 
+pytestmark = pytest.mark.expects_warning("of the weights are in FP8")
+
 FILES, MODELS = DATA / "release_1", DATA / "release_2" / "models"
 SIGNATURES = {
     "prepare": "model, backend='auto', mesh=None, *, mode='train', recipe=None, tp_plan='auto', fsdp=None, skip=None, "
@@ -77,6 +79,7 @@ def test_a_state_dict_opens_without_the_upgrade_step_and_changes_no_layer(name):
 
 
 @pytest.mark.parametrize("mode", ["train", "inference"])
+@pytest.mark.expects_warning("changes between float and FP8")
 def test_a_run_with_float_experts_resumes_again_from_its_own_checkpoint(mode, tmp_path):
     whole = torch.load(FILES / f"mixtral_{mode}" / "model.pt", weights_only=False)
     for folder in (FILES / f"mixtral_{mode}", tmp_path):

@@ -31,6 +31,7 @@ def test_a_weight_only_product_is_exact_after_any_cut(backend):
         assert error(nn.functional.linear(x, part), x @ part.dequantize().t()) < 1e-5
 
 
+@pytest.mark.expects_warning("The same recipe runs on fp8bridge's")
 def test_scales_that_do_not_fit_the_codes_are_refused(weight):
     for spoil in (lambda scale: scale.bfloat16(), lambda scale: scale[:0]):
         damaged = weight()
@@ -40,6 +41,7 @@ def test_scales_that_do_not_fit_the_codes_are_refused(weight):
 
 
 @pytest.mark.parametrize("options", [each for each in STORED if each["recipe"] != "mxfp8"], ids=label)
+@pytest.mark.expects_warning("The same recipe runs on fp8bridge's")
 def test_a_state_dict_saved_by_the_first_release_loads(options):
     layer = fp8bridge.prepare(nn.Linear(20, 6), **options)
     saved = torch.load(DATA / f"{options['backend']}_0.1.pt", weights_only=True)[label(options)]

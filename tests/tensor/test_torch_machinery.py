@@ -18,6 +18,8 @@ from torch.distributed.fsdp import fully_shard
 import fp8bridge
 from fp8bridge.parallel.dtensors import local_part
 
+pytestmark = pytest.mark.expects_warning("The same recipe runs on fp8bridge's")
+
 ALL_GATHER = {"torchao's wrapper for the FP8 all-gather": "wrapper"}
 every = pytest.mark.parametrize(
     "options", [STORED[0], STORED[1], STORED[3], STORED[5], STORED[7], ALL_GATHER], ids=label

@@ -58,6 +58,7 @@ def kept(change, wanted):
 @pytest.mark.parametrize(("dtype", "backend"), [(torch.float32, "torchao"), (torch.bfloat16, "native")], ids=str)
 @pytest.mark.parametrize(("layer", "name", "options"), ADAPTERS, ids=str)
 @torch.no_grad()
+@pytest.mark.expects_warning("The same recipe runs on fp8bridge's")
 def test_a_merge_is_kept_and_an_unmerge_is_exact(layer, name, options, dtype, backend):
     torch.manual_seed(0)
     floats = nn.Sequential(LAYERS[layer](), nn.Linear(8, 8))
@@ -158,6 +159,7 @@ def test_what_an_initialisation_subtracts_is_kept(method, dtype):
     ) == pytest.approx(1, abs=0.05)
 
 
+@pytest.mark.expects_warning("of the weights are in FP8", "runs in float")
 def test_lora_on_torchs_attention():
     class Attention(nn.Module):
         def __init__(self):
@@ -192,6 +194,7 @@ def dequantizes(build, options, sizes=None):
 
 @pytest.mark.parametrize("build", [llama, moe])
 @pytest.mark.parametrize("backend", ["native", "torchao", "modelopt"])
+@pytest.mark.expects_warning("The same recipe runs on fp8bridge's")
 def test_dequantize_gives_a_float_model_that_trains_and_saves(tmp_path, build, backend):
     model = dequantizes(build, {"backend": backend, "recipe": "tensorwise"})
     model.save_pretrained(tmp_path)

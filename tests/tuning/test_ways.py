@@ -15,6 +15,8 @@ import fp8bridge
 from fp8bridge import Fp8Warning
 from fp8bridge.tensor.wrappers import is_fp8
 
+pytestmark = pytest.mark.expects_warning("The same recipe runs on fp8bridge's", "will be float")
+
 IDS, OTHER_IDS = tokens(4, 24), tokens(4, 24, seed=1)
 MODELOPT = [{"backend": "modelopt", "mode": "inference", "recipe": each} for each in ("weight_only", "tensorwise")]
 FULL, LORA = {"light": (2, 2e-5), "heavy": (8, 3e-4)}, {"light": (8, 6e-4), "heavy": (12, 4e-3)}
@@ -131,5 +133,6 @@ def same_codes_as_one_process(build, options, sizes, folder):
 @pytest.mark.parametrize(("ranks", "sizes"), [("two", {"dp_shard": 2}), ("three", {"dp_shard": 3}), ("two", {"tp": 2})])
 @pytest.mark.parametrize("build", [dense, experts])
 @pytest.mark.parametrize("options", sampled(STORED, 7), ids=label)
+@pytest.mark.expects_warning("cut its blocks", "expands MXFP8")
 def test_the_codes_do_not_depend_on_the_mesh(request, tmp_path, options, build, ranks, sizes):
     request.getfixturevalue(ranks).run(same_codes_as_one_process, build, options, sizes, tmp_path)

@@ -14,10 +14,13 @@ import fp8bridge
 from fp8bridge import Fp8Warning
 from fp8bridge.versions import installed
 
-pytestmark = pytest.mark.skipif(
-    not installed("nvidia-modelopt") or (installed("transformers") or "4.").startswith("4."),
-    reason="needs ModelOpt, and the stacked experts of transformers 5",
-)
+pytestmark = [
+    pytest.mark.skipif(
+        not installed("nvidia-modelopt") or (installed("transformers") or "4.").startswith("4."),
+        reason="needs ModelOpt, and the stacked experts of transformers 5",
+    ),
+    pytest.mark.expects_warning("of the weights are in FP8"),
+]
 EXPERTS, IDS = "model.layers.0.mlp.experts", tokens(4, 8)
 
 
@@ -89,6 +92,7 @@ def test_stored_experts_give_the_simulated_result(recipe, calibration, tmp_path)
         assert error(output(model), want) < 1e-5
 
 
+@pytest.mark.expects_warning("changes between float and FP8")
 def test_a_checkpoint_with_float_experts_switches_their_quantizers_off():
     whole = torch.load(DATA / "release_1" / "mixtral_train" / "model.pt", weights_only=False)
     got, want = (fp8bridge.prepare(type(whole)(whole.config), "modelopt", skip=skip) for skip in (None, EXPERTS))
@@ -98,6 +102,15 @@ def test_a_checkpoint_with_float_experts_switches_their_quantizers_off():
         torch.equal(got(IDS).logits, want(IDS).logits)
         and fp8bridge.report(got).skipped[EXPERTS] == "the model's file keeps it in float"
     )
+
+
+def test_a_file_that_keeps_a_layer_in_float_asks_for_skip(tmp_path):
+    fp8bridge.export(fp8bridge.prepare(mixtral(), mode="inference", recipe="rowwise", skip="*.o_proj"), tmp_path)
+    model = fp8bridge.prepare(mixtral(1), "modelopt", mode="inference")
+    before = model(IDS).logits
+    with pytest.raises(fp8bridge.Error, match=r"keeps .*o_proj in float.*skip="):
+        fp8bridge.load(model, tmp_path)
+    assert torch.equal(model(IDS).logits, before)
 
 
 def named_recipes_shard():

@@ -65,6 +65,7 @@ def mxfp8_in_shards():
         model(X)
 
 
+@pytest.mark.expects_warning("cut its blocks")
 def test_mxfp8_rounds_as_the_native_backend_also_where_a_shard_cuts_a_block(two):
     if "mxfp8" not in recipes("train"):
         pytest.skip("this ModelOpt has no MXFP8")
@@ -261,6 +262,7 @@ def test_one_layer_under_tp(four, options):
 @needs_cpu_fsdp
 @pytest.mark.covers(*WAYS)
 @pytest.mark.parametrize("options", MODELOPT, ids=label)
+@pytest.mark.expects_warning("FSDP1 cannot shard")
 def test_data_parallel_training(four, options):
     four.run(trains_alike, options)
 

@@ -145,6 +145,7 @@ def synchronized():
     assert torch.equal(stored(X), fp8bridge.prepare(mixed(), mode="inference")(X))
 
 
+@pytest.mark.expects_warning("FSDP1 cannot shard")
 def test_fsdp1_takes_the_masks_and_stored_weights_of_rank_0(two):
     two.run(synchronized)
 

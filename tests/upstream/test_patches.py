@@ -307,11 +307,13 @@ NEED_TE = [name for name, (_, _, ranks, _) in SCENARIOS.items() if ranks in ("te
 
 
 @pytest.mark.parametrize("name", NEED_TE)
+@pytest.mark.expects_warning("Nothing to convert")
 def test_a_patch_for_transformer_engine_is_on_exactly_where_it_cures_a_failure(name, te_two, te_four):
     {"te_two": te_two, "te_four": te_four}[SCENARIOS[name][2]].run(check, name)
 
 
 @pytest.mark.parametrize("name", [name for name in patches.REGISTRY if name not in NEED_TE])
+@pytest.mark.expects_warning("The same recipe runs on fp8bridge's", "FSDP1 cannot shard")
 def test_a_patch_is_on_exactly_where_it_cures_a_failure(name, request):
     _, _, ranks, needs = SCENARIOS[name]
     if ranks and name not in WITHOUT_FSDP2 and needs_cpu_fsdp.args[0]:

@@ -176,6 +176,7 @@ def sequence_parallel():
     ],
 )
 @pytest.mark.covers("TP", options=CURRENT)
+@pytest.mark.expects_warning("of the weights are in FP8")
 def test_on_two_ranks(te_two, check):
     te_two.run(check)
 
@@ -355,6 +356,7 @@ def on_a_gpu_without_fp8():
         assert all(error(got[name], want[name]) < (1e-5 if device() == "cpu" else 1e-2) for name in want)
 
 
+@pytest.mark.expects_warning("The same recipe runs on fp8bridge's")
 def test_our_kernels_give_its_current_scaling(te_two):
     te_two.run(on_a_gpu_without_fp8)
 

@@ -13,6 +13,7 @@ RECIPES = {"weight": "weight_only", "tensor": "tensorwise"}
 
 
 @pytest.mark.parametrize("kind", RECIPES)
+@pytest.mark.expects_warning("The same recipe runs on fp8bridge's")
 def test_weights_saved_on_0_9_load_on_this_version(kind, tmp_path):
     fp8bridge.patch()
     source, old = quantize(mlp(32, 16), kind), DATA / f"torchao_0.9_{kind}"

@@ -36,10 +36,12 @@ def adopted(options, sizes, folder):
 
 
 @pytest.mark.parametrize("options", NATIVE, ids=label)
+@pytest.mark.expects_warning("cut its blocks")
 def test_adopting_tensor_parallelism(two, options, tmp_path):
     two.run(adopted, options, {"tp": 2}, tmp_path)
 
 
 @pytest.mark.parametrize("options", [TRAINED[2], STORED[0], STORED[1]], ids=label)
+@pytest.mark.expects_warning("cut its blocks")
 def test_adding_fsdp_to_it(four, options, tmp_path):
     four.run(adopted, options, {"dp_shard": 2, "tp": 2}, tmp_path)

@@ -182,5 +182,6 @@ def shards(form):
 
 @needs_cpu_fsdp
 @forms
+@pytest.mark.expects_warning("The same recipe runs on fp8bridge's")
 def test_sharding(two, form):
     two.run(shards, form)

@@ -51,6 +51,7 @@ def test_offloading_to_the_float_file_itself_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("options", sampled(TRAINED, 3), ids=label)
+@pytest.mark.expects_warning("The same recipe runs on fp8bridge's")
 def test_training_under_accelerates_hooks_and_after_their_removal(options):
     hooked = accelerate.dispatch_model(llama(), {"model.layers.0.mlp.up_proj": "cpu", "": "cpu"}, force_hooks=True)
     model, want = (fp8bridge.prepare(each, **options) for each in (hooked, llama()))

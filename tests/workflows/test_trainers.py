@@ -45,6 +45,7 @@ MODELS = {
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.expects_warning("and the model has no adapter")
 def test_trainer(tmp_path, name):
     rows = [{"input_ids": each, "labels": each} for each in tokens(8, 9)]
     resumes(
@@ -57,6 +58,7 @@ def test_trainer(tmp_path, name):
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("mode", ["train", "inference"])
+@pytest.mark.expects_warning("of the weights are in FP8")
 def test_trls_sft(tmp_path, tiny_model, mode):
     import datasets
     import trl
@@ -77,6 +79,7 @@ def test_trls_sft(tmp_path, tiny_model, mode):
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("way", ["config", "copy"])
+@pytest.mark.expects_warning("of the weights are in FP8")
 def test_trls_dpo_starts_level_with_its_reference(tmp_path, tiny_model, way):
     import datasets
     import trl
