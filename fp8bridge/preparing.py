@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from fp8bridge import patches, records
 from fp8bridge.errors import Error
-from fp8bridge.formats import adoption, reader
+from fp8bridge.formats import adoption, origin, reader
 from fp8bridge.parallel import ep
 from fp8bridge.parallel.fsdp import gather_training
 from fp8bridge.planning import checks, conversion, offloaded
@@ -68,7 +68,9 @@ def prepare(
             offloaded.check(model, _to_store(plan))
             adopted.check(plan)
 
-        apply(model, plan := planned(model, adopted.request, check))
+        plan = planned(model, adopted.request, check)
+        origin.pin_all(model)
+        apply(model, plan, recipe)
         offloaded.store(model, _to_store(plan))
     return model
 
@@ -87,10 +89,12 @@ def planned(
     return checks.agreed_plan(model, request, check_all)
 
 
-def apply(model: nn.Module, plan: ConversionPlan) -> None:
+def apply(model: nn.Module, plan: ConversionPlan, named_recipe: object = None) -> None:
     under_ep = plan.job.mesh is not None and (bool(plan.sharding.ep_styles) or ep.is_in(model))
     conversion.apply(model, plan, patches.enable_for(plan.scheme.backend, plan.scheme.mode, under_ep))
     if plan.scheme.mode == "inference":
+        for target in plan.in_fp8 if named_recipe == "weight_only" else ():
+            records.update(target.module, is_named_weight_only=True)
         records.hook_loading(model, reader.decode_on_load)
     elif patches.gathers_fp8():
         gather_training.connect(model)

@@ -20,10 +20,12 @@ class Record:
     need: object = None  # keeps its patches on
     experts: Any = None  # how its stacks were converted
     uncalled: bool = False  # its parent may use only its weight, and has not called it yet
+    is_named_weight_only: bool = False  # and not by default, in place of a file's own recipe
     warned: bool = False  # that it runs in float after all
     load_hooks: tuple[Callable[..., None], ...] = ()
     # Of a whole model.
-    folder: str | None = None  # that it was loaded from
+    origin: Any = None  # the source that it was loaded from
+    folder: str | None = None  # all that a pickle of 0.1 knows of that
     stage: int | None = None  # in a pipeline, which its parameters need not show
     fsdp_options: Mapping[str, Any] | None = None
     averager: object = None  # of the gradients of late parameters

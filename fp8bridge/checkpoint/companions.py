@@ -1,5 +1,6 @@
 """Reading the tensors beside the model's, an optimizer's or those in `extra`, laid out for the present mesh."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor
 from fp8bridge.adapters import optimizer_states
 from fp8bridge.checkpoint import files, pieces
 from fp8bridge.checkpoint.pieces import Checkpoint, Piece
+from fp8bridge.errors import Error
 from fp8bridge.parallel import dtensors
 from fp8bridge.planning.state import State
 
@@ -20,6 +22,10 @@ class Companions:
     def check(self, name: str, optimizers: Sequence[Any] = ()) -> Tensor:
         """Checks all the bytes that `read` will take, and returns a stand-in."""
         like, shape = self._like(name), self.checkpoint.entries[name]["shape"]
+        if math.prod(shape) > sum(each["size"] for each in self.checkpoint.listed.values()):
+            raise Error(
+                f"{self.checkpoint.path} is damaged: {name} is {shape}, more than its files hold. Copy it again."
+            )
         is_alike = like is not None and list(like.shape) == shape
         for piece in self.checkpoint.pieces(name, dtensors.box(like if is_alike else self._empty(name, like))):
             piece.values()

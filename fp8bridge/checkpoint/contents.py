@@ -1,5 +1,6 @@
 """What one rank has to say about a model, its optimizers and `extra`, and which of their tensors it writes."""
 
+import dataclasses
 import hashlib
 import json
 from collections.abc import Iterable
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from fp8bridge.adapters import optimizer_states
 from fp8bridge.checkpoint import optimizers, pieces, trees, weights
 from fp8bridge.errors import Error
+from fp8bridge.formats import origin
 from fp8bridge.io import files
 from fp8bridge.kernels.formats import has_nan_codes
 from fp8bridge.parallel import dtensors
@@ -30,6 +32,8 @@ class Contents:
         encoder = trees.Encoder(state)
         self.description = {"layers": state.layers(), "model": list(model), "ties": state.ties}
         self.description["float_experts"] = []  # release 0.1 reads this key
+        if (source := origin.known_in(state.model)) is not None:
+            self.description["origin"] = dataclasses.asdict(source)
         self.description["scalings"] = weights.scalings(model)
         self.description["objects"] = {name: encoder.encode(each, name) for name, each in state.objects.items()}
         objects = len(encoder.tensors)

@@ -9,14 +9,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from fp8bridge import records
 from fp8bridge._torch.modules import load_state_dict
 from fp8bridge.checkpoint import background, fingerprints, manifest, matching, materializing, optimizers, trees
 from fp8bridge.checkpoint.companions import Companions
 from fp8bridge.checkpoint.pieces import Checkpoint
 from fp8bridge.checkpoint.weights import Weights
 from fp8bridge.errors import Error, listed, warn
-from fp8bridge.formats import importing
-from fp8bridge.io import folders, lookup
+from fp8bridge.formats import importing, origin
+from fp8bridge.formats.origin import Origin
+from fp8bridge.io import folders, hub
 from fp8bridge.kernels.formats import Block
 from fp8bridge.layers import offloading, storing
 from fp8bridge.parallel.agreement import MeshChannel
@@ -25,7 +27,14 @@ from fp8bridge.planning.state import State, plain
 from fp8bridge.tensor import blocks
 
 
-def load(model: nn.Module, path: str | os.PathLike[str], *, optimizer: Any = None) -> Any:
+def load(
+    model: nn.Module,
+    path: str | os.PathLike[str],
+    *,
+    optimizer: Any = None,
+    revision: str | None = None,
+    token: hub.Token = None,
+) -> Any:
     """Reads a checkpoint of `save`, or a published model, and returns the saved `extra`.
 
     The model may be on any mesh, and on the meta device. Every rank must call this, in every pipeline stage.
@@ -34,6 +43,7 @@ def load(model: nn.Module, path: str | os.PathLike[str], *, optimizer: Any = Non
     Args:
         path: a checkpoint, or float or FP8 weights: a folder, a file or a name on the Hub.
         optimizer: an optimizer, or a list or a dict of them, as was given to `save`.
+        revision, token: for a name on the Hub: its branch, tag or commit, and the token that may read it.
 
     Raises:
         Error: on every rank, with the model and the optimizer unchanged.
@@ -43,7 +53,7 @@ def load(model: nn.Module, path: str | os.PathLike[str], *, optimizer: Any = Non
     channel = MeshChannel(state.mesh, state.stage)
     job = _Load(state, optimizer, channel)
     with torch.inference_mode(False), torch.no_grad(), job.offloaded:
-        channel.agree(lambda: job.check(path), _compare)
+        channel.agree(lambda: job.check(path, revision, token), _compare)
         finer = channel.agree(job.make_ready, _common_blocks)
         channel.agree(lambda: job.read(finer.get(job.stage, {})))
     return job.extra
@@ -97,9 +107,11 @@ class _Load:
         self.finer: dict[str, Block] = {}
         self.offloaded = contextlib.ExitStack()
 
-    def check(self, given: str | os.PathLike[str]) -> _Found:
-        is_remote = self.optimizer is None and lookup.is_hub_name(given)
-        path = lookup.download(str(given)) if is_remote else folders.local_path(given)
+    def check(self, given: str | os.PathLike[str], revision: str | None, token: hub.Token) -> _Found:
+        is_remote = self.optimizer is None and hub.is_name(given)
+        if revision is not None and not is_remote:
+            raise Error(f"revision= is for a name on the Hub, and {given} is read from this machine. Leave it unset.")
+        path = importing.download(str(given), revision, token) if is_remote else folders.local_path(given)
         folder = own if (own := manifest.stage_folder(path, self.stage)).exists() else path
         is_named = folder.name == manifest.NAME
         folder = folder.parent if is_named else folder
@@ -126,6 +138,7 @@ class _Load:
             optimizers.check(self.optimizer, self.state, {})
             self.published = importing.Import(self.state, folder, self.index, self.count)
             self.changes = self.published.changes
+            found = found._replace(token=snapshot.commit if (snapshot := hub.snapshot_of(path)) else None)
         self.buffers = materializing.computed_buffers(self.state)
         return found
 
@@ -158,11 +171,20 @@ class _Load:
             if other_count:
                 saved = f"Each of {other_count} ranks saved an extra of its own."
                 warn(f"{saved} On {self.count}, all get the first rank's.")
+            self.origin = Origin(**checkpoint.content["origin"]) if "origin" in checkpoint.content else None
             self.companions, self.weights = Companions(checkpoint, state), Weights(checkpoint, state)
             self.finer = self.weights.check(self.companions)
             optimizers.visit(self.optimizer, state, checkpoint.optimizers, self.companions.check)
             trees.decode([self.extra_tree, *checkpoint.content["objects"].values()], self.companions.check, state)
-        except (KeyError, IndexError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
+        except (
+            KeyError,
+            IndexError,
+            TypeError,
+            ValueError,
+            AttributeError,
+            ZeroDivisionError,
+            RecursionError,
+        ) as error:
             raise Error(f"{listing} is damaged ({error!r}). Copy it again.") from error
         except (Error, OSError) as error:
             if self.checkpoint and self.checkpoint.is_outdated():
@@ -195,6 +217,8 @@ class _Load:
             optimizers.follow_parameters(self.optimizer, self.names, state)
             optimizers.restore(self.optimizer, state, self.checkpoint.optimizers, read)
             self.extra = trees.decode(self.extra_tree, read, state)
+            if self.origin is not None:
+                records.update(origin.holder_in(state.model), origin=self.origin)
         # The values are in place. This is for the hooks of FSDP, of the backend and of the model itself.
         with writing, torch.no_grad():
             load_state_dict(state.model, {key: objects.get(plain(key), value) for key, value in state.raw.items()})

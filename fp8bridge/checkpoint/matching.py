@@ -62,9 +62,15 @@ def check(state: State, folder: Path, content: dict[str, Any], followed: set[str
 def _check_recipes(
     state: State, folder: Path, content: dict[str, Any], differing: set[str], followed: set[str]
 ) -> None:
+    saved_recipes = {each["recipe"] for each in content["layers"].values() if each["mode"] == "inference"}
     for name in sorted((content["layers"].keys() | state.schemes.keys()) - followed):
         saved, own = content["layers"].get(name), state.schemes.get(name)
         is_same = saved and own and saved["mode"] == own.mode and own.recipe in recipe_names(content, saved)
+        # Its file had forbidden it to round its inputs as the other layers do.
+        is_exempt = content.get("scalings", {}).get(f"{name}.weight", {}).get("float_inputs")
+        is_same = is_same or (
+            is_exempt and own and own[:2] == (adapters.DEFAULT, "inference") and own.recipe in saved_recipes
+        )
         if not is_same and f"{name}.weight".lstrip(".") not in differing:
             recipes = [saved and (saved["mode"], saved["recipe"]), own and (own.mode, own.recipe)]
             was, now = ("float" if each is None else "mode={!r}, recipe={!r}".format(*each) for each in recipes)

@@ -81,9 +81,9 @@ class Weights:
                 piece.values()
             if is_fp8(local) and is_stored:
                 scaling = self.scalings.get(key)
-                if scaling and scaling["input_scale"] and type(local) is not Fp8Tensor:
+                if scaling and (scaling["input_scale"] or scaling.get("input_bound")) and type(local) is not Fp8Tensor:
                     raise Error(
-                        f"{key} was saved with a static input scale. Prepare it with backend='{adapters.DEFAULT}'."
+                        f"{key} has a static input scale or bound. Prepare it with backend='{adapters.DEFAULT}'."
                     )
                 own = coarsest_block(target) if scaling else unpack(local).block
                 block = needed_block(found, target, own)
@@ -162,23 +162,24 @@ def needed_block(found: list[Piece], target: Tensor, own: Block) -> Block:
 
 
 def scalings(weights: dict[str, Tensor]) -> dict[str, dict[str, Any]]:
-    """Of the stored weights that have another block than their recipe's name says, or a static input scale."""
-    found = {
-        name: local.recipe for name, each in weights.items() if type(local := dtensors.local_part(each)) is Fp8Tensor
-    }
-    return {
-        name: {"block": each.weight.block, "input_scale": each.input_scale} | ({"mx": True} if each.is_mx else {})
-        for name, each in found.items()
-        if each.input_scale is not None or each.weight.block != STORAGE.get(name_of(each), each).weight.block
-    }
+    """Of the stored weights that have another block than their recipe's name says, or a file's rule for their input."""
+    found = {}
+    for name, weight in weights.items():
+        if type(local := dtensors.local_part(weight)) is Fp8Tensor:
+            cast, _, scale, bound = recipe = local.recipe
+            if scale or bound or cast.block != STORAGE.get(name_of(recipe), recipe).weight.block:
+                found[name] = {"block": cast.block, "input_scale": scale, "input_bound": bound, "mx": recipe.is_mx}
+                found[name]["float_inputs"] = recipe.activation is None
+    return found
 
 
 def recipe_for(local: Fp8Tensor, scaling: dict[str, Any] | None) -> StorageRecipe:
     """What `scalings` has saved, in place of what the weight has."""
     if scaling is None:
-        return local.recipe._replace(weight=_plain_cast(local), input_scale=None)
+        return local.recipe._replace(weight=_plain_cast(local), input_scale=None, input_bound=None)
+    activation = None if scaling.get("float_inputs") else local.recipe.activation
     cast = (MX if scaling.get("mx") else _plain_cast(local))._replace(block=(scaling["block"][0], scaling["block"][1]))
-    return local.recipe._replace(weight=cast, input_scale=scaling["input_scale"])
+    return StorageRecipe(cast, activation, scaling["input_scale"], scaling.get("input_bound"))
 
 
 def _plain_cast(local: Fp8Tensor) -> Cast:

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
@@ -10,7 +11,9 @@ from torch import nn
 from fp8bridge import adapters, patches, tables
 from fp8bridge._torch import fsdp
 from fp8bridge.adapters.protocol import Scheme
-from fp8bridge.errors import Error
+from fp8bridge.errors import Error, listed
+from fp8bridge.formats import origin
+from fp8bridge.formats.origin import Origin
 from fp8bridge.kernels import observed
 from fp8bridge.parallel import dtensors, ep
 from fp8bridge.parallel.fsdp import gather_training
@@ -42,6 +45,8 @@ class Report:
     skipped: dict[str, str]
     share: float  # of the elements of all weight matrices
     patches: tuple[str, ...] = ()  # those that prepare switches on for such layers, and that are on now
+    carried: Mapping[str, list[str]] | None = None  # the "tensors", "config keys" and "files" that an export puts back
+    left_behind: Mapping[str, str] | None = None  # the rest of the model's source, with the reasons
 
     @property
     def converted(self) -> list[str]:
@@ -50,6 +55,7 @@ class Report:
     def to_dict(self) -> dict[str, Any]:
         layers = [dataclasses.asdict(layer) | {"shape": list(layer.shape)} for layer in self.layers]
         summary = {"converted": self.converted, "skipped": dict(self.skipped), "share": self.share}
+        summary |= {"carried": dict(self.carried or {}), "left_behind": dict(self.left_behind or {})}
         return summary | {"layers": layers, "patches": list(self.patches)}
 
     def __repr__(self) -> str:
@@ -85,9 +91,9 @@ def report(model: nn.Module) -> Report:
         else:
             skipped[target.name] = reason
     share, layers = targets.element_count(in_fp8) / max(targets.element_count(found), 1), list(by_module.values())
-    return Report(
-        layers, skipped, share, patches.serving({(layer.backend, layer.mode) for layer in layers}, ep.is_in(model))
-    )
+    serving = patches.serving({(layer.backend, layer.mode) for layer in layers}, ep.is_in(model))
+    source = origin.known_in(model) or Origin()
+    return Report(layers, skipped, share, serving, source.carried(), dict(source.left))
 
 
 def _describe(target: targets.Target, scheme: Scheme, records: targets.FsdpRecords) -> Layer:
@@ -133,6 +139,8 @@ def _as_text(report: Report) -> str:
         parts += ["", title, _converted_table(layers)]
     if report.skipped:
         parts += ["", _skipped_table(report.skipped)]
+    if report.carried or report.left_behind:
+        parts += ["", _source_table(report.carried or {}, report.left_behind or {})]
     if report.patches:
         parts += ["", f"Patches that are on for it: {', '.join(report.patches)}"]
     return tables.text(*parts)
@@ -163,3 +171,11 @@ def _skipped_table(skipped: dict[str, str]) -> Table:
         groups[_without_indices(name), reason].append(name)
     rows = [(_folded(names), str(len(names)), reason) for (_, reason), names in groups.items()]
     return Table(("skipped", "count", "reason"), rows)
+
+
+def _source_table(carried: Mapping[str, list[str]], left_behind: Mapping[str, str]) -> Table:
+    groups = {f"{kind} that an export puts back": names for kind, names in carried.items()}
+    for name, reason in left_behind.items():
+        groups.setdefault(f"left behind: {reason}", []).append(name)
+    rows = [(listed({*map(_without_indices, names)}), str(len(names)), fate) for fate, names in groups.items()]
+    return Table(("in the model's source", "count", ""), rows)

@@ -154,6 +154,7 @@ def _decoded(module: nn.Module, name: str, layout: Layout) -> dict[str, Any]:
         return {}
     if any(each.is_meta or dtensors.is_sharded(each) for each in tensors.values()):
         raise Error(f"transformers has offloaded or sharded the FP8 layer {name}. {_BY_CONFIG}")
+    tensors = {key: each for key, each in tensors.items() if not published.ATTENTION_SCALE.search(f".{key}")}
     codes = {"weight": torch.empty_like(tensors["weight"], dtype=E4M3)} if is_expanded else {}
     with torch.no_grad():
         found = Published((), tensors | codes, name).decode(layout).tensors

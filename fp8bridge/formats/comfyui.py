@@ -1,7 +1,7 @@
 """ComfyUI's single files, which have no config."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -17,19 +17,33 @@ class ComfyUi(Convention):
 
     def unpack(self, tensors: dict[str, Any], header: Mapping[str, str], where: object) -> Unpacked:
         """It names each layer's format, and may save its codes as bytes."""
-        try:
-            layers = json.loads(header.get("_quantization_metadata", "{}")).get("layers", {})
-            notes = {
-                key.removesuffix(".comfy_quant"): each for key, each in tensors.items() if key.endswith(".comfy_quant")
-            }
-            layers |= {layer: json.loads(bytes(each.tolist())) for layer, each in notes.items()}
-        except ValueError as error:
-            raise Error(f"The notes on quantization in {where} are damaged ({error}). Download it again.") from error
-        for layer, about in layers.items():
-            name = about.get("format") if isinstance(about, dict) else about
-            if name not in ("float8_e4m3fn", "float8_e5m2"):
+        for layer, about in _notes(tensors, header, where).items():
+            if (name := about.get("format")) not in ("float8_e4m3fn", "float8_e5m2"):
                 raise not_fp8(f"{layer} in {where} is quantized to {name}")
-            for key in (f"{layer}.weight", f"model.diffusion_model.{layer}.weight"):
+            for key in _keys(layer):
                 if key in tensors and tensors[key].dtype == torch.uint8:
                     tensors[key] = tensors[key].view(getattr(torch, name))
         return {}
+
+    def float_input_layers(self, tensors: dict[str, Any], header: Mapping[str, str], where: object) -> Collection[str]:
+        notes = _notes(tensors, header, where)
+        marked = {key for layer in notes if notes[layer].get("full_precision_matrix_mult") for key in _keys(layer)}
+        # Older files ask it of a whole model, by a marker of two elements.
+        markers = (key for key in tensors if key.endswith("scaled_fp8") and tensors[key].numel() == 2)
+        models = tuple(key.removesuffix("scaled_fp8") for key in markers)
+        return marked | {key for key in tensors if key.startswith(models)}
+
+
+def _notes(tensors: dict[str, Any], header: Mapping[str, str], where: object) -> dict[str, dict[str, Any]]:
+    """On each layer, from the header or from a tensor of text beside it."""
+    try:
+        layers = dict(json.loads(header.get("_quantization_metadata", "{}")).get("layers", {}))
+        for key in (key for key in tensors if key.endswith(".comfy_quant")):
+            layers[key.removesuffix(".comfy_quant")] = json.loads(bytes(tensors[key].tolist()))
+    except (ValueError, TypeError, AttributeError) as error:
+        raise Error(f"The notes on quantization in {where} are damaged ({error}). Download it again.") from error
+    return {layer: about if isinstance(about, dict) else {"format": about} for layer, about in layers.items()}
+
+
+def _keys(layer: str) -> tuple[str, ...]:
+    return f"{layer}.weight", f"model.diffusion_model.{layer}.weight"

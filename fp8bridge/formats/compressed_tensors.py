@@ -7,31 +7,50 @@ from typing import Any
 
 from fp8bridge.engines import ENGINES
 from fp8bridge.errors import Error
-from fp8bridge.formats.convention import Convention, Layer, Layout, not_fp8
-from fp8bridge.kernels.formats import BLOCK_WIDTH, E8M0, MX_WIDTH, PER_GROUP, PER_ROW, PER_TENSOR, PER_TILE, WHOLE
+from fp8bridge.formats import fields
+from fp8bridge.formats.convention import Convention, Layer, Layout, method_of, not_fp8
+from fp8bridge.kernels.formats import (
+    BLOCK_WIDTH,
+    E8M0,
+    MX_WIDTH,
+    PER_GROUP,
+    PER_ROW,
+    PER_TENSOR,
+    PER_TILE,
+    WHOLE,
+    Block,
+)
 from fp8bridge.tensor.recipes import StorageRecipe, name_of
 
 
 class CompressedTensors(Convention):
     methods = ("compressed-tensors",)
 
+    config_keys = (
+        *("config_groups", "format", "ignore", "quantization_status", "kv_cache_scheme", "global_compression_ratio"),
+        *("sparsity_config", "transform_config", "version", "run_compressed"),
+    )
     format = "compressed-tensors"
     written_blocks = (PER_TENSOR, PER_ROW, PER_TILE, PER_GROUP)
 
     def layout(self, config: Mapping[str, Any], where: object) -> Layout:
-        if config.get("transform_config") or (config.get("sparsity_config") or {}).get("format", "dense") != "dense":
+        if config.get("transform_config") or fields.table(config, "sparsity_config").get("format", "dense") != "dense":
             raise not_fp8(f"{where} has a transform_config or a sparsity_config, which change its weights")
-        found = []
-        for weights in filter(None, (each.get("weights") for each in (config.get("config_groups") or {}).values())):
-            if (weights.get("type"), weights.get("num_bits")) != ("float", 8):
-                raise not_fp8(f"{where} is quantized to {weights.get('type')}{weights.get('num_bits')}")
-            if size := weights.get("block_structure"):
-                height, width = map(int, size.split("x") if isinstance(size, str) else size)
-            else:
-                height, width = int(weights.get("strategy") not in ("tensor", None)), weights.get("group_size") or WHOLE
-            found.append((height, max(width, WHOLE)))
-        is_packed = config.get("quantization_status", "compressed") == "compressed"
-        return Layout(tuple(found), is_packed=is_packed)
+        groups = [each for each in fields.tables(config, "config_groups") if each.get("weights")]
+        blocks = [_block(fields.table(each, "weights"), where) for each in groups]
+        with_float_inputs = {
+            block for block, each in zip(blocks, groups, strict=True) if not each.get("input_activations")
+        }
+        return Layout(
+            tuple(blocks),
+            is_packed=config.get("quantization_status", "compressed") == "compressed",
+            rounding_inputs=tuple(each for each in blocks if each not in with_float_inputs),
+            has_fp8_cache=fields.table(config, "kv_cache_scheme").get("type") == "float",
+        )
+
+    def cache_config(self, of_source: Mapping[str, Any]) -> dict[str, Any]:
+        by_tensor = {"num_bits": 8, "type": "float", "strategy": "tensor", "symmetric": True, "dynamic": False}
+        return {"kv_cache_scheme": of_source["kv_cache_scheme"] if method_of(of_source) in self.methods else by_tensor}
 
     def config(self, layers: Mapping[Layer, StorageRecipe], floats: Iterable[Layer]) -> dict[str, Any]:
         try:
@@ -73,6 +92,13 @@ class CompressedTensors(Convention):
         )
         content: dict[str, Any] = whole.model_dump(mode="json")
         return content
+
+
+def _block(weights: Mapping[str, Any], where: object) -> Block:
+    if (weights.get("type"), fields.number(weights, "num_bits")) != ("float", 8):
+        raise not_fp8(f"{where} is quantized to {weights.get('type')}{weights.get('num_bits')}")
+    height, width = int(weights.get("strategy") not in ("tensor", None)), fields.number(weights, "group_size") or WHOLE
+    return fields.block(weights, "block_structure") or (height, max(int(width), WHOLE))
 
 
 def _patterns(layer: Layer) -> list[str]:

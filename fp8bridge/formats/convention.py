@@ -1,6 +1,6 @@
 """What a convention for FP8 files implements. In all of them, a value is its code times its scale."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fp8bridge import kernels
 from fp8bridge.errors import Error, warn
+from fp8bridge.formats import fields
 from fp8bridge.kernels.formats import (
     PER_ROW,
     PER_STRIP,
@@ -33,6 +34,11 @@ class Layout(NamedTuple):
     is_declared: bool = True  # False: no config names a convention, as for a single file
     is_packed: bool = True  # False: the weights are still float, beside the scales that they would get
     stacks_by_column: bool = False  # a stack has a scale for each column, whatever shape those are given
+    rounding_inputs: tuple[
+        Block, ...
+    ] = ()  # the layers whose weights have these blocks are meant to round their inputs
+    input_bound: float | None = None  # at which they clip those first
+    has_fp8_cache: bool = False  # keys and values are meant to be cached in FP8
 
 
 class Layer(NamedTuple):
@@ -40,6 +46,7 @@ class Layer(NamedTuple):
 
     names: tuple[str, ...]
     is_stack: bool = False
+    is_linear: bool = True  # False: a router, say, which only some engines build as a linear layer
 
 
 class Convention:
@@ -50,6 +57,8 @@ class Convention:
     scales: tuple[str, ...] = ()  # names within a layer, beyond weight_scale and weight_scale_inv
     input_scales: tuple[str, ...] = ()  # likewise, beyond input_scale
     markers: tuple[str, ...] = ()  # keys that hold no values of the model's
+
+    config_keys: tuple[str, ...] = ()  # those that describe the file's own weights. Any other is carried to an export.
 
     format = ""  # its name for `export`, if it can be written
     scale_name = "weight_scale"
@@ -67,11 +76,19 @@ class Convention:
         """Gives the weights that a file describes by itself their usual keys and dtypes. It is asked of every file."""
         return {}
 
+    def float_input_layers(self, tensors: dict[str, Any], header: Mapping[str, str], where: object) -> Collection[str]:
+        """The keys of the weights that a file forbids to round their inputs. It is asked of every file."""
+        return ()
+
     def check(self, layers: Mapping[str, StorageRecipe]) -> None:
         """Refuses recipes that cannot be written together."""
 
     def config(self, layers: Mapping[Layer, StorageRecipe], floats: Iterable[Layer]) -> dict[str, Any]:
         raise NotImplementedError
+
+    def cache_config(self, of_source: Mapping[str, Any]) -> dict[str, Any]:
+        """What declares an FP8 KV cache."""
+        return {}
 
     def in_own_blocks(self, key: str, parts: Scaled, recipe: StorageRecipe) -> Scaled | None:
         """A weight as it is written. None if it must be float."""
@@ -92,8 +109,7 @@ class Convention:
 
 
 def method_of(config: Mapping[str, Any]) -> str | None:
-    method = config.get("quant_method")
-    return getattr(method, "value", method)
+    return fields.text(config, "quant_method")
 
 
 def not_fp8(cause: str) -> Error:

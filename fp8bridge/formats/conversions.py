@@ -11,9 +11,16 @@ from torch import Tensor, nn
 
 from fp8bridge.engines import transformers as engine
 from fp8bridge.errors import Error
+from fp8bridge.layers import kinds
 
 USED = "_weight_conversions"  # of a model: the rules that its file needed, by which it is saved
 _LOADING = "transformers.core_model_loading"
+_SINGLE_EXPERT = re.compile(r"experts\.0\.(\w+)\.weight$")
+_PARTS_OF_STACKS = {
+    "gate_up_proj": (("gate_proj", "up_proj"), ("w1", "w3"), ("gate_up_proj",)),
+    "up_proj": (("up_proj",),),
+    "down_proj": (("down_proj",), ("w2",)),
+}
 
 
 class Source(NamedTuple):
@@ -76,26 +83,43 @@ def rules_of(model: nn.Module, for_saving: bool = False) -> list[Any]:
     return [each for each in rules if not for_saving or type(each).__name__ != "PrefixChange"]
 
 
-def loading_rules(model: nn.Module) -> list[Any]:
-    return [*rules_of(model), *unstacked_experts(model)]
+def loading_rules(model: nn.Module, keys: Iterable[str], rules: Sequence[Any] | None = None) -> list[Any]:
+    """transformers' own, and ours for the experts that a file has one by one where those do not stack them."""
+    rules = rules_of(model) if rules is None else list(rules)
+    return [*rules, *stacking_rules(model, single_experts(keys, rules))]
 
 
-def unstacked_experts(model: nn.Module) -> list[Any]:
-    """Rules for the families whose float files hold stacks, and whose FP8 files hold single experts."""
-    if not (find_spec(_LOADING) if hasattr(model, "base_model_prefix") else None):
+def single_experts(keys: Iterable[str], rules: Sequence[Any]) -> list[str]:
+    """The names of the projections of single experts that no rule stacks."""
+    rename = _renamer(rules)
+    renamed = (rename(key)[0] for key in keys if ".0." in key and "expert" in key)
+    return sorted({match[1] for name in renamed if (match := _SINGLE_EXPERT.search(name))})
+
+
+def stacking_rules(model: nn.Module, projections: Collection[str]) -> list[Any]:
+    """From single experts that have those projections to the model's stacks. A reader then checks the shapes."""
+    if not (projections and hasattr(model, "base_model_prefix") and find_spec(_LOADING)):
         return []
-    classes, ops = (
-        {cls.__name__ for each in model.modules() for cls in type(each).__mro__},
-        importlib.import_module(_LOADING),
-    )
-    rules = []
-    for name in (name for cls, name in engine.UNSTACKED_EXPERTS.items() if cls in classes):
-        for parts in (("gate", "up"), ("down",)):
-            joining = [ops.Concatenate(1)] if len(parts) > 1 else []
-            steps = [ops.MergeModulelist(0), *joining, ops.Transpose(1, 2)]
-            keys = [f"{name}.*.{part}_proj.weight" for part in parts]
-            rules.append(ops.WeightConverter(keys, f"{name}.{'_'.join(parts)}_proj", steps))
-    return rules
+    ops, rules = importlib.import_module(_LOADING), {}
+    for path, module in model.named_modules():
+        is_interleaved = not getattr(module, "is_concatenated", True)
+        for stack, kind in kinds.claimed(module).items() if not is_interleaved else ():
+            parts = next((each for each in _PARTS_OF_STACKS.get(stack, ()) if set(each) <= set(projections)), None)
+            if parts is None or not kind.is_stack or (name := path.rpartition(".")[2], stack) in rules:
+                continue
+            steps = [ops.MergeModulelist(0)]
+            if len(parts) > 1:
+                steps.append(ops.Concatenate(1))
+            if getattr(kind, "is_transposed", False):
+                steps.append(ops.Transpose(1, 2))
+            keys = [f".{name}.*.{part}.weight" for part in parts]
+            rules[name, stack] = ops.WeightConverter(keys, f".{name}.{stack}", steps)
+    return list(rules.values())
+
+
+def is_built_unstacked(model: nn.Module) -> bool:
+    """Whether transformers builds the model with single experts for a compressed-tensors file."""
+    return any(cls.__name__ in engine.UNSTACKED_EXPERTS for each in model.modules() for cls in type(each).__mro__)
 
 
 def sources(model: nn.Module, keys: Iterable[str], names: Collection[str], rules: Sequence[Any]) -> list[Source]:

@@ -17,6 +17,7 @@ METHOD = "fp8bridge"
 
 class DiffusersFolder(Convention):
     methods = (METHOD,)
+    config_keys = ("recipe",)
 
     def layout(self, config: Mapping[str, Any], where: object) -> Layout:
         """The recipe's block comes first, because a small weight's one scale fits several."""

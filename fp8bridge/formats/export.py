@@ -1,6 +1,7 @@
 """`export` and `export_tensors`: the whole model, a tensor at a time, as serving engines read it."""
 
 import contextlib
+import itertools
 import json
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -9,37 +10,43 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from fp8bridge.errors import warn
-from fp8bridge.formats import serving
+from fp8bridge.errors import Error, listed, warn
+from fp8bridge.formats import carried, loader, serving, shipping
 from fp8bridge.formats.serving import Serving
-from fp8bridge.io import files, folders, side_files
+from fp8bridge.io import files, folders
 from fp8bridge.io.model_folder import INDEX, ModelFolder
 from fp8bridge.parallel import agreement
 from fp8bridge.planning.state import State
 from fp8bridge.versions import VERSION
 
 
-def export_tensors(model: nn.Module, format: str = "compressed-tensors") -> Iterator[tuple[str, Tensor]]:
+def export_tensors(model: nn.Module, format: str | None = None) -> Iterator[tuple[str, Tensor]]:
     """The names and tensors that `export` writes, one at a time and on the model's device, with no file.
 
     Every rank of the model's mesh must call it and read it to the end, and each gets whole tensors.
     """
-    serving = _planned(State(model), format)
-    return (pair for group in serving.tensors() for pair in group.items())
+    plan = serving.planned(state := _unwrapped(model), format and str(format), is_export=True)
+    device = next((each.device for each in state.tensors.values()), None)
+    carried = ({key: each.to(device) for key, each in group.items()} for group in plan.carried_tensors())
+    return (pair for group in itertools.chain(plan.tensors(), carried) for pair in group.items())
 
 
-def export(model: nn.Module, path: str | os.PathLike[str], format: str = "compressed-tensors") -> None:
-    """Writes a folder for transformers and vLLM. Every rank of the model's mesh must call it.
+def export(model: nn.Module, path: str | os.PathLike[str], format: str | None = None, *, tokenizer: Any = None) -> None:
+    """Writes a folder for vLLM, SGLang and transformers. Every rank of the model's mesh must call it.
+
+    What the model's source held beside it goes there too: unused tensors, scales, config keys, code and the tokenizer.
 
     Args:
-        format: "compressed-tensors" holds every named recipe, and "fp8" holds "blockwise" or "mxfp8".
+        format: "compressed-tensors" holds every named recipe, and "fp8" holds "blockwise" or "mxfp8". By default it is
+            the first, unless the model came from the second, or only that serves it whole.
+        tokenizer: a tokenizer or a processor, in place of the source's.
     """
     from rich.progress import track  # it is slow to import
 
-    state = State(model)
+    state = _unwrapped(model)
     folder = agreement.together(state.mesh, lambda: folders.local_path(path))
-    serving = _planned(state, format)
-    configs = agreement.together(state.mesh, lambda: _configs(state, serving.config))
+    plan = serving.planned(state, format and str(format), is_export=True)
+    configs = agreement.together(state.mesh, lambda: _configs(state, plan))
     is_leader = state.mesh is None or dist.get_rank() == min(agreement.gather_objects(state.mesh, None))
 
     def on_the_leader(step: Callable[..., Any], *args: Any) -> Any:
@@ -50,10 +57,13 @@ def export(model: nn.Module, path: str | os.PathLike[str], format: str = "compre
         for name, content in configs.items():
             place.write_json(name, content)
         place.check_config()
-        place.add_side_files(side_files.of(state.model))
+        shipping.add_to_export(place, state.model, plan.origin, tokenizer)
 
     def finish() -> None:
+        for group in plan.carried_tensors():
+            writer.add(group)
         writer.flush()
+        place.write_json("config.json", configs["config.json"] | {"quantization_config": plan.config()})
         metadata = {"total_size": writer.total_bytes, "fp8bridge": VERSION}
         place.write_json(INDEX, {"metadata": metadata, "weight_map": writer.places})
         place.publish()
@@ -63,29 +73,49 @@ def export(model: nn.Module, path: str | os.PathLike[str], format: str = "compre
     writer = files.ShardWriter(lambda index: place.draft / f"model-{index + 1:05}-{place.token}.safetensors")
     with contextlib.ExitStack() as stack:
         on_the_leader(begin)
-        for group in track(serving.tensors(is_leader), "Exporting", len(serving.groups), disable=not is_leader):
+        for group in track(plan.tensors(is_leader), "Exporting", len(plan.groups), disable=not is_leader):
             on_the_leader(writer.add, group)
         on_the_leader(finish)
 
 
-def _planned(state: State, format: str) -> Serving:
-    return agreement.together(state.mesh, lambda: Serving(state, str(format)))
+def _unwrapped(model: nn.Module) -> State:
+    """A loader knows only the model inside a wrapper, under its own names."""
+    state = State(model)
+    inner = next((each for each in state.model.modules() if _is_loadable(each)), state.model)
+    if inner is state.model:
+        return state
+    own = set(map(id, inner.state_dict(keep_vars=True).values()))
+    outside = [name for name, each in state.tensors.items() if id(each) not in own]
+    if outside:
+        raise Error(
+            f"The {type(state.model).__name__} holds {listed(outside)} beside its {type(inner).__name__}, "
+            "which no loader would find. Export the inner model, and save the rest by itself."
+        )
+    unwrapped = State(inner)
+    unwrapped.mesh = state.mesh
+    return unwrapped
 
 
-def _configs(state: State, quantization: dict[str, Any] | None) -> dict[str, Any]:
+def _is_loadable(module: nn.Module) -> bool:
+    """By the class, because a wrapper may hand on the attributes of what it holds."""
+    return any(hasattr(type(module), name) for name in ("config_class", "save_config"))
+
+
+def _configs(state: State, plan: Serving) -> dict[str, Any]:
     own: Any = getattr(state.model, "config", None)
     config = dict(own) if isinstance(own, Mapping) else {}
     if hasattr(own, "to_json_string"):
-        cls = serving.own_class(state.model)
+        cls = loader.own_class(state.model)
         dtype = str(next(state.model.parameters()).dtype).removeprefix("torch.")
         config = json.loads(own.to_json_string()) | {"architectures": [cls.__name__], "dtype": dtype}
     elif hasattr(state.model, "save_config"):
         warn("diffusers cannot load an export. For a folder that it loads, call model.save_pretrained.")
+    config |= carried.config_keys(state.model, plan.origin, config)
     for part in (config, *(each for each in config.values() if isinstance(each, dict))):
         for name in ("distributed_config", "torch_dtype", "quantization_config"):
             part.pop(name, None)
-        if part.get("tie_word_embeddings") and serving.has_own_head(state):  # vLLM would drop the head
+        if part.get("tie_word_embeddings") and loader.has_own_head(state):  # vLLM would drop the head
             part["tie_word_embeddings"] = False
     generation = getattr(state.model, "generation_config", None)
     configs = {} if generation is None else {"generation_config.json": json.loads(generation.to_json_string())}
-    return configs | {"config.json": config | ({"quantization_config": quantization} if quantization else {})}
+    return configs | {"config.json": config | {"quantization_config": plan.config()}}

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from fp8bridge.formats import fields
 from fp8bridge.formats.convention import Convention, Layout
 from fp8bridge.kernels.formats import (
     PER_ROW,
@@ -11,7 +12,10 @@ from fp8bridge.kernels.formats import (
 
 class Fbgemm(Convention):
     methods = ("fbgemm_fp8",)
-    markers = ("input_scale_ub",)
+    markers = ("input_scale_ub",)  # a copy of the config's bound
 
     def layout(self, config: Mapping[str, Any], where: object) -> Layout:
-        return Layout((PER_ROW,), stacks_by_column=True)
+        bound = fields.number(config, "activation_scale_ub")
+        if bound is not None and bound <= 0:
+            raise fields.OddValueError("activation_scale_ub", bound, "above zero")
+        return Layout((PER_ROW,), stacks_by_column=True, rounding_inputs=(PER_ROW,), input_bound=bound)

@@ -1,14 +1,17 @@
 """The Hub's `fp8` and `mxfp8`, as DeepSeek, Qwen and Mistral publish them."""
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from fp8bridge.engines import ENGINES
 from fp8bridge.errors import Error
+from fp8bridge.formats import fields
 from fp8bridge.formats.convention import (
     Convention,
     Layer,
     Layout,
+    Unpacked,
     method_of,
     not_fp8,
 )
@@ -21,12 +24,15 @@ from fp8bridge.kernels.formats import (
 )
 from fp8bridge.tensor.recipes import StorageRecipe, name_of
 
+_SHARD = re.compile(r"\.shard_\d+\.weight$")
+
 
 class HubFp8(Convention):
     methods = ("fp8", "mxfp8")
     scales = ("scale", "qscale_weight")
     input_scales = ("activation_scale",)
 
+    config_keys = ("activation_scheme", "fmt", "weight_block_size", "modules_to_convert", "kv_cache_quant_algo")
     format = "fp8"
     scale_name = "weight_scale_inv"  # the codes are multiplied by it all the same
     written_blocks = (PER_TILE, PER_GROUP)
@@ -35,9 +41,21 @@ class HubFp8(Convention):
         if (experts := config.get("expert_dtype", "fp8")) != "fp8":
             raise not_fp8(f"{where} is quantized by {method_of(config)}, and has {experts} experts")
         if method_of(config) == "mxfp8":
-            return Layout((PER_GROUP,))
-        size = config.get("weight_block_size")
-        return Layout(((size[0], size[1]),) if size else (PER_TENSOR, PER_ROW, PER_TILE))
+            blocks: tuple[Block, ...] = (PER_GROUP,)
+        else:
+            size = fields.block(config, "weight_block_size")
+            blocks = (size,) if size else (PER_TENSOR, PER_ROW, PER_TILE)
+        return Layout(blocks, rounding_inputs=blocks, has_fp8_cache=config.get("kv_cache_quant_algo") == "FP8")
+
+    def unpack(self, tensors: dict[str, Any], header: Mapping[str, str], where: object) -> Unpacked:
+        """A large embedding may be saved in shards, under one scale."""
+        shards = {key: f"{key.rpartition('.shard_')[0]}.weight_scale" for key in filter(_SHARD.search, tensors)}
+        scales = {name: tensors.pop(name) for name in set(shards.values()) & tensors.keys()}
+        tensors |= {f"{key}_scale": scales[name] for key, name in shards.items() if name in scales}
+        return {key: (key, PER_TENSOR) for key, name in shards.items() if name in scales}
+
+    def cache_config(self, of_source: Mapping[str, Any]) -> dict[str, Any]:
+        return {"kv_cache_quant_algo": "FP8"}
 
     def check(self, layers: Mapping[str, StorageRecipe]) -> None:
         for name, recipe in layers.items():

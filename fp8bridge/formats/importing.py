@@ -1,5 +1,6 @@
 """Reading a published model's files into a model that is built already, and may be prepared or sharded."""
 
+import contextlib
 import re
 from pathlib import Path
 from typing import Any
@@ -7,19 +8,33 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fp8bridge import adapters, records
+from fp8bridge import adapters, formats, records
 from fp8bridge._torch import fsdp
 from fp8bridge.errors import Error, listed, warn
-from fp8bridge.formats import conversions
+from fp8bridge.formats import accounting, conversions, origin
 from fp8bridge.formats.coded import Coded
-from fp8bridge.formats.published import Published
+from fp8bridge.formats.published import ATTENTION_SCALE, CONFIG_FILES, Published, config_in
 from fp8bridge.formats.reader import Reader
-from fp8bridge.io import lookup
+from fp8bridge.io import hub, lookup, side_files
 from fp8bridge.kernels.formats import FLOAT_DTYPES, is_finite
 from fp8bridge.parallel import dtensors
 from fp8bridge.planning import conversion
 from fp8bridge.planning.state import HIDDEN, State
 from fp8bridge.tensor.wrappers import is_fp8
+
+
+def download(name: str, revision: str | None, token: hub.Token) -> Path:
+    """What is not FP8 or float is refused before its weights are fetched."""
+    path = hub.download(name, revision, token, CONFIG_FILES, lambda folder: formats.layout_of(*config_in(folder)))
+    if token and (snapshot := hub.snapshot_of(path.parent)):  # an export will not have the token
+        weights = [each.name for each in lookup.weight_files(path)]
+        with contextlib.suppress(OSError):  # it says then what it lacks
+            hub.fetch_more(
+                snapshot,
+                lambda names: side_files.sorted_out(names, weights)[0] if "config.json" in names else (),
+                token,
+            )
+    return path
 
 
 class Import:
@@ -32,7 +47,8 @@ class Import:
             "2:4" in str(each["variant"]) for each in state.layers().values()
         ):
             raise Error("Calibration and sparsity depend on the weights. Load the weights first, and then prepare.")
-        reader = self.reader = Reader(model, file, conversions.loading_rules(model), state)
+        reader = self.reader = Reader(model, file, conversions.loading_rules(model, file.tensors), state)
+        self.origin = origin.described(reader)
         self._check_names()
         self.untied = self._untied()
         matrices = {state.place(name): name for name, each in reader.found.items() if each.dim() > 1}
@@ -66,16 +82,24 @@ class Import:
         filled = {state.ties.get(name, name) for name in found}
         if missing := {name for name in state.tensors.keys() - filled - state.ties.keys() if HIDDEN not in name}:
             raise Error(f"{other}: it lacks {listed(missing)}. If that is tied, call model.tie_weights() first.")
-        patterns: Any = getattr(state.model, "_keys_to_ignore_on_load_unexpected", None) or ()
-        ignorable = re.compile("|".join((*patterns, r"(inv_freq|position_ids|attn\.(masked_)?bias)$")))
-        spare = [name for name in self.reader.spare if not ignorable.search(name)]
-        # Only the head of another task may be left over. More layers, or a bias that the model has not, may not.
-        prefix, layers = getattr(state.model, "base_model_prefix", None), {_without_numbers(n) for n in state.tensors}
-        owners = {each for name in layers for each in (name, f"{prefix}.{name}", name.removeprefix(f"{prefix}."))}
-        if foreign := [name for name in spare if prefix is None or _without_numbers(name) in owners]:
+        if foreign := self._foreign():
             raise Error(f"{other}: it also has {listed(foreign)}. Build the model that was saved.")
-        if spare:
-            warn(f"The model has no use for {listed(spare)} in {self.where}.")
+        if left := [key for keys in self.reader.spare.values() for key in keys if key in self.origin.left]:
+            warn(f"The model has no use for {listed(left)} in {self.where}.")
+
+    def _foreign(self) -> list[str]:
+        """More layers than the model has, or a bias that it has not. Layers for speculative decoding are neither."""
+        model, config = self.state.model, self.origin.config
+        patterns: Any = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
+        ignorable = re.compile("|".join((*patterns, accounting.RECOMPUTED.pattern, ATTENTION_SCALE.pattern)))
+        spare = [name for name in self.reader.spare if not ignorable.search(name)]
+        if (prefix := getattr(model, "base_model_prefix", None)) is None:
+            return spare
+        if accounting.text_option(config, "num_nextn_predict_layers") and not accounting.has_other_depth(model, config):
+            spare = [name for name in spare if name.rpartition(".")[0] in self.state.modules]
+        layers = {_without_numbers(name) for name in self.state.tensors}
+        owners = {each for name in layers for each in (name, f"{prefix}.{name}", name.removeprefix(f"{prefix}."))}
+        return [name for name in spare if _without_numbers(name) in owners and name.endswith((".weight", ".bias"))]
 
     def _untied(self) -> list[str]:
         """The tied tensors for which the file has values of their own. transformers keeps both too."""
@@ -103,7 +127,7 @@ class Import:
             if not (state.ties.get(name) in reader.found and is_fp8(dtensors.local_part(reader.target(name)))):
                 reader.fill(name)
         state.refresh()
-        records.update(state.model, folder=str(reader.file.folder))
+        records.update(state.model, origin=self.origin)
 
     def _untie(self, name: str) -> None:
         module, key = self.state.place(name)

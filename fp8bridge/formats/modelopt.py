@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from fp8bridge.formats import fields
 from fp8bridge.formats.convention import Convention, Layout, not_fp8
 from fp8bridge.kernels.formats import (
     PER_GROUP,
@@ -18,6 +19,10 @@ class Modelopt(Convention):
     methods = ("modelopt",)
     sidecar = "hf_quant_config.json"
     scales = ("weight_quantizer._scale",)  # in the state dict of a layer that mtq.compress has packed
+    config_keys = (
+        *("quantization", "quant_algo", "quantized_layers", "config_groups", "ignore", "exclude_modules", "group_size"),
+        *("producer", "kv_cache_scheme", "kv_cache_quant_algo"),
+    )
 
     def detects(self, config: Mapping[str, Any]) -> bool:
         return bool(_algorithms(config))
@@ -25,12 +30,22 @@ class Modelopt(Convention):
     def layout(self, config: Mapping[str, Any], where: object) -> Layout:
         if others := _algorithms(config) - _BLOCKS.keys():
             raise not_fp8(f"{where} is quantized to {min(others)}")
-        return Layout(tuple(_BLOCKS[each] for each in sorted(_algorithms(config))))
+        blocks = tuple(_BLOCKS[each] for each in sorted(_algorithms(config)))
+        cache = _options(config).get("kv_cache_quant_algo") or config.get("kv_cache_scheme")
+        return Layout(
+            blocks,
+            rounding_inputs=tuple(each for each in blocks if each != _BLOCKS["FP8_PB_WO"]),
+            has_fp8_cache=cache.get("num_bits") == 8 if isinstance(cache, Mapping) else cache == "FP8",
+        )
+
+
+def _options(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """From either of its files."""
+    return fields.table(config, "quantization") or config
 
 
 def _algorithms(config: Mapping[str, Any]) -> set[str]:
-    """From either of its files."""
-    config = config.get("quantization", config)
-    if config.get("quant_algo") == "MIXED_PRECISION":
-        return {each["quant_algo"] for each in config.get("quantized_layers", {}).values()}
-    return set(filter(None, [config.get("quant_algo")]))
+    options = _options(config)
+    is_mixed = options.get("quant_algo") == "MIXED_PRECISION"
+    parts = fields.tables(options, "quantized_layers") if is_mixed else [options]
+    return {name for each in parts if (name := fields.text(each, "quant_algo"))}

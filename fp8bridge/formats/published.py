@@ -1,5 +1,9 @@
-"""The weight files of a published model, read a tensor at a time. Each FP8 weight and its scales become one `Coded`."""
+"""The weight files of a published model, read a tensor at a time. Each FP8 weight and its scales become one `Coded`.
 
+The recipe of that has no `activation` if the file forbids the layer to round its inputs.
+"""
+
+import collections
 import math
 import pickle
 import re
@@ -38,13 +42,20 @@ _INPUT_SCALES = (
     ("_input_scale", "_activation_scale"),
     ("input_scale", *(name for each in CONVENTIONS for name in each.input_scales)),
 )
+CONFIG_FILES = ("config.json", *(each.sidecar for each in CONVENTIONS if each.sidecar))
 _MARKERS = {name for each in CONVENTIONS for name in each.markers}
 _ZERO_POINTS = ("weight_zero_point", "input_zero_point")
-_UNUSED = {*_MARKERS, *(f"{n}_scale" for n in ("q", "k", "v", "kv", "output"))}  # a cache and outputs stay float here
 _NOT_FP8 = {"weight_scale_2", "weight_packed", "weight_global_scale", "qweight", "pre_quant_scale", "weight_g_idx"}
 
 
+# Of a KV cache, or of what else attention rounds. They stay float here, and so are no part of the model.
+ATTENTION_SCALE = re.compile(r"\.(q|k|v|kv|output|prob_output)_scale$")
+TEXT_ENCODER = re.compile(r"(text_encoders\.\w+|conditioner\.embedders\.\d+|cond_stage_model)\.")  # in a single file
 _OWN_SCALE = re.compile(r"(weight_scale(_inv)?|scale_weight|weight_quantizer\._scale)$")
+
+
+class MissingScaleError(Error):
+    """No loader could read such a file right."""
 
 
 class Published:
@@ -63,12 +74,14 @@ class Published:
                 self.header |= header
                 self.places |= dict.fromkeys(mapped, path)
         self.tensors, self.raw_keys = self.raw, dict[str, str]()  # until it is decoded
+        self.paths, self.layout = [Path(each) for each in paths], Layout(is_declared=False)
         self.folder = Path(paths[0]).parent if paths else None
         self.where = where or (paths[0] if len(paths) == 1 else self.folder)
 
     def decode(self, layout: Layout | None = None) -> "Published":
         """By default, with the layout that the config beside the files names."""
-        layout, rest = layout or layout_of(self.config(), self.where), dict(self.raw)
+        layout = self.layout = layout or layout_of(*config_in(self.folder))
+        rest = dict(self.raw)
         own = {k: v for each in CONVENTIONS for k, v in each.unpack(rest, self.header, self.where).items()}
         self.tensors, self.raw_keys = rest, {name: key for name, (key, _) in own.items()}
         is_scaled = bool(layout.is_declared or scale_keys(rest) or any(_leaf(key) == "scaled_fp8" for key in rest))
@@ -77,22 +90,16 @@ class Published:
         for key, tensor in rest.items():
             if _leaf(key) in _NOT_FP8 or (_leaf(key) in _ZERO_POINTS and tensor.float().any()):
                 raise not_fp8(f"{self.where} has {key}, so it is not plain FP8")
-        for key in [key for key, each in rest.items() if isinstance(each, Tensor) and _leaf(key) not in _UNUSED]:
+        unrounded = {key for each in CONVENTIONS for key in each.float_input_layers(rest, self.header, self.where)}
+        for key in [key for key, each in rest.items() if isinstance(each, Tensor) and _leaf(key) not in _MARKERS]:
             if key in rest and is_raw_fp8(rest[key]) and not key.endswith(("_scale", "_scale_inv")):
                 declared = layout._replace(blocks=(own[key][1],)) if key in own else layout
                 rest[key] = _take(rest, key, declared, is_scaled, self.where)
+                rest[key].recipe = rest[key].recipe._replace(activation=None if key in unrounded else Cast(PER_TENSOR))
             elif key in rest and _leaf(key) == "weight" and rest[key].dim() > 1:
                 _drop_idle_scales(rest, key, layout, self.where)
-        self.tensors = {key: each for key, each in rest.items() if _leaf(key) not in (*_UNUSED, *_ZERO_POINTS)}
+        self.tensors = {key: each for key, each in rest.items() if _leaf(key) not in (*_MARKERS, *_ZERO_POINTS)}
         return self
-
-    def config(self) -> dict[str, Any] | None:
-        if self.folder is None:
-            return None
-        config = files.read_json(main) if (main := self.folder / "config.json").is_file() else {}
-        found = config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config")
-        sidecars = (self.folder / each.sidecar for each in CONVENTIONS if each.sidecar)
-        return found or next((files.read_json(each) for each in sidecars if each.is_file()), None)
 
     def read(self, key: str) -> Tensor:
         """From a mapping that is soon dropped, so that the pages which have been read leave this process."""
@@ -110,6 +117,32 @@ class Published:
             coded: Any = self.read(key)
             if not coded.is_meta and has_nan_codes(coded.parts.codes):
                 check_codes(coded.matrix(), f"{key} in {self.where}")
+
+
+def config_in(folder: Path | None) -> tuple[Any, Path | None]:
+    """The `quantization_config` of a folder, and the file that holds it."""
+    for path in (folder / name for name in CONFIG_FILES if (folder / name).is_file()) if folder else ():
+        content: Any = files.read_json(path)
+        if path.name == CONFIG_FILES[0]:
+            text = content.get("text_config")
+            content = content.get("quantization_config") or (isinstance(text, dict) and text.get("quantization_config"))
+        if content:
+            return content, path
+    return None, None
+
+
+def decoded_components(tensors: Mapping[str, Any], where: str, header: Mapping[str, str]) -> dict[str, Any]:
+    """Of a single file that may hold a whole pipeline, whose text encoders have scales or none by themselves."""
+    parts: dict[str, dict[str, Any]] = collections.defaultdict(dict)
+    for key, each in tensors.items():
+        parts[match[0] if (match := TEXT_ENCODER.match(key)) else ""][key] = each
+    decoded: dict[str, Any] = {}
+    for part in parts.values():
+        file = Published((), part, where)
+        file.header = dict(header)
+        file.decode().check_codes()
+        decoded |= file.tensors
+    return decoded
 
 
 def is_raw_fp8(tensor: Tensor) -> bool:
@@ -144,7 +177,9 @@ def _take(tensors: dict[str, Any], key: str, declared: Layout, is_scaled: bool, 
     """Takes a weight's scales out of `tensors`."""
     codes, (name, scale) = tensors[key], _pop(tensors, _beside(key, _SCALES))
     if scale is None and is_scaled and codes.dim() > 1:
-        raise Error(f"{key} in {where} is in FP8, and its scale is missing. Download or export the model again.")
+        raise MissingScaleError(
+            f"{key} in {where} is in FP8, and its scale is missing. Download or export the model again."
+        )
     is_e8m0 = scale is not None and _is_e8m0(scale)
     scale = torch.ones((), device=codes.device) if scale is None else _as_float(scale)
     if declared.stacks_by_column and codes.dim() == 3:
@@ -164,7 +199,7 @@ def _take(tensors: dict[str, Any], key: str, declared: Layout, is_scaled: bool, 
         raise Error(f"{bad} in {where} is negative, NaN or inf. Download or export the model again.")
     cast = (MX if is_e8m0 and layout == PER_GROUP else Cast(layout))._replace(dtype=codes.dtype)
     parts = Scaled(codes, scale.reshape(grid(codes.shape, block)), block)
-    return Coded(parts, StorageRecipe(cast, None, input_scale or None))
+    return Coded(parts, StorageRecipe(cast, None, input_scale or None, declared.input_bound))
 
 
 def _is_e8m0(scale: Tensor) -> bool:

@@ -3,21 +3,31 @@
 from collections.abc import Mapping
 from typing import Any
 
+from fp8bridge.formats import fields
 from fp8bridge.formats.convention import Convention, Layout, not_fp8
-from fp8bridge.kernels.formats import PER_ROW, PER_TENSOR, Block
+from fp8bridge.kernels.formats import PER_ROW, PER_TENSOR, PER_TILE, WHOLE, Block
 
 
 class Quark(Convention):
     methods = ("quark",)
-    markers = ("prob_output_scale",)  # of attention, which stays float here
+    config_keys = (
+        *("global_quant_config", "layer_quant_config", "layer_type_quant_config", "kv_cache_quant_config", "exclude"),
+        *("algo_config", "export", "quant_mode", "softmax_quant_spec", "version"),
+    )
 
     def layout(self, config: Mapping[str, Any], where: object) -> Layout:
-        if any(each.get("name") in ("rotation", "quarot") for each in config.get("algo_config") or ()):
+        if any(each.get("name") in ("rotation", "quarot") for each in fields.tables(config, "algo_config")):
             raise not_fp8(f"{where} has rotated weights")
-        by_layer = (config.get(key) or {} for key in ("layer_quant_config", "layer_type_quant_config"))
-        schemes = [config.get("global_quant_config") or {}, *(each for table in by_layer for each in table.values())]
-        is_packed = (config.get("export") or {}).get("weight_format") != "fake_quantized"
-        return Layout(tuple(_block(each["weight"], where) for each in schemes if each.get("weight")), True, is_packed)
+        by_layer = (
+            each for key in ("layer_quant_config", "layer_type_quant_config") for each in fields.tables(config, key)
+        )
+        schemes = [each for each in (fields.table(config, "global_quant_config"), *by_layer) if each.get("weight")]
+        return Layout(
+            tuple(_block(each["weight"], where) for each in schemes),
+            is_packed=fields.table(config, "export").get("weight_format") != "fake_quantized",
+            rounding_inputs=tuple(_block(each["weight"], where) for each in schemes if each.get("input_tensors")),
+            has_fp8_cache=bool(fields.table(config, "export").get("kv_cache_group")),
+        )
 
 
 def _block(weight: Any, where: object) -> Block:
@@ -25,7 +35,7 @@ def _block(weight: Any, where: object) -> Block:
     if dtype not in ("fp8_e4m3", "fp8_e5m2"):
         raise not_fp8(f"{where} is quantized to {dtype}")
     if weight.get("qscheme") == "per_block":
-        return tuple(weight["block_size"])
+        return fields.block(weight, "block_size") or PER_TILE
     if weight.get("qscheme") == "per_group":
-        return 1, weight["group_size"]
+        return 1, int(fields.number(weight, "group_size") or WHOLE)
     return PER_ROW if weight.get("qscheme") == "per_channel" else PER_TENSOR

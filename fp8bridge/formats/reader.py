@@ -23,7 +23,7 @@ from fp8bridge.kernels.formats import MX, PER_GROUP, Scaled, scales_as
 from fp8bridge.layers import storing
 from fp8bridge.parallel import dtensors
 from fp8bridge.planning.selection import Skip
-from fp8bridge.planning.state import State
+from fp8bridge.planning.state import State, plain
 from fp8bridge.planning.targets import Target
 from fp8bridge.tensor import blocks, stacks
 from fp8bridge.tensor.native import Fp8Tensor
@@ -47,19 +47,25 @@ class Reader:
     """The constructor works out, on the meta device, what the file has for each of the model's tensors."""
 
     def __init__(
-        self, model: nn.Module, file: Published, rules: Sequence[Any] = (), state: State | None = None
+        self,
+        model: nn.Module,
+        file: Published,
+        rules: Sequence[Any] = (),
+        state: State | None = None,
+        with_wrapped: bool = False,
     ) -> None:
-        """With a `state`, tensors go by its names."""
+        """With a `state`, tensors go by its names. `with_wrapped` also finds the layers that an adapter has wrapped."""
         self.model, self.file = model, file
         self.modules = state.modules if state else dict(model.named_modules(remove_duplicate=False))
         self.reserved: dict[str, Tensor] = {}
-        names = state.tensors if state else model.state_dict(keep_vars=True)
+        names = set(state.tensors if state else model.state_dict(keep_vars=True))
+        names |= {plain(name).replace(".base_layer.", ".") for name in names if with_wrapped}
         self.found: dict[str, Tensor] = {}
         self.sources: dict[str, conversions.Source] = {}
-        self.spare: list[str] = []
+        self.spare: dict[str, list[str]] = {}  # the keys that the model has no tensor for, by their would-be name
         for source in conversions.sources(model, file.tensors, names, rules):
             if source.name not in names:
-                self.spare.append(source.name)
+                self.spare[source.name] = source.all_keys
                 continue
             try:
                 made = source.tensors(model, lambda key: file.tensors[key].to("meta"))
@@ -98,6 +104,14 @@ class Reader:
         tensor: Tensor | None = own_parameters(module).get(key)
         return module.state_dict(keep_vars=True)[key] if tensor is None else tensor
 
+    def check_experts(self) -> None:
+        """A stack is as long as its list of keys, whichever of them is missing."""
+        for name in (name for name, source in self.sources.items() if source.is_by_expert):
+            if (count := len(self.found[name])) != (wanted := len(self.target(name))):
+                raise Error(
+                    f"{self.file.where} has {count} experts for {name}, not {wanted}. Download the model again."
+                )
+
     def decisions(self, found: Sequence[Target], if_absent: str) -> dict[Place, str | None]:
         """For a model that is not prepared yet: why the file keeps each weight in float, or None if it is FP8 there."""
         own = {each: name for each in found for name in reversed(each.keys) if name in self.found}
@@ -114,17 +128,24 @@ class Reader:
 
     def check(self, schemes: Mapping[Place, Scheme], index: int = 0, count: int = 1) -> None:
         """Before anything changes. `schemes` are those of the weights to be stored. It reads one of `count` shares."""
-        again, where = {}, self.file.where
+        again, by_scale, where = {}, {}, self.file.where
         for name, found in self.found.items():
             if not isinstance(found, Coded) or (scheme := schemes.get(self.place(name))) is None:
                 continue
-            if _is_static(found.recipe, scheme) and scheme.backend != adapters.DEFAULT:
+            if (rule := _rule_for_inputs(found.recipe, scheme)) and scheme.backend != adapters.DEFAULT:
                 raise Error(
-                    f"{name} in {where} has a static input scale, which backend='{scheme.backend}' cannot take from a "
+                    f"{name} in {where} has {rule}, which backend='{scheme.backend}' cannot take from a "
                     f"file. Use backend='{adapters.DEFAULT}', or leave recipe unset."
                 )
             if not _keeps_codes(found.recipe, scheme):
                 again[name] = found.recipe.weight.block, scheme.recipe
+            if scheme.recipe == "tensorwise" and found.recipe.activation and self.file.layout.is_declared:
+                by_scale[found.recipe.input_scale is not None] = name
+        if len(by_scale) > 1:
+            raise Error(
+                f"The static input scale of {by_scale[False]} is missing in {where}. "
+                "Download the model again, or leave recipe unset."
+            )
         if again:
             block, recipe = next(iter(again.values()))
             warn(
@@ -195,8 +216,9 @@ def decode_on_load(model: nn.Module, state: dict[str, Any], prefix: str, *unused
     candidates = (*(WRAPPERS[type(each)].recipe(each).weight.block for each in stored), *USUAL_BLOCKS, PER_GROUP)
     file = Published((), given, "The state dict").decode(Layout(tuple(dict.fromkeys(candidates))))
     file.check_codes()
-    reader = Reader(model, file, conversions.loading_rules(model))
-    for key in given.keys() - set(reader.spare):
+    reader = Reader(model, file, conversions.loading_rules(model, file.tensors))
+    foreign = {key for keys in reader.spare.values() for key in keys if not published.ATTENTION_SCALE.search(key)}
+    for key in given.keys() - foreign:
         del state[prefix + key]
     for name, found in reader.found.items():
         target = own[name]
@@ -214,25 +236,39 @@ def _keeps_codes(in_file: StorageRecipe, scheme: Scheme) -> bool:
     recipe = STORAGE.get(scheme.recipe)
     if recipe is None or recipe.is_mx:
         return recipe is not None and in_file.is_mx
-    return recipe.activation is None or recipe.weight.block == in_file.weight.block or _is_static(in_file, scheme)
+    has_float_inputs = recipe.activation is None or in_file.activation is None
+    return has_float_inputs or recipe.weight.block == in_file.weight.block or _is_static(in_file, scheme)
 
 
 def _is_static(in_file: StorageRecipe, scheme: Scheme) -> bool:
     return in_file.input_scale is not None and scheme.recipe == "tensorwise"
 
 
+def _rule_for_inputs(in_file: StorageRecipe, scheme: Scheme) -> str | None:
+    """What a file says of a layer's inputs, if that applies under the scheme."""
+    if scheme.recipe == "weight_only":
+        return None
+    if in_file.activation is None:
+        return "full_precision_matrix_mult"
+    if in_file.input_bound and scheme.recipe == "rowwise":
+        return "an activation_scale_ub"
+    return "a static input scale" if _is_static(in_file, scheme) else None
+
+
 def _stored(part: Part, target: Tensor, scheme: Scheme | None, device: Any) -> tuple[Scaled, StorageRecipe]:
     local, coded = dtensors.local_part(target), part.tensor
-    recipe = WRAPPERS[type(local)].recipe(local)._replace(input_scale=None)
+    recipe = WRAPPERS[type(local)].recipe(local)._replace(input_scale=None, input_bound=None)
     if not isinstance(coded, Coded) or scheme is None or not _keeps_codes(coded.recipe, scheme):
         return _quantized(part, target, device), recipe
     cast = recipe.weight
     if type(local) is Fp8Tensor:  # it takes either kind of scale, and may have had the other from an earlier file
         cast = MX if coded.recipe.is_mx else STORAGE[scheme.recipe].weight
     cast = cast._replace(block=coded.recipe.weight.block, dtype=coded.parts.codes.dtype)
-    static = coded.recipe.input_scale if _is_static(coded.recipe, scheme) else None
+    activation = coded.recipe.activation and recipe.activation
+    static = coded.recipe.input_scale if activation and _is_static(coded.recipe, scheme) else None
+    bound = coded.recipe.input_bound if scheme.recipe == "rowwise" else None
     codes, scale, block = blocks.as_matrix(_own_codes(coded.parts, part.box, target), stacks.is_stack(local))
-    return Scaled(codes, scales_as(scale, cast.scale_dtype), block), StorageRecipe(cast, recipe.activation, static)
+    return Scaled(codes, scales_as(scale, cast.scale_dtype), block), StorageRecipe(cast, activation, static, bound)
 
 
 def _own_codes(whole: Scaled, box: list[range], target: Tensor) -> Scaled:

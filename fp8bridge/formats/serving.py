@@ -1,22 +1,25 @@
-"""Which of a model's weights serving engines can read in FP8, and under which keys."""
+"""Which of a model's weights serving engines can read in FP8, in which format, and under which keys."""
 
 import collections
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor
 
 from fp8bridge import adapters, formats
-from fp8bridge.engines import ENGINES, transformers
+from fp8bridge.engines import ENGINES, vllm
 from fp8bridge.errors import Error, listed, warn
-from fp8bridge.formats import conversions
+from fp8bridge.formats import conversions, ignoring, loader, origin
 from fp8bridge.formats.coded import Coded
-from fp8bridge.formats.convention import Convention, Layer
+from fp8bridge.formats.convention import Layer, method_of
 from fp8bridge.formats.conversions import Group
+from fp8bridge.formats.loader import COMPRESSED, HUB
+from fp8bridge.formats.origin import Origin
 from fp8bridge.formats.writer import Writer
 from fp8bridge.kernels.formats import (
+    BLOCK_WIDTH,
     E4M3,
     PER_GROUP,
     PER_ROW,
@@ -24,46 +27,90 @@ from fp8bridge.kernels.formats import (
     Block,
 )
 from fp8bridge.layers import kinds
+from fp8bridge.parallel import agreement
 from fp8bridge.planning.state import State
 from fp8bridge.tensor.recipes import STORAGE, StorageRecipe, name_of
 
-COMPRESSED, HUB = "compressed-tensors", "fp8"
+
+def planned(state: State, format: str | None, is_export: bool) -> "Serving":
+    """It refuses on every rank or on none, and warns. What is no export is for transformers alone."""
+    source = origin.agreed(state)
+
+    def plan() -> Serving:
+        serving = Serving(state, source, COMPRESSED if format is None else format, is_export)
+        if format is None and serving.blocks() in ({PER_TILE}, {PER_GROUP}):
+            other = Serving(state, source, HUB, is_export)
+            serving = other if not is_export or _serves_better(other, serving) else serving
+        if is_export:
+            serving.check_has_fp8()
+        serving.warn()
+        return serving
+
+    return agreement.together(state.mesh, plan)
+
+
+def _serves_better(hub: "Serving", compressed: "Serving") -> bool:
+    if hub.unreadable_reason():
+        return False
+    is_as_published = method_of(hub.origin.quantization) == hub.method
+    return is_as_published or bool(compressed.unreadable_reason()) or len(hub.floats) < len(compressed.floats)
 
 
 class Serving(Writer):
-    """The constructor decides, refuses and warns, with no collective. With no format, it is for transformers alone."""
+    """The constructor decides, with no collective."""
 
-    def __init__(self, state: State, format: str | None) -> None:
-        super().__init__(state, formats.named(COMPRESSED if format is None else format))
-        dropped = _tied_by_loader(state)
+    def __init__(self, state: State, source: Origin, format: str, is_export: bool) -> None:
+        super().__init__(state, formats.named(format), source)
+        self.format, self.is_export, self.model_types = format, is_export, loader.model_types(state.model)
+        dropped = loader.tied_by_loader(state)
         self.names = [name for group in self.groups for name in group.names if name not in dropped]
         self.floats = {name: reason for name in self.weights if (reason := self._float_reason(name))}
-        wanted = {name: each.cast.block for name, each in self.weights.items() if name not in self.floats}
-        if format is None and set(wanted.values()) in ({PER_TILE}, {PER_GROUP}):
-            self.convention = formats.named(HUB)
-        self.format = self.convention.format
-        self.check_recipes(wanted)
-        if format is not None and (not wanted or "weight" in wanted):
-            cause = (
-                "they cannot hold GPT-2's Conv1D or a convolution. Use fp8bridge.save"
-                if self.weights
-                else "call prepare first"
-            )
-            if reasons := [why for name, why in self.floats.items() if self.weights[name].kind is kinds.LINEAR]:
-                cause = f"{reasons[0]}. Use fp8bridge.save"
-            raise Error(f"Serving formats hold the FP8 nn.Linear layers inside a model, and this has none: {cause}.")
+        self.wanted = [name for name in self.weights if name not in self.floats]
+        self.check_recipes(self.wanted)
+        self.method = "mxfp8" if format == HUB and self.blocks() == {PER_GROUP} else format
+        self.expands_at_load = format == COMPRESSED and self._must_expand_at_load()
         self.own_rules = conversions.rules_of(state.model, for_saving=True)
-        # For compressed-tensors, transformers builds those families with single experts.
-        self._decide(
-            [*self.own_rules, *(conversions.unstacked_experts(state.model) if self.format == COMPRESSED else ())]
-        )
-        if self.served and (reason := model_failure_reason(state.model, self.format, self.groups, self.served)):
+        self.misread_without_gpu: set[str] = set()  # what transformers reads no better from the source
+        self._decide([*self.own_rules, *conversions.stacking_rules(state.model, self._single_experts())])
+        if self.served and (reason := loader.model_failure_reason(state.model, format, self.groups, self.served)):
             self.floats = dict.fromkeys(self.weights, reason) | self.floats
         if self.floats.keys() == self.weights.keys():  # it is a float model's folder, then
             self._decide(self.own_rules)
-        self.rounded_experts = self._round_experts_inputs() if format == COMPRESSED else {}
-        self.config = self._config()
-        self._warn()
+        self.rounded_experts = self._round_experts_inputs() if is_export and format == COMPRESSED else {}
+        self._serve_carried()
+        self._separate_names()
+
+    def blocks(self) -> set[Block]:
+        return {self.weights[name].cast.block for name in self.wanted}
+
+    def check_has_fp8(self) -> None:
+        if self.weights.keys() - self.floats.keys() and "weight" not in self.weights:
+            return
+        reasons = [why for name, why in self.floats.items() if self.weights[name].kind is kinds.LINEAR]
+        cause = "call prepare first"
+        if self.weights:
+            cause = reasons[0] if reasons else "they cannot hold GPT-2's Conv1D or a convolution"
+            cause += ". Use another recipe, or fp8bridge.save"
+        raise Error(f"Serving formats hold the FP8 nn.Linear layers inside a model, and this has none: {cause}.")
+
+    def unreadable_reason(self) -> str | None:
+        """Why an engine would not load the whole."""
+        for engine in ENGINES if self.format == COMPRESSED else ():
+            if any(
+                not each.activation and each.weight.block in engine.rounds_inputs_for for each in self.served.values()
+            ):
+                return f"{engine.name} cannot load block scales beside float inputs from compressed-tensors"
+        if self.method == "mxfp8" and self.model_types.isdisjoint(vllm.MXFP8_FAMILIES):
+            return "vLLM cannot load this family's MXFP8 from format='fp8': it wants another name for the scales"
+        if self.method == HUB and not self.model_types.isdisjoint(vllm.FAMILIES_WITHOUT_BLOCKS):
+            return "vLLM cannot load this family's block scales from format='fp8'"
+        return None
+
+    def _single_experts(self) -> Sequence[str]:
+        """The projections of those that are written one by one, although transformers would save a stack."""
+        if self.format == COMPRESSED and conversions.is_built_unstacked(self.state.model):
+            return ("gate_proj", "up_proj", "down_proj")
+        return self.origin.single_experts if self.is_export else ()
 
     def _float_reason(self, name: str) -> str | None:
         weight, ties = self.weights[name], self.state.ties
@@ -73,6 +120,10 @@ class Serving(Writer):
             return "serving formats hold no tied weight in FP8"
         if weight.cast.block == PER_GROUP and not weight.recipe.is_mx:
             return "serving formats hold a scale for each 32 inputs only as MXFP8, which backend='native' keeps"
+        for engine in ENGINES if self.is_export else ():
+            patterns = (engine.float_only[each] for each in engine.float_only.keys() & {"", *self.model_types})
+            if any(re.search(rf"(^|\.)({each})\.weight$", name) for each in patterns):
+                return f"{engine.name} builds it only in float"
         return None if weight.cast.dtype == E4M3 else "serving formats hold only e4m3"
 
     def _decide(self, rules: list[Any]) -> None:
@@ -83,12 +134,16 @@ class Serving(Writer):
         saved = conversions.as_saved(state.model, on_meta, rules)
         self.groups = conversions.groups(state.model, on_meta, saved, rules)
         self.served = {}
-        fused = collections.defaultdict(list)
         for group in self.groups:
-            for name in (name for name in group.names if on_meta[name].dim() > 1):
-                fused[_fused_with(name.rpartition(".")[0]), on_meta[name].dim()].append(group)
             if self.weights.keys() & group.names and (reason := self._serve(group, saved)):
                 self._leave_float(group, reason)
+        self._level_fused()
+
+    def _level_fused(self) -> None:
+        fused = collections.defaultdict(list)
+        for group in self.groups:
+            for name in (name for name in group.names if self.state.tensors[name].dim() > 1):
+                fused[_fused_with(name.rpartition(".")[0]), self.state.tensors[name].dim()].append(group)
         for groups in fused.values():
             for group in groups if len({self.served.get(key) for each in groups for key in each.keys}) > 1 else ():
                 self._leave_float(group, "engines fuse it with a layer that is float, or has another recipe")
@@ -102,15 +157,33 @@ class Serving(Writer):
         for key, coded in ((key, saved[key]) for key in group.keys):
             if not isinstance(coded, Coded) or coded.dim() != 2 or not key.endswith(".weight"):
                 return "this family saves it in a form that has no FP8 convention"
-            for limit in (limit for engine in ENGINES for limit in engine.limits):
-                if limit.rules_out(self.format, wanted.weight.block, coded.shape, is_stack):
-                    return limit.reason
+            if reason := self._limit_reason(key, wanted.weight.block, coded.shape, is_stack):
+                return reason
             choices = [each for each in (wanted.weight.block, PER_ROW) if each in self.convention.written_blocks]
             if (block := next((each for each in choices if _divides(each, coded)), None)) is None:
                 return "no serving format has its blocks, as this family saves it"
             self.served[key] = wanted._replace(weight=wanted.weight._replace(block=block))
         served = self.served[group.keys[0]]
-        return None if is_stack else layer_failure_reason(self.state, self.convention, group, served, self.own_rules)
+        if group.is_converted and not is_stack and self.expands_at_load:
+            return loader.LOSES_SCALES
+        return (
+            None
+            if is_stack
+            else loader.layer_failure_reason(self.state, self.convention, group, served, self.own_rules)
+        )
+
+    def _limit_reason(self, key: str, block: Block, shape: Sequence[int], is_stack: bool) -> str | None:
+        leaf = key.removesuffix(".weight").rpartition(".")[2]
+        is_followed = any(leaf in parts[:-1] for engine in ENGINES for parts in engine.fused)
+        is_as_published = (
+            self.is_export and key in self.origin.short_blocks and not (is_followed and shape[0] % BLOCK_WIDTH)
+        )
+        for limit in (limit for engine in ENGINES for limit in engine.limits):
+            if limit.rules_out(self.format, block, shape, is_stack):
+                if not (limit.only_without_gpu and is_as_published):
+                    return limit.reason
+                self.misread_without_gpu.add(key)
+        return None
 
     def _leave_float(self, group: Group, reason: str) -> None:
         self.floats |= {name: reason for name in group.names if name in self.weights and name not in self.floats}
@@ -131,33 +204,91 @@ class Serving(Writer):
                     )
         return changed
 
-    def _config(self) -> dict[str, Any] | None:
-        """None if no layer is in FP8."""
-        layers: dict[Layer, StorageRecipe] = {}
-        floats: dict[Layer, None] = {}
-        dropped = [Group([name], [name], False) for name in sorted(_tied_by_loader(self.state))]
-        for group in (*self.groups, *dropped):
-            modules = [name.rpartition(".")[0] for name in group.names if self.state.tensors[name].dim() > 1]
-            if not all(modules) or all(isinstance(self.state.modules.get(n), nn.Embedding) for n in modules):
-                continue
-            path, _, parameter = group.names[0].rpartition(".")
-            kind = kinds.of(self.state.modules.get(path, nn.Module()), parameter)
-            is_stack = kind is not None and kind.is_stack and kind.is_default
-            in_file = [key.rpartition(".")[0] for key in group.keys]
-            if is_stack and len(set(in_file)) > 1:  # the parent of the single experts
-                in_file = [re.sub(r"\.\d+(\.[^.]+)?$", "", in_file[0])]
-            layer = Layer(
-                tuple(dict.fromkeys(with_other_prefix(self.state.model, filter(None, (*modules, *in_file))))),
-                is_stack,
-            )
-            if group.keys[0] in self.served:
-                layers[layer] = self.served[group.keys[0]]
-            else:
-                floats[layer] = None
-        floats |= {Layer((name,)): None for name in heads_to_come(self.state.model)}
-        return self.convention.config(layers, floats) if layers else None
+    def _serve_carried(self) -> None:
+        """A layer that the model does not have stays FP8 under a recipe that the model's own layers have."""
+        if not self.served:
+            self.carried.lose(self.carried.cache_scales(), "a float model's folder has no scales")
+        tensors: Mapping[str, Any] = self.carried.on_meta()
+        self.carried_layers = ignoring.carried_layers(tensors)
+        own = [
+            (self.served[each.keys[0]], self.weights[each.names[0]].kind.is_stack)
+            for each in self.groups
+            if each.keys[0] in self.served
+        ]
+        for layer, keys in self.carried_layers.items():
+            recipes = dict.fromkeys(recipe for recipe, _ in sorted(own, key=lambda each: each[1] != layer.is_stack))
+            fitting = [recipe for recipe in recipes if all(_holds(recipe, tensors[key]) for key in keys)]
+            if fitting:
+                exact = (each for each in fitting if each.weight.block == tensors[keys[0]].recipe.weight.block)
+                self.served |= dict.fromkeys(keys, next(exact, fitting[0]))
+        self.expanded = {key for key, each in tensors.items() if isinstance(each, Coded)}
 
-    def _warn(self) -> None:
+    def _separate_names(self) -> None:
+        """Leaves the list of float layers such that no engine finds an FP8 layer in it."""
+        dropped = [Group([name], [name], False) for name in sorted(loader.tied_by_loader(self.state))]
+        groups = collections.defaultdict(list)
+        for group in (*self.groups, *dropped):
+            if (layer := ignoring.layer_of(self.state, group)) is not None:
+                groups[layer].append(group)
+        for layer, keys in self.carried_layers.items():
+            groups[layer].append(Group([], keys, False))
+        implied = getattr(self.state.model, "_keep_in_fp32_modules", None) or () if self.format == HUB else ()
+        others = [Layer((name,)) for name in loader.heads_to_come(self.state.model)]
+        for name in loader.mistaken_for_stacks(self.state) if self.format == HUB else ():
+            others.append(Layer(tuple(loader.with_other_prefix(self.state.model, [name]))))
+        while True:
+            recipes = [(layer, self.served.get(each.keys[0])) for layer in groups for each in groups[layer]]
+            self.layers = {layer: recipe for layer, recipe in recipes if recipe}
+            floats = list(dict.fromkeys(layer for layer, recipe in recipes if not recipe)) + others
+            # A module with a matrix of its own may be the parent of FP8 layers. No engine would quantize it.
+            self.ignored = [
+                each for each in floats if each.is_linear or not ignoring.taken_in(each.names, self.layers, self.method)
+            ]
+            entries = [*implied, *(name for each in floats if each.is_linear for name in each.names)]
+            if not (mistaken := ignoring.taken_in(entries, self.layers, self.method)):
+                return
+            for layer, reason in mistaken.items():
+                for group in groups[layer]:
+                    self._leave_float(group, reason)
+            self._level_fused()
+
+    def config(self) -> dict[str, Any] | None:
+        """None if no layer is in FP8. It is final once the tensors have been written."""
+        if not self.layers:
+            return None
+        config = self.convention.config(self.layers, self.ignored)
+        if self.expands_at_load:
+            config["dequantize"] = True
+        if self._has_fp8_cache():
+            config |= self.convention.cache_config(self.origin.quantization)
+        unknown = formats.unknown_keys(self.origin.quantization)
+        if not self.has_only_powers_of_two and unknown.get("scale_fmt") == "ue8m0":  # loaders would round the scales
+            del unknown["scale_fmt"]
+        return unknown | config
+
+    def _must_expand_at_load(self) -> bool:
+        """Else transformers does so at the first call of the whole model, and from then on also rounds its inputs."""
+        schemes = self.state.schemes.values()
+        has_float_inputs = not self.is_export and all(each.recipe == "weight_only" for each in schemes)
+        dense = {each.cast.block for each in map(self.weights.__getitem__, self.wanted) if not each.kind.is_stack}
+        is_mixed = len(dense) > 1  # it would expand all in the blocks of one
+        return not is_mixed and (has_float_inputs or loader.calls_parts_first(self.state.model))
+
+    def _has_fp8_cache(self) -> bool:
+        """A loader that is told of one takes any scale that it does not find from uninitialised memory."""
+        keys = [*self.carried.keys, *(key for group in self.groups for key in group.keys)]
+        of_keys, of_values = (
+            {key.removesuffix(end) for key in keys if key.endswith(end)} for end in ("k_scale", "v_scale")
+        )
+        return self.origin.layout.has_fp8_cache and bool(of_keys) and of_keys == of_values
+
+    def carried_tensors(self) -> Iterator[dict[str, Tensor]]:
+        yield from super().carried_tensors()
+        config = self.config() or {}
+        if lost := formats.unknown_keys(self.origin.quantization).keys() - config.keys():
+            warn(f"The source's {listed(lost)} is not written: it no longer holds for these weights' scales.")
+
+    def warn(self) -> None:
         modules = self.state.modules
         if attention := [
             f"{name}.{child}" for name, each in modules.items() for child in adapters.describe(each).attention
@@ -174,11 +305,40 @@ class Serving(Writer):
         by_reason = collections.defaultdict(set)
         for name, reason in self.floats.items():
             by_reason[reason].add(name.rpartition(".")[0])
+        for key in self.expanded - self.served.keys():
+            by_reason["the model's own layers have no recipe that holds it"].add(key.rpartition(".")[0])
         for name in modules.keys() - self.state.schemes.keys():
             if adapters.rounded_by(modules[name]):
                 by_reason["serving formats have no recipe for it"].add(name)
         for reason, names in by_reason.items():
             warn(f"{listed(names)} will be float, with the values that the model has: {reason}.")
+        if self.is_export:
+            self._warn_of_engines()
+
+    def _warn_of_engines(self) -> None:
+        if reason := self.unreadable_reason():
+            warn(f"{reason}. Leave format unset, or use a recipe that rounds inputs.")
+        if misread := self.misread_without_gpu & self.served.keys():
+            warn(
+                f"{listed(misread)} keeps the short blocks of its source. On a device below sm89, transformers "
+                "reads those right only after `import fp8bridge.auto`."
+            )
+        if self.origin.single_experts and not (
+            self.format == COMPRESSED and conversions.is_built_unstacked(self.state.model)
+        ):
+            warn(
+                "The experts are written one by one, as in the source. transformers reads that for this family only "
+                "after `import fp8bridge.auto`. For transformers alone, use save_pretrained."
+            )
+        if self.origin.layout.input_bound:
+            warn(f"The source's activation_scale_ub stays in the config, but engines do not apply it in {self.format}.")
+
+
+def _holds(recipe: StorageRecipe, tensor: Tensor) -> bool:
+    if not isinstance(tensor, Coded) or tensor.dim() != 2 or tensor.parts.codes.dtype != E4M3:
+        return False
+    has_scale = recipe.input_scale is None or tensor.recipe.input_scale is not None
+    return has_scale and recipe.is_mx == tensor.recipe.is_mx and _divides(recipe.weight.block, tensor)
 
 
 def _fused_with(name: str) -> str:
@@ -191,96 +351,3 @@ def _divides(block: Block, coded: Coded) -> bool:
     """Whether repeating the scales can give that block."""
     pairs = zip(coded.parts.block, block, coded.shape, strict=True)
     return all(not old or old >= size or (new and old % new == 0) for old, new, size in pairs)
-
-
-def _tied_by_loader(state: State) -> set[str]:
-    """Any other tied tensor is written under each of its names."""
-    tensors, declared = state.tensors, declared_ties(state)
-    return {name for name, source in declared.items() if name in tensors and tensors[name] is tensors.get(source)}
-
-
-def own_class(module: nn.Module) -> type:
-    """The one that a loader builds: none that FSDP or a backend has put in its place."""
-    return next(each for each in type(module).__mro__ if each is nn.Linear or not _is_made_at_run_time(each))
-
-
-def _is_made_at_run_time(cls: type) -> bool:
-    return cls.__module__.startswith(("torch.", "abc", "fp8bridge.")) or adapters.is_backends_class(cls)
-
-
-def declared_ties(state: State) -> dict[str, str]:
-    """The tensors that a loader ties by the config, each with its source."""
-    model: Any = state.model
-    if hasattr(model, "get_expanded_tied_weights_keys"):
-        return dict(model.get_expanded_tied_weights_keys(all_submodels=True))
-    if not getattr(getattr(model, "config", None), "tie_word_embeddings", False):
-        return {}
-    return {name: first for name, first in state.ties.items() if isinstance(state.owner(first), nn.Embedding)}
-
-
-def with_other_prefix(model: nn.Module, names: Iterable[str]) -> Iterator[str]:
-    """A file may be loaded into the base model of the one that saved it, or into a model with a head."""
-    prefix = getattr(model, "base_model_prefix", "")
-    for name in names:
-        yield name
-        if prefix:
-            yield name.removeprefix(f"{prefix}.") if hasattr(model, prefix) else f"{prefix}.{name}"
-
-
-def heads_to_come(model: nn.Module) -> tuple[str, ...]:
-    """Those that a base model's file may be loaded beside. They are float."""
-    prefix = getattr(model, "base_model_prefix", "")
-    heads = transformers.HEADS if prefix and not hasattr(model, prefix) else ()
-    return tuple(name for name in heads if not hasattr(model, name))
-
-
-def layer_failure_reason(
-    state: State, convention: Convention, group: Group, served: StorageRecipe, rules: Sequence[Any]
-) -> str | None:
-    """Why a linear layer's scales would not reach it."""
-    model, format = state.model, convention.format
-    for engine in (engine for engine in ENGINES if format in engine.plain_linear_formats):
-        if any(own_class(state.owner(name)) is not nn.Linear for name in group.names):
-            return f"on a GPU, {engine.name} reads format={format!r} only into plain nn.Linear layers"
-    if group.is_converted:  # it is split or joined as it loads, which only a scale for each row survives
-        is_safe = (
-            format == COMPRESSED
-            and served.weight.block == PER_ROW
-            and served.input_scale is None
-            and _is_cut_by_rows(model, group, rules)
-        )
-    else:
-        key, name = (each[0].removesuffix("weight") + convention.scale_name for each in (group.keys, group.names))
-        is_safe = key == name or conversions.sources(model, [key], {name}, rules)[0].name == name
-    return None if is_safe else "transformers converts this family's weight as it loads, and loses the scales"
-
-
-def _is_cut_by_rows(model: nn.Module, group: Group, rules: Sequence[Any]) -> bool:
-    (source,) = conversions.sources(model, group.keys, group.names, rules)
-    return all(type(op).__name__ in transformers.ROW_CONVERSIONS and op.dim == 0 for op in source.converter.operations)
-
-
-def model_failure_reason(model: nn.Module, format: str, groups: Sequence[Group], served: Collection[str]) -> str | None:
-    """Why transformers fails on any FP8 file of a model."""
-    in_fp8 = "\n".join(name for group in groups if group.keys[0] in served for name in group.names)
-    for rule in conversions.rules_of(model):
-        splits_weights = len(rule.target_patterns) > 1 and all(
-            each.endswith(".weight") for each in rule.source_patterns
-        )
-        if not splits_weights or any(op.supports_many_to_many for op in getattr(rule, "operations", ())):
-            continue
-        if hasattr(rule, "operations") and (
-            format == HUB or not re.search(f"{rule.target_patterns[0]}$", in_fp8, re.MULTILINE)
-        ):
-            return "transformers cannot load this family from FP8 files of this format"
-    if format == HUB and any(
-        re.search(r"\.scale\b", key) for each in groups if each.keys != each.names for key in each.keys
-    ):
-        return "transformers takes this family's own scales for those of format='fp8'"
-    return None
-
-
-def has_own_head(state: State) -> bool:
-    """Whether the config ties a head that the model does not."""
-    declared = declared_ties(state)
-    return len(declared) == 1 and state.tensors.get(min(declared)) is not state.tensors.get(min(declared.values()))

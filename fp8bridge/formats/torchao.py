@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fp8bridge.formats.convention import Convention, Unpacked, not_fp8
+from fp8bridge.formats.convention import USUAL_BLOCKS, Convention, Layout, Unpacked, not_fp8
 from fp8bridge.kernels.formats import (
     PER_TILE,
     WHOLE,
@@ -14,6 +14,11 @@ from fp8bridge.kernels.formats import (
 
 class Torchao(Convention):
     methods = ("torchao",)
+    config_keys = ("quant_type", "quant_type_kwargs", "include_input_output_embeddings", "untie_embedding_weights")
+
+    def layout(self, config: Mapping[str, Any], where: object) -> Layout:
+        is_dynamic = "Float8DynamicActivation" in str(config.get("quant_type"))
+        return Layout(rounding_inputs=USUAL_BLOCKS if is_dynamic else ())
 
     def unpack(self, tensors: dict[str, Any], header: Mapping[str, str], where: object) -> Unpacked:
         found = {}

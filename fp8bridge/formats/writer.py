@@ -1,18 +1,21 @@
 """The one way from a model to a published file's tensors: for `export`, and for `save_pretrained` of both libraries."""
 
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fp8bridge import adapters
+from fp8bridge import adapters, records
 from fp8bridge.adapters.protocol import MASK
 from fp8bridge.errors import Error, listed
 from fp8bridge.formats import conversions
+from fp8bridge.formats.carried import Carried
 from fp8bridge.formats.coded import Coded
 from fp8bridge.formats.convention import Convention
 from fp8bridge.formats.conversions import Group
+from fp8bridge.formats.origin import Origin
 from fp8bridge.kernels.formats import (
     E4M3,
     MX,
@@ -34,19 +37,27 @@ from fp8bridge.tensor.native import Fp8Tensor
 from fp8bridge.tensor.recipes import STORAGE, StorageRecipe
 from fp8bridge.tensor.wrappers import as_floats, is_fp8, unpack
 
+_RECIPE_OF_BLOCK = {each.weight.block: name for name, each in STORAGE.items() if each.activation}
+
 
 class Writer:
     """It writes every tensor under its own name, and every FP8 weight in FP8, until `serving.py` decides otherwise."""
 
-    def __init__(self, state: State, convention: Convention) -> None:
+    def __init__(self, state: State, convention: Convention, origin: Origin) -> None:
         """It may refuse, and makes no collective."""
         state.read_offloaded()
         _check_is_exportable(state)
-        self.state, self.convention = state, convention
-        self.weights = {name: Weight(state, name) for name in state.tensors if _runs_in_fp8(state, name)}
+        self.state, self.convention, self.origin = state, convention, origin
+        self.weights = {name: Weight(state, name, origin) for name in state.tensors if _runs_in_fp8(state, name)}
         self.groups = [Group([name], [name], False) for name in state.tensors if not state.is_bookkeeping(name)]
         self.rules: Sequence[Any] = ()  # that turn a group's names into its keys
         self.served = {name: each.declared for name, each in self.weights.items()}  # by key
+        self.input_scales: set[str] = set()  # the keys of those from the source that have been written
+        self.has_only_powers_of_two = True  # among the scales that have been
+
+    @functools.cached_property
+    def carried(self) -> Carried:
+        return Carried(self.state.model, self.origin, {key for group in self.groups for key in group.keys})
 
     def check_recipes(self, names: Iterable[str]) -> None:
         weights = {name.removesuffix(".weight"): self.weights[name] for name in names}
@@ -62,6 +73,15 @@ class Writer:
         """A few at a time. On a mesh this is a collective, in which a rank that does not want them gets none."""
         return (self._gathered(group, is_wanted) for group in self.groups)
 
+    def carried_tensors(self) -> Iterator[dict[str, Tensor]]:
+        """After `tensors`, and with no collective. At its end, it warns of what is lost or out of date."""
+        dtype = next(self.state.model.parameters()).dtype
+        for key, each in self.carried.tensors():
+            yield self._entries(key, each, dtype) if isinstance(each, Coded) else {key: each.clone()}
+        unwritten = self.origin.input_scales.keys() - self.input_scales - self.origin.left.keys()
+        self.carried.lose(_input_scale_keys(unwritten), "the recipe takes no static input scales from a file")
+        self.carried.warn(_input_scale_keys(self.input_scales))
+
     @torch.no_grad()
     def _gathered(self, group: Group, is_wanted: bool) -> dict[str, Tensor]:
         wholes = {name: _masked(self.state, name) for name in group.names}
@@ -75,24 +95,40 @@ class Writer:
             assert saved.keys() == set(group.keys), "the conversion is the one that ran on the meta device"
         else:
             saved = dict(zip(group.keys, own.values(), strict=True))
-        entries = {}
+        entries: dict[str, Tensor] = {}
         for key, each in saved.items():
-            if not isinstance(each, Coded):
+            self.carried.compare(key, each)
+            if isinstance(each, Coded):
+                entries |= self._entries(key, each, wholes[group.names[0]].dtype)
+            else:
                 is_shared = group.is_converted or group.names[0] in self.state.ties
                 entries[key] = each.clone(memory_format=torch.contiguous_format) if is_shared else each
-                continue
-            recipe = self.served[key]._replace(input_scale=self.served[key].input_scale and each.recipe.input_scale)
-            if (parts := self.convention.in_own_blocks(key, each.parts, recipe)) is not None:
-                entries |= self.convention.encode(key, parts, recipe)
-            else:
-                entries[key] = each.dequantized(wholes[group.names[0]].dtype)
         return entries
+
+    def _entries(self, key: str, coded: Coded, dtype: torch.dtype) -> dict[str, Tensor]:
+        recipe = self.served.get(key)
+        if recipe is None or (parts := self.convention.in_own_blocks(key, coded.parts, recipe)) is None:
+            return {key: coded.dequantized(dtype)}
+        static = recipe.input_scale and coded.recipe.input_scale
+        if static and key in self.origin.input_scales and static in self._scales_of_source:
+            static = self.origin.input_scales[key]  # its own, where a stack has run on the largest
+            self.input_scales.add(key)
+        self.has_only_powers_of_two &= bool((torch.frexp(parts.scale)[0] == 0.5).all())
+        return self.convention.encode(key, parts, recipe._replace(input_scale=static))
+
+    @functools.cached_property
+    def _scales_of_source(self) -> set[float]:
+        return set(self.origin.input_scales.values())
+
+
+def _input_scale_keys(weights: Iterable[str]) -> list[str]:
+    return [f"{key.removesuffix('.weight')}.input_scale" for key in weights]
 
 
 class Weight:
     """One that runs in FP8, stored or in training, with the codes and scales that the model multiplies by."""
 
-    def __init__(self, state: State, name: str) -> None:
+    def __init__(self, state: State, name: str, origin: Origin) -> None:
         self.name, self.module, self.parameter = name, state.owner(name), name.rpartition(".")[2]
         scheme: Any = adapters.existing_scheme(self.module, self.parameter)
         self.kind = kinds.claimed(self.module)[self.parameter]
@@ -107,11 +143,23 @@ class Weight:
             input_scale = float(self.amaxes["input"].float().clamp(min=self.cast.least_amax) / torch.finfo(E4M3).max)
         activation = STORAGE.get(self.recipe_name, STORAGE["weight_only"]).activation
         self.recipe = StorageRecipe(self.cast, activation, input_scale)
+        if self.recipe_name == "weight_only" and is_fp8(local) and not records.of(self.module).is_named_weight_only:
+            self._take_scheme_of(origin, local)
+
+    def _take_scheme_of(self, origin: Origin, local: Tensor) -> None:
+        """By default a file's inputs stay float here. Where it is served, they are rounded as the file said."""
+        block = local.recipe.weight.block if type(local) is Fp8Tensor else self.cast.block
+        block = PER_TENSOR if type(local) is not Fp8Tensor and unpack(local).block == PER_TENSOR else block
+        static = origin.largest_input_scales.get(self.name) if block in (PER_TENSOR, PER_ROW) else None
+        name = "tensorwise" if static else _RECIPE_OF_BLOCK.get(block)
+        if name and self.kind.takes_recipe and (static or block in origin.layout.rounding_inputs):
+            self.cast, self.recipe_name = self.cast._replace(block=block), name
+            self.recipe = StorageRecipe(self.cast, STORAGE[name].activation, static)
 
     @property
     def declared(self) -> StorageRecipe:
         """As much of its recipe as a config says, so that two which are declared alike are equal."""
-        _, activation, input_scale = self.recipe
+        activation, input_scale = self.recipe.activation, self.recipe.input_scale
         return StorageRecipe(MX if self.recipe.is_mx else Cast(self.cast.block), activation, input_scale and 1.0)
 
     def _cast(self, local: Tensor, recipe: str) -> Cast:

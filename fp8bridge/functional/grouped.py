@@ -48,7 +48,7 @@ def _multiply_stored(x: Tensor, stack: Stack, ends: Tensor, recipe: StorageRecip
     if recipe.activation is not None and recipe.input_scale is not None:
         left = kernels.quantize_with_scale(x, recipe.activation, recipe.input_scale)
     elif recipe.activation is not None:
-        left = group_casts.rows(x, recipe.activation, ends)
+        left = group_casts.rows(recipe.clipped(x), recipe.activation, ends)
     return grouped.matmul(left, stack, ends, x.dtype)
 
 

@@ -15,7 +15,9 @@ from fp8bridge.patches import catalogue, register  # noqa: F401  its patches com
 
 register(config.TRANSFORMERS, "Fp8Config")
 register(config.DIFFUSERS, "Fp8Config")
-for _both in (save_pretrained, footprint, dequantize):
+register(save_pretrained.TRANSFORMERS, "inference", "train")
+register(save_pretrained.DIFFUSERS, "inference")
+for _both in (footprint, dequantize):
     register(_both.TRANSFORMERS, "inference")
     register(_both.DIFFUSERS, "inference")
 register(frozen_training.PATCH, "inference")

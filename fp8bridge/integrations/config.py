@@ -92,7 +92,7 @@ def _registration(auto: Any, chooser: Any, quantizer: type) -> list[Edit]:
         """The caller's `Fp8Config` wins over the file's config. What is not FP8 is refused before its download."""
         if not isinstance(given, Fp8Config):
             return upstream(from_file, given)
-        layout_of(from_file if isinstance(from_file, dict) else from_file.to_dict(), "The model")
+        layout_of(from_file.to_dict() if hasattr(from_file, "to_dict") else from_file, "The model's config.json")
         return given
 
     return [

@@ -6,6 +6,7 @@ import torch
 from diffusers.configuration_utils import FrozenDict
 from diffusers.quantizers import DiffusersQuantizer
 
+from fp8bridge.formats import accounting, origin
 from fp8bridge.formats.published import Published
 from fp8bridge.formats.reader import Reader
 from fp8bridge.integrations import pretrained
@@ -58,7 +59,11 @@ class Fp8Quantizer(DiffusersQuantizer):  # type: ignore[misc]
             return
         for each in model.parameters():  # it builds the model in fp32, and casts each tensor as it loads
             each.data = each.data.to(self.dtype or each.dtype) if each.dim() > 1 else each.data
-        rest = self.store_from(model, Published((), state_dict, "The single file"), None, None)
+        reader = Reader(model, file := Published((), state_dict, "The single file"))
+        missing = model.state_dict().keys() - reader.found.keys()
+        accounting.check_missing(model, missing, reader.spare, {}, reader.has_fp8, file.where)
+        origin.pin(reader)
+        rest = self.store_from(model, file, None, None)
         for key in state_dict.keys() - rest.keys():
             del state_dict[key]
 

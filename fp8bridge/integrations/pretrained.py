@@ -68,7 +68,7 @@ def store(
         plan = preparing.planned(model, request, check)
     except NothingToConvertError as error:
         raise NothingToConvertError(f"{error} Or load {where} without an Fp8Config.") from None
-    preparing.apply(model, plan)
+    preparing.apply(model, plan, config.recipe)
     stored = {key for target in plan.convert for key in target.keys}
     names, rest, on_disk = [name for name in reader.sources if name in stored], dict(reader.file.tensors), {}
     for name in (name for name in names if device_of(name) != "disk"):

@@ -7,10 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
+from torch import Tensor
 
+from fp8bridge import formats, records
+from fp8bridge.formats import carried, origin, serving, shipping
+from fp8bridge.formats.coded import Coded
 from fp8bridge.formats.convention import Layer
 from fp8bridge.formats.diffusers_folder import DiffusersFolder
-from fp8bridge.formats.serving import Serving
 from fp8bridge.formats.writer import Writer
 from fp8bridge.io.model_folder import ModelFolder
 from fp8bridge.parallel import agreement, dtensors
@@ -32,16 +35,39 @@ def _writes_here(state: State, call: inspect.BoundArguments) -> bool:
     return bool(call.arguments.get("is_main_process", True)) and (state.mesh is None or dist.get_rank() == 0)
 
 
-def _save_safely(upstream: Callable[..., Any], call: inspect.BoundArguments) -> None:
+def _save_safely(upstream: Callable[..., Any], call: inspect.BoundArguments, writer: Writer) -> None:
     """Upstream overwrites one file after another. Here it writes a draft, which then replaces the folder's model."""
     given = call.arguments
     folder = Path(given["save_directory"]).absolute()
     if given.get("push_to_hub"):  # it would name the repository after the draft
         given["kwargs"] = {"repo_id": folder.name} | given.get("kwargs", {})
     with ModelFolder(folder, given.get("variant")) as place:
+        shipping.add_to_saved(place, writer.state.model, writer.origin)
         given["save_directory"] = str(place.draft)
         upstream(*call.args, **call.kwargs)
         place.publish()
+
+
+def _all_tensors(writer: Writer, is_leader: bool) -> dict[str, Any]:
+    tensors = {key: each.cpu() for group in writer.tensors(is_leader) for key, each in group.items()}
+    rest = agreement.together(writer.state.mesh, lambda: list(writer.carried_tensors()) if is_leader else [])
+    return tensors | {key: each for group in rest for key, each in group.items()}
+
+
+def _add_carried_floats(model: Any, call: inspect.BoundArguments) -> None:
+    """To the state dict of a model that trains in FP8, or has been made float again."""
+    source = records.of(model).origin
+    if source is None or not source.tensors or getattr(model, "hf_quantizer", None) is not None:
+        return
+    tensors = dict(call.arguments.get("state_dict") or model.state_dict())
+    rest = carried.Carried(model, source, tensors)
+    rest.lose(rest.cache_scales(), "a float model's folder has no scales")
+    for key, each in tensors.items():
+        if type(each) is Tensor and not each.is_meta:
+            rest.compare(key, each)
+    floats = {key: each.to(model.dtype) if isinstance(each, Coded) else each.clone() for key, each in rest.tensors()}
+    rest.warn(())
+    call.arguments["state_dict"] = tensors | floats
 
 
 def _transformers_edits() -> list[Edit]:
@@ -54,22 +80,27 @@ def _transformers_edits() -> list[Edit]:
     def save(model: Any, *args: Any, **kwargs: Any) -> Any:
         call = signature.bind(model, *args, **kwargs)
         saves_adapter = getattr(model, "_hf_peft_config_loaded", False)
-        if saves_adapter or call.arguments.get("distributed_checkpoint") or not has_stored_weights(model):
+        if saves_adapter or call.arguments.get("distributed_checkpoint"):
             return upstream(model, *args, **kwargs)
+        if not has_stored_weights(model):
+            _add_carried_floats(model, call)
+            return upstream(*call.args, **call.kwargs)
         state = State(model)
         if given := call.arguments.get("state_dict"):  # Trainer gathers one, and saves it on one rank
             state.use({plain(key): each for key, each in given.items()})
-        serving = agreement.together(state.mesh, lambda: Serving(state, None))
-        is_leader = _writes_here(state, call)
-        tensors = {key: each.cpu() for group in serving.tensors(is_leader) for key, each in group.items()}
+        plan, is_leader = serving.planned(state, None, is_export=False), _writes_here(state, call)
+        tensors = _all_tensors(plan, is_leader)
+        unknown = carried.config_keys(model, plan.origin, {"model_type": model.config.model_type})
         call.arguments |= {"state_dict": tensors}
         if "save_original_format" in signature.parameters:
             call.arguments["save_original_format"] = False  # they have those names already
         with (
             with_attributes(model, hf_quantizer=None, hf_device_map=None),
-            with_attributes(model.config, quantization_config=serving.config, distributed_config=None),
+            with_attributes(
+                model.config, **unknown | {"quantization_config": plan.config(), "distributed_config": None}
+            ),
         ):
-            return agreement.together(state.mesh, lambda: _save_safely(upstream, call) if is_leader else None)
+            return agreement.together(state.mesh, lambda: _save_safely(upstream, call, plan) if is_leader else None)
 
     return [Edit(PreTrainedModel, "save_pretrained", save)]
 
@@ -85,14 +116,20 @@ def _diffusers_edits() -> list[Edit]:
         if not has_stored_weights(model):
             return upstream(model, *args, **kwargs)
         state, call = State(model), inspect.signature(upstream).bind(model, *args, **kwargs)
-        writer = agreement.together(state.mesh, lambda: Writer(state, DiffusersFolder()))
+        source = origin.agreed(state)
+        writer = agreement.together(state.mesh, lambda: Writer(state, DiffusersFolder(), source))
         writer.check_recipes(writer.weights)
         layers = {Layer((name,)): each.declared for name, each in writer.weights.items() if each.kind.takes_recipe}
-        config = FrozenDict({**model.config, "quantization_config": writer.convention.config(layers, ())})
+        config = FrozenDict(
+            {
+                **model.config,
+                "quantization_config": formats.unknown_keys(source.quantization) | writer.convention.config(layers, ()),
+            }
+        )
         is_leader = _writes_here(state, call)
-        tensors = {key: each.cpu() for group in writer.tensors(is_leader) for key, each in group.items()}
+        tensors = _all_tensors(writer, is_leader)
         with with_attributes(model, hf_quantizer=None, state_dict=lambda: tensors, _internal_dict=config):
-            return agreement.together(state.mesh, lambda: _save_safely(upstream, call) if is_leader else None)
+            return agreement.together(state.mesh, lambda: _save_safely(upstream, call, writer) if is_leader else None)
 
     return [Edit(ModelMixin, "save_pretrained", save)]
 

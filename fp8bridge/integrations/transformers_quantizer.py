@@ -34,14 +34,14 @@ class Fp8Quantizer(HfQuantizer):  # type: ignore[misc]
 
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **options: Any) -> None:
         if options.get("device_map") and checkpoint_files and self.quantization_config.mode == "inference":
-            reader = Reader(model, Published(checkpoint_files).decode(), conversions.loading_rules(model))
+            file = Published(checkpoint_files).decode()
+            reader = Reader(model, file, conversions.loading_rules(model, file.tensors))
             self.stored_names = pretrained.stored_names(reader, self.quantization_config)
 
-    def store_from(self, model: Any, file: Published, load_config: Any) -> Any:
+    def store_from(self, model: Any, reader: Reader, load_config: Any) -> Any:
         from transformers.integrations.accelerate import get_device
         from transformers.utils import logging
 
-        reader = Reader(model, file, load_config.weight_mapping)
         for name, source in model.all_tied_weights_keys.items():  # early, so that a tied pair gets one decision
             if name not in reader.found and not dtensors.is_sharded(model.get_parameter_or_buffer(name)):
                 setattr(*reader.place(name), model.get_parameter_or_buffer(source))

@@ -127,6 +127,6 @@ class Reader:
 def read_json(path: Path) -> dict[str, Any]:
     try:
         content: dict[str, Any] = {**json.loads(path.read_bytes())}
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, RecursionError) as error:
         raise Error(f"{path} is truncated or damaged ({error}). Copy it again.") from error
     return content

@@ -5,24 +5,31 @@ or of the single file, or where the config changes too, that of the whole folder
 """
 
 import contextlib
+import filecmp
 import json
 import os
 import shutil
 import uuid
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from fp8bridge.errors import Error, warn
-from fp8bridge.io import files, folders, side_files, swapping
+from fp8bridge.io import files, folders, lookup, side_files, swapping
 from fp8bridge.migrations import exports
 
 INDEX = "model.safetensors.index.json"
 RECORD = ".fp8bridge-files.json"  # for each variant, the size of each weights file that we wrote
+_SIDE = "side files"  # in the record, where the variants are: their checksums
 _DRAFT = ".fp8bridge-draft"
 _CONFIG = "config.json"
 _CONFIGS = (_CONFIG, "generation_config.json")
 _IDLE_KEYS = ("transformers_version", "_diffusers_version", "_name_or_path", "use_cache")  # no weight depends on them
+
+
+class Shipped(NamedTuple):
+    names: set[str]  # of the side files that the folder will have from us
+    users_own: set[str]  # the files of a tokenizer that was there
 
 
 class ModelFolder:
@@ -31,6 +38,9 @@ class ModelFolder:
     def __init__(self, folder: Path, variant: str | None = None) -> None:
         self.folder, self.variant, self.token = folder.resolve(), variant or "", uuid.uuid4().hex[:8]
         self.draft = self.folder / _DRAFT
+        self.new_side_files: set[str] = set()  # in the draft
+        self.outdated: set[str] = set()  # our earlier ones
+        self.set_aside: set[str] = set()  # the user's, whose place they take
 
     def __enter__(self) -> "ModelFolder":
         with self._explaining(), contextlib.ExitStack() as stack:
@@ -55,7 +65,7 @@ class ModelFolder:
             return False
         ours = self._ours()
         found = {each.name for each in self.folder.glob("[!.]*") if each.suffix in (".safetensors", ".bin")}
-        others = found - ours - self.claim.listed() - {"training_args.bin"}
+        others = found - ours - self.claim.listed() - {"training_args.bin", *self.own_side_files()}
         if ours:  # the config is ours, and only another variant depends on it
             others &= set(folders.model_weights(self.folder))
         if others:
@@ -69,19 +79,42 @@ class ModelFolder:
             )
         return bool(ours)
 
-    def add_side_files(self, sources: dict[str, Path]) -> None:
-        """A tokenizer that is there may be the user's own, and is neither replaced nor mixed with another."""
+    def add_side_files(self, sources: dict[str, Path], replaces: bool) -> Shipped:
+        """In place of those that we wrote earlier. The user's own stay, unless a tokenizer `replaces` theirs."""
         with self._explaining():
-            contents = {name: path.read_bytes() for name, path in sources.items()}
-            present = side_files.in_folder(self.folder) if contents else {}
-            if others := [name for name, path in present.items() if contents.get(name) != path.read_bytes()]:
+            ours = self.own_side_files()
+            present = {*sources, *side_files.tokenizer_in(self.folder)} - ours
+            present = {name for name in present if (self.folder / name).is_file()}
+            same = {
+                name
+                for name in (ours | present) & sources.keys()
+                if filecmp.cmp(sources[name], self.folder / name, False)
+            }
+            others, self.outdated = present - same, ours - same
+            theirs = set(filter(side_files.is_tokenizer, others))
+            if replaces:
+                self.set_aside, others, theirs = theirs, others - theirs, set()
+            for name in sorted(each for each in others if each.endswith(".py"))[:1]:
                 warn(
-                    f"{self.folder} has a {others[0]} of its own, so the model's tokenizer is not copied there. "
+                    f"{self.folder} has a {name} of its own, so the model's is not copied there. Remove it to get that."
+                )
+            if theirs and any(map(side_files.is_tokenizer, sources)):
+                warn(
+                    f"{self.folder} has a {min(theirs)} of its own, so the model's tokenizer is not copied there. "
                     "Remove that file to get the model's."
                 )
-            for name in () if others else contents.keys() - present.keys():
-                (self.draft / name).parent.mkdir(exist_ok=True)
-                (self.draft / name).write_bytes(contents[name])
+            would_mix = {name for name in sources if theirs and side_files.is_tokenizer(name)} - ours
+            self.new_side_files = sources.keys() - same - others - would_mix
+            for name in self.new_side_files:
+                (self.draft / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(sources[name], self.draft / name)
+            return Shipped(self.new_side_files | same, theirs)
+
+    def own_side_files(self) -> set[str]:
+        """Those that we wrote, and that nobody has changed since."""
+        known = {name: each for name, each in self._records().get(_SIDE, {}).items() if lookup.is_inside(name)}
+        paths = {name: self.folder / name for name in known if (self.folder / name).is_file()}
+        return {name for name, path in paths.items() if side_files.checksum(path) in known[name]}
 
     def write_json(self, name: str, content: dict[str, Any]) -> None:
         with self._explaining():
@@ -90,7 +123,7 @@ class ModelFolder:
     def publish(self) -> None:
         with self._explaining():
             names = [path.relative_to(self.draft).as_posix() for path in self.draft.rglob("*") if path.is_file()]
-            if not names:  # upstream writes nothing on some ranks
+            if set(names) <= self.new_side_files:  # upstream writes nothing on some ranks
                 return
             if not (weights := _in_use(self.draft, names)):
                 raise Error(
@@ -106,10 +139,13 @@ class ModelFolder:
                 self._keep_aside(name)
             self._record(earlier, weights)
             self.claim.note([*earlier, *weights, *(name for name in configs if not (self.folder / name).exists())])
-            self._move(set(names) - weights - set(configs), self.folder)
+            self._make_room_for_side_files()
+            # If this is killed, the earlier weights are never left beside a new tokenizer.
+            late = self.new_side_files if earlier else set()
+            self._move(set(names) - weights - set(configs) - late, self.folder)
             if swaps:
                 sibling = swapping.link_sibling(self.folder, {*earlier, *configs, _DRAFT})
-                self._move([*configs, *weights], sibling)
+                self._move([*configs, *weights, *late], sibling)
                 swapping.swap(self.folder)
                 return
             self._move(configs, self.folder)
@@ -119,6 +155,18 @@ class ModelFolder:
             self._move([entry], self.folder)
             for name in filter(_is_entry, earlier - weights):  # a loader may prefer it to the new one
                 (self.folder / name).unlink()
+            self._move(late, self.folder)
+
+    def _make_room_for_side_files(self) -> None:
+        if not (self.new_side_files or self.outdated or self.set_aside):
+            return
+        for name in self.outdated:
+            (self.folder / name).unlink()
+        for name in self.set_aside:
+            self._keep_aside(name)
+        kept = {name: [side_files.checksum(self.folder / name)] for name in self.own_side_files()}
+        new = {name: [side_files.checksum(self.draft / name)] for name in self.new_side_files}
+        self._write_records(self._records() | {_SIDE: kept | new})
 
     def _publish_under_other_names(self, index: str) -> None:
         """Frees the names of the earlier shards, by first publishing second names for the new ones."""
@@ -199,7 +247,10 @@ class ModelFolder:
         self.claim.tidy(in_use and in_use | set(_CONFIGS))
         if is_torn and records:
             self.draft.mkdir(exist_ok=True)
-            self._write_records({key: {n: each[n] for n in each.keys() & in_use} for key, each in records.items()})
+            variants = {key: each for key, each in records.items() if key != _SIDE}
+            self._write_records(
+                records | {key: {n: each[n] for n in each.keys() & in_use} for key, each in variants.items()}
+            )
         if self.draft.exists():
             shutil.rmtree(self.draft)
 

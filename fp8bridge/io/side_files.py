@@ -1,34 +1,104 @@
-"""The tokenizer, chat template and processor of the folder that a model came from."""
+"""The files beside a model's weights: its tokenizer, its code, its licence, and whatever else was published with it."""
 
-from importlib.util import find_spec
+import fnmatch
+import itertools
+import json
+import zlib
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from torch import nn
+from fp8bridge.errors import Error
+from fp8bridge.io import files, folders
 
-from fp8bridge import records
-
-_PATTERNS = (
-    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model*", "special_tokens_map.json", "added_tokens.json"),
-    *("vocab.json", "vocab.txt", "merges.txt", "spiece.model", "sentencepiece*.model", "spm.model", "*.spm"),
-    *("tekken.json", "*.tiktoken", "tiktoken.model", "normalizer.json", "*processor_config.json"),
+_VOCABULARIES = (
+    *("tokenizer.json", "tokenizer.model*", "vocab.json", "vocab.txt", "spiece.model", "sentencepiece*.model"),
+    *("spm.model", "*.spm", "tekken.json", "*.tiktoken", "tiktoken.model"),
+)
+_TOKENIZER = (
+    *_VOCABULARIES,
+    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt", "normalizer.json"),
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
 )
+_WRITTEN_ANEW = ("config.json", "generation_config.json", "hf_quant_config.json", "*.index.json", "__pycache__")
+_LEFT = {
+    "another copy of the weights, which would be out of date": (
+        *("consolidated*", "params.json", "original", "*.pth", "*.ckpt", "*.h5", "*.msgpack", "*.ot", "*.gguf"),
+        *("*.onnx*", "onnx", "openvino", "coreml", "metal", "*.tflite", "*.mlpackage", "*.nemo"),
+    ),
+    "the state of a training run": (
+        *("checkpoint-*", "global_step*", "runs", "logs", "wandb", "*.log", "events.out.*", "optimizer.*"),
+        *("scheduler.pt", "scaler.pt", "training_args.bin", "trainer_state.json", "adapter_*", "*.before-export-*"),
+    ),
+}
+ANOTHER_MODEL, TOO_MANY = "a folder with weights of its own", "a folder of more than 100 files"
+_MOST_FILES, _SAMPLE_BYTES = 100, 2**26
 
 
-def in_folder(folder: Path) -> dict[str, Path]:
-    found = (path for pattern in _PATTERNS for path in folder.glob(pattern) if not path.name.startswith("."))
-    return {path.relative_to(folder).as_posix(): path for path in found if path.is_file()}
+def is_tokenizer(name: str) -> bool:
+    return _matches(name, _TOKENIZER)
 
 
-def of(model: nn.Module) -> dict[str, Path]:
-    """For a model from the Hub, those that are in the cache."""
-    name = str(records.of(model).folder or getattr(getattr(model, "config", None), "_name_or_path", None) or "")
-    if name and not Path(name).is_dir() and find_spec("huggingface_hub"):
-        from huggingface_hub import try_to_load_from_cache
+def tokenizer_in(folder: Path) -> set[str]:
+    found = (path for pattern in _TOKENIZER for path in folder.glob(pattern) if not path.name.startswith("."))
+    return {path.relative_to(folder).as_posix() for path in found}
 
-        try:
-            cached = try_to_load_from_cache(name, "config.json")
-        except ValueError:  # a folder that is gone, and no name on the Hub
-            cached = None
-        name = str(Path(cached).parent) if isinstance(cached, str) else ""
-    return in_folder(Path(name)) if name else {}
+
+def has_vocabulary(names: Iterable[str]) -> bool:
+    return any(_matches(name, _VOCABULARIES) for name in names)
+
+
+def names_in(folder: Path) -> list[str]:
+    """Of a subfolder, only enough to see that it is too large."""
+    names = []
+    for entry in folder.glob("[!.]*"):
+        if (entry / folders.LOCK).exists():
+            continue  # an export or a checkpoint of ours
+        paths = itertools.islice(filter(Path.is_file, entry.rglob("*")), _MOST_FILES + 1) if entry.is_dir() else [entry]
+        names += [path.relative_to(folder).as_posix() for path in paths if path.is_file()]
+    return sorted(names)
+
+
+def sorted_out(names: Collection[str], weights: Collection[str]) -> tuple[list[str], dict[str, str]]:
+    """The files that travel with a model, and why each other file or folder stays behind."""
+    travelling, left = [], {}
+    names = sorted(name for name in names if name not in weights and "/." not in f"/{name}")
+    for top, group in itertools.groupby(names, lambda name: name.partition("/")[0]):
+        members = list(group)
+        if _matches(top, _WRITTEN_ANEW) or folders.WEIGHTS.fullmatch(top):
+            continue
+        if reason := next((reason for reason, patterns in _LEFT.items() if _matches(top, patterns)), None):
+            left[top] = reason
+        elif len(members) > _MOST_FILES:
+            left[top] = TOO_MANY
+        elif any(folders.WEIGHTS.fullmatch(Path(each).name) for each in members) and not _is_module(top, names):
+            left[top] = ANOTHER_MODEL
+        else:
+            travelling += members
+    return travelling, left
+
+
+def _is_module(folder: str, names: Collection[str]) -> bool:
+    """Of a SentenceTransformer, such as 2_Dense."""
+    return "modules.json" in names and folder[0].isdigit()
+
+
+def checksum(path: Path) -> int:
+    """Of a large file, only its size and its start count."""
+    with path.open("rb") as file:
+        return zlib.crc32(file.read(_SAMPLE_BYTES), path.stat().st_size)
+
+
+def token_count(paths: dict[str, Path]) -> int:
+    """Without added tokens, of which published tokenizers may have more than their model. 0 if it is not known."""
+    try:
+        if "tokenizer.json" in paths:
+            return len(files.read_json(paths["tokenizer.json"])["model"]["vocab"])
+        if "vocab.json" in paths:
+            return len(json.loads(paths["vocab.json"].read_bytes()))
+    except (Error, KeyError, TypeError, ValueError):
+        return 0
+    return len(paths["vocab.txt"].read_bytes().splitlines()) if "vocab.txt" in paths else 0
+
+
+def _matches(name: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)

@@ -184,6 +184,13 @@ def _choose_scheme(request: Request, existing: dict[Target, Scheme]) -> Scheme:
         mode = next(iter(existing.values())).mode
     # A stored embedding or convolution has the same scheme under any backend and recipe.
     existing = {t: each for t, each in existing.items() if t.takes_recipe or "train" in (each.mode, mode)}
+    # A file may forbid some layers to round their inputs, which leaves the model's recipe what it was.
+    rounding = list({each.recipe: each for each in existing.values() if each.recipe != "weight_only"}.values())
+    existing = {
+        t: each
+        for t, each in existing.items()
+        if each.recipe != "weight_only" or targets.decision_on(t) not in rounding
+    }
     scheme = next(iter(existing.values()), None)
     backend = backend if backend != "auto" else adapters.DEFAULT if scheme is None else scheme.backend
     if scheme is None or recipe is not None or (backend, mode) != (scheme.backend, scheme.mode):

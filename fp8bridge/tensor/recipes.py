@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from fp8bridge.kernels.formats import E4M3, E5M2, E8M0, MX, PER_ROW, PER_STRIP, PER_TENSOR, PER_TILE, POWER_OF_TWO, Cast
 
 
@@ -37,10 +39,14 @@ class StorageRecipe(NamedTuple):
     weight: Cast
     activation: Cast | None
     input_scale: float | None = None  # fixed, in place of the one that the activation's cast would measure
+    input_bound: float | None = None  # at which the input is clipped first, so that no outlier sets its scale
 
     @property
     def is_mx(self) -> bool:
         return self.weight.scale_dtype == E8M0
+
+    def clipped(self, x: Tensor) -> Tensor:
+        return x if self.input_bound is None else x.clamp(-self.input_bound, self.input_bound)
 
 
 _TENSOR, _STRIP, _TILE = Cast(PER_TENSOR), Cast(PER_STRIP), Cast(PER_TILE)
@@ -75,9 +81,9 @@ def name_of(recipe: TrainingRecipe | StorageRecipe) -> str:
 
 
 def to_tuples(recipe: StorageRecipe) -> tuple[Any, ...]:
-    return tuple(recipe.weight), recipe.activation and tuple(recipe.activation), recipe.input_scale
+    return tuple(recipe.weight), recipe.activation and tuple(recipe.activation), *recipe[2:]
 
 
 def from_tuples(fields: tuple[Any, ...]) -> StorageRecipe:
-    weight, activation, input_scale = fields
-    return StorageRecipe(Cast(*weight), activation and Cast(*activation), input_scale)
+    weight, activation, *numbers = fields
+    return StorageRecipe(Cast(*weight), activation and Cast(*activation), *numbers)

@@ -65,7 +65,7 @@ class Wrapper(ABC):
             return x
         if recipe.input_scale is not None:
             return kernels.quantize_with_scale(x, recipe.activation, recipe.input_scale)
-        return splits.quantize(x, recipe.activation, split)
+        return splits.quantize(recipe.clipped(x), recipe.activation, split)
 
     def multiply(self, x: Tensor, tensor: Any, transposed: bool, bias: Tensor | None, split: Split | None) -> Tensor:
         """`x @ tensor.T + bias`, or `x @ tensor + bias` if `transposed`."""

@@ -6,8 +6,9 @@ Such a file loads as floats. A quantizer that has a `store_from` is offered the 
 import inspect
 from typing import Any
 
-from fp8bridge.formats import published
+from fp8bridge.formats import accounting, origin, published
 from fp8bridge.formats.published import Published
+from fp8bridge.formats.reader import Reader
 from fp8bridge.patches.ledger import Edit, Patch
 
 
@@ -29,6 +30,11 @@ def _edits() -> list[Edit]:
             return upstream(*args, **kwargs)
         model._fix_state_dict_keys_on_load(file.decode().tensors)
         given["loaded_keys"], given["state_dict"] = list(file.tensors), file.tensors
+        reader = Reader(model, file)
+        missing = model.state_dict().keys() - reader.found.keys()
+        accounting.check_missing(model, missing, reader.spare, {}, reader.has_fp8, file.where)
+        if quantizer is not None:
+            origin.pin(reader)
         if quantizer is not None and quantizer.quantization_config.mode == "inference":
             given["state_dict"] = quantizer.store_from(
                 model, file, given.get("device_map"), given.get("offload_folder")

@@ -6,8 +6,10 @@ import os
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from fp8bridge.formats import diffusers_folder, published
-from fp8bridge.formats.published import Published
+from fp8bridge.formats.coded import Coded
 from fp8bridge.io import files
 from fp8bridge.patches.ledger import Edit, Patch
 
@@ -15,7 +17,7 @@ _MODULE = "diffusers.loaders.single_file_model"
 
 
 def _edits() -> list[Edit]:
-    from diffusers.loaders import single_file_model
+    from diffusers.loaders import single_file, single_file_model
 
     mixin, read = single_file_model.FromOriginalModelMixin, single_file_model.load_single_file_checkpoint
     upstream = vars(mixin)["from_single_file"].__func__
@@ -33,14 +35,31 @@ def _edits() -> list[Edit]:
             source if isinstance(source, dict) else read(source, **{k: kwargs[k] for k in options & kwargs.keys()})
         )
         if is_ours or published.scale_keys(tensors):
-            file = Published((), tensors, where)
-            if where.endswith(".safetensors") and os.path.isfile(where):
-                file.header = files.mapped(Path(where))[1]
-            file.decode().check_codes()
-            tensors = file.tensors
+            is_file = where.endswith(".safetensors") and os.path.isfile(where)
+            tensors = published.decoded_components(tensors, where, files.mapped(Path(where))[1] if is_file else {})
         return upstream(cls, tensors, **kwargs)
 
-    return [Edit(mixin, "from_single_file", classmethod(load))]  # type: ignore[arg-type]
+    builders = ("create_diffusers_t5_model_from_checkpoint", "create_diffusers_clip_model_from_ldm")
+    return [
+        Edit(mixin, "from_single_file", classmethod(load)),  # type: ignore[arg-type]
+        *(Edit(single_file, name, _with_scales(getattr(single_file, name))) for name in builders),
+    ]
+
+
+def _with_scales(upstream: Any) -> Any:
+    """For what builds a pipeline's text encoder from its file."""
+
+    @functools.wraps(upstream)
+    def build(cls: Any, checkpoint: Any, *args: Any, **kwargs: Any) -> Any:
+        own = {key: each for key, each in checkpoint.items() if published.TEXT_ENCODER.match(key)}
+        if published.scale_keys(own):
+            dtype = kwargs.get("torch_dtype") or torch.float32
+            decoded = published.decoded_components(own, "The single file", {})
+            checkpoint = {key: each for key, each in checkpoint.items() if key not in own}
+            checkpoint |= {key: each.to(dtype) if isinstance(each, Coded) else each for key, each in decoded.items()}
+        return upstream(cls, checkpoint, *args, **kwargs)
+
+    return build
 
 
 PATCH = Patch(

@@ -1,5 +1,5 @@
 """`from_pretrained` drops the scales of ModelOpt's and of static FP8 files, and misreads blocks that a width or a shard
-cuts.
+cuts. Where a tensor is missing, or experts are saved one by one and it has no rule for that, it leaves weights random.
 
 Such a file loads as floats, as transformers itself loads FP8 files that it cannot run. A quantizer that has a
 `store_from` is offered the file first.
@@ -8,15 +8,25 @@ Such a file loads as floats, as transformers itself loads FP8 files that it cann
 import dataclasses
 import importlib
 import inspect
-from typing import Any
+from typing import Any, NamedTuple
 
+from fp8bridge import formats
 from fp8bridge.errors import Error
-from fp8bridge.formats import conversions, published
+from fp8bridge.formats import accounting, conversions, origin, published
 from fp8bridge.formats.coded import Coded
 from fp8bridge.formats.published import Published
+from fp8bridge.formats.reader import Reader
+from fp8bridge.io import files
 from fp8bridge.patches.ledger import Edit, Patch
 
 _TAKEN_OVER = "_fp8bridge_file"  # of a quantizer that would misread its file: that file
+_TO_CHECK = "_fp8bridge_expected"  # of one that reads it right
+_INPUT_SCALES = (".input_scale", ".activation_scale")
+
+
+class _Expected(NamedTuple):
+    file: Published
+    names: set[str]  # of the float model's tensors
 
 
 def is_supported() -> bool:
@@ -29,16 +39,24 @@ def _edits() -> list[Edit]:
     if not is_supported():
         return []
     from transformers.modeling_utils import PreTrainedModel
-    from transformers.quantizers import HfQuantizer
+    from transformers.quantizers import AutoHfQuantizer, HfQuantizer
 
     upstream_preprocess = HfQuantizer.preprocess_model
+    upstream_supports = AutoHfQuantizer.supports_quant_method
     upstream_load = PreTrainedModel._load_pretrained_model
 
     def preprocess(quantizer: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
         file = plain_fp8_file(quantizer, kwargs.get("checkpoint_files"))
         if file is not None and _is_misread(file, quantizer.quantization_config, model):
             load_as_floats(quantizer, file)
+        elif file is not None:
+            vars(quantizer)[_TO_CHECK] = _Expected(file, set(model.state_dict()))
         return upstream_preprocess(quantizer, model, *args, **kwargs)
+
+    def supports(config: Any) -> bool:
+        """ModelOpt 0.31 names no method. Its file then goes the way of any whose method is unknown."""
+        is_unnamed = isinstance(config, dict) and "quant_method" not in config and formats.convention_of(config)
+        return not is_unnamed and upstream_supports(config)
 
     def load(model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, expected_keys: Any = None) -> Any:
         paths, config, quantizer, file = checkpoint_files, load_config, load_config.hf_quantizer, None
@@ -51,27 +69,50 @@ def _edits() -> list[Edit]:
             file = found.decode() if published.scales_would_be_dropped(model, found) else None
             if file is not None:  # the model is float, and must not be saved as anything else
                 vars(model.config).pop("quantization_config", None)
-        if file is None:
-            return upstream_load(model, state_dict, paths, config, expected_keys)
-        added = conversions.unstacked_experts(model)
-        config = dataclasses.replace(config, weight_mapping=[*(config.weight_mapping or ()), *added], hf_quantizer=None)
+        if paths and expected_keys is None:
+            origin.note_plain_load(model, paths)
+        if file is not None:
+            return load_decoded(model, file, config, quantizer if is_ours else None)
+        info, index = upstream_load(model, state_dict, paths, config, expected_keys)
+        if quantizer is not None and (checked := vars(quantizer).pop(_TO_CHECK, None)):
+            # The quantizer's own layers may have tensors that they do without, such as zero points.
+            missing = {name for name in info.missing_keys if name in checked.names or name.endswith(_INPUT_SCALES)}
+            _check_missing(model, missing, info.unexpected_keys, checked.file)
+        return info, index
+
+    def load_decoded(model: Any, file: Published, config: Any, ours: Any) -> Any:
+        own_rules = list(config.weight_mapping or ())
+        rules = conversions.loading_rules(model, file.tensors, own_rules)
+        config, reader = (
+            dataclasses.replace(config, weight_mapping=rules, hf_quantizer=None),
+            Reader(model, file, rules),
+        )
+        spare = {key for keys in reader.spare.values() for key in keys}
+        _check_missing(model, model.state_dict().keys() - reader.found.keys(), spare, file)
+        if not config.ignore_mismatched_sizes:
+            reader.check_experts()
         stored, rest, on_disk = set[str](), file.tensors, dict[str, Any]()
-        if is_ours and quantizer.quantization_config.mode == "inference":
-            stored, rest, on_disk = quantizer.store_from(model, file, config)
+        if ours is not None:
+            origin.pin(reader)
+        if ours is not None and ours.quantization_config.mode == "inference":
+            stored, rest, on_disk = ours.store_from(model, reader, config)
         else:
             file.check_codes()
         if config.device_map and "disk" in config.device_map.values() and config.disk_offload_folder is None:
             raise Error(
                 "The device_map puts weights on disk, where they need files of their own. Pass offload_folder=."
             )
+        rest = {key: each for key, each in rest.items() if not (key in spare and published.ATTENTION_SCALE.search(key))}
         # Without the paths, it writes what it offloads, and does not point at the file's codes.
         info, index = upstream_load(model, rest, None, config, [key for key in model.state_dict() if key not in stored])
         info.missing_keys -= stored
+        added = rules[len(own_rules) :]
         vars(model)[conversions.USED] = [each for each in vars(model)[conversions.USED] if each not in added]
         return info, index if not on_disk else index | on_disk
 
     return [
         Edit(HfQuantizer, "preprocess_model", preprocess),
+        Edit(AutoHfQuantizer, "supports_quant_method", staticmethod(supports)),
         Edit(PreTrainedModel, "_load_pretrained_model", staticmethod(load)),
     ]
 
@@ -86,8 +127,17 @@ def plain_fp8_file(quantizer: Any, paths: Any) -> Published | None:
     try:
         file = published.opened(paths) if is_fp8 else None
         return file if file and any(isinstance(each, Coded) for each in file.decode().tensors.values()) else None
+    except published.MissingScaleError:
+        raise
     except Error:
         return None
+
+
+def _check_missing(model: Any, missing: set[str], spare: set[str], file: Published) -> None:
+    path = file.folder and file.folder / "config.json"
+    config = files.read_json(path) if path and path.is_file() else {}
+    is_fp8 = any(isinstance(each, Coded) for each in file.tensors.values())
+    accounting.check_missing(model, missing, spare, config, is_fp8, file.where)
 
 
 def load_as_floats(quantizer: Any, file: Published) -> None:
@@ -101,6 +151,9 @@ def _is_misread(file: Published, options: Any, model: Any) -> bool:
     tiled = {
         key: each for key, each in weights.items() if max(each.parts.block[-2:]) > 1 and each.parts.scale.numel() > 1
     }
+    if conversions.stacking_rules(model, conversions.single_experts(weights, conversions.rules_of(model))):
+        # For compressed-tensors, it builds a few families with single experts. Any others would stay random.
+        return options.quant_method != "compressed-tensors" or not conversions.is_built_unstacked(model)
     odd = [
         k
         for k, each in tiled.items()
@@ -120,6 +173,7 @@ PATCH = Patch(
     errors=[
         "No error: ModelOpt's and static FP8 files load without their scales",
         "Weight shape (…) not divisible by scale grid (…)",
+        "The model's quantization config from the arguments has no `quant_method` attribute",
     ],
     edits=_edits,
 )

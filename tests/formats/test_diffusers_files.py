@@ -242,3 +242,38 @@ def test_a_single_file_in_another_format_is_refused(tmp_path):
         type(twin).from_single_file(
             str(tmp_path / "fp4.safetensors"), config=str(tmp_path), quantization_config=Fp8Config()
         )
+
+
+@pytest.mark.parametrize("scaled", [True, False])
+def test_a_single_files_text_encoder_gets_its_scales(tmp_path, scaled):
+    import transformers
+
+    class Pipeline(diffusers.DiffusionPipeline, diffusers.loaders.FromSingleFileMixin):
+        def __init__(self, text_encoder: transformers.T5EncoderModel):
+            self.register_modules(text_encoder=text_encoder)
+
+    sizes = {"d_model": 64, "d_ff": 128, "d_kv": 16, "num_layers": 1, "num_heads": 4, "vocab_size": 64}
+    twin, tensors = transformers.T5EncoderModel(transformers.T5Config(**sizes)).eval(), {}
+    for name, each in twin.state_dict().items():
+        tensors[key := f"text_encoders.t5xxl.transformer.{name}"] = each.clone()
+        if ".block." in name and each.dim() == 2 and "bias" not in name:
+            tensors[key], scale = quantized(each, "tensor") if scaled else (each.to(E4M3), 1)
+            tensors |= {key.removesuffix("weight") + "scale_weight": scale.reshape(())} if scaled else {}
+            each.copy_(tensors[key].float() * scale)
+    Pipeline(twin).save_pretrained(tmp_path)
+    save_file(tensors, path := str(tmp_path / "all.safetensors"))
+    fp8bridge.patches.enable(["diffusers-single-file"])
+    loaded = Pipeline.from_single_file(path, config=str(tmp_path), local_files_only=True).text_encoder
+    assert all(torch.equal(each, twin.get_parameter(name)) for name, each in loaded.named_parameters())
+
+
+def test_a_folders_unused_tensor_is_saved_again_and_a_missing_one_is_refused(tmp_path):
+    fp8bridge.prepare(flux(), mode="inference").save_pretrained(tmp_path / "source")
+    (path,) = (tmp_path / "source").glob("*.safetensors")
+    tensors = {key: each.clone() for key, each in load_file(path).items()} | {"extra.weight": data(4, 4)}
+    save_file(tensors, path)
+    type(flux()).from_pretrained(path.parent, quantization_config=Fp8Config()).save_pretrained(tmp_path / "out")
+    assert torch.equal(load_file(tmp_path / "out" / path.name)["extra.weight"], data(4, 4))
+    save_file({key: each for key, each in tensors.items() if key != "proj_out.bias"}, path)
+    with pytest.raises(fp8bridge.Error, match=r"lacks proj_out\.bias"):
+        type(flux()).from_pretrained(path.parent, quantization_config=Fp8Config())

@@ -1,15 +1,11 @@
 """Exports, loaded by transformers in a process without fp8bridge."""
 
-import collections
 import json
 import re
-import shutil
 import subprocess
 import sys
-import warnings
 from unittest import mock
 
-import families
 import pytest
 import torch
 import torch.distributed as dist
@@ -244,9 +240,9 @@ def test_the_tokenizer_comes_along_and_replaces_none(tmp_path, by_load):
     from transformers import AutoTokenizer
 
     tokenizer, source = AutoTokenizer.from_pretrained(SMOLLM), tmp_path / "source"
-    for each in (llama(), tokenizer):
+    for each in (llama(vocab_size=len(tokenizer)), tokenizer):
         each.save_pretrained(source)
-    model = fp8bridge.prepare(llama() if by_load else pretrained(source), mode="inference")
+    model = fp8bridge.prepare(llama(vocab_size=len(tokenizer)) if by_load else pretrained(source), mode="inference")
     if by_load:
         fp8bridge.load(model, source)
     fp8bridge.export(model, tmp_path / "out")
@@ -259,35 +255,3 @@ def test_the_tokenizer_comes_along_and_replaces_none(tmp_path, by_load):
     with pytest.warns(Fp8Warning, match="chat_template.jinja of its own"):
         fp8bridge.export(model, tmp_path / "out")
     assert (tmp_path / "out" / "chat_template.jinja").read_text() == "the user's"
-
-
-def family_outcome(task, name, recipe, format, folder):
-    if (floats := families.build(task, name)) is None:
-        return "not built"
-    model = fp8bridge.prepare(families.build(task, name), mode="inference", recipe=recipe)
-    with warnings.catch_warnings(record=True) as seen:
-        warnings.simplefilter("always", Fp8Warning)
-        try:
-            fp8bridge.export(model, folder, format)
-        except fp8bridge.Error:
-            return "refused"
-    loaded, info = type(model).from_pretrained(folder, output_loading_info=True, dtype=torch.float32)
-    # transformers runs Llama 4's experts as linear layers, which round their inputs as the export has warned.
-    limit = FP8_OUTPUT if name.startswith("llama4") and any("'rowwise'" in str(each.message) for each in seen) else 1e-4
-    if any(info.values()) or not error(families.logits(loaded), families.logits(twin_of(model, floats))) < limit:
-        return "wrong"
-    return "warned" if any(each.category is Fp8Warning for each in seen) else "right"
-
-
-@pytest.mark.sweep
-@pytest.mark.parametrize(("recipe", "format"), [("weight_only", "compressed-tensors"), ("blockwise", "fp8")])
-@pytest.mark.expects_warning("of the weights are in FP8")
-def test_no_family_fails_silently(tmp_path, recipe, format):
-    fp8bridge.patches.disable(["transformers-fp8-files"])  # transformers alone must read them
-    outcomes = collections.defaultdict(list)
-    tasks = {name: task for task in reversed(families.TASKS) for name in families.names(task)}
-    for name, task in tasks.items():
-        outcomes[family_outcome(task, name, recipe, format, tmp_path / name)].append(name)
-        shutil.rmtree(tmp_path / name, ignore_errors=True)
-    print({outcome: len(names) for outcome, names in outcomes.items()})
-    assert outcomes["wrong"] == [] and len(outcomes["right"]) > 120 and len(outcomes["refused"]) < 5

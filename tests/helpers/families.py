@@ -63,9 +63,10 @@ def build(task, name, width=128):
 
 
 @torch.no_grad()
-def logits(model):
+def logits(model, call=None):
+    call = call or model
     torch.manual_seed(0)  # some draw numbers in eval too
     if model.main_input_name == "pixel_values":
-        return model(data(1, 3, 32, 32)).logits
+        return call(data(1, 3, 32, 32)).logits
     decoder = {"decoder_input_ids": tokens(1, 4)} if model.config.is_encoder_decoder else {}
-    return model(tokens(1, 8), **decoder).logits
+    return call(tokens(1, 8), **decoder).logits

@@ -11,6 +11,7 @@ from unittest import mock
 
 import torch
 from expert_checks import moe
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from support import llama, tokens
 from torch import nn
@@ -206,3 +207,15 @@ def on_meta(folder):
 @torch.no_grad()
 def logits(model):
     return model(tokens(2, 9)).logits
+
+
+def edit(folder, change):
+    with safe_open(path := folder / "model.safetensors", "pt") as file:
+        tensors, header = {key: file.get_tensor(key).clone() for key in list(file.keys())}, file.metadata()
+    path.unlink()  # a model may still have it mapped
+    save_file({key: each.contiguous() for key, each in change(tensors).items()}, path, header)
+
+
+def written(folder):
+    tensors = {key: each for path in folder.glob("*.safetensors") for key, each in load_file(path).items()}
+    return tensors, json.loads((folder / "config.json").read_text())

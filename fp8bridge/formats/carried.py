@@ -1,0 +1,122 @@
+"""Putting back what a model's source held beside it, and saying what of that is gone or out of date."""
+
+import contextlib
+import re
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fp8bridge.errors import Error, listed, warn
+from fp8bridge.formats import accounting
+from fp8bridge.formats.coded import Coded
+from fp8bridge.formats.origin import Origin, checksum
+from fp8bridge.formats.published import ATTENTION_SCALE, Published
+from fp8bridge.io import lookup
+
+_ROWS = 32  # of each tensor, that are compared with the source's
+# Engines and transformers alike read these under the attention module itself.
+_ON_A_PROJECTION = re.compile(r"\.([qkv])_proj\.(?:\1|output)_scale$")
+_CACHE_SCALE = re.compile(r"\.[qkv]_scale$")
+
+
+class Carried:
+    """The constructor finds the tensors in the source. Their values are read only as they are written."""
+
+    def __init__(self, model: nn.Module, origin: Origin, own_keys: Collection[str]) -> None:
+        self.origin, self.file = origin, _opened(origin)
+        self.keys: dict[str, str] = {}  # for each to be written, the one in the source
+        self.lost: dict[str, list[str]] = {}  # by the reason
+        self.changed: str | None = None  # a tensor of the model that is no longer the source's
+        is_resized = accounting.has_other_depth(model, origin.config)
+        for key, expected in origin.tensors.items():
+            written = _as_written(key)
+            present = next((each for each in (key, *written) if each in self.file.tensors), None)
+            if not written:
+                self.lose([key], "no serving format has such scales")
+            elif is_resized and accounting.IN_A_LAYER.search(key):
+                self.lose([key], "the model's number of layers has changed")
+            elif present is None or checksum(self.file.read(present)) != expected:
+                self.lose([key], f"its source {origin.folder} is gone, or has changed since the model was loaded")
+            else:
+                self.keys |= {each: present for each in written if each not in own_keys}
+
+    def lose(self, keys: Collection[str], reason: str) -> None:
+        if keys:
+            self.lost.setdefault(reason, []).extend(keys)
+            self.keys = {key: source for key, source in self.keys.items() if key not in keys}
+
+    def cache_scales(self) -> list[str]:
+        return list(filter(_CACHE_SCALE.search, self.keys))
+
+    def on_meta(self) -> dict[str, Tensor]:
+        return {key: self.file.tensors[source].to("meta") for key, source in self.keys.items()}
+
+    def tensors(self) -> Iterator[tuple[str, Tensor]]:
+        for key, source in self.keys.items():
+            tensor = self.file.read(source)
+            yield key, tensor.reshape(1) if _CACHE_SCALE.search(key) and not tensor.dim() else tensor
+
+    def compare(self, key: str, tensor: Tensor) -> None:
+        """With each of the model's tensors, as it is written."""
+        if self.changed is None and key in self.file.tensors and _differs(tensor, self.file.read(key)):
+            self.changed = key
+
+    def warn(self, input_scales: Collection[str]) -> None:
+        """Once all is written. `input_scales` are those of the source that have been."""
+        for reason, keys in self.lost.items():
+            warn(f"{listed(keys)} of the model's source is not written: {reason}.")
+        kinds = (self.cache_scales(), input_scales, self.keys.keys() - set(self.cache_scales()))
+        if self.changed is not None and any(kinds):
+            warn(
+                f"The weights have changed since they were loaded, as {self.changed} shows. These were made for the "
+                f"earlier ones, and are written as they were: {'; '.join(listed(each) for each in kinds if each)}. "
+                "Check the served model's accuracy, and calibrate or train them again if it has suffered."
+            )
+
+
+def config_keys(model: nn.Module, origin: Origin, written: Mapping[str, Any]) -> dict[str, Any]:
+    """The keys of the source's config.json that a config of the model's class keeps, and that the model's has not."""
+    own: Any = vars(model).get("config")
+    source = {key: each for key, each in origin.config.items() if key != "quantization_config"}
+    if not origin.weight_files or source.get("model_type") != written.get("model_type"):
+        return {}
+    if hasattr(own, "to_diff_dict"):  # it has turned outdated keys into today's, and left out defaults
+        with contextlib.suppress(Exception):
+            return {
+                k: source[k]
+                for k in type(own).from_dict(source).to_dict().keys() & source.keys() - own.to_dict().keys()
+            }
+        return {}
+    return {key: each for key, each in source.items() if key not in written}
+
+
+def _opened(origin: Origin) -> Published:
+    """If an export has replaced the source's files, the new ones hold the same."""
+    folder = Path(origin.folder)
+    if origin.weight_files and (origin.tensors or origin.input_scales):
+        paths = [folder / name for name in origin.weight_files]
+        with contextlib.suppress(Error):
+            return Published(paths if all(map(Path.is_file, paths)) else lookup.weight_files(folder)).decode()
+    return Published()
+
+
+def _as_written(key: str) -> list[str]:
+    if key.endswith(".kv_scale"):
+        return [key.replace(".kv_scale", f".{part}_scale") for part in "kv"]
+    key = _ON_A_PROJECTION.sub(r".\1_scale", key)
+    return [] if ATTENTION_SCALE.search(key) and not _CACHE_SCALE.search(key) else [key]
+
+
+def _differs(own: Tensor, source: Tensor) -> bool:
+    """By more than the rounding of a cast, or of the step into FP8, explains."""
+    if own.shape != source.shape:
+        return True
+    if own.dim() == 0 or not own.numel() or not own.is_floating_point():
+        return False
+    is_rounded = isinstance(own, Coded) and not isinstance(source, Coded)
+    ours, theirs = (each[:_ROWS].to(torch.float32).cpu() for each in (own, source))
+    step = 2**-3.8 if is_rounded else 2**-7
+    return bool(((ours - theirs).abs() > step * theirs.abs() + 2**-12 * theirs.abs().max()).any())

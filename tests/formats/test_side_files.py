@@ -1,0 +1,152 @@
+"""The tokenizer, the code and the other files that go into an export, and those that must not."""
+
+import json
+
+import pytest
+import torch
+import transformers
+from published_files import edit_config, logits, pretrained
+from support import error, llama
+from tokenizers import Tokenizer, models
+
+import fp8bridge
+from fp8bridge import Fp8Config, Fp8Warning
+
+
+def tokenizer(size=128, letter="w"):
+    words = {f"{letter}{index}": index for index in range(size)}
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.WordLevel(words, f"{letter}0")))
+
+
+def publish(folder, letter="w", seed=0):
+    for each in (llama(seed), tokenizer(letter=letter)):
+        each.save_pretrained(folder)
+    return folder
+
+
+def stored(folder):
+    return fp8bridge.prepare(pretrained(folder), mode="inference")
+
+
+def vocabulary(folder):
+    return transformers.AutoTokenizer.from_pretrained(folder).get_vocab()
+
+
+def test_after_a_resize_only_the_users_tokenizer_is_shipped(tmp_path):
+    model, out = pretrained(publish(tmp_path / "source")), tmp_path / "out"
+    model.resize_token_embeddings(130, mean_resizing=False)
+    fp8bridge.prepare(model, mode="inference")
+    with pytest.warns(Fp8Warning, match="no tokenizer.*resized from 128 to 130"):
+        fp8bridge.export(model, out)
+    assert not list(out.glob("tokenizer*"))
+    for wrong, cause in ((tokenizer(131), "131 tokens, and the model's embeddings 130"), ("name", "not str")):
+        with pytest.raises(fp8bridge.Error, match=cause):
+            fp8bridge.export(model, out, tokenizer=wrong)
+    fp8bridge.export(model, out, tokenizer=tokenizer(130))
+    assert len(vocabulary(out)) == 130
+
+
+def test_the_files_of_another_models_export_go(tmp_path):
+    (publish(tmp_path / "a", "a") / "notes.txt").write_text("of a")
+    fp8bridge.export(stored(tmp_path / "a"), out := tmp_path / "out")
+    (out / "mine.txt").write_text("the user's")
+    fp8bridge.export(stored(publish(tmp_path / "b", "b", 1)), out)
+    assert "b1" in vocabulary(out) and not (out / "notes.txt").exists()
+    with pytest.warns(Fp8Warning, match="has no tokenizer"):
+        fp8bridge.export(fp8bridge.prepare(llama(2), mode="inference"), out)
+    assert not list(out.glob("tokenizer*")) and (out / "mine.txt").read_text() == "the user's"
+
+
+def test_save_pretrained_keeps_an_exports_tokenizer_only_for_the_same_model(tmp_path):
+    fp8bridge.export(model := stored(publish(tmp_path / "a", "a")), out := tmp_path / "out")
+    model.save_pretrained(out)
+    assert "a1" in vocabulary(out)
+    fp8bridge.prepare(llama(2), mode="inference").save_pretrained(out)
+    assert not list(out.glob("tokenizer*"))
+
+
+def test_the_users_tokenizer_in_the_folder_is_never_lost(tmp_path):
+    model, out = stored(publish(tmp_path / "source")), tmp_path / "out"
+    tokenizer(200, "u").save_pretrained(out)
+    with (
+        pytest.raises(fp8bridge.Error, match="a tokenizer of 200 tokens"),
+        pytest.warns(Fp8Warning, match="of its own"),
+    ):
+        fp8bridge.export(model, out)
+    assert not list(out.glob("*.safetensors"))
+    with pytest.warns(Fp8Warning, match="The one that was there is now"):
+        fp8bridge.export(model, out, tokenizer=tokenizer())
+    (kept,) = out.glob("tokenizer.json.before-export-*")
+    assert "w1" in vocabulary(out) and "u199" in json.loads(kept.read_text())["model"]["vocab"]
+
+
+def test_a_tokenizer_that_has_changed_since_the_load_is_not_shipped(tmp_path):
+    model = stored(publish(tmp_path / "source"))
+    publish(tmp_path / "source", "x", 1)
+    with pytest.warns(Fp8Warning, match="tokenizer.json.* has changed since|has no tokenizer"):
+        fp8bridge.export(model, tmp_path / "out")
+    assert not list((tmp_path / "out").glob("tokenizer*"))
+
+
+def test_secrets_logs_and_other_weights_stay_behind(tmp_path):
+    source = publish(tmp_path / "source")
+    names = [
+        ".env",
+        "docs/.token",
+        "optimizer.pt",
+        "wandb/run.txt",
+        "original/a.pth",
+        "merged/model.safetensors",
+        "NOTICE",
+    ]
+    for name in (*names, *(f"data/{index}.txt" for index in range(101))):
+        (source / name).parent.mkdir(exist_ok=True)
+        (source / name).write_text(name)
+    model = stored(source)
+    assert set(fp8bridge.report(model).left_behind) == {"optimizer.pt", "wandb", "original", "merged", "data"}
+    for _ in range(2):  # the first export lies inside the source, and must not travel
+        with pytest.warns(Fp8Warning, match="(merged|data) in .* is not written"):
+            fp8bridge.export(stored(source), source / "out")
+    assert [name for name in (*names, "data", "out") if (source / "out" / name).exists()] == ["NOTICE"]
+
+
+@pytest.mark.parametrize("way", ["config", "patched", "plain"])
+def test_the_files_are_of_the_commit_that_the_weights_came_from(tmp_path, monkeypatch, way):
+    from huggingface_hub import constants
+
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    (references := tmp_path / "models--org--model" / "refs").mkdir(parents=True)
+    for seed, (revision, letter) in enumerate({"main": "a", "v1": "b", "v2": "c"}.items()):
+        publish(references.parent / "snapshots" / (letter * 40), letter, seed)
+        (references / revision).write_text(letter * 40)
+    (fp8bridge.patches.disable if way == "plain" else fp8bridge.patches.enable)(["transformers-fp8-files"])
+    options = {"quantization_config": Fp8Config()} if way == "config" else {}
+    model = pretrained("org/model", revision="v1", cache_dir=tmp_path, **options)
+    fp8bridge.export(fp8bridge.prepare(model, mode="inference"), tmp_path / "out")
+    assert "b1" in vocabulary(tmp_path / "out")
+
+
+def test_a_models_own_code_comes_along_even_if_its_folder_is_gone(tmp_path):
+    source = publish(tmp_path / "source")
+    (source / "modeling_own.py").write_text(
+        "from transformers import LlamaConfig, LlamaForCausalLM\n"
+        "class OwnConfig(LlamaConfig):\n    model_type = 'own'\n"
+        "class Own(LlamaForCausalLM):\n    config_class = OwnConfig\n"
+    )
+    classes = {"AutoConfig": "modeling_own.OwnConfig", "AutoModelForCausalLM": "modeling_own.Own"}
+    edit_config(source, model_type="own", auto_map=classes)
+    model = pretrained(source, trust_remote_code=True, quantization_config=Fp8Config())
+    source.rename(tmp_path / "moved")
+    with pytest.warns(Fp8Warning, match="tokenizer.json.* is gone"):
+        fp8bridge.export(model, tmp_path / "out", tokenizer=tokenizer())
+    served = pretrained(tmp_path / "out", trust_remote_code=True)
+    assert type(served).__name__ == "Own" and error(logits(served), logits(model)) < 1e-5
+
+
+def test_a_wrapper_is_unwrapped_or_refused(tmp_path):
+    model = stored(publish(tmp_path / "source"))
+    fp8bridge.export(torch.nn.DataParallel(model), tmp_path / "out")
+    assert error(logits(pretrained(tmp_path / "out")), logits(model)) < 1e-5 and vocabulary(tmp_path / "out")
+    with pytest.raises(fp8bridge.Error, match=r"holds value\.bias, value\.weight beside its LlamaForCausalLM"):
+        fp8bridge.export(torch.nn.ModuleDict({"policy": model, "value": torch.nn.Linear(64, 1)}), tmp_path / "other")
