@@ -39,7 +39,10 @@ class Carried:
             elif is_resized and accounting.IN_A_LAYER.search(key):
                 self.lose([key], "the model's number of layers has changed")
             elif present is None or checksum(self.file.read(present)) != expected:
-                self.lose([key], f"its source {origin.folder} is gone, or has changed since the model was loaded")
+                # Half a layer would be worse than none.
+                self.lose(list(origin.tensors), f"its source {origin.folder} is gone, or has changed since the load")
+                self.keys = {}
+                break
             else:
                 self.keys |= {each: present for each in written if each not in own_keys}
 

@@ -98,7 +98,7 @@ def _unwrapped(model: nn.Module) -> State:
 
 def _is_loadable(module: nn.Module) -> bool:
     """By the class, because a wrapper may hand on the attributes of what it holds."""
-    return any(hasattr(type(module), name) for name in ("config_class", "save_config"))
+    return any(hasattr(type(module), name) for name in ("base_model_prefix", "register_to_config"))
 
 
 def _configs(state: State, plan: Serving) -> dict[str, Any]:
