@@ -18,7 +18,7 @@ import fp8bridge
 
 parser = parser_for(__doc__, recipe="weight_only", lr=1e-3)
 parser.add_argument("--output", type=Path, default=Path("finetuned"), help="gets the folders adapter and export")
-parser.add_argument("--format", default="compressed-tensors", help="or fp8, for a model with block scales")
+parser.add_argument("--format", help="compressed-tensors or fp8. By default, the one that serves the model whole")
 args, _, sequences = start(parser)
 mesh = init_device_mesh(DEVICE, (dist.get_world_size(),), mesh_dim_names=("dp_shard",))
 

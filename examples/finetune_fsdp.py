@@ -35,9 +35,7 @@ if args.checkpoint:
     fp8bridge.save(model, args.checkpoint, optimizer=optimizer, extra={"step": max(done, args.steps)})
 
 if args.export:
-    fp8bridge.export(model, args.export)
-    if dist.get_rank() == 0:
-        tokenizer.save_pretrained(args.export)
+    fp8bridge.export(model, args.export, tokenizer=tokenizer)
     say(f"Exported to {args.export}")
 if args.output:
     state = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True, cpu_offload=True))

@@ -11,6 +11,7 @@ from fp8bridge.formats.published import ATTENTION_SCALE
 
 RECOMPUTED = re.compile(r"(inv_freq|position_ids|num_batches_tracked|attn\.(masked_)?bias)$")
 IN_A_LAYER = re.compile(r"\.\d+\.")
+_COUNT_OF_LAYERS = re.compile(r"(layers|^n_layer|^depth)$")
 OTHER_TASK, FEWER_LAYERS = "the model is built for another task", "the model is built with fewer layers"
 
 
@@ -41,11 +42,13 @@ def check_missing(
     ties = getattr(model, "all_tied_weights_keys", {}).items()
     tied = {name for pair in ties if not set(missing).issuperset(pair) for name in pair}
     lacking = [name for name in missing if name not in tied and not any(re.search(each, name) for each in optional)]
+    candidates = [key for key in spare if not (RECOMPUTED.search(key) or ATTENTION_SCALE.search(key))]
     if _is_other_task(model, config) or not config.get("architectures"):
-        lacking = [name for name in lacking if not _is_head(model, name)]
+        lacking = [name for name in lacking if not _is_head(model, name, missing)]
+    if _is_other_task(model, config):  # whose head is not these weights under another name
+        candidates = list(filter(IN_A_LAYER.search, candidates))
     if not lacking:
         return
-    candidates = [key for key in spare if not (RECOMPUTED.search(key) or ATTENTION_SCALE.search(key))]
     if is_fp8 or candidates:
         beside = f", and has {listed(candidates)}, for which the model has no place" if candidates else ""
         raise Error(
@@ -55,9 +58,12 @@ def check_missing(
     warn(f"{where} lacks {listed(lacking)}. Those weights are new, and have their initial values.")
 
 
-def _is_head(model: Any, name: str) -> bool:
-    prefix = getattr(model, "base_model_prefix", "")
-    return "pooler" in name or bool(prefix and hasattr(model, prefix) and not name.startswith(f"{prefix}."))
+def _is_head(model: Any, name: str, missing: Collection[str]) -> bool:
+    prefix, child = getattr(model, "base_model_prefix", ""), name.partition(".")[0]
+    if "pooler" in name or (prefix and hasattr(model, prefix)):
+        return "pooler" in name or child != prefix
+    has_head = any("For" in each for each in _class_names(model))
+    return has_head and all(each in missing for each in model.state_dict() if each.partition(".")[0] == child)
 
 
 def _is_other_task(model: nn.Module, config: Mapping[str, Any]) -> bool:
@@ -65,8 +71,12 @@ def _is_other_task(model: nn.Module, config: Mapping[str, Any]) -> bool:
     saved = config.get("architectures")
     if not (isinstance(saved, list) and saved and hasattr(model, "base_model_prefix")):
         return False
-    own = next((cls for cls in type(model).__mro__ if not cls.__name__.startswith("FSDP")), type(model))
-    return _task(own.__name__) not in {_task(str(name)) for name in saved}
+    return {_task(str(name)) for name in saved}.isdisjoint(map(_task, _class_names(model)))
+
+
+def _class_names(model: nn.Module) -> list[str]:
+    """With those that it derives from, since FSDP or the user may have made a subclass."""
+    return [cls.__name__ for cls in type(model).__mro__]
 
 
 def _task(name: str) -> str:
@@ -74,7 +84,16 @@ def _task(name: str) -> str:
 
 
 def has_other_depth(model: nn.Module, config: Mapping[str, Any]) -> bool:
-    return text_option(config, "num_hidden_layers") not in (None, own_option(model, "num_hidden_layers"))
+    return _counts_differ(getattr(model, "config", None), config)
+
+
+def _counts_differ(own: Any, saved: Mapping[str, Any]) -> bool:
+    for key, value in saved.items():
+        if isinstance(value, Mapping) and _counts_differ(getattr(own, key, None), value):
+            return True
+        if isinstance(value, int) and _COUNT_OF_LAYERS.search(key) and getattr(own, key, None) not in (None, value):
+            return True
+    return False
 
 
 def text_option(config: Mapping[str, Any], key: str) -> Any:

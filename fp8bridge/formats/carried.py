@@ -10,11 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from fp8bridge.errors import Error, listed, warn
-from fp8bridge.formats import accounting
+from fp8bridge.formats import accounting, conversions
 from fp8bridge.formats.coded import Coded
 from fp8bridge.formats.origin import Origin, checksum
 from fp8bridge.formats.published import ATTENTION_SCALE, Published
 from fp8bridge.io import lookup
+from fp8bridge.planning.state import plain
 
 _ROWS = 32  # of each tensor, that are compared with the source's
 # Engines and transformers alike read these under the attention module itself.
@@ -30,6 +31,7 @@ class Carried:
         self.keys: dict[str, str] = {}  # for each to be written, the one in the source
         self.lost: dict[str, list[str]] = {}  # by the reason
         self.changed: str | None = None  # a tensor of the model that is no longer the source's
+        own_keys = {*own_keys, *_keys_of_model(model, origin.tensors)}
         is_resized = accounting.has_other_depth(model, origin.config)
         for key, expected in origin.tensors.items():
             written = _as_written(key)
@@ -94,6 +96,16 @@ def config_keys(model: nn.Module, origin: Origin, written: Mapping[str, Any]) ->
             }
         return {}
     return {key: each for key, each in source.items() if key not in written}
+
+
+def _keys_of_model(model: nn.Module, keys: Collection[str]) -> list[str]:
+    """Those that would fill one of its tensors by now, and so would put the source's values over the model's."""
+    if not keys:
+        return []
+    tensors = (*model.named_parameters(remove_duplicate=False), *model.named_buffers())
+    names = {plain(name) for name, _ in tensors}
+    found = conversions.sources(model, keys, names, conversions.loading_rules(model, keys))
+    return [key for source in found if source.name in names for key in source.all_keys]
 
 
 def _opened(origin: Origin) -> Published:

@@ -31,7 +31,7 @@ def download(name: str, revision: str | None, token: hub.Token) -> Path:
         with contextlib.suppress(OSError):  # it says then what it lacks
             hub.fetch_more(
                 snapshot,
-                lambda names: side_files.sorted_out(names, weights)[0] if "config.json" in names else (),
+                lambda names: side_files.sorted_out(names, weights, True)[0] if "config.json" in names else (),
                 token,
             )
     return path

@@ -25,7 +25,7 @@ from fp8bridge.io import files, hub, lookup, side_files
 from fp8bridge.kernels.formats import BLOCK_WIDTH, PER_TILE
 from fp8bridge.parallel import dtensors
 from fp8bridge.parallel.agreement import MeshChannel
-from fp8bridge.planning.state import State, plain
+from fp8bridge.planning.state import State, without_adapter
 from fp8bridge.tensor.wrappers import as_floats
 
 _SAMPLE = 4096  # elements of a tensor
@@ -41,6 +41,7 @@ class Origin:
 
     folder: str = ""
     weight_files: Sequence[str] = ()  # none, if the model has only its config from there
+    checksum: int | None = None  # of the first of those
     config: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     quantization: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     tensors: Mapping[str, int] = dataclasses.field(default_factory=dict)  # the unused ones, with checksums
@@ -145,14 +146,16 @@ def _of_folder(folder: Path | None, paths: Sequence[Path]) -> Origin:
     folder, quantization = folder.absolute(), published.config_in(folder)[0] or {}
     if not (folder / "config.json").is_file():
         return Origin(str(folder), weights, quantization=quantization)
-    names, left = side_files.sorted_out(side_files.names_in(folder), weights)
+    names, left = side_files.in_folder(folder, weights)
     checksums = {}
     for name in names:
         try:
             checksums[name] = side_files.checksum(folder / name)
         except OSError as error:
             left[name] = f"it cannot be read ({error.strerror})"
-    return Origin(str(folder), weights, files.read_json(folder / "config.json"), quantization, {}, checksums, left)
+    first = side_files.checksum(folder / weights[0]) if weights and not hub.snapshot_of(folder) else None
+    config = files.read_json(folder / "config.json")
+    return Origin(str(folder), weights, first, config, quantization, files=checksums, left=left)
 
 
 def _search(model: nn.Module) -> Origin:
@@ -185,7 +188,7 @@ def _weights_in(folders: Sequence[Path]) -> Iterator[list[Path]]:
 @torch.no_grad()
 def _likeness(reader: Reader) -> float:
     """The mean cosine of the model's and the file's first rows, over a few matrices that this rank has part of."""
-    own = {plain(name).replace(".base_layer.", "."): each for name, each in reader.model.named_parameters()}
+    own = {without_adapter(name): each for name, each in reader.model.named_parameters()}
     names = [name for name, each in reader.found.items() if name in own and each.shape == own[name].shape]
     names = [name for name in names if own[name].dim() == 2 and not own[name].is_meta]
     cosines = []

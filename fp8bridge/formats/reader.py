@@ -23,7 +23,7 @@ from fp8bridge.kernels.formats import MX, PER_GROUP, Scaled, scales_as
 from fp8bridge.layers import storing
 from fp8bridge.parallel import dtensors
 from fp8bridge.planning.selection import Skip
-from fp8bridge.planning.state import State, plain
+from fp8bridge.planning.state import State, without_adapter
 from fp8bridge.planning.targets import Target
 from fp8bridge.tensor import blocks, stacks
 from fp8bridge.tensor.native import Fp8Tensor
@@ -59,7 +59,7 @@ class Reader:
         self.modules = state.modules if state else dict(model.named_modules(remove_duplicate=False))
         self.reserved: dict[str, Tensor] = {}
         names = set(state.tensors if state else model.state_dict(keep_vars=True))
-        names |= {plain(name).replace(".base_layer.", ".") for name in names if with_wrapped}
+        names |= {without_adapter(name) for name in names if with_wrapped}
         self.found: dict[str, Tensor] = {}
         self.sources: dict[str, conversions.Source] = {}
         self.spare: dict[str, list[str]] = {}  # the keys that the model has no tensor for, by their would-be name

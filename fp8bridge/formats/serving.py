@@ -317,7 +317,7 @@ class Serving(Writer):
 
     def _warn_of_engines(self) -> None:
         if reason := self.unreadable_reason():
-            warn(f"{reason}. Leave format unset, or use a recipe that rounds inputs.")
+            warn(f"{reason}. Leave format unset, with a recipe that rounds inputs.")
         if misread := self.misread_without_gpu & self.served.keys():
             warn(
                 f"{listed(misread)} keeps the short blocks of its source. On a device below sm89, transformers "

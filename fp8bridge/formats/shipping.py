@@ -11,63 +11,65 @@ from torch import nn
 from fp8bridge.errors import Error, listed, warn
 from fp8bridge.formats import accounting
 from fp8bridge.formats.origin import Origin
-from fp8bridge.io import files, hub, lookup, side_files
+from fp8bridge.io import files, hub, side_files
 from fp8bridge.io.model_folder import ModelFolder
-
-_REMEDY = "Pass export the model's own, as tokenizer=."
 
 
 def add_to_export(place: ModelFolder, model: nn.Module, origin: Origin, tokenizer: Any) -> None:
-    found = _of_source(origin, fetch=True)
+    is_in_place = bool(origin.folder) and Path(origin.folder).resolve() == place.folder
+    found = {} if is_in_place else _of_source(origin)
     own = {name: path for name, path in found.items() if side_files.is_tokenizer(name)}
     misfit = own and _misfit(model, origin, own)
     if tokenizer is not None or misfit:
         found = {name: path for name, path in found.items() if name not in own}
     with _saved(model, origin, tokenizer) as given:
-        shipped = place.add_side_files(found | given, replaces=tokenizer is not None)
+        shipped = place.add_side_files(found | given, replaces=tokenizer is not None, keeps_earlier=is_in_place)
     rows, theirs = _rows(model), {name: place.folder / name for name in shipped.users_own}
-    if rows and (count := side_files.token_count(theirs)) > rows:
-        raise Error(
-            f"{place.folder} holds a tokenizer of {count} tokens, and the model has {rows}. "
-            "Remove that, or pass tokenizer=."
-        )
+    is_sources = is_in_place and all(origin.files.get(n) == side_files.checksum(path) for n, path in theirs.items())
+    if theirs and (cause := _misfit(model, origin if is_sources else Origin(), theirs)):
+        raise Error(f"The tokenizer in {place.folder} does not fit: {cause}. Remove it, or pass tokenizer=.")
     if rows and not side_files.has_vocabulary((*shipped.names, *theirs)):
         cause = f"That of {origin.folder} is not shipped: {misfit}. " if misfit else ""
-        warn(f"The export has no tokenizer. {cause}{_REMEDY}")
-    unexpected = (side_files.ANOTHER_MODEL, side_files.TOO_MANY)
-    for name in (name for name, reason in origin.left.items() if reason in unexpected):
-        warn(f"{name} in {origin.folder} is not written: it is {origin.left[name]}. Copy it if the model needs it.")
+        warn(f"The export has no tokenizer. {cause}Pass export the model's own, as tokenizer=.")
+    for reason in () if is_in_place else side_files.MAY_BE_NEEDED:
+        if names := [name for name, each in origin.left.items() if each == reason]:
+            warn(f"{listed(names)} in {origin.folder} is not written: it is {reason}. Copy it if the model needs it.")
 
 
-def add_to_saved(place: ModelFolder, model: nn.Module, origin: Origin) -> None:
-    """`save_pretrained` adds no tokenizer, and keeps the one of an earlier export only if it is this model's."""
-    found = _of_source(origin, fetch=False)
-    own = {name: path for name, path in found.items() if side_files.is_tokenizer(name)}
-    fits = not _misfit(model, origin, own)
-    kept = (name for name in found if name not in own or (fits and name in place.own_side_files()))
-    place.add_side_files({name: found[name] for name in kept}, replaces=False)
+def add_to_saved(place: ModelFolder, origin: Origin) -> None:
+    """Only the code that the config names, and the licence, because `push_to_hub` uploads all that is saved."""
+    patterns = ("LICEN[SC]E*", "NOTICE*", *(["*.py"] if "auto_map" in origin.config else []))
+    names = [name for name in origin.files if "/" not in name and side_files.matches(name, patterns)]
+    paths = {name: Path(origin.folder, name) for name in names}
+    found = {name: path for name, path in paths.items() if _is_unchanged(path, origin.files[name])}
+    place.add_side_files(found, replaces=False, keeps_earlier=True)
 
 
-def _of_source(origin: Origin, fetch: bool) -> dict[str, Path]:
+def _of_source(origin: Origin) -> dict[str, Path]:
     folder = Path(origin.folder)
     if not origin.config:
         return {}
-    if (snapshot := hub.snapshot_of(folder)) is not None:  # its commit pins it
-        try:
-            if fetch and not hub.is_offline():
-                folder = hub.fetch_more(snapshot, lambda names: side_files.sorted_out(names, origin.weight_files)[0])
-        except Exception as error:  # the Hub's client has no one class for them
-            warn(f"Only the cached files of {snapshot.repository} are copied. The Hub says: {error}")
-        present = side_files.sorted_out(side_files.names_in(folder), origin.weight_files)[0]
-    else:
-        paths = {name: folder / name for name in origin.files if lookup.is_inside(name)}
-        present = [
-            name for name, path in paths.items() if path.is_file() and side_files.checksum(path) == origin.files[name]
-        ]
+    snapshot = hub.snapshot_of(folder)
+    try:
+        if snapshot is not None and not hub.is_offline():
+            folder = hub.fetch_more(snapshot, lambda names: side_files.sorted_out(names, origin.weight_files, True)[0])
+    except Exception as error:  # the Hub's client has no one class for them
+        warn(f"Only the cached files of {folder} are copied. The Hub says: {error}")
+    # While the folder holds the same model, its files are that model's, even if they have been edited.
+    is_same_model = snapshot or any(_is_unchanged(folder / name, origin.checksum) for name in origin.weight_files[:1])
+    present = side_files.in_folder(folder, origin.weight_files)[0]
+    if not snapshot:
+        present = [name for name in present if name in origin.files or side_files.is_tokenizer(name)]
+    if not is_same_model:
+        present = [name for name in present if _is_unchanged(folder / name, origin.files.get(name))]
     if gone := origin.files.keys() - set(present):
         warn(f"{listed(gone)} is not written: it is gone from {folder}, or has changed since the model was loaded.")
-    is_partial = any(map(side_files.is_tokenizer, gone))
+    is_partial = not is_same_model and any(map(side_files.is_tokenizer, gone))
     return {name: folder / name for name in present if not (is_partial and side_files.is_tokenizer(name))}
+
+
+def _is_unchanged(path: Path, checksum: int | None) -> bool:
+    return path.is_file() and side_files.checksum(path) == checksum
 
 
 def _rows(model: nn.Module) -> int | None:

@@ -42,7 +42,7 @@ def _save_safely(upstream: Callable[..., Any], call: inspect.BoundArguments, wri
     if given.get("push_to_hub"):  # it would name the repository after the draft
         given["kwargs"] = {"repo_id": folder.name} | given.get("kwargs", {})
     with ModelFolder(folder, given.get("variant")) as place:
-        shipping.add_to_saved(place, writer.state.model, writer.origin)
+        shipping.add_to_saved(place, writer.origin)
         given["save_directory"] = str(place.draft)
         upstream(*call.args, **call.kwargs)
         place.publish()
@@ -59,7 +59,9 @@ def _add_carried_floats(model: Any, call: inspect.BoundArguments) -> None:
     source = records.of(model).origin
     if source is None or not source.tensors or getattr(model, "hf_quantizer", None) is not None:
         return
-    tensors = dict(call.arguments.get("state_dict") or model.state_dict())
+    given = call.arguments.get("state_dict")
+    if not (tensors := dict(model.state_dict() if given is None else given)):
+        return  # this rank writes nothing
     rest = carried.Carried(model, source, tensors)
     rest.lose(rest.cache_scales(), "a float model's folder has no scales")
     for key, each in tensors.items():

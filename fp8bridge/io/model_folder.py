@@ -79,11 +79,15 @@ class ModelFolder:
             )
         return bool(ours)
 
-    def add_side_files(self, sources: dict[str, Path], replaces: bool) -> Shipped:
+    def add_side_files(self, sources: dict[str, Path], replaces: bool, keeps_earlier: bool) -> Shipped:
         """In place of those that we wrote earlier. The user's own stay, unless a tokenizer `replaces` theirs."""
         with self._explaining():
-            ours = self.own_side_files()
-            present = {*sources, *side_files.tokenizer_in(self.folder)} - ours
+            ours, tokenizer = self.own_side_files(), side_files.tokenizer_in(self.folder)
+            if keeps_earlier:
+                ours &= sources.keys()
+            elif tokenizer - ours and not any(map(side_files.is_tokenizer, sources)):
+                ours -= tokenizer  # the user has made it their own, by changing a part
+            present = {*sources, *tokenizer} - ours
             present = {name for name in present if (self.folder / name).is_file()}
             same = {
                 name

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from fp8bridge.errors import Error
-from fp8bridge.io import files, folders
+from fp8bridge.io import files, folders, hub
 
 _VOCABULARIES = (
     *("tokenizer.json", "tokenizer.model*", "vocab.json", "vocab.txt", "spiece.model", "sentencepiece*.model"),
@@ -31,11 +31,22 @@ _LEFT = {
     ),
 }
 ANOTHER_MODEL, TOO_MANY = "a folder with weights of its own", "a folder of more than 100 files"
+OTHER_WEIGHTS = "a file of weights that were not loaded"
+MAY_BE_NEEDED = (ANOTHER_MODEL, TOO_MANY, OTHER_WEIGHTS)
+_PRIVATE = {
+    "it may hold a secret": ("*.env", "*secret*", "*credential*", "*password*", "*token", "*.pem", "*.key", "id_*"),
+    "data, or the settings of a run": (
+        *("*.jsonl", "*.csv", "*.tsv", "*.parquet", "*.arrow", "*.xlsx", "*.db", "*.sqlite*", "*.pkl", "*.ipynb"),
+        *("data", "dataset*", "train*", "*args*", "*.sh"),
+    ),
+    OTHER_WEIGHTS: ("*.pt", "*.safetensors"),
+}
+_OF_A_DOWNLOAD = ".cache/huggingface/download"  # which `hf download --local-dir` leaves
 _MOST_FILES, _SAMPLE_BYTES = 100, 2**26
 
 
 def is_tokenizer(name: str) -> bool:
-    return _matches(name, _TOKENIZER)
+    return matches(name, _TOKENIZER)
 
 
 def tokenizer_in(folder: Path) -> set[str]:
@@ -44,7 +55,12 @@ def tokenizer_in(folder: Path) -> set[str]:
 
 
 def has_vocabulary(names: Iterable[str]) -> bool:
-    return any(_matches(name, _VOCABULARIES) for name in names)
+    return any(matches(name, _VOCABULARIES) for name in names)
+
+
+def in_folder(folder: Path, weights: Collection[str]) -> tuple[list[str], dict[str, str]]:
+    is_published = hub.snapshot_of(folder) is not None or (folder / _OF_A_DOWNLOAD).is_dir()
+    return sorted_out(names_in(folder), weights, is_published)
 
 
 def names_in(folder: Path) -> list[str]:
@@ -58,23 +74,35 @@ def names_in(folder: Path) -> list[str]:
     return sorted(names)
 
 
-def sorted_out(names: Collection[str], weights: Collection[str]) -> tuple[list[str], dict[str, str]]:
+def sorted_out(
+    names: Collection[str], weights: Collection[str], is_published: bool
+) -> tuple[list[str], dict[str, str]]:
     """The files that travel with a model, and why each other file or folder stays behind."""
     travelling, left = [], {}
     names = sorted(name for name in names if name not in weights and "/." not in f"/{name}")
     for top, group in itertools.groupby(names, lambda name: name.partition("/")[0]):
         members = list(group)
-        if _matches(top, _WRITTEN_ANEW) or folders.WEIGHTS.fullmatch(top):
+        if matches(top, _WRITTEN_ANEW) or folders.WEIGHTS.fullmatch(top):
             continue
-        if reason := next((reason for reason, patterns in _LEFT.items() if _matches(top, patterns)), None):
+        if reason := next((reason for reason, patterns in _LEFT.items() if matches(top, patterns)), None):
             left[top] = reason
         elif len(members) > _MOST_FILES:
             left[top] = TOO_MANY
         elif any(folders.WEIGHTS.fullmatch(Path(each).name) for each in members) and not _is_module(top, names):
             left[top] = ANOTHER_MODEL
         else:
-            travelling += members
+            reasons = {name: _reason_to_keep_private(name, names, is_published) for name in members}
+            travelling += [name for name in members if not reasons[name]]
+            left |= {name: why for name, why in reasons.items() if why}
     return travelling, left
+
+
+def _reason_to_keep_private(name: str, names: Collection[str], is_published: bool) -> str | None:
+    """A folder of the user's own may hold a whole project beside the model."""
+    parts = name.lower().split("/")
+    if is_published or is_tokenizer(name) or _is_module(name, names):
+        return None
+    return next((why for why, patterns in _PRIVATE.items() if any(matches(each, patterns) for each in parts)), None)
 
 
 def _is_module(folder: str, names: Collection[str]) -> bool:
@@ -100,5 +128,5 @@ def token_count(paths: dict[str, Path]) -> int:
     return len(paths["vocab.txt"].read_bytes().splitlines()) if "vocab.txt" in paths else 0
 
 
-def _matches(name: str, patterns: Iterable[str]) -> bool:
+def matches(name: str, patterns: Iterable[str]) -> bool:
     return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)

@@ -106,3 +106,8 @@ class State:
 
 def plain(name: str) -> str:
     return _WRAPPERS.sub("", name).lstrip(".")
+
+
+def without_adapter(name: str) -> str:
+    """As a tensor was called before PEFT wrapped its layer."""
+    return re.sub(r"\.(base_layer|original_module)(?=\.)", "", plain(name))

@@ -276,7 +276,7 @@ def test_a_lost_tie_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["mixtral", "gpt_neox"])
-@pytest.mark.expects_warning("will have the recipe", "of the weights are in FP8")
+@pytest.mark.expects_warning("will have the recipe", "of the weights are in FP8", "has no tokenizer")
 def test_folders_whose_weights_transformers_renames_or_stacks(kind, tmp_path):
     from transformers import AutoConfig, AutoModelForCausalLM
 

@@ -32,6 +32,7 @@ def contents(folder):
 
 
 @pytest.mark.parametrize(("first", "second"), list(itertools.product(OURS | UPSTREAMS, repeat=2)))
+@pytest.mark.expects_warning("has no tokenizer")
 def test_two_writers(tmp_path, first, second):
     models, writers = [stored(seed) for seed in range(2)], OURS | UPSTREAMS
     for seed, each in enumerate(models):
@@ -63,6 +64,7 @@ def test_a_checkpoint_beside_later_weights_is_resumed_by_its_manifests_path(tmp_
 
 
 @pytest.mark.parametrize("has_record", [True, False], ids=["recorded", "from an older release"])
+@pytest.mark.expects_warning("has no tokenizer")
 def test_a_shard_that_the_user_has_listed_is_not_ours(tmp_path, has_record):
     fp8bridge.export(stored(0), tmp_path)
     if not has_record:

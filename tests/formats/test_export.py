@@ -20,7 +20,7 @@ from fp8bridge import Fp8Warning
 from fp8bridge.io import files
 from fp8bridge.tensor.wrappers import is_fp8
 
-pytestmark = pytest.mark.expects_warning("The same recipe runs on fp8bridge's", "cut its blocks")
+pytestmark = pytest.mark.expects_warning("The same recipe runs on fp8bridge's", "cut its blocks", "has no tokenizer")
 
 LOADER = """
 import sys, torch
@@ -236,6 +236,7 @@ def test_a_head_that_only_the_config_ties_is_exported(tmp_path):
 
 
 @pytest.mark.parametrize("by_load", [False, True])
+@pytest.mark.expects_warning("of the weights are in FP8")
 def test_the_tokenizer_comes_along_and_replaces_none(tmp_path, by_load):
     from transformers import AutoTokenizer
 

@@ -376,13 +376,14 @@ def test_a_given_state_dict_is_saved_as_it_is(tmp_path):
     assert has_values_of(pretrained(folder, config=model.config), twin)
 
 
+@pytest.mark.expects_warning("has no tokenizer")
 def test_a_model_that_torchaos_quantizer_has_loaded_is_exported(tmp_path):
     folder, twin = files(tmp_path, "torchao")
     fp8bridge.export(fp8bridge.prepare(pretrained(folder)), tmp_path / "export")
     assert error(logits(pretrained(tmp_path / "export")), logits(twin)) < 1e-5
 
 
-@pytest.mark.expects_warning("will have the recipe")
+@pytest.mark.expects_warning("will have the recipe", "has no tokenizer")
 def test_llama_4_with_single_experts(tmp_path):
     floats = moe("llama4_text").eval()
     model = fp8bridge.prepare(copy.deepcopy(floats), mode="inference")

@@ -183,6 +183,7 @@ def test_loading_holds_the_fp8_model_and_two_float_parameters(tmp_path, is_fp8):
         assert 0.9 * stored < peak <= stored + 2 * largest
 
 
+@pytest.mark.expects_warning("has no tokenizer")
 def test_load_stores_a_head_that_the_file_has_in_fp8_unless_it_is_skipped(tmp_path):
     source = fp8bridge.prepare(llama(tie_word_embeddings=False), mode="inference", include="lm_head").eval()
     fp8bridge.export(source, tmp_path)

@@ -89,7 +89,8 @@ def test_all_that_a_folder_holds_comes_back(tmp_path, case, way):
         assert config[word] == {"depth": [1, None]} and config["quantization_config"].get(word) == (
             has_config * 3 or None
         )
-        assert {each: (out / each).read_text() for each in files} == files
+        wanted = files if name == "export" else {"LICENSE": word}
+        assert {each: (out / each).read_text() for each in files if (out / each).exists()} == wanted
         codes = {key.replace("_weight_qdata", "weight"): each for key, each in source.items() if each.dtype == E4M3}
         assert codes and all(bits(found[key]) == bits(each) for key, each in codes.items())
         static = {k.replace("scale_input", "input_scale"): v for k, v in source.items() if "input" in k}
@@ -374,3 +375,47 @@ def test_a_short_block_that_the_source_had_stays_fp8_in_an_export(tmp_path):
     with pytest.warns(Fp8Warning, match="will be float"):
         loaded.save_pretrained(tmp_path / "saved")
     assert error(logits(pretrained(tmp_path / "saved")), logits(loaded)) < 1e-5
+
+
+def test_the_source_is_never_written_over_what_was_tuned(tmp_path):
+    from peft import LoraConfig, get_peft_model
+
+    llama(tie_word_embeddings=False).save_pretrained(source := tmp_path / "source")
+    edit(source, lambda found: {key.removeprefix("model."): each for key, each in found.items()})
+    model = get_peft_model(pretrained(source), LoraConfig(target_modules=["q_proj"], modules_to_save=["embed_tokens"]))
+    fp8bridge.prepare(model)
+    model.base_model.model.model.embed_tokens.modules_to_save.default.weight.data += 1
+    tuned = model.merge_and_unload()
+    fp8bridge.export(tuned, tmp_path / "out")
+    tuned.save_pretrained(tmp_path / "saved")
+    for name in ("out", "saved"):
+        assert torch.equal(pretrained(tmp_path / name).model.embed_tokens.weight, tuned.model.embed_tokens.weight)
+
+
+def whisper(cls, **sizes):
+    sizes = {"d_model": 64, "encoder_layers": 1, "decoder_layers": 3, "vocab_size": 128, "pad_token_id": 0} | sizes
+    sizes |= {
+        f"{part}_{key}": size
+        for part in ("encoder", "decoder")
+        for key, size in (("attention_heads", 2), ("ffn_dim", 64))
+    }
+    return cls(
+        transformers.WhisperConfig(**sizes, max_source_positions=8, max_target_positions=8, begin_suppress_tokens=None)
+    )
+
+
+def test_a_new_head_and_fewer_layers_are_the_users_choice(tmp_path):
+    whisper(cls := transformers.WhisperForConditionalGeneration).save_pretrained(tmp_path)
+    shorter = cls.from_pretrained(tmp_path, decoder_layers=2, quantization_config=Fp8Config())
+    assert set(fp8bridge.report(shorter).left_behind.values()) == {"the model is built with fewer layers"}
+    assert not any("layers.2" in key for key, _ in fp8bridge.export_tensors(shorter))
+    classifier = transformers.WhisperForAudioClassification.from_pretrained(tmp_path, quantization_config=Fp8Config())
+    assert classifier.classifier.weight.requires_grad
+
+
+def test_a_subclass_is_the_same_architecture(with_draft):
+    class Mine(transformers.Qwen3MoeForCausalLM):
+        pass
+
+    model = Mine.from_pretrained(with_draft, quantization_config=Fp8Config())
+    assert "model.layers.1.mlp.gate.weight" in fp8bridge.report(model).carried["tensors"]

@@ -57,19 +57,23 @@ def test_the_files_of_another_models_export_go(tmp_path):
     assert not list(out.glob("tokenizer*")) and (out / "mine.txt").read_text() == "the user's"
 
 
-def test_save_pretrained_keeps_an_exports_tokenizer_only_for_the_same_model(tmp_path):
-    fp8bridge.export(model := stored(publish(tmp_path / "a", "a")), out := tmp_path / "out")
-    model.save_pretrained(out)
-    assert "a1" in vocabulary(out)
-    fp8bridge.prepare(llama(2), mode="inference").save_pretrained(out)
-    assert not list(out.glob("tokenizer*"))
+@pytest.mark.parametrize("save", [fp8bridge.export, lambda model, path: model.save_pretrained(path)])
+def test_writing_over_the_source_keeps_its_tokenizer_as_the_user_left_it(tmp_path, save):
+    fp8bridge.export(stored(publish(tmp_path / "a", "a")), out := tmp_path / "out")
+    model, own = pretrained(out, quantization_config=Fp8Config()), transformers.AutoTokenizer.from_pretrained(out)
+    own.chat_template = "the user's"
+    own.save_pretrained(out)
+    fp8bridge.export(model, tmp_path / "elsewhere")
+    save(model, out)
+    for folder in (out, tmp_path / "elsewhere"):
+        assert "a1" in vocabulary(folder) and (folder / "chat_template.jinja").read_text() == "the user's"
 
 
 def test_the_users_tokenizer_in_the_folder_is_never_lost(tmp_path):
     model, out = stored(publish(tmp_path / "source")), tmp_path / "out"
     tokenizer(200, "u").save_pretrained(out)
     with (
-        pytest.raises(fp8bridge.Error, match="a tokenizer of 200 tokens"),
+        pytest.raises(fp8bridge.Error, match="does not fit: it has 200 tokens"),
         pytest.warns(Fp8Warning, match="of its own"),
     ):
         fp8bridge.export(model, out)
@@ -88,26 +92,20 @@ def test_a_tokenizer_that_has_changed_since_the_load_is_not_shipped(tmp_path):
     assert not list((tmp_path / "out").glob("tokenizer*"))
 
 
-def test_secrets_logs_and_other_weights_stay_behind(tmp_path):
+def test_secrets_data_logs_and_other_weights_stay_behind(tmp_path):
     source = publish(tmp_path / "source")
-    names = [
-        ".env",
-        "docs/.token",
-        "optimizer.pt",
-        "wandb/run.txt",
-        "original/a.pth",
-        "merged/model.safetensors",
-        "NOTICE",
-    ]
-    for name in (*names, *(f"data/{index}.txt" for index in range(101))):
+    left = ["secrets.env", "train.jsonl", "data/patients.txt", "args.json", "ema.safetensors", "optimizer.pt"]
+    names = [*left, ".env", "docs/.token", "wandb/run.txt", "merged/model.safetensors", "NOTICE", "notes.txt"]
+    for name in (*names, *(f"images/{index}.png" for index in range(101))):
         (source / name).parent.mkdir(exist_ok=True)
         (source / name).write_text(name)
-    model = stored(source)
-    assert set(fp8bridge.report(model).left_behind) == {"optimizer.pt", "wandb", "original", "merged", "data"}
+    assert set(fp8bridge.report(stored(source)).left_behind) == {*left, "wandb", "merged", "images"}
     for _ in range(2):  # the first export lies inside the source, and must not travel
-        with pytest.warns(Fp8Warning, match="(merged|data) in .* is not written"):
+        with pytest.warns(Fp8Warning, match="(merged|images|ema.safetensors) in .* is not written"):
             fp8bridge.export(stored(source), source / "out")
-    assert [name for name in (*names, "data", "out") if (source / "out" / name).exists()] == ["NOTICE"]
+    stored(source).save_pretrained(tmp_path / "saved")
+    for folder, want in ((source / "out", ["NOTICE", "notes.txt"]), (tmp_path / "saved", ["NOTICE"])):
+        assert [name for name in (*names, "images", "out") if (folder / name).exists()] == want
 
 
 @pytest.mark.parametrize("way", ["config", "patched", "plain"])

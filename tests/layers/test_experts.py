@@ -97,7 +97,7 @@ def test_stored_experts_equal_their_twin_and_are_never_dequantized_whole(family,
 
 @pytest.mark.parametrize("options", sampled([TRAINED[0], TRAINED[3], STORED[3], STORED[4]], every=3), ids=label)
 @pytest.mark.parametrize("family", LAYOUTS)
-@pytest.mark.expects_warning("will have the recipe", "will be float")
+@pytest.mark.expects_warning("will have the recipe", "will be float", "has no tokenizer")
 def test_what_users_do_next(family, options, tmp_path):
     model, other = (fp8bridge.prepare(moe(family, seed), **options) for seed in range(2))
     want, report = model(X).logits, fp8bridge.report(model)

@@ -185,6 +185,7 @@ def test_saved_weights_load_into_plain_torchaos(by_prepare):
 
 
 @backends
+@pytest.mark.expects_warning("SGLang cannot load")
 def test_exported_tensors_keep_their_values_in_a_weight_only_model_and_its_export(backend):
     source = fp8bridge.prepare(mlp(128, 128, dtype=BF16), mode="inference", recipe="mxfp8")
     model = fp8bridge.prepare(mlp(128, 128, seed=1, dtype=BF16), backend, mode="inference")

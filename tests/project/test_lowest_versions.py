@@ -25,6 +25,7 @@ def test_a_plain_load_with_the_patches_on(tmp_path):
 
 
 @pytest.mark.parametrize("build", [llama, moe])
+@pytest.mark.expects_warning("has no tokenizer")
 def test_a_round_trip_through_compressed_tensors(tmp_path, build):
     config = fp8bridge.Fp8Config(recipe="rowwise")
     build().save_pretrained(tmp_path / "floats")
@@ -33,6 +34,7 @@ def test_a_round_trip_through_compressed_tensors(tmp_path, build):
     assert torch.equal(logits(pretrained(tmp_path / "fp8", quantization_config=config)), logits(model))
 
 
+@pytest.mark.expects_warning("has no tokenizer", "vLLM cannot load")
 def test_scales_that_a_file_types_as_e8m0(tmp_path):
     model, loaded = (fp8bridge.prepare(llama(seed, **WIDE), mode="inference", recipe="mxfp8") for seed in range(2))
     fp8bridge.export(model, tmp_path, "fp8")

@@ -104,6 +104,7 @@ def test_a_checkpoint_with_float_experts_switches_their_quantizers_off():
     )
 
 
+@pytest.mark.expects_warning("has no tokenizer")
 def test_a_file_that_keeps_a_layer_in_float_asks_for_skip(tmp_path):
     fp8bridge.export(fp8bridge.prepare(mixtral(), mode="inference", recipe="rowwise", skip="*.o_proj"), tmp_path)
     model = fp8bridge.prepare(mixtral(1), "modelopt", mode="inference")
@@ -148,6 +149,7 @@ def test_a_warning_that_is_an_error_leaves_the_model_as_it_was(two):
     refused_by_a_warning("Only 33%", **own_config(recipe=edits_weights, skip=EXPERTS))
 
 
+@pytest.mark.expects_warning("has no tokenizer")
 def test_an_export_warns_that_they_become_float(tmp_path):
     with pytest.warns(Fp8Warning, match=f"{EXPERTS} will be float"):
         fp8bridge.export(fp8bridge.prepare(mixtral(), **own_config()), tmp_path)

@@ -313,7 +313,7 @@ def test_a_patch_for_transformer_engine_is_on_exactly_where_it_cures_a_failure(n
 
 
 @pytest.mark.parametrize("name", [name for name in patches.REGISTRY if name not in NEED_TE])
-@pytest.mark.expects_warning("The same recipe runs on fp8bridge's", "FSDP1 cannot shard")
+@pytest.mark.expects_warning("The same recipe runs on fp8bridge's", "FSDP1 cannot shard", "has no tokenizer")
 def test_a_patch_is_on_exactly_where_it_cures_a_failure(name, request):
     _, _, ranks, needs = SCENARIOS[name]
     if ranks and name not in WITHOUT_FSDP2 and needs_cpu_fsdp.args[0]:

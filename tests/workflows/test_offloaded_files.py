@@ -71,7 +71,7 @@ def placeholders(model):
 
 @pytest.mark.parametrize("options", [{"mode": "inference"}, {"mode": "inference", "backend": "torchao"}, {}], ids=str)
 @pytest.mark.parametrize(("build", "way"), CASES)
-@pytest.mark.expects_warning("will have the recipe", "diffusers cannot load an export")
+@pytest.mark.expects_warning("will have the recipe", "diffusers cannot load an export", "has no tokenizer")
 def test_save_load_and_export(tmp_path, build, way, options):
     def prepared(seed):
         return fp8bridge.prepare(build(seed=seed).eval(), **options)
