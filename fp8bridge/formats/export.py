@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from fp8bridge.errors import Error, listed, warn
-from fp8bridge.formats import carried, loader, serving, shipping
+from fp8bridge.formats import carried, format_choice, loader, shipping
 from fp8bridge.formats.serving import Serving
 from fp8bridge.io import files, folders
 from fp8bridge.io.model_folder import INDEX, ModelFolder
@@ -25,7 +25,7 @@ def export_tensors(model: nn.Module, format: str | None = None) -> Iterator[tupl
 
     Every rank of the model's mesh must call it and read it to the end, and each gets whole tensors.
     """
-    plan = serving.planned(state := _unwrapped(model), format and str(format), is_export=True)
+    plan = format_choice.planned(state := _unwrapped(model), format and str(format), is_export=True)
     device = next((each.device for each in state.tensors.values()), None)
     carried = ({key: each.to(device) for key, each in group.items()} for group in plan.carried_tensors())
     return (pair for group in itertools.chain(plan.tensors(), carried) for pair in group.items())
@@ -45,7 +45,7 @@ def export(model: nn.Module, path: str | os.PathLike[str], format: str | None = 
 
     state = _unwrapped(model)
     folder = agreement.together(state.mesh, lambda: folders.local_path(path))
-    plan = serving.planned(state, format and str(format), is_export=True)
+    plan = format_choice.planned(state, format and str(format), is_export=True)
     configs = agreement.together(state.mesh, lambda: _configs(state, plan))
     is_leader = state.mesh is None or dist.get_rank() == min(agreement.gather_objects(state.mesh, None))
 

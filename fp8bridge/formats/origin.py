@@ -114,6 +114,7 @@ def described(reader: Reader) -> Origin:
     if not origin.config:  # a single file, which may hold other models too
         carried = [key for key in carried if published.ATTENTION_SCALE.search(key)]
     coded = {key: each for key, each in file.tensors.items() if isinstance(each, Coded)}
+    singles = conversions.single_experts(coded, conversions.rules_of(reader.model))
     in_tiles = {key: each.shape for key, each in coded.items() if each.recipe.weight.block == PER_TILE}
     return dataclasses.replace(
         origin,
@@ -122,7 +123,7 @@ def described(reader: Reader) -> Origin:
         input_scales=_input_scales(coded),
         largest_input_scales=_input_scales(reader.found),
         short_blocks=[key for key, shape in in_tiles.items() if any(size % BLOCK_WIDTH for size in shape[-2:])],
-        single_experts=conversions.single_experts(coded, conversions.rules_of(reader.model)),
+        single_experts=singles if conversions.stacking_rules(reader.model, singles) else (),
     )
 
 
@@ -162,20 +163,21 @@ def _search(model: nn.Module) -> Origin:
     """A config names its folder or repository, but not the commit, nor whether the weights came from there too."""
     name = str(records.of(model).folder or getattr(vars(model).get("config"), "_name_or_path", None) or "")
     folders = [Path(name)] if name and Path(name).is_dir() else hub.cached_snapshots(name)
-    matches = []
+    matches, left = [], {}
     for paths in [_plainly_loaded[model]] if model in _plainly_loaded else _weights_in(folders):
-        with contextlib.suppress(Error):  # GPTQ, say, which a loader has expanded
+        try:
             if (file := published.opened(paths)) is not None:
-                reader = Reader(model, file, conversions.loading_rules(model, file.decode().tensors), None, True)
-                matches.append((1.0 if model in _plainly_loaded else _likeness(reader), reader))
+                rules = conversions.loading_rules(model, file.decode().tensors)
+                reader = Reader(model, file, rules, with_wrapped=True)
+                matches.append((1.0 if model in _plainly_loaded else _likeness(reader), described(reader)))
+        except (Error, OSError, RuntimeError) as error:  # GPTQ, say, which a loader has expanded
+            left = {"any unused tensors": f"the weights could not be compared with the model's ({error})"}
     likeness, best = max(matches, key=lambda match: match[0], default=(0.0, None))
-    with contextlib.suppress(Error):
-        if best is not None and likeness > _SAME_LINEAGE:
-            return described(best)
-        if folders:
-            return dataclasses.replace(
-                _of_folder(folders[0], best.file.paths if best else ()), weight_files=(), quantization={}
-            )
+    if best is not None and likeness > _SAME_LINEAGE:
+        return best
+    with contextlib.suppress(Error, OSError):
+        beside = _of_folder(folders[0], next(_weights_in(folders[:1]), [])) if folders else Origin()
+        return dataclasses.replace(beside, weight_files=(), quantization={}, left={**beside.left, **left})
     return Origin()
 
 
@@ -199,4 +201,5 @@ def _likeness(reader: Reader) -> float:
         if theirs.any() and ours.shape == theirs.shape and not published.is_raw_fp8(ours):
             ours = as_floats(ours).to("cpu", torch.float64)
             cosines.append(float(torch.cosine_similarity(ours.flatten(), theirs.flatten().double(), 0, 1e-30)))
-    return sum(cosines) / max(len(cosines), 1)
+    is_offloaded = "hf_device_map" in vars(reader.model)  # and so has been loaded, although it shows no values
+    return sum(cosines) / len(cosines) if cosines else float(is_offloaded)

@@ -1,4 +1,4 @@
-"""Which of a model's weights serving engines can read in FP8, in which format, and under which keys."""
+"""Which of a model's weights serving engines can read in FP8, and under which keys."""
 
 import collections
 import re
@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8bridge import adapters, formats
-from fp8bridge.engines import ENGINES, vllm
-from fp8bridge.errors import Error, listed, warn
-from fp8bridge.formats import conversions, ignoring, loader, origin
+from fp8bridge import formats
+from fp8bridge.engines import ENGINES
+from fp8bridge.errors import listed, warn
+from fp8bridge.formats import conversions, ignoring, loader
 from fp8bridge.formats.coded import Coded
-from fp8bridge.formats.convention import Layer, method_of
+from fp8bridge.formats.convention import Layer
 from fp8bridge.formats.conversions import Group
 from fp8bridge.formats.loader import COMPRESSED, HUB
 from fp8bridge.formats.origin import Origin
@@ -23,37 +23,11 @@ from fp8bridge.kernels.formats import (
     E4M3,
     PER_GROUP,
     PER_ROW,
-    PER_TILE,
     Block,
 )
 from fp8bridge.layers import kinds
-from fp8bridge.parallel import agreement
 from fp8bridge.planning.state import State
 from fp8bridge.tensor.recipes import STORAGE, StorageRecipe, name_of
-
-
-def planned(state: State, format: str | None, is_export: bool) -> "Serving":
-    """It refuses on every rank or on none, and warns. What is no export is for transformers alone."""
-    source = origin.agreed(state)
-
-    def plan() -> Serving:
-        serving = Serving(state, source, COMPRESSED if format is None else format, is_export)
-        if format is None and serving.blocks() in ({PER_TILE}, {PER_GROUP}):
-            other = Serving(state, source, HUB, is_export)
-            serving = other if not is_export or _serves_better(other, serving) else serving
-        if is_export:
-            serving.check_has_fp8()
-        serving.warn()
-        return serving
-
-    return agreement.together(state.mesh, plan)
-
-
-def _serves_better(hub: "Serving", compressed: "Serving") -> bool:
-    if hub.unreadable_reason():
-        return False
-    is_as_published = method_of(hub.origin.quantization) == hub.method
-    return is_as_published or bool(compressed.unreadable_reason()) or len(hub.floats) < len(compressed.floats)
 
 
 class Serving(Writer):
@@ -82,29 +56,6 @@ class Serving(Writer):
 
     def blocks(self) -> set[Block]:
         return {self.weights[name].cast.block for name in self.wanted}
-
-    def check_has_fp8(self) -> None:
-        if self.weights.keys() - self.floats.keys() and "weight" not in self.weights:
-            return
-        reasons = [why for name, why in self.floats.items() if self.weights[name].kind is kinds.LINEAR]
-        cause = "call prepare first"
-        if self.weights:
-            cause = reasons[0] if reasons else "they cannot hold GPT-2's Conv1D or a convolution"
-            cause += ". Use another recipe, or fp8bridge.save"
-        raise Error(f"Serving formats hold the FP8 nn.Linear layers inside a model, and this has none: {cause}.")
-
-    def unreadable_reason(self) -> str | None:
-        """Why an engine would not load the whole."""
-        for engine in ENGINES if self.format == COMPRESSED else ():
-            if any(
-                not each.activation and each.weight.block in engine.rounds_inputs_for for each in self.served.values()
-            ):
-                return f"{engine.name} cannot load block scales beside float inputs from compressed-tensors"
-        if self.method == "mxfp8" and self.model_types.isdisjoint(vllm.MXFP8_FAMILIES):
-            return "vLLM cannot load this family's MXFP8 from format='fp8': it wants another name for the scales"
-        if self.method == HUB and not self.model_types.isdisjoint(vllm.FAMILIES_WITHOUT_BLOCKS):
-            return "vLLM cannot load this family's block scales from format='fp8'"
-        return None
 
     def _single_experts(self) -> Sequence[str]:
         """The projections of those that are written one by one, although transformers would save a stack."""
@@ -163,14 +114,12 @@ class Serving(Writer):
             if (block := next((each for each in choices if _divides(each, coded)), None)) is None:
                 return "no serving format has its blocks, as this family saves it"
             self.served[key] = wanted._replace(weight=wanted.weight._replace(block=block))
-        served = self.served[group.keys[0]]
-        if group.is_converted and not is_stack and self.expands_at_load:
+        if is_stack:
+            return None
+        if group.is_converted and self.expands_at_load:
             return loader.LOSES_SCALES
-        return (
-            None
-            if is_stack
-            else loader.layer_failure_reason(self.state, self.convention, group, served, self.own_rules)
-        )
+        served = self.served[group.keys[0]]
+        return loader.layer_failure_reason(self.state, self.convention, group, served, self.own_rules)
 
     def _limit_reason(self, key: str, block: Block, shape: Sequence[int], is_stack: bool) -> str | None:
         leaf = key.removesuffix(".weight").rpartition(".")[2]
@@ -221,7 +170,7 @@ class Serving(Writer):
             if fitting:
                 exact = (each for each in fitting if each.weight.block == tensors[keys[0]].recipe.weight.block)
                 self.served |= dict.fromkeys(keys, next(exact, fitting[0]))
-        self.expanded = {key for key, each in tensors.items() if isinstance(each, Coded)}
+        self.carried_codes = {key for key, each in tensors.items() if isinstance(each, Coded)}
 
     def _separate_names(self) -> None:
         """Leaves the list of float layers such that no engine finds an FP8 layer in it."""
@@ -232,7 +181,8 @@ class Serving(Writer):
                 groups[layer].append(group)
         for layer, keys in self.carried_layers.items():
             groups[layer].append(Group([], keys, False))
-        implied = getattr(self.state.model, "_keep_in_fp32_modules", None) or () if self.format == HUB else ()
+        in_fp32 = getattr(self.state.model, "_keep_in_fp32_modules", None) or ()
+        implied = in_fp32 if self.format == HUB else ()  # transformers adds these to the list
         others = [Layer((name,)) for name in loader.heads_to_come(self.state.model)]
         for name in loader.mistaken_for_stacks(self.state) if self.format == HUB else ():
             others.append(Layer(tuple(loader.with_other_prefix(self.state.model, [name]))))
@@ -287,51 +237,6 @@ class Serving(Writer):
         config = self.config() or {}
         if lost := formats.unknown_keys(self.origin.quantization).keys() - config.keys():
             warn(f"The source's {listed(lost)} is not written: it no longer holds for these weights' scales.")
-
-    def warn(self) -> None:
-        modules = self.state.modules
-        if attention := [
-            f"{name}.{child}" for name, each in modules.items() for child in adapters.describe(each).attention
-        ]:
-            warn(f"An export leaves attention's inputs in float, and drops {listed(attention)}.")
-        in_mx = (name for name, each in self.weights.items() if each.recipe.is_mx and name not in self.floats)
-        if self.format == COMPRESSED and any(self.state.tensors[n].dtype != torch.bfloat16 for n in in_mx):
-            warn(
-                "transformers expands MXFP8 from compressed-tensors to bfloat16, and this model has another dtype. "
-                "Load the export with dtype=torch.bfloat16, or use format='fp8'."
-            )
-        for change, names in self.rounded_experts.items():
-            warn(f"{listed(names)} {change}")
-        by_reason = collections.defaultdict(set)
-        for name, reason in self.floats.items():
-            by_reason[reason].add(name.rpartition(".")[0])
-        for key in self.expanded - self.served.keys():
-            by_reason["the model's own layers have no recipe that holds it"].add(key.rpartition(".")[0])
-        for name in modules.keys() - self.state.schemes.keys():
-            if adapters.rounded_by(modules[name]):
-                by_reason["serving formats have no recipe for it"].add(name)
-        for reason, names in by_reason.items():
-            warn(f"{listed(names)} will be float, with the values that the model has: {reason}.")
-        if self.is_export:
-            self._warn_of_engines()
-
-    def _warn_of_engines(self) -> None:
-        if reason := self.unreadable_reason():
-            warn(f"{reason}. Leave format unset, with a recipe that rounds inputs.")
-        if misread := self.misread_without_gpu & self.served.keys():
-            warn(
-                f"{listed(misread)} keeps the short blocks of its source. On a device below sm89, transformers "
-                "reads those right only after `import fp8bridge.auto`."
-            )
-        if self.origin.single_experts and not (
-            self.format == COMPRESSED and conversions.is_built_unstacked(self.state.model)
-        ):
-            warn(
-                "The experts are written one by one, as in the source. transformers reads that for this family only "
-                "after `import fp8bridge.auto`. For transformers alone, use save_pretrained."
-            )
-        if self.origin.layout.input_bound:
-            warn(f"The source's activation_scale_ub stays in the config, but engines do not apply it in {self.format}.")
 
 
 def _holds(recipe: StorageRecipe, tensor: Tensor) -> bool:

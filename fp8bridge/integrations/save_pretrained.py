@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fp8bridge import formats, records
-from fp8bridge.formats import carried, origin, serving, shipping
+from fp8bridge.formats import carried, format_choice, origin, shipping
 from fp8bridge.formats.coded import Coded
 from fp8bridge.formats.convention import Layer
 from fp8bridge.formats.diffusers_folder import DiffusersFolder
@@ -90,7 +90,7 @@ def _transformers_edits() -> list[Edit]:
         state = State(model)
         if given := call.arguments.get("state_dict"):  # Trainer gathers one, and saves it on one rank
             state.use({plain(key): each for key, each in given.items()})
-        plan, is_leader = serving.planned(state, None, is_export=False), _writes_here(state, call)
+        plan, is_leader = format_choice.planned(state, None, is_export=False), _writes_here(state, call)
         tensors = _all_tensors(plan, is_leader)
         unknown = carried.config_keys(model, plan.origin, {"model_type": model.config.model_type})
         call.arguments |= {"state_dict": tensors}

@@ -83,10 +83,8 @@ def _edits() -> list[Edit]:
     def load_decoded(model: Any, file: Published, config: Any, ours: Any) -> Any:
         own_rules = list(config.weight_mapping or ())
         rules = conversions.loading_rules(model, file.tensors, own_rules)
-        config, reader = (
-            dataclasses.replace(config, weight_mapping=rules, hf_quantizer=None),
-            Reader(model, file, rules),
-        )
+        config = dataclasses.replace(config, weight_mapping=rules, hf_quantizer=None)
+        reader = Reader(model, file, rules)
         spare = {key for keys in reader.spare.values() for key in keys}
         _check_missing(model, model.state_dict().keys() - reader.found.keys(), spare, file)
         if not config.ignore_mismatched_sizes:
