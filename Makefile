@@ -8,16 +8,19 @@ PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n 2 --dist loadfile
 unexport PYTHONDONTWRITEBYTECODE
 KERNEL_SOURCES := $(wildcard fp8bridge/kernels/csrc/*)
 
-.PHONY: demo test sweep lint matrix bench gpu gpu-rehearsal
+.PHONY: demo test sweep launchers lint matrix bench gpu gpu-rehearsal
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/quickstart.py
 
 test: $(VENV)/installed
-	$(PYTEST) -m "not upstream and not sweep"
+	$(PYTEST) -m "not upstream and not sweep and not launchers"
 
 sweep: $(VENV)/installed
-	$(PYTEST) -m sweep
+	$(PYTEST) -m sweep $(SWEEP_ARGS)
+
+launchers: $(VENV)/launchers/installed
+	PYTHONPATH=$(abspath $(VENV))/launchers $(PYTEST) -m launchers tests/launchers tests/upstream/test_patches.py
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
@@ -41,4 +44,9 @@ gpu-rehearsal:
 $(VENV)/installed: stacks.py patches/tested_versions.py pyproject.toml setup.py $(KERNEL_SOURCES)
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python stacks.py pinned -e ".[torchao,export,plot,examples,dev]"
+	touch $@
+
+# In a folder of their own, because other packages change their ways once these can be imported.
+$(VENV)/launchers/installed: $(VENV)/installed
+	$(BIN)/python stacks.py --launchers $(@D)
 	touch $@

@@ -1,6 +1,7 @@
 """How to install the stacks of patches/tested_versions.py.
 
-`python stacks.py NAME` installs a stack into the environment that runs it.
+`python stacks.py NAME` installs a stack into the environment that runs it, and `python stacks.py --launchers FOLDER`
+puts DeepSpeed and ONNX's runtime into a folder beside the pinned one.
 """
 
 import runpy
@@ -43,5 +44,15 @@ def install(name, *more, pip=_pip, prefix=sys.prefix):
         pip("--no-deps", "--upgrade", "--target", str(Path(prefix, TE_FOLDER.name)), f"transformer-engine=={version}")
 
 
+def install_launchers(folder):
+    """Without their dependencies, which would bring another torch. The stack has all but these."""
+    needs = ("flatbuffers", "hjson", "msgpack", "onnx-ir", "py-cpuinfo")
+    wanted = (f"{package}=={version}" for package, version in _VERSIONS["LAUNCHERS"].items())
+    _pip("--no-deps", "--no-build-isolation", "--upgrade", "--target", folder, *wanted, *needs)
+
+
 if __name__ == "__main__":
-    install(*sys.argv[1:])
+    if sys.argv[1] == "--launchers":
+        install_launchers(sys.argv[2])
+    else:
+        install(*sys.argv[1:])

@@ -6,8 +6,24 @@
 "Fp8Config": one has been made. These only cure wrong values.
 """
 
-from fp8bridge.patches import compressed_gradients, peft_dtypes, peft_lora, register, te_extra_state, te_token_count
-from fp8bridge.patches.accelerate import disk_offload, efficient_loading, te_autocast, te_conversion, tp_replicas
+from fp8bridge.patches import (
+    compressed_gradients,
+    peft_dtypes,
+    peft_lora,
+    register,
+    te_extra_state,
+    te_history,
+    te_token_count,
+)
+from fp8bridge.patches.accelerate import (
+    ao_conversion,
+    disk_offload,
+    efficient_loading,
+    te_autocast,
+    te_config_file,
+    te_conversion,
+    tp_replicas,
+)
 from fp8bridge.patches.diffusers import fp8_files as diffusers_files
 from fp8bridge.patches.diffusers import group_offload, modelopt_config, single_file
 from fp8bridge.patches.modelopt import (
@@ -29,6 +45,7 @@ from fp8bridge.patches.modelopt import (
     sharded_search,
     sparse_after_fp8,
     tp_styles,
+    uncalibrated_export,
 )
 from fp8bridge.patches.torch import (
     async_save,
@@ -50,6 +67,7 @@ from fp8bridge.patches.torchao import (
     offloading,
     sharded_weights,
     stale_scale,
+    storage,
     tensor_ops,
     ties,
     token_count,
@@ -60,7 +78,7 @@ from fp8bridge.patches.transformers import compressed_ranks, fp8_files, tp_mesh
 
 for _file in (tensor_ops, fsdp_hooks, zero_amax):
     register(_file.PATCH, "torchao inference")
-for _file in (offloading, peft_lora):
+for _file in (offloading, peft_lora, storage):
     register(_file.PATCH, "helps torchao inference")
 for _file in (fsdp_stored, tp_stored, async_save):
     register(_file.PATCH, "inference", "any stored weight")
@@ -77,11 +95,15 @@ for _file in (
     *(sparse_after_fp8, sharded_files),
 ):
     register(_file.PATCH, "modelopt train", "modelopt inference")
-register(te_conversion.PATCH)
+register(uncalibrated_export.PATCH, "helps modelopt train")
+for _file in (ao_conversion, te_conversion):  # or Accelerate would replace a prepared model's layers
+    register(_file.PATCH, "inference", "train")
 register(te_autocast.PATCH)
+register(te_config_file.PATCH)
 register(tp_replicas.PATCH, "inference", "train")
 register(tp_mesh.PATCH)
-register(delayed_scales.PATCH, "helps te train")
+for _file in (delayed_scales, te_history):
+    register(_file.PATCH, "helps te train")
 register(te_extra_state.PATCH)
 register(te_token_count.PATCH)
 for _file in (fp8_files, diffusers_files, single_file):

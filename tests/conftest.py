@@ -1,3 +1,4 @@
+import time
 from importlib.metadata import version
 from importlib.util import find_spec
 
@@ -16,11 +17,13 @@ from fp8bridge.kernels import plans
 pytest.register_assert_rewrite("aliasing", "op_checks", "kernel_checks")
 # `pytest -m gpu` also runs in a checkout that was never built, with nothing but torch, triton and pytest.
 collect_ignore = [] if find_spec("torchao") else ["upstream"]
+STARTED = time.monotonic()
 
 
 def pytest_addoption(parser):
     parser.addoption("--stack", choices=stacks.STACKS, help="fail unless this stack is installed and a test passes")
     parser.addoption("--results", help="a file that each test's outcome is appended to")
+    parser.addoption("--time-limit", type=float, help="skip the tests that would start after this many seconds")
     parser.addoption("--update-docs", action="store_true", help="rewrite the generated parts of the docs")
 
 
@@ -68,6 +71,12 @@ def pytest_collection_modifyitems(config, items):
         for item in items:
             if item.get_closest_marker("gpu") and not (rehearsal.IS_ON and item.path.parent.name == "gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    if (limit := item.config.getoption("--time-limit")) and time.monotonic() - STARTED > limit:
+        pytest.skip("past the time limit")
 
 
 def pytest_collection_finish():
@@ -120,6 +129,11 @@ def te_device(request):
     if not te_stand_in.IS_PRESENT or (request.param == "cuda") != te_stand_in.IS_COMPILED:
         pytest.skip(f"no {'compiled ' * (request.param == 'cuda')}Transformer Engine")
     return request.param
+
+
+@pytest.fixture(scope="module")
+def te_one(te_device, tmp_path_factory):
+    yield from _te_ranks(te_device, tmp_path_factory, 1)
 
 
 @pytest.fixture(scope="module")

@@ -125,10 +125,6 @@ class ModeloptAdapter(Adapter):
             warn("The model is calibrated already, and keeps its scales. To calibrate again, prepare a float copy.")
         for name, module in (job.new | job.present).items():
             weight: Any = own_parameters(module)["weight"]
-            if hasattr(weight, "metadata"):
-                raise Error(
-                    f"mtq.compress has packed {name}, which cannot be sharded. Use mode='inference' in its place."
-                )
             if weight.is_meta and given is not None:
                 raise Error(f"{name} is on the meta device. Load its weights to calibrate it.")
             if (

@@ -54,6 +54,12 @@ class TorchaoAdapter(Adapter):
             return "stacked experts need a recipe with all three matmuls in FP8"
         return None
 
+    def check(self, job: Job) -> None:
+        super().check(job)
+        for module in job.adopted:
+            if (scheme := mx_training.existing_scheme(module)) is not None:
+                mx_tensor.check_rounding(scheme.config.scale_calculation_mode)
+
     def training_recipe(self, scheme: Scheme) -> TrainingRecipe:
         recipe: TrainingRecipe = _trainer(scheme.config).as_recipe(scheme.config)
         return recipe

@@ -28,7 +28,7 @@ def resolve(recipe: Any) -> Scheme:
 
 
 def existing_scheme(module: nn.Module) -> Scheme | None:
-    if not isinstance(module, TorchaoMxLayer):
+    if not isinstance(module, (MXFP8Linear, TorchaoMxLayer)):
         return None
     return _scheme(MXFP8TrainingOpConfig(**{name: getattr(module, name) for name in _SETTINGS}))
 

@@ -13,7 +13,7 @@ from torchao.float8 import (
     ScalingType,
     convert_to_float8_training,
 )
-from torchao.float8.float8_linear import Float8Linear, matmul_with_hp_or_float8_args
+from torchao.float8.float8_linear import Float8Linear
 from torchao.float8.float8_linear import matmul_with_hp_or_float8_args as upstream
 from torchao.float8.float8_utils import EPS
 
@@ -24,6 +24,7 @@ from fp8bridge.functional.activations import as_tokens, shaped_like, with_paddin
 from fp8bridge.kernels import devices
 from fp8bridge.kernels.formats import PER_ROW, PER_TENSOR, POWER_OF_TWO, RECIPROCAL, Cast
 from fp8bridge.layers import classes
+from fp8bridge.parallel import zero
 from fp8bridge.tensor import training_weight
 from fp8bridge.tensor.recipes import Product, TrainingRecipe
 from fp8bridge.tensor.splits import Split
@@ -109,9 +110,10 @@ class TorchaoLayer(classes.Fp8Layer):
         return out if bias is None else out + bias.to(out.dtype)  # after the rounding, as torchao adds it
 
     def _on_torchao(self, tokens: Tensor, weight: Tensor) -> Tensor:
-        matmul: Any = Matmul if isinstance(weight, GatheredWeight) else matmul_with_hp_or_float8_args
-        out: Tensor = matmul.apply(tokens, weight.t(), self.linear_mm_config, self.config)
-        return out
+        configs = self.linear_mm_config, self.config
+        if isinstance(weight, GatheredWeight) or zero.is_managed(weight):
+            return Matmul.apply(tokens, weight, *configs)  # type: ignore[no-any-return,no-untyped-call]
+        return upstream.apply(tokens, weight.t(), *configs)  # type: ignore[no-any-return]
 
 
 def _scheme(config: Any) -> Scheme:
@@ -122,23 +124,27 @@ def _scheme(config: Any) -> Scheme:
 
 @torch.compiler.allow_in_graph
 class Matmul(torch.autograd.Function):
-    """It saves the gathered weight itself, which FSDP frees and fills again, and makes torchao's tensor at each use."""
+    """It saves the gathered weight itself, which FSDP or ZeRO-3 frees and fills again. A view would keep its memory."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight_t: Any, mm_config: Any, config: Any) -> Any:
-        ctx.save_for_backward(x, weight_t)
+    def forward(ctx: Any, x: Tensor, weight: Any, mm_config: Any, config: Any) -> Any:
+        ctx.save_for_backward(x, weight)
         ctx.configs = {"linear_mm_config": mm_config, "config": config}
         unsaved = SimpleNamespace(save_for_backward=lambda *tensors: None)
-        return upstream.forward(unsaved, x, _as_theirs(weight_t, mm_config), mm_config, config)
+        weight_t = _as_theirs(weight.t(), mm_config) if isinstance(weight, GatheredWeight) else weight.t()
+        return upstream.forward(unsaved, x, weight_t, mm_config, config)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        (x, weight_t), config = ctx.saved_tensors, ctx.configs["config"]
-        if weight_t.block == PER_TENSOR and config.cast_config_weight == config.cast_config_weight_for_grad_input:
-            weight_t = _as_theirs(weight_t, ctx.configs["linear_mm_config"])
+        (x, weight), config = ctx.saved_tensors, ctx.configs["config"]
+        if not isinstance(weight, GatheredWeight):
+            weight_t = weight.t()
+        elif weight.block == PER_TENSOR and config.cast_config_weight == config.cast_config_weight_for_grad_input:
+            weight_t = _as_theirs(weight.t(), ctx.configs["linear_mm_config"])
         else:  # the backward scales the other axis
-            weight_t = training_weight.dequantized(weight_t.t()).t()
-        return upstream.backward(SimpleNamespace(saved_tensors=(x, weight_t), **ctx.configs), grad)
+            weight_t = training_weight.dequantized(weight).t()
+        grad_x, grad_weight_t, *_ = upstream.backward(SimpleNamespace(saved_tensors=(x, weight_t), **ctx.configs), grad)
+        return grad_x, grad_weight_t.t(), None, None
 
 
 def _as_theirs(weight_t: Any, mm_config: Any) -> Any:

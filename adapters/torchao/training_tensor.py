@@ -26,7 +26,7 @@ class _TrainingWrapper(Wrapper):
 
     def unpack(self, tensor: Any) -> Scaled:
         codes = tensor._data if tensor._data.dim() == 2 else tensor._data.reshape(-1, (tensor._data.shape or [1])[-1])
-        if tensor._axiswise_dim is None:
+        if tensor._axiswise_dim is None or tensor._scale.dim() == 0:
             return Scaled(codes, tensor._scale.view(1, 1), PER_TENSOR)
         if tensor._axiswise_dim == -1:
             return Scaled(codes, tensor._scale.reshape(-1, 1), PER_ROW)

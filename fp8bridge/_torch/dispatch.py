@@ -17,6 +17,7 @@ any_autocast = torch._C._is_any_autocast_enabled
 _dispatch_modes, _is_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
 # `torch.empty_strided(shape, strides, dtype)` in half the time, past the dispatcher. It takes only plain tuples.
 empty_on_cpu: Callable[..., Tensor] = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+LINEAR = torch._C._nn.linear  # `F.linear`, whose public name DeepSpeed gives to a function of its own
 COLLECTIVES = "_c10d_functional"  # the namespace of the ops that DTensor communicates by
 collective_ops = getattr(torch.ops, COLLECTIVES)
 
@@ -57,3 +58,7 @@ def scaled_mm(*args: Any, **options: Any) -> Tensor:
 def is_parameter_attribute(name: str) -> bool:
     """Whether it is the attribute by which an instance of a tensor subclass counts as an `nn.Parameter`."""
     return name == "_is_param"
+
+
+def innermost_function_mode() -> object:
+    return torch.overrides._get_current_function_mode()

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fp8bridge.adapters import optimizer_states
+from fp8bridge.adapters import gather_weight, optimizer_states
 from fp8bridge.checkpoint import optimizers, pieces, trees, weights
 from fp8bridge.errors import Error
 from fp8bridge.formats import origin
@@ -113,7 +113,7 @@ class Contents:
             notes["extra"] = {"value": self.extra, "tensors": {name: self._entry(name) for name in differing - {""}}}
         writes = {id(layout): self.rank in layout.ranks for layout in map(self.layouts.of, self.tensors.values())}
         for name, each in self.tensors.items():
-            local = dtensors.local_part(each)
+            local = gather_weight.unwrapped(dtensors.local_part(each))
             if not local.numel() or not (name in differing or writes[id(self.layouts.of(each))]):
                 continue
             if is_fp8(local):
@@ -134,7 +134,7 @@ def _digest(value: Any) -> str:
 def _check_weight(name: str, local: Tensor) -> None:
     is_matrix = is_fp8(local) and unpack(local).codes.shape == (*local.shape[:1], local.shape[1:].numel())
     is_matrix |= stacks.is_stack(local)
-    if not (is_matrix or type(local) in (Tensor, nn.Parameter)):
+    if not (is_matrix or type(gather_weight.unwrapped(local)) in (Tensor, nn.Parameter)):
         raise Error(f"A checkpoint cannot hold {name}, a {type(local).__name__}. Use the model's own format.")
     if is_matrix and not local.is_meta and has_nan_codes(unpack(local).codes):
         raise Error(f"{name} holds a NaN code, so it could not be loaded again. Quantize finite weights.")

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fp8bridge.adapters import optimizer_states
+from fp8bridge.adapters import gather_weight, optimizer_states
 from fp8bridge.errors import Error
 from fp8bridge.parallel import dtensors
 from fp8bridge.planning.state import State, plain
@@ -66,7 +66,7 @@ class Encoder:
         return [self.encode(key, f"{name}/key"), self.encode(item, f"{name}/{key!r}", like)]
 
     def _add(self, tensor: Tensor, name: str, like: str | None) -> str:
-        local, is_of_optimizer = dtensors.local_part(tensor), self.numbered is not None
+        local, is_of_optimizer = gather_weight.unwrapped(dtensors.local_part(tensor)), self.numbered is not None
         if type(local) not in (Tensor, nn.Parameter) and not (is_of_optimizer and optimizer_states.moment(local)):
             remedy = "Use its own state_dict and torch.save" if is_of_optimizer else "Pass its float values instead"
             raise Error(f"{name} is a {type(local).__name__}, which a checkpoint cannot hold. {remedy}.")

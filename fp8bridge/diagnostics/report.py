@@ -15,7 +15,7 @@ from fp8bridge.errors import Error, listed
 from fp8bridge.formats import origin
 from fp8bridge.formats.origin import Origin
 from fp8bridge.kernels import observed
-from fp8bridge.parallel import dtensors, ep
+from fp8bridge.parallel import dtensors, ep, zero
 from fp8bridge.parallel.fsdp import gather_training
 from fp8bridge.planning import checks, targets
 from fp8bridge.tables import Table
@@ -70,6 +70,11 @@ def report(model: nn.Module) -> Report:
     """
     if not isinstance(model, nn.Module):
         raise Error(f"report takes an nn.Module, not {type(model).__name__}. Pass the model itself.")
+    with zero.full_shapes(model):
+        return _report(model)
+
+
+def _report(model: nn.Module) -> Report:
     checks.warn_of_float_layers(model)
     found, records, in_fp8 = targets.find(model), fsdp.records(model), []
     by_module: dict[nn.Module, Layer] = {}
@@ -106,6 +111,7 @@ def _describe(target: targets.Target, scheme: Scheme, records: targets.FsdpRecor
         site = site._replace(observed=observed.kernel_of(gathered[0] if gathered else unpack(local).codes))
     is_matmul = not is_fp8(local) or target.kind is None or target.takes_recipe
     kernel = adapter.kernel(scheme, site) if is_matmul else str(getattr(target.kind, "kernel", None))
+    held = unpack(local)[:2] if is_fp8(local) else [zero.partition_of(local)]
     return Layer(
         target.name,
         scheme.backend,
@@ -113,12 +119,18 @@ def _describe(target: targets.Target, scheme: Scheme, records: targets.FsdpRecor
         scheme.recipe,
         kernel,
         target.shape,
-        "flattened by FSDP1" if weight.dim() < 2 else dtensors.placement(weight),
-        sum(part.numel() * part.element_size() for part in (unpack(local)[:2] if is_fp8(local) else [local])),
+        _placement(weight),
+        sum(part.numel() * part.element_size() for part in held),
         None if record is None or fsdp.shard_count(record) == 1 else _gathered(record),
         description.scales,
         description.sparsity(),
     )
+
+
+def _placement(weight: Any) -> str:
+    if zero.is_managed(weight):
+        return "partitioned by ZeRO-3"
+    return "flattened by FSDP1" if weight.dim() < 2 else dtensors.placement(weight)
 
 
 def _gathered(record: Any) -> str:

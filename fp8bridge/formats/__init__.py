@@ -13,6 +13,7 @@ from fp8bridge.formats import (
     hub_fp8,
     modelopt,
     quark,
+    saved_tensors,
     torchao,
 )
 from fp8bridge.formats.convention import Convention, Layout, method_of, not_fp8
@@ -26,6 +27,7 @@ CONVENTIONS: tuple[Convention, ...] = (
     quark.Quark(),
     torchao.Torchao(),
     diffusers_folder.DiffusersFolder(),
+    saved_tensors.SavedTensors(),
 )
 _COMMON_KEYS = ("quant_method", "modules_to_not_convert", "ignored_layers", "dequantize")
 

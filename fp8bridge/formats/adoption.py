@@ -1,4 +1,4 @@
-"""Layers that are in FP8 by transformers or by a cast, made into plain ones that `prepare` stores with their codes."""
+"""Layers that transformers, ModelOpt or a cast has put in FP8, made into ones of ours with the same codes."""
 
 import contextlib
 import copy
@@ -10,16 +10,19 @@ import torch
 from torch import nn
 
 from fp8bridge._torch.modules import own_buffers, own_children, own_parameters, replace_tables
+from fp8bridge.adapters.modelopt import packed
 from fp8bridge.errors import Error
 from fp8bridge.formats import conversions, layout_of, published
 from fp8bridge.formats.coded import Coded
-from fp8bridge.formats.convention import Layout
+from fp8bridge.formats.convention import USUAL_BLOCKS, Layout
 from fp8bridge.formats.published import Published
 from fp8bridge.formats.reader import Reader
-from fp8bridge.kernels.formats import E4M3, FLOAT_DTYPES, check_codes, element_scales
+from fp8bridge.kernels.formats import E4M3, FLOAT_DTYPES, PER_GROUP, check_codes, element_scales
 from fp8bridge.parallel import agreement, dtensors, meshes
 from fp8bridge.planning import targets
 from fp8bridge.planning.plan import ConversionPlan, Default, Request
+from fp8bridge.tensor.native import Fp8Tensor
+from fp8bridge.tensor.recipes import StorageRecipe
 from fp8bridge.ties import Place
 
 _METHODS = ("compressed-tensors", "fp8", "mxfp8", "fbgemm_fp8")
@@ -45,7 +48,8 @@ def published_layers(model: nn.Module, request: Request) -> Iterator[Adoption]:
     unscaled = (
         [] if loaded or (request.mode == "train" and not isinstance(request.mode, Default)) else _in_raw_float8(model)
     )
-    if not (loaded or unscaled):
+    compressed = [(name, each, parts) for name, each in model.named_modules() if (parts := packed.parts(each))]
+    if not (loaded or unscaled or compressed):
         yield Adoption(request)
         return
     request = dataclasses.replace(request, mode="inference" if isinstance(request.mode, Default) else request.mode)
@@ -55,6 +59,8 @@ def published_layers(model: nn.Module, request: Request) -> Iterator[Adoption]:
         for root in loaded:
             _make_plain(root, adoption, before)
         _take_unscaled(model, unscaled, adoption, before)
+        for name, layer, parts in compressed:
+            _take_packed(name, layer, parts, before)
 
     if request.mesh is not None:
         meshes.check(request.mesh)
@@ -63,7 +69,7 @@ def published_layers(model: nn.Module, request: Request) -> Iterator[Adoption]:
         paths = {module: path for path, module in model.named_modules()}
         named = {f"{paths[module]}.{key}".lstrip("."): each for (module, key), each in adoption.weights.items()}
         reader = adoption.reader = Reader(model, Published((), named, "The model's file"))
-        if request.mode == "inference":
+        if request.mode == "inference" and not compressed:
             reason = _LOADED_IN_FLOAT if loaded else "it was float beside float8 weights"
             adoption.request = dataclasses.replace(request, by_file=reader.decisions(targets.find(model), reason))
         yield adoption
@@ -107,6 +113,17 @@ def _take_unscaled(
                 parameters[key] = ties.setdefault(id(each), nn.Parameter(each.to(dtype), each.requires_grad))
         before[module] = type(module), dict(vars(module))
         replace_tables(module, parameters, own_buffers(module))
+
+
+def _take_packed(name: str, layer: nn.Module, parts: tuple[Any, ...], before: dict[nn.Module, Any]) -> None:
+    codes, scale, dtype = parts
+    if codes.is_meta:
+        raise Error(f"The packed weight of {name} is offloaded. Call prepare before you offload the model.")
+    layout = Layout((*USUAL_BLOCKS, PER_GROUP))
+    coded = Published((), {"weight": codes, "weight_scale": scale}, name).decode(layout).tensors["weight"]
+    for module in packed.changed_by_unpacking(layer):
+        before[module] = type(module), dict(vars(module))
+    packed.unpack(layer, Fp8Tensor(coded.matrix(), StorageRecipe(coded.recipe.weight, None), dtype))
 
 
 def _method(module: nn.Module) -> str | None:

@@ -235,7 +235,8 @@ class Serving(Writer):
     def carried_tensors(self) -> Iterator[dict[str, Tensor]]:
         yield from super().carried_tensors()
         config = self.config() or {}
-        if lost := formats.unknown_keys(self.origin.quantization).keys() - config.keys():
+        unknown = formats.unknown_keys(self.origin.quantization)
+        if lost := [key for key, value in unknown.items() if value is not None and key not in config]:
             warn(f"The source's {listed(lost)} is not written: it no longer holds for these weights' scales.")
 
 

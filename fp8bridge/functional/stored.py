@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from fp8bridge._torch import autograd
-from fp8bridge._torch.dispatch import any_autocast
+from fp8bridge._torch.dispatch import LINEAR, any_autocast
+from fp8bridge._torch.exporters import is_exporting
 from fp8bridge.errors import Error
 from fp8bridge.functional import dequantizing
 from fp8bridge.functional.activations import as_tokens, shaped_like
@@ -39,7 +40,7 @@ def linear(
     differentiated = torch.is_grad_enabled() and (
         tokens.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
     )
-    if differentiated or autograd.in_forward_mode():
+    if (differentiated or autograd.in_forward_mode()) and not is_exporting():  # a graph can hold no Python
         out = _FrozenLinear.apply(tokens, weight, bias, transposed, split)  # type: ignore[no-untyped-call]
     else:
         out = WRAPPERS[type(weight)].multiply(tokens, weight, transposed, bias, split)
@@ -109,7 +110,7 @@ def _addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: float = 1, alpha:
 
 MATMULS = (torch.matmul, torch.mm, Tensor.matmul, Tensor.__matmul__, Tensor.mm)
 PRODUCTS: dict[Any, Callable[..., Tensor]] = dict.fromkeys(MATMULS, _matmul)
-PRODUCTS |= {torch.nn.functional.linear: linear, torch.addmm: _addmm, Tensor.addmm: _addmm}
+PRODUCTS |= {LINEAR: linear, torch.addmm: _addmm, Tensor.addmm: _addmm}
 PRODUCTS |= {torch.einsum: dequantizing.einsum}
 
 

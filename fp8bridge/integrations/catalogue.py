@@ -2,13 +2,16 @@
 
 from fp8bridge.integrations import (
     config,
+    deepspeed_engine,
     dequantize,
     footprint,
     frozen_training,
     fusion,
+    graphs,
     peft_merging,
     peft_tp,
     resizing,
+    safetensors_files,
     save_pretrained,
 )
 from fp8bridge.patches import catalogue, register  # noqa: F401  its patches come first
@@ -23,3 +26,8 @@ for _both in (footprint, dequantize):
 register(frozen_training.PATCH, "inference")
 for _file in (fusion, peft_tp, peft_merging, resizing):
     register(_file.PATCH, "inference", "train")
+register(deepspeed_engine.PATCH, "inference", "train")
+for _patch in (safetensors_files.SAFETENSORS, safetensors_files.ACCELERATE, safetensors_files.PEFT):
+    register(_patch, "inference")
+for _patch in (graphs.EXPORT, graphs.TRACE, graphs.TRACED_ONNX):
+    register(_patch, "inference")

@@ -15,7 +15,7 @@ def _edits(owner: Any) -> list[Edit]:
 
     @functools.wraps(upstream)
     def to_floats(model: Any, dtype: Any = None) -> Any:
-        if not has_stored_weights(model):
+        if not has_stored_weights(model, only_ours=True):
             return upstream(model, *([] if dtype is None else [dtype]))
         dequantize(model, dtype)
         conversions.forget_quantizer(model)

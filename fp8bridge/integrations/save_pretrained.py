@@ -1,5 +1,6 @@
 """`save_pretrained` cannot write a stored FP8 weight."""
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable
@@ -16,19 +17,25 @@ from fp8bridge.formats.convention import Layer
 from fp8bridge.formats.diffusers_folder import DiffusersFolder
 from fp8bridge.formats.writer import Writer
 from fp8bridge.io.model_folder import ModelFolder
-from fp8bridge.parallel import agreement, dtensors
+from fp8bridge.parallel import agreement, dtensors, zero
 from fp8bridge.patches.ledger import Edit, Patch, with_attributes
 from fp8bridge.planning import targets
 from fp8bridge.planning.state import State, plain
 from fp8bridge.tensor.wrappers import is_fp8
 
 
-def has_stored_weights(model: Any) -> bool:
-    """That `prepare` has stored, unless another quantizer loaded the model and so saves it."""
+def has_stored_weights(model: Any, only_ours: bool = False) -> bool:
+    """Unless another quantizer loaded the model and so saves it. `only_ours`: those that `prepare` has stored."""
     quantizer = getattr(model, "hf_quantizer", None)
     if quantizer is not None and not type(quantizer).__module__.startswith("fp8bridge."):
         return False
-    return any(targets.was_stored(each) and is_fp8(dtensors.local_part(each.weight)) for each in targets.find(model))
+    in_fp8 = (each for each in targets.find(model) if is_fp8(dtensors.local_part(each.weight)))
+    return any(targets.was_stored(each) or not only_ours for each in in_fp8)
+
+
+def _pickles(call: inspect.BoundArguments) -> bool:
+    """Which upstream can do with the weights that torchao has made by itself."""
+    return not call.arguments.get("safe_serialization", True)
 
 
 def _writes_here(state: State, call: inspect.BoundArguments) -> bool:
@@ -84,9 +91,15 @@ def _transformers_edits() -> list[Edit]:
         saves_adapter = getattr(model, "_hf_peft_config_loaded", False)
         if saves_adapter or call.arguments.get("distributed_checkpoint"):
             return upstream(model, *args, **kwargs)
-        if not has_stored_weights(model):
+        if call.arguments.get("state_dict") == {} and zero.manages(model):  # Trainer then saves only the config
+            return upstream(model, *args, **kwargs)
+        if not has_stored_weights(model, _pickles(call)):
             _add_carried_floats(model, call)
             return upstream(*call.args, **call.kwargs)
+        with zero.full_shapes(model) if call.arguments.get("state_dict") else contextlib.nullcontext():
+            return save_stored(model, call)
+
+    def save_stored(model: Any, call: inspect.BoundArguments) -> Any:
         state = State(model)
         if given := call.arguments.get("state_dict"):  # Trainer gathers one, and saves it on one rank
             state.use({plain(key): each for key, each in given.items()})
@@ -115,9 +128,10 @@ def _diffusers_edits() -> list[Edit]:
 
     @functools.wraps(upstream)
     def save(model: Any, *args: Any, **kwargs: Any) -> Any:
-        if not has_stored_weights(model):
+        call = inspect.signature(upstream).bind(model, *args, **kwargs)
+        if not has_stored_weights(model, _pickles(call)):
             return upstream(model, *args, **kwargs)
-        state, call = State(model), inspect.signature(upstream).bind(model, *args, **kwargs)
+        state = State(model)
         source = origin.agreed(state)
         writer = agreement.together(state.mesh, lambda: Writer(state, DiffusersFolder(), source))
         writer.check_recipes(writer.weights)

@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+from transformers.integrations.deepspeed import deepspeed_config, is_deepspeed_zero3_enabled
 from transformers.modeling_utils import PreTrainedModel
 from transformers.quantizers import HfQuantizer
 
@@ -60,10 +61,24 @@ class Fp8Quantizer(HfQuantizer):  # type: ignore[misc]
         self.stored_names = set()
         if self.quantization_config.mode == "train":  # its weights are floats, and are trained and saved as such
             conversions.forget_quantizer(model)
+            if is_deepspeed_zero3_enabled():
+                _partition(model)
         return model
 
     def is_serializable(self, *args: Any, **kwargs: Any) -> bool:
         return True
+
+
+def _partition(model: Any) -> None:
+    """As transformers does for a model that has no quantizer. Else the engine would move all of it to each device."""
+    import deepspeed
+
+    settings = deepspeed.zero.Init(config_dict_or_path=deepspeed_config())
+    for each in model.parameters():
+        each.data = each.data.to(settings.dtype) if each.is_floating_point() else each.data
+    for each in model.buffers():
+        each.data = each.data.to(settings.local_device)
+    deepspeed.zero.Init(module=model, config_dict_or_path=deepspeed_config())
 
 
 def edits() -> list[Edit]:

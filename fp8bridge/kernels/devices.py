@@ -9,6 +9,7 @@ import torch
 from torch.torch_version import TorchVersion
 
 from fp8bridge._torch.dispatch import constant_when_compiled
+from fp8bridge._torch.exporters import is_exporting
 from fp8bridge.errors import Error
 
 _FIRST_WITH_TRITON, _FIRST_WITH_FP8_CORES, _FIRST_WITH_MX = 80, 89, 100
@@ -51,6 +52,8 @@ def compiler_rounds_once(device: torch.device) -> bool:
 
 def tier(device: torch.device) -> str:
     """The module under `fp8bridge.kernels` that serves a device: "cpu", "gpu" or "reference"."""
+    if is_exporting():  # the graph must run without our ops
+        return "reference"
     if device.type == "cpu":
         return "cpu" if _HAS_C_KERNELS else "reference"
     return "gpu" if HAS_TRITON and capability(device) >= _FIRST_WITH_TRITON else "reference"

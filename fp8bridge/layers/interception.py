@@ -4,9 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from fp8bridge._torch.dispatch import LINEAR, innermost_function_mode
 from fp8bridge._torch.pytree import tree_leaves
 from fp8bridge.errors import Error
 from fp8bridge.functional.stored import MATMULS
@@ -31,6 +32,10 @@ def run(
     return out
 
 
+def is_catching() -> bool:
+    return isinstance(innermost_function_mode(), _Catcher)
+
+
 class _Catcher(TorchFunctionMode):
     """Goes by shape, so that a masked, scaled or cast weight counts. What is made from a child's weight does not."""
 
@@ -47,12 +52,12 @@ class _Catcher(TorchFunctionMode):
         kwargs = kwargs or {}
         if self.foreign and (sources := [each for each in tree_leaves((args, kwargs)) if self._is_foreign(each)]):
             out = func(*args, **kwargs)
-            is_product = func in (nn.functional.linear, torch.addmm, *MATMULS)
+            is_product = func in (LINEAR, torch.addmm, *MATMULS)
             is_made_from = isinstance(out, Tensor) and out.numel() == sources[0].numel() and not is_product
             if is_made_from and not any(each is self.weight for each in args):
                 self.foreign.append(out)
             return out
-        if func is nn.functional.linear:
+        if func is LINEAR:
             x, weight, bias = _linear_arguments(*args, **kwargs)
         elif func in MATMULS and len(args) == 2 and not kwargs and args[1].dim() == 2:
             x, weight, bias = args[0], args[1].t(), None

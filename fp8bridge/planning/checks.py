@@ -20,7 +20,7 @@ from fp8bridge.kernels.formats import (
     has_finite_scales,
     is_finite,
 )
-from fp8bridge.parallel import agreement, dtensors, meshes
+from fp8bridge.parallel import agreement, dtensors, meshes, zero
 from fp8bridge.planning import targets
 from fp8bridge.planning.plan import ConversionPlan, Request, make
 from fp8bridge.planning.selection import Skip
@@ -47,7 +47,8 @@ def agreed_plan(
         _check(plan, request.fallback)
         return plan.summary()
 
-    agreement.MeshChannel(mesh).agree(plan_here, _check_ranks_agree)
+    with zero.full_shapes(model):
+        agreement.MeshChannel(mesh).agree(plan_here, _check_ranks_agree)
     return made[0]
 
 
@@ -120,11 +121,21 @@ def _check_weight(target: Target, plan: ConversionPlan) -> None:
                 f"FSDP cannot gather {name} in FP8 with a shard_placement_fn, or a number for reshard_after_forward. "
                 "Shard the model without them."
             )
+    if zero.is_managed(local) and not adapters.load(plan.scheme.backend).converts_single_layers:
+        raise Error(
+            f"ZeRO-3 has partitioned {name}, and backend='{plan.scheme.backend}' needs whole weights. "
+            "Call prepare before ZeRO-3's config is in force, or use backend='native'."
+        )
     if local.numel() and not local.is_meta:
-        if not (has_finite_scales(unpack(local)) if is_fp8(local) else is_finite(local.detach())):
-            raise Error(f"The weight of {name} holds NaN or inf. Load finite weights, or pass the layer in skip=.")
-        if is_fp8(local):
-            check_codes(unpack(local), f"The weight of {name}")
+        with zero.gathered(local):
+            _check_values(local, name)
+
+
+def _check_values(local: torch.Tensor, name: str) -> None:
+    if not (has_finite_scales(unpack(local)) if is_fp8(local) else is_finite(local.detach())):
+        raise Error(f"The weight of {name} holds NaN or inf. Load finite weights, or pass the layer in skip=.")
+    if is_fp8(local):
+        check_codes(unpack(local), f"The weight of {name}")
 
 
 def _check_kernels(plan: ConversionPlan, fallback: bool) -> None:
@@ -225,5 +236,6 @@ def _before_forward(module: nn.Module, args: object) -> None:
         _stored[module] = [(weakref.ref(each.module), each.parameter) for each in found]
     for reference, name in _stored[module]:
         layer = reference()
-        if layer is not None and not is_fp8(dtensors.local_weight(layer, name)) and not records.of(layer).warned:
+        weight = None if layer is None else dtensors.local_weight(layer, name)  # or None, while a graph is made
+        if layer is not None and weight is not None and not is_fp8(weight) and not records.of(layer).warned:
             warn_of_float_layers(module)

@@ -13,7 +13,7 @@ from fp8bridge._torch import fsdp
 from fp8bridge._torch.modules import own_parameters
 from fp8bridge.adapters.protocol import Scheme
 from fp8bridge.layers import classes, experts, offloading, storing
-from fp8bridge.parallel import agreement, dtensors
+from fp8bridge.parallel import agreement, dtensors, zero
 from fp8bridge.planning import bytecode, checks, selection, targets
 from fp8bridge.planning.plan import ConversionPlan, irreversible_reason
 from fp8bridge.planning.selection import Skip
@@ -28,6 +28,11 @@ from fp8bridge.ties import Place
 @torch.no_grad()
 def apply(model: nn.Module, plan: ConversionPlan, need: object = None) -> None:
     """Each converted layer keeps `need` alive."""
+    with zero.full_shapes(model):
+        _apply(model, plan, need)
+
+
+def _apply(model: nn.Module, plan: ConversionPlan, need: object) -> None:
     adapter = adapters.load(plan.scheme.backend)
     with adapter.starting(plan.job) as declined:
         plan.leave_out(declined)
@@ -66,7 +71,8 @@ def convert(model: nn.Module, schemes: dict[Target, Scheme], need: object, ignor
                 adapters.convert(target.module, scheme)
                 _doubt_if_read_by_parent(target)
         elif not is_fp8(dtensors.local_part(original)):
-            stored = adapters.stored(target.module, target.parameter, original, scheme)
+            with zero.gathered(original):
+                stored = adapters.stored(target.module, target.parameter, original, scheme)
             parameter = weights.replace(target.module, target.parameter, stored)
             if original in ignored:
                 ignored.remove(original)

@@ -12,7 +12,7 @@ from fp8bridge._torch.modules import COMPILED, WRAPPED, has_fsdp1, own_buffers, 
 from fp8bridge.adapters.protocol import Description, Scheme
 from fp8bridge.errors import Error
 from fp8bridge.layers import offloading
-from fp8bridge.parallel import dtensors, meshes
+from fp8bridge.parallel import dtensors, meshes, zero
 from fp8bridge.tensor.wrappers import is_fp8
 from fp8bridge.ties import Place
 
@@ -31,6 +31,7 @@ class State:
             model = next(model.children())
         if has_fsdp1(model):
             raise Error("FSDP1 keeps flat parameters. Use its own state_dict, or shard with prepare(model, mesh=...).")
+        zero.check_gathered(model)
         fsdp.reshard(model)
         self.model, self.mesh = model, dtensors.mesh_of(model) or self.mesh
         self.stage = meshes.stage(self.mesh) if (known := records.of(model).stage) is None else known

@@ -52,6 +52,10 @@ class Fp8Tensor(Subclass):
         name = recipes.name_of(self.recipe)
         return f"Fp8Tensor({name}, shape={tuple(self.shape)}, dtype={self.dtype}, device={self.device})"
 
+    def storage(self) -> Any:
+        """By its address, Accelerate and others look for ties, once `untyped_storage` has failed them."""
+        return self.codes.storage()
+
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Block, StorageRecipe, torch.dtype]]:
         return ["codes", "scale"], (self.block, self.recipe, self.dtype)
 

@@ -14,8 +14,10 @@ from torch import Tensor
 
 from fp8bridge import kernels
 from fp8bridge._torch.dispatch import shell
+from fp8bridge._torch.exporters import is_exporting
 from fp8bridge.kernels import choice, observed
 from fp8bridge.kernels.formats import Scaled
+from fp8bridge.kernels.reference import float_matmul
 from fp8bridge.tensor import geometry, splits
 from fp8bridge.tensor.recipes import StorageRecipe
 from fp8bridge.tensor.splits import Split
@@ -71,6 +73,9 @@ class Wrapper(ABC):
         """`x @ tensor.T + bias`, or `x @ tensor + bias` if `transposed`."""
         left, weight = self.round_input(x, tensor, split), self.unpack(tensor)
         right = weight.t() if transposed else weight
+        if is_exporting():  # in torch's own ops
+            floats = self.dequantize(left, x.dtype) if isinstance(left, Scaled) else left
+            return float_matmul(floats, self.dequantize(right, x.dtype), bias, x.dtype)
         name, run = choice.plan(left, right, bias, x.dtype, self.sums_fast(tensor))
         observed.note(weight.codes, name)
         return run(left, right, bias)

@@ -3,20 +3,15 @@
 That is DTensors, ties, frozen flags, hooks, eval mode and a subclass's forward. Here it converts in place instead.
 """
 
-from pathlib import Path
+import functools
 from typing import Any
 
-import torch.distributed as dist
-from safetensors.torch import load_file, save_file
-from torch import Tensor, nn
+from torch import nn
 
-from fp8bridge import adapters
-from fp8bridge.errors import NothingToConvertError, warn
+from fp8bridge.patches import te_history
+from fp8bridge.patches.accelerate import in_place
 from fp8bridge.patches.ledger import Edit, Patch
-from fp8bridge.planning import checks, conversion
 from fp8bridge.planning.plan import Request
-
-_HOOKED, _HISTORY = "_fp8bridge_saves_history", "fp8_history.safetensors"
 
 
 def _has_defect() -> bool:
@@ -28,43 +23,30 @@ def _has_defect() -> bool:
 def _edits() -> list[Edit]:
     from accelerate import Accelerator
 
+    upstream_save, upstream_load = Accelerator.save_state, Accelerator.load_state
+
     def prepare_te(accelerator: Any, *args: Any) -> list[Any]:
-        if not vars(accelerator).get(_HOOKED):
-            vars(accelerator)[_HOOKED] = True
-            accelerator.register_save_state_pre_hook(_save_history)
-            accelerator.register_load_state_pre_hook(_load_history)
-        for model in (each for each in args if isinstance(each, nn.Module) and not _te_layers(each)):
+        for model in (each for each in args if isinstance(each, nn.Module)):
             # Accelerate leaves out neither heads nor routers.
-            request = Request("te", recipe=_recipe(accelerator), include=lambda name, module: True)
-            try:
-                conversion.apply(model, checks.agreed_plan(model, request))
-            except NothingToConvertError as error:  # the model may be made of Transformer Engine's own layers
-                warn(str(error))
+            in_place.convert(model, Request("te", recipe=_recipe(accelerator), include=lambda name, module: True))
         return list(args)
 
-    return [Edit(Accelerator, "_prepare_te", prepare_te)]
+    @functools.wraps(upstream_save)
+    def save_state(accelerator: Any, *args: Any, **kwargs: Any) -> Any:
+        """A hook is told the folder, which Accelerate may choose. It is not told the models that FSDP has sharded."""
+        with accelerator.register_save_state_pre_hook(lambda *given: te_history.save(accelerator._models, given[-1])):
+            return upstream_save(accelerator, *args, **kwargs)
 
+    @functools.wraps(upstream_load)
+    def load_state(accelerator: Any, *args: Any, **kwargs: Any) -> Any:
+        with accelerator.register_load_state_pre_hook(lambda *given: te_history.load(accelerator._models, given[-1])):
+            return upstream_load(accelerator, *args, **kwargs)
 
-def _te_layers(model: nn.Module) -> list[nn.Module]:
-    return [module for module in model.modules() if "te_scheme" in vars(module)]
-
-
-def _histories(models: list[nn.Module]) -> dict[str, Tensor]:
-    layers = enumerate(layer for model in models for layer in _te_layers(model))
-    return {f"{n}.{key}": each for n, layer in layers for key, each in adapters.load("te").hidden_state(layer).items()}
-
-
-def _save_history(models: list[nn.Module], weights: object, folder: str) -> None:
-    """Accelerate's own conversion has the history in the state dict, as a pickle. It is the same on all ranks."""
-    if (history := _histories(models)) and not (dist.is_initialized() and dist.get_rank()):
-        save_file({key: each.cpu() for key, each in history.items()}, Path(folder, _HISTORY))
-
-
-def _load_history(models: list[nn.Module], folder: str) -> None:
-    if Path(folder, _HISTORY).exists():
-        saved = load_file(Path(folder, _HISTORY))
-        for key, each in _histories(models).items():
-            each.copy_(saved[key])
+    return [
+        Edit(Accelerator, "_prepare_te", prepare_te),
+        Edit(Accelerator, "save_state", save_state),
+        Edit(Accelerator, "load_state", load_state),
+    ]
 
 
 def _recipe(accelerator: Any) -> Any:

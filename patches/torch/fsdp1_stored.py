@@ -3,10 +3,10 @@
 import functools
 from typing import Any
 
-import torch
 from torch import nn
 
 from fp8bridge._torch.modules import FSDP1_WRAPPED
+from fp8bridge.adapters import gather_weight
 from fp8bridge.errors import warn
 from fp8bridge.patches.ledger import Edit, Patch
 from fp8bridge.tensor.collectives import raw_parts
@@ -36,7 +36,7 @@ def _edits() -> list[Edit]:
         )
 
     def with_stored(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        _drop_gather_wrappers(module)
+        gather_weight.unwrap_all(module)
         if stored := _stored(module):
             warn_once()
         return find_ignored(module, *args, **kwargs) | set(stored)
@@ -56,13 +56,6 @@ def _edits() -> list[Edit]:
         Edit(upstream, "_move_module_to_device", move_stored),
         Edit(upstream, "_sync_module_params_and_buffers", synchronize_stored),
     ]
-
-
-def _drop_gather_wrappers(module: nn.Module) -> None:
-    """torchao's wrapper for the FP8 all-gather serves FSDP2 alone, and would not follow FSDP1's flat views."""
-    weights: list[Any] = list(module.parameters())
-    for weight in (each for each in weights if type(each).__name__ == "WeightWithDynamicFloat8CastTensor"):
-        torch.utils.swap_tensors(weight, nn.Parameter(weight._tensor, weight.requires_grad))
 
 
 def _stored(module: nn.Module, own: bool = False) -> list[nn.Parameter]:

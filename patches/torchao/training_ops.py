@@ -35,7 +35,8 @@ def _edits() -> list[Edit]:
         if func is collective_ops.all_gather_into_tensor.default and first is not None and one_scale and first.is_cpu:
             gathered = collective_ops.wait_tensor(func(first._data.contiguous().view(torch.uint8), *args[1:]))
             return with_codes(first, gathered.view(first._data.dtype))
-        if func in FLOAT8_OPS_TABLE and (one_scale or func not in _ONE_SCALE_ONLY):
+        is_scalar = first is not None and first._scale.dim() == 0  # whatever axis it names
+        if func in FLOAT8_OPS_TABLE and (one_scale or is_scalar or func not in _ONE_SCALE_ONLY):
             return upstream(cls, func, types, args, kwargs)
         if any(hasattr(kind, "device_mesh") for kind in types):
             return NotImplemented  # a DTensor goes first

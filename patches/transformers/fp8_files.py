@@ -17,7 +17,8 @@ from fp8bridge.formats.coded import Coded
 from fp8bridge.formats.published import Published
 from fp8bridge.formats.reader import Reader
 from fp8bridge.io import files
-from fp8bridge.patches.ledger import Edit, Patch
+from fp8bridge.parallel import zero
+from fp8bridge.patches.ledger import Edit, Patch, with_attributes
 
 _TAKEN_OVER = "_fp8bridge_file"  # of a quantizer that would misread its file: that file
 _TO_CHECK = "_fp8bridge_expected"  # of one that reads it right
@@ -38,6 +39,7 @@ def is_supported() -> bool:
 def _edits() -> list[Edit]:
     if not is_supported():
         return []
+    from transformers import modeling_utils
     from transformers.modeling_utils import PreTrainedModel
     from transformers.quantizers import AutoHfQuantizer, HfQuantizer
 
@@ -84,10 +86,11 @@ def _edits() -> list[Edit]:
         own_rules = list(config.weight_mapping or ())
         rules = conversions.loading_rules(model, file.tensors, own_rules)
         config = dataclasses.replace(config, weight_mapping=rules, hf_quantizer=None)
-        reader = Reader(model, file, rules)
+        with zero.full_shapes(model):
+            reader = Reader(model, file, rules)
         spare = {key for keys in reader.spare.values() for key in keys}
         _check_missing(model, model.state_dict().keys() - reader.found.keys(), spare, file)
-        if not config.ignore_mismatched_sizes:
+        if not (config.ignore_mismatched_sizes or zero.manages(model)):
             reader.check_experts()
         stored, rest, on_disk = set[str](), file.tensors, dict[str, Any]()
         if ours is not None:
@@ -102,7 +105,10 @@ def _edits() -> list[Edit]:
             )
         rest = {key: each for key, each in rest.items() if not (key in spare and published.ATTENTION_SCALE.search(key))}
         # Without the paths, it writes what it offloads, and does not point at the file's codes.
-        info, index = upstream_load(model, rest, None, config, [key for key in model.state_dict() if key not in stored])
+        expected = [key for key in model.state_dict() if key not in stored]
+        # With no quantizer, it would take the model for one that ZeRO-3 has partitioned.
+        with with_attributes(modeling_utils, is_deepspeed_zero3_enabled=lambda: zero.manages(model)):
+            info, index = upstream_load(model, rest, None, config, expected)
         info.missing_keys -= stored
         added = rules[len(own_rules) :]
         vars(model)[conversions.USED] = [each for each in vars(model)[conversions.USED] if each not in added]

@@ -153,6 +153,7 @@ WRITERS = {
         ),
     ],
 )
+@pytest.mark.expects_warning("has no tokenizer")
 def test_save_pretrained_is_killed_at_every_step(tmp_path, first, second, recipe):
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "vocab_size": 32}
     old, new = (fp8bridge.prepare(llama(n, **sizes), mode="inference", recipe=r) for n, r in enumerate((recipe, None)))

@@ -81,6 +81,7 @@ def exported(two, tmp_path_factory):
 
 @pytest.mark.parametrize("name", ["smollm", *CASES])
 @pytest.mark.sweep
+@pytest.mark.expects_warning("vLLM cannot load")
 def test_transformers_gives_the_prepared_models_perplexity(exported, name):
     prepared, served = (torch.load(exported / name / f"{each}.pt") for each in ("prepared", "served"))
     print(f"perplexity {prepared['loss'].exp():.4f} prepared, {served['loss'].exp():.4f} served")

@@ -1,8 +1,12 @@
 """Accelerate on CPU ranks. It offers FSDP and TP only to accelerators, so it is told that the ranks are GPUs."""
 
+import contextlib
 import os
+import sys
 
+import torch
 from ranks import device
+from torch.distributed.fsdp._flat_param import FlatParamHandle
 
 
 def accelerator(**options):
@@ -12,17 +16,26 @@ def accelerator(**options):
     return Accelerator(cpu=device() == "cpu", **options)
 
 
-def reset(pose_as_gpus):
-    from accelerate import PartialState
+def forget():
     from accelerate.state import AcceleratorState, GradientState
-    from accelerate.utils import DistributedType
 
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()
+
+
+def reset(pose_as_gpus):
+    from accelerate import PartialState
+    from accelerate.utils import DistributedType
+
+    forget()
     os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
     state = PartialState(cpu=device() == "cpu")
     if pose_as_gpus:
         state.distributed_type = DistributedType.MULTI_GPU
+    if pose_as_gpus and device() == "cpu":
+        state.device = torch.device("cpu")  # FSDP1 would tell "cpu:0" from "cpu"
+        # To offload a state dict, FSDP1 moves a flat parameter to the CPU and frees the old one: here the same.
+        FlatParamHandle.to_cpu = lambda handle: contextlib.nullcontext()
 
 
 def fsdp2(**options):
@@ -32,3 +45,12 @@ def fsdp2(**options):
     plugin = FullyShardedDataParallelPlugin(fsdp_version=2, **{"cpu_ram_efficient_loading": False} | policy | options)
     os.environ.pop("FSDP_CPU_RAM_EFFICIENT_LOADING", None)  # the plugin sets it, and transformers would read it
     return plugin
+
+
+def deepspeed():
+    os.environ["DS_ACCELERATOR"] = "cpu"
+    import deepspeed
+
+    sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None  # gloo will do, and needs no long C++ build
+    deepspeed.init_distributed("gloo")
+    return deepspeed

@@ -34,7 +34,7 @@ def collect_less():
 
 
 def device():
-    return os.environ["RANKS_DEVICE"]
+    return os.environ.get("RANKS_DEVICE", "cpu")
 
 
 @functools.cache

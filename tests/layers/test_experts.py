@@ -1,6 +1,7 @@
 """Stacked experts in one process."""
 
 import copy
+import functools
 import io
 import warnings
 
@@ -99,7 +100,10 @@ def test_stored_experts_equal_their_twin_and_are_never_dequantized_whole(family,
 @pytest.mark.parametrize("family", LAYOUTS)
 @pytest.mark.expects_warning("will have the recipe", "will be float", "has no tokenizer")
 def test_what_users_do_next(family, options, tmp_path):
-    model, other = (fp8bridge.prepare(moe(family, seed), **options) for seed in range(2))
+    # With block scales on a width of 64, no layer of the export could stay FP8.
+    sizes = {"hidden_size": 128, "head_dim": 32} if options["recipe"] == "blockwise" else {}
+    build = functools.partial(moe, family, **sizes)
+    model, other = (fp8bridge.prepare(build(seed), **options) for seed in range(2))
     want, report = model(X).logits, fp8bridge.report(model)
     (layer,) = [each for each in report.layers if each.name.endswith(".experts")]
     assert (layer.backend, layer.recipe) == (options["backend"], options["recipe"]) and "grouped" in layer.kernel
@@ -108,21 +112,21 @@ def test_what_users_do_next(family, options, tmp_path):
     for each in (copy.deepcopy(model), torch.load(io.BytesIO(file.getvalue()), weights_only=False)):
         assert torch.equal(each(X).logits, want) and fp8bridge.report(fp8bridge.prepare(each)) == report
     fp8bridge.save(model, tmp_path / "saved")
-    moe(family).save_pretrained(tmp_path / "floats")
+    build().save_pretrained(tmp_path / "floats")
     torch.save(model.state_dict(), file := io.BytesIO())
     for load in (
         lambda: fp8bridge.load(other, tmp_path / "saved"),
         lambda: fp8bridge.load(other, tmp_path / "floats"),
         lambda: other.load_state_dict(torch.load(io.BytesIO(file.getvalue()))),
-        lambda: other.load_state_dict(moe(family).state_dict()),
+        lambda: other.load_state_dict(build().state_dict()),
     ):
-        other.load_state_dict(moe(family, seed=2).state_dict())
+        other.load_state_dict(build(seed=2).state_dict())
         load()
         assert torch.equal(other(X).logits, want)
-    errors = {each.name: each.snr_db for each in fp8bridge.compare(model, moe(family), X).layers}
+    errors = {each.name: each.snr_db for each in fp8bridge.compare(model, build(), X).layers}
     assert 20 < errors[layer.name] < 32
     fp8bridge.export(model, tmp_path / "served")
-    fp8bridge.load(served := moe(family, seed=1), tmp_path / "served")
+    fp8bridge.load(served := build(seed=1), tmp_path / "served")
     assert error(experts_of(served).down_proj, experts_of(model).down_proj) < (
         0.04 if options["mode"] == "train" else 1e-7
     )

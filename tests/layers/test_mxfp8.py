@@ -240,3 +240,18 @@ def on_both_dimensions(options, hidden):
 def test_shards_that_cut_a_block_keep_its_scale(four, backend, mode):
     for hidden in (128, 96, 50):
         four.run(on_both_dimensions, {"backend": backend, "mode": mode, "recipe": "mxfp8"}, hidden)
+
+
+@pytest.mark.expects_warning("The same recipe runs on fp8bridge's")
+def test_torchaos_own_layer_is_adopted_with_its_settings():
+    from torchao.prototype.moe_training.config import MXFP8TrainingOpConfig
+    from torchao.prototype.mx_formats.config import ScaleCalculationMode
+
+    raw = torch.nn.Sequential(MXFP8Linear(64, 64, wgrad_with_hp=True))
+    plain = fp8bridge.prepare(mlp(64, 64), "torchao", recipe=MXFP8TrainingOpConfig(wgrad_with_hp=True))
+    raw.load_state_dict(plain.state_dict())
+    assert fp8bridge.report(fp8bridge.prepare(raw)).layers == fp8bridge.report(plain).layers
+    got, want = (forward_backward(each, data(32, 64)) for each in (raw, plain))
+    assert all(torch.equal(got[name], want[name]) for name in want)
+    with pytest.raises(fp8bridge.Error, match="RCEIL"):
+        fp8bridge.prepare(torch.nn.Sequential(MXFP8Linear(64, 64, scale_calculation_mode=ScaleCalculationMode.FLOOR)))

@@ -195,6 +195,7 @@ FRAGMENTS = {
 
 @pytest.mark.parametrize("which", FRAGMENTS)
 @pytest.mark.sweep
+@pytest.mark.expects_warning("The same recipe runs on fp8bridge's")
 def test_a_fragment_on_a_reference_page(which, request, fp8_model, moe_model, tiny_model, tmp_path):
     code = FRAGMENTS[which]
     name = moe_model if which.startswith("experts") else tiny_model if "DPO" in code else fp8_model
@@ -204,8 +205,10 @@ def test_a_fragment_on_a_reference_page(which, request, fp8_model, moe_model, ti
         fragment_runs(code, tmp_path, name)
 
 
-def test_every_guide_is_run_here():
-    source = Path(__file__).read_text(encoding="utf-8")
+def test_every_guide_is_run():
+    source = "".join(
+        Path(each).read_text(encoding="utf-8") for each in (__file__, ROOT / "tests/launchers/test_guide.py")
+    )
     assert all(Path(page).stem in source and snippets(page) for page in PAGES if page.startswith("docs/guides/"))
 
 

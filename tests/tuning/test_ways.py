@@ -15,7 +15,9 @@ import fp8bridge
 from fp8bridge import Fp8Warning
 from fp8bridge.tensor.wrappers import is_fp8
 
-pytestmark = pytest.mark.expects_warning("The same recipe runs on fp8bridge's", "will be float", "has no tokenizer")
+pytestmark = pytest.mark.expects_warning(
+    "The same recipe runs on fp8bridge's", "will be float", "has no tokenizer", "vLLM cannot load"
+)
 
 IDS, OTHER_IDS = tokens(4, 24), tokens(4, 24, seed=1)
 MODELOPT = [{"backend": "modelopt", "mode": "inference", "recipe": each} for each in ("weight_only", "tensorwise")]

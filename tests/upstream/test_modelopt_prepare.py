@@ -347,3 +347,29 @@ def test_a_custom_checkpoint_passes_for_mxfp8_only_if_it_is_from_before_that_nam
     fp8bridge.save(custom, tmp_path)
     with pytest.raises(fp8bridge.Error, match="saved with mode='train', recipe='custom'"):
         fp8bridge.load(model, tmp_path)
+
+
+@pytest.mark.parametrize("config", ["FP8_DEFAULT_CFG", "FP8_PER_CHANNEL_PER_TOKEN_CFG"])
+def test_a_compressed_model_is_adopted_with_its_codes(config, tmp_path):
+    import modelopt.torch.quantization as mtq
+
+    if not (hasattr(mtq, "compress") and hasattr(mtq, config)):
+        pytest.skip("this ModelOpt cannot make one")
+    fp8bridge.patch()
+
+    def compressed(seed):
+        model = mtq.quantize(mlp(32, 64, 32, seed=seed), getattr(mtq, config), lambda each: each(data(16, 32)))
+        mtq.compress(model)
+        return model
+
+    model, x = compressed(0), data(5, 32, seed=1)
+    want, codes = model(x), model[0].weight.data.view(torch.uint8).clone()
+    with pytest.raises(fp8bridge.Error, match="already has"):
+        fp8bridge.prepare(model, "native")
+    assert hasattr(model[0].weight, "metadata") and torch.equal(model(x), want)
+    layers = fp8bridge.report(fp8bridge.prepare(model)).layers
+    assert [(each.backend, each.mode) for each in layers] == [("modelopt", "inference")] * 2
+    assert torch.equal(model[0].weight.codes.view(torch.uint8), codes) and error(model(x), want) < 1e-5
+    fp8bridge.save(model, tmp_path)
+    fp8bridge.load(other := fp8bridge.prepare(compressed(1)), tmp_path)
+    assert torch.equal(other(x), model(x)) and torch.equal(copy.deepcopy(model)(x), model(x))

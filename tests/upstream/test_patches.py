@@ -16,6 +16,7 @@ from unittest import mock
 import accelerate_scenarios  # noqa: F401  they register themselves
 import accelerated
 import file_scenarios  # noqa: F401
+import launcher_scenarios  # noqa: F401
 import modelopt_scenarios
 import pytest
 import te_scenarios  # noqa: F401
@@ -312,7 +313,14 @@ def test_a_patch_for_transformer_engine_is_on_exactly_where_it_cures_a_failure(n
     {"te_two": te_two, "te_four": te_four}[SCENARIOS[name][2]].run(check, name)
 
 
-@pytest.mark.parametrize("name", [name for name in patches.REGISTRY if name not in NEED_TE])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.launchers] * ("deepspeed" in name))
+        for name in patches.REGISTRY
+        if name not in NEED_TE
+    ],
+)
 @pytest.mark.expects_warning("The same recipe runs on fp8bridge's", "FSDP1 cannot shard", "has no tokenizer")
 def test_a_patch_is_on_exactly_where_it_cures_a_failure(name, request):
     _, _, ranks, needs = SCENARIOS[name]
@@ -393,3 +401,13 @@ def fp8_all_gather_under_fsdp1():
 
 def test_fsdp1_trains_a_model_that_was_set_up_for_the_fp8_all_gather(two):
     two.run(fp8_all_gather_under_fsdp1)
+
+
+def test_a_training_tensor_with_one_scale_transposes_whatever_axis_it_names():
+    from fp8bridge.adapters.torchao.training_tensor import TrainingTensor
+
+    fp8bridge.patch()
+    codes = data(4, 8).to(torch.float8_e4m3fn)
+    for axis in (0, -1):
+        turned = TrainingTensor(codes, torch.tensor(2.0), torch.float32, None, axiswise_dim=axis).transpose(0, 1)
+        assert torch.equal(turned.dequantize(), codes.float().t() / 2)
