@@ -74,7 +74,7 @@ from fp8bridge.patches.torchao import (
     training_ops,
     zero_amax,
 )
-from fp8bridge.patches.transformers import compressed_ranks, fp8_files, tp_mesh
+from fp8bridge.patches.transformers import compressed_ranks, fp8_files, fp8_precision, tp_mesh
 
 for _file in (tensor_ops, fsdp_hooks, zero_amax):
     register(_file.PATCH, "torchao inference")
@@ -102,6 +102,7 @@ register(te_autocast.PATCH)
 register(te_config_file.PATCH)
 register(tp_replicas.PATCH, "inference", "train")
 register(tp_mesh.PATCH)
+register(fp8_precision.PATCH)
 for _file in (delayed_scales, te_history):
     register(_file.PATCH, "helps te train")
 register(te_extra_state.PATCH)

@@ -5,15 +5,24 @@ from typing import Any
 from torch import Tensor, nn
 
 from fp8bridge._torch.modules import own_buffers, own_children, own_parameters, replace_tables
+from fp8bridge.kernels.formats import WHOLE, Block
 
 
-def parts(layer: nn.Module) -> tuple[Tensor, Tensor, Any] | None:
-    """The codes, the scales and the dtype of a weight that is packed in FP8."""
+def parts(layer: nn.Module) -> tuple[Tensor, Tensor, Block, Any] | None:
+    """The codes, the scales, the block and the dtype of a weight that is packed in FP8."""
     weight: Any = own_parameters(layer).get("weight")
     quantizer: Any = own_children(layer).get("weight_quantizer")
     if not hasattr(weight, "metadata") or not hasattr(quantizer, "_scale") or quantizer.num_bits != (4, 3):
         return None
-    return weight.data, quantizer._scale, weight.metadata["dtype"]
+    return weight.data, quantizer._scale, _block(quantizer), weight.metadata["dtype"]
+
+
+def _block(quantizer: Any) -> Block:
+    sizes = {dim % 2: size for dim, size in (quantizer.block_sizes or {}).items() if isinstance(dim, int)}
+    if sizes:
+        return sizes.get(0, 1) or WHOLE, sizes.get(1, 1) or WHOLE
+    axes = (quantizer.axis,) if isinstance(quantizer.axis, int) else quantizer.axis or ()
+    return tuple(1 if dim in {axis % 2 for axis in axes} else WHOLE for dim in range(2))
 
 
 def changed_by_unpacking(layer: nn.Module) -> tuple[nn.Module, ...]:

@@ -14,10 +14,10 @@ from fp8bridge.adapters.modelopt import packed
 from fp8bridge.errors import Error
 from fp8bridge.formats import conversions, layout_of, published
 from fp8bridge.formats.coded import Coded
-from fp8bridge.formats.convention import USUAL_BLOCKS, Layout
+from fp8bridge.formats.convention import Layout
 from fp8bridge.formats.published import Published
 from fp8bridge.formats.reader import Reader
-from fp8bridge.kernels.formats import E4M3, FLOAT_DTYPES, PER_GROUP, check_codes, element_scales
+from fp8bridge.kernels.formats import E4M3, FLOAT_DTYPES, check_codes, element_scales
 from fp8bridge.parallel import agreement, dtensors, meshes
 from fp8bridge.planning import targets
 from fp8bridge.planning.plan import ConversionPlan, Default, Request
@@ -116,10 +116,10 @@ def _take_unscaled(
 
 
 def _take_packed(name: str, layer: nn.Module, parts: tuple[Any, ...], before: dict[nn.Module, Any]) -> None:
-    codes, scale, dtype = parts
+    codes, scale, block, dtype = parts
     if codes.is_meta:
         raise Error(f"The packed weight of {name} is offloaded. Call prepare before you offload the model.")
-    layout = Layout((*USUAL_BLOCKS, PER_GROUP))
+    layout = Layout((block,))
     coded = Published((), {"weight": codes, "weight_scale": scale}, name).decode(layout).tensors["weight"]
     for module in packed.changed_by_unpacking(layer):
         before[module] = type(module), dict(vars(module))

@@ -28,6 +28,6 @@ for _file in (fusion, peft_tp, peft_merging, resizing):
     register(_file.PATCH, "inference", "train")
 register(deepspeed_engine.PATCH, "inference", "train")
 for _patch in (safetensors_files.SAFETENSORS, safetensors_files.ACCELERATE, safetensors_files.PEFT):
-    register(_patch, "inference")
+    register(_patch, "inference", "train")
 for _patch in (graphs.EXPORT, graphs.TRACE, graphs.TRACED_ONNX):
     register(_patch, "inference")

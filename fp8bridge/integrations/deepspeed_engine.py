@@ -54,10 +54,18 @@ def _as_buffers(model: nn.Module, is_left_out: bool = False) -> Iterator[None]:
 
 def _take_in(engine: Any, weights: list[Any]) -> None:
     """What the engine has done to the other parameters."""
+    from deepspeed.moe.layer import MoE
+
     dtype = torch.bfloat16 if engine.bfloat16_enabled() else torch.float16 if engine.fp16_enabled() else None
-    group = engine.seq_data_parallel_group
+    replicas = {  # of the experts in DeepSpeed's own layers, which differ between the other ranks
+        id(weight): engine.expert_data_parallel_group[layer.expert_group_name]
+        for layer in engine.module.modules()
+        if isinstance(layer, MoE)
+        for weight in layer.deepspeed_moe.experts.parameters()
+    }
     for weight in weights:
         weight.data = weight.data.to(weight.device if engine.dont_change_device else engine.device, dtype)
+        group = replicas.get(id(weight), engine.seq_data_parallel_group)
         for part in raw_parts(weight) if dist.get_world_size(group) > 1 else ():
             part.copy_(_from_first_rank(part.contiguous(), group))
         weight.ds_active_sub_modules = set()  # TRL clears it on every parameter before it generates

@@ -17,8 +17,9 @@ from fp8bridge._torch.modules import own_buffers, own_parameters
 from fp8bridge.errors import Error
 from fp8bridge.kernels import portable
 from fp8bridge.kernels.formats import Block, with_float_scales
+from fp8bridge.layers import classes
 from fp8bridge.patches.ledger import Edit, Patch
-from fp8bridge.planning import checks, targets
+from fp8bridge.planning import bytecode, checks, targets
 from fp8bridge.planning.targets import Target
 from fp8bridge.tensor.recipes import StorageRecipe
 from fp8bridge.tensor.wrappers import WRAPPERS, is_fp8, unpack
@@ -28,10 +29,10 @@ from fp8bridge.tensor.wrappers import WRAPPERS, is_fp8, unpack
 def plain_weights(model: nn.Module) -> Iterator[None]:
     """Weights that torchao has made by itself are left to torchao's own way into a graph."""
     stored = [each for each in targets.find(model) if targets.was_stored(each) and is_fp8(each.weight)]
-    for target in (each for each in stored if each.is_stack):
-        if (scheme := targets.scheme_of(target)) and scheme.recipe != "weight_only":
+    for target in stored:
+        if reason := _unportable_reason(target):
             raise Error(
-                f"The experts {target.name} round their inputs, which no portable graph can express. "
+                f"{target.name or 'The model'} rounds its inputs to FP8, and a graph cannot, because {reason}. "
                 "Prepare the model with recipe='weight_only' to export it."
             )
     with contextlib.ExitStack() as undo:
@@ -41,11 +42,26 @@ def plain_weights(model: nn.Module) -> Iterator[None]:
         yield
 
 
+def _unportable_reason(target: Target) -> str | None:
+    """A hook rounds a layer's argument, which only a plain forward multiplies as it is."""
+    if target.is_stack:
+        scheme = targets.scheme_of(target)
+        return "it is a stack of experts" if scheme and scheme.recipe != "weight_only" else None
+    if WRAPPERS[type(target.weight)].recipe(target.weight).activation is None:
+        return None
+    if classes.own_forwards(type(target.module)):
+        return "it has a forward of its own"
+    for path, parent in zip(target.paths, target.parents, strict=True):
+        if parent is not None and bytecode.reads_weight(parent, path.rpartition(".")[2]):
+            return "its parent uses its weight directly"
+    return None
+
+
 @contextlib.contextmanager
 def _as_buffers(target: Target) -> Iterator[None]:
     module, name, weight, cls = target.module, target.parameter, target.weight, type(target.module)
     (codes, scale, block), recipe = with_float_scales(unpack(weight)), WRAPPERS[type(weight)].recipe(weight)
-    buffers = {f"{name}_codes": codes.detach(), f"{name}_scale": scale.detach()}
+    buffers = {f"{name}_fp8_codes": codes.detach(), f"{name}_fp8_scale": scale.detach()}
     decoded = property(_decoder(name, block, (codes.shape[0], codes.shape[1]), tuple(weight.shape), weight.dtype))
     hook = None
     if recipe.activation is not None and target.kind is not None and target.is_linear:
@@ -69,7 +85,7 @@ def _decoder(
     name: str, block: Block, matrix: tuple[int, int], shape: tuple[int, ...], dtype: torch.dtype
 ) -> Callable[[nn.Module], Tensor]:
     def decode(module: nn.Module) -> Tensor:
-        codes, scale = getattr(module, f"{name}_codes"), getattr(module, f"{name}_scale")
+        codes, scale = getattr(module, f"{name}_fp8_codes"), getattr(module, f"{name}_fp8_scale")
         return portable.dequantize(codes, scale, block, matrix).reshape(shape).to(dtype)
 
     return decode

@@ -5,6 +5,7 @@ A stored weight is written as its codes and scales, and `load_file` makes one we
 
 import functools
 import importlib
+import json
 from collections.abc import Callable
 from typing import Any
 
@@ -19,7 +20,7 @@ from fp8bridge.tensor.wrappers import WRAPPERS, as_floats, is_fp8, unpack
 
 
 class _Described(dict[str, Any]):
-    """What is about to be written, with what its header must say."""
+    """The tensors of a file, with what its header says."""
 
     header: dict[str, str]
 
@@ -94,6 +95,7 @@ def _edits() -> list[Edit]:
     flatten_name = "_flatten_as_ptr" if hasattr(upstream, "_flatten_as_ptr") else "_flatten"  # before 0.8
     upstream_flatten, upstream_shared = getattr(upstream, flatten_name), upstream._find_shared_tensors
     upstream_complete = upstream._is_complete
+    upstream_deserialize, upstream_to_torch = upstream.deserialize, upstream._view2torch
 
     def flatten(tensors: Any, *args: Any) -> Any:
         if not isinstance(tensors, dict):
@@ -105,10 +107,26 @@ def _edits() -> list[Edit]:
 
     def with_header(write: Callable[..., Any]) -> Callable[..., Any]:
         def serialize(tensors: Any, *args: Any, metadata: Any = None) -> Any:
-            header = getattr(tensors, "header", None)
-            return write(dict(tensors), *args, metadata={**(metadata or {}), **header} if header else metadata)
+            if metadata:  # it may have been read from another file
+                metadata = {key: each for key, each in metadata.items() if key != saved_tensors.HEADER}
+            if header := getattr(tensors, "header", None):
+                metadata = {"format": "pt", **(metadata or {}), **header}  # Accelerate refuses one with no format
+            return write(dict(tensors), *args, metadata=metadata)
 
         return serialize
+
+    def deserialize(data: bytes) -> Any:
+        described = _Described(upstream_deserialize(data))
+        described.header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")]).get("__metadata__") or {}
+        return described
+
+    def to_torch(described: Any) -> Any:
+        if not isinstance(described, _Described):
+            return upstream_to_torch(described)
+        tensors = upstream_to_torch(described.items())
+        for key, note in saved_tensors.notes(described.header).items():
+            tensors[key] = saved_tensors.put_together([tensors.pop(each) for each in note["keys"]], note, key)
+        return tensors
 
     def find_shared(tensors: dict[str, Any]) -> Any:
         return upstream_shared({key: _memory(each) for key, each in tensors.items()})
@@ -117,6 +135,8 @@ def _edits() -> list[Edit]:
         Edit(upstream, flatten_name, flatten),
         Edit(upstream, "serialize", with_header(upstream.serialize)),
         Edit(upstream, "serialize_file", with_header(upstream.serialize_file)),
+        Edit(upstream, "deserialize", deserialize),
+        Edit(upstream, "_view2torch", to_torch),
         Edit(upstream, "safe_open", _opening(upstream.safe_open)),
         Edit(upstream, "_find_shared_tensors", find_shared),
         Edit(upstream, "_is_complete", lambda tensor: upstream_complete(_memory(tensor))),

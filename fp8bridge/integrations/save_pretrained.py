@@ -16,6 +16,7 @@ from fp8bridge.formats.coded import Coded
 from fp8bridge.formats.convention import Layer
 from fp8bridge.formats.diffusers_folder import DiffusersFolder
 from fp8bridge.formats.writer import Writer
+from fp8bridge.integrations import safetensors_files
 from fp8bridge.io.model_folder import ModelFolder
 from fp8bridge.parallel import agreement, dtensors, zero
 from fp8bridge.patches.ledger import Edit, Patch, with_attributes
@@ -153,7 +154,7 @@ def _diffusers_edits() -> list[Edit]:
 TRANSFORMERS = Patch(
     name="transformers-save-pretrained",
     module="transformers.modeling_utils",
-    errors=["Attempted to access the data pointer on an invalid python storage"],
+    errors=safetensors_files.SAFETENSORS.errors,
     edits=_transformers_edits,
 )
 DIFFUSERS = Patch(

@@ -113,7 +113,10 @@ def _is_module(folder: str, names: Collection[str]) -> bool:
 def checksum(path: Path) -> int:
     """Of a large file, only its size and its start count."""
     with path.open("rb") as file:
-        return zlib.crc32(file.read(_SAMPLE_BYTES), path.stat().st_size)
+        value = path.stat().st_size
+        while file.tell() < _SAMPLE_BYTES and (chunk := file.read(1 << 20)):
+            value = zlib.crc32(chunk, value)
+        return value
 
 
 def token_count(paths: dict[str, Path]) -> int:

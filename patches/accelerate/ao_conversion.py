@@ -30,7 +30,8 @@ def _edits() -> list[Edit]:
 
         from fp8bridge.adapters.torchao import backend
 
-        handler = accelerator.ao_recipe_handler
+        if (handler := accelerator.ao_recipe_handler) is None:  # the script has asked for another precision
+            return args
         config = handler.config or Float8LinearConfig()
         if isinstance(backend.ADAPTER, backend.OldTorchaoAdapter):  # only FSDP2 mends its optimizer
             gathers = config.enable_fsdp_float8_all_gather and accelerator.is_fsdp2

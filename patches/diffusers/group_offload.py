@@ -79,6 +79,7 @@ PATCH = Patch(
     module=_MODULE,
     errors=[
         "Attempted to access the data pointer on an invalid python storage",
+        "Error while serializing: invalid shape, data type, or offset for tensor",
         "Disk offloading is not supported for TorchAO quantized tensors",
         "Cannot swap t1 because it has weakref associated with it",
     ],

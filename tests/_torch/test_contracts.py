@@ -23,7 +23,7 @@ from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fp8bridge import _torch
-from fp8bridge._torch import autograd, dispatch, dtensor, fsdp, modules, pickles, pytree, storages
+from fp8bridge._torch import autograd, dispatch, dtensor, exporters, fsdp, modules, pickles, pytree, storages
 
 aten = torch.ops.aten
 needs_cpu_fsdp = pytest.mark.skipif(torch.__version__ < (2, 7), reason="FSDP2 needs a GPU before torch 2.7")
@@ -35,6 +35,33 @@ def test_every_name_has_a_contract():
         text = inspect.getsource(importlib.import_module(f"{_torch.__name__}.{info.name}"))
         names = re.findall(r"^(?:def )?([a-zA-Z]\w*)(?:\(|(?:: \w+)? =)", text, re.MULTILINE)
         assert [name for name in names if not re.search(rf"\b{info.name}\.{name}\b", source)] == []
+
+
+def test_function_modes_see_the_builtin_linear():
+    class Watching(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **kwargs or {})
+
+    seen, layer, x = [], nn.Linear(2, 2), torch.ones(2)
+    with Watching() as mode:
+        assert dispatch.innermost_function_mode() is mode
+        layer(x)
+    assert seen == [dispatch.LINEAR] and dispatch.innermost_function_mode() is None
+
+
+def test_exporters():
+    class Noting(nn.Module):
+        def forward(self, x):
+            return x + (1 if exporters.is_exporting() else 0)
+
+    for module, name in (exporters.EXPORT, exporters.TRACE, exporters.TRACED_ONNX):
+        first, *_ = inspect.signature(getattr(importlib.import_module(module), name)).parameters
+        assert first in ("mod", "func", "model")
+    x = torch.zeros(1)
+    assert Noting()(x) == 0 and torch.compile(Noting(), backend="eager", fullgraph=True)(x) == 0
+    assert torch.jit.trace(Noting(), x, check_trace=False)(x) == 1
+    assert torch.__version__ < "2.7" or torch.export.export(Noting(), (x,)).module()(x) == 1
 
 
 def test_autograd():

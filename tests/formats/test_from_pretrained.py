@@ -280,10 +280,14 @@ def test_a_plain_load_that_would_be_wrong_gives_the_files_values(tmp_path, conve
 
 @pytest.mark.parametrize("convention", ["hub-block", "compressed-row", "torchao"])
 def test_a_plain_load_that_works_keeps_its_result(tmp_path, convention):
-    folder, _ = files(tmp_path, convention, width=256)
+    folder, twin = files(tmp_path, convention, width=256)
     fp8bridge.patches.disable(fp8bridge.patches.REGISTRY)
     upstream = pretrained(folder)
     want = logits(upstream)
+    if convention == "torchao":  # our kernel sums in another order than each processor's, so both meet the exact result
+        exact = logits(twin.double())
+        assert error(want, exact) < 1e-5
+        want = exact
     fp8bridge.patch()
     model = pretrained(folder)
     assert error(logits(model), want) < 1e-6 and model.state_dict().keys() == upstream.state_dict().keys()

@@ -118,3 +118,15 @@ def sharded_all_gather_weights_resume(folder):
 
 def test_a_checkpoint_of_sharded_all_gather_weights(two, tmp_path):
     two.run(sharded_all_gather_weights_resume, tmp_path)
+
+
+def test_a_float_model_reads_the_values_and_its_own_file_has_no_stale_note(tmp_path):
+    from accelerate import load_checkpoint_in_model
+
+    model, x = fp8bridge.prepare(mlp(32, 32), mode="inference"), data(4, 32)
+    safetensors.save_model(model, path := str(tmp_path / "fp8.safetensors"))
+    load_checkpoint_in_model(floats := mlp(32, 32, seed=1), path)
+    safetensors.save_file(floats.state_dict(), tmp_path / "floats", safe_open(path, "pt").metadata())
+    for state in (safetensors.load_file(tmp_path / "floats"), safetensors.load(safetensors.save(model.state_dict()))):
+        (other := mlp(32, 32, seed=2)).load_state_dict(state)
+        assert error(other(x), model(x)) < 1e-5

@@ -106,6 +106,7 @@ def test_one_launch_measures_all_weights(mesh):
 @pytest.mark.parametrize(
     ("build", "sizes"), [(llama, {"dp_shard": 2, "tp": 2}), (moe, {"dp_shard": 2})], ids=["llama", "experts"]
 )
+@pytest.mark.expects_warning("cut its blocks")
 def test_a_sharded_model_mixes_no_devices_and_never_waits(mesh, options, build, sizes):
     with torch.device("meta"):
         model, ids = build(num_hidden_layers=1).to(BF16), torch.zeros(2, 16, dtype=torch.int64)

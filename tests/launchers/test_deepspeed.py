@@ -11,7 +11,7 @@ import torch.distributed as dist
 import transformers
 from expert_checks import moe
 from published_files import pretrained
-from support import FP8_OUTPUT, data, error, held_bytes, llama, tokens, with_lora
+from support import FP8_OUTPUT, data, error, held_bytes, llama, mlp, tokens, with_lora
 from training_runs import (
     BATCH,
     STEPS,
@@ -224,3 +224,18 @@ def test_an_fp8_file_under_zero3(two, tmp_path):
     llama().save_pretrained(tmp_path / "floats")
     fp8bridge.export(fp8bridge.prepare(llama(), mode="inference"), tmp_path / "fp8")
     two.run(an_fp8_file_loads_under_zero3, tmp_path / "fp8")
+
+
+def each_rank_keeps_its_own_experts():
+    deepspeed = accelerated.deepspeed()
+    from deepspeed.moe.layer import MoE
+
+    layer = MoE(32, mlp(32, 32, seed=dist.get_rank()), num_experts=2, ep_size=2)
+    (expert,) = fp8bridge.prepare(layer, mode="inference", skip="*.gate").deepspeed_moe.experts.deepspeed_experts
+    want = expert[0].weight.dequantize()
+    deepspeed.initialize(model=layer, config=config_for(0))
+    assert torch.equal(expert[0].weight.dequantize(), want)
+
+
+def test_deepspeeds_own_experts(two):
+    two.run(each_rank_keeps_its_own_experts)

@@ -122,3 +122,16 @@ def test_onnx_of_a_language_model_equals_its_twin(tmp_path):
     got, in_fp8 = through_onnx(Logits(model), tokens(2, 9), tokens(3, 9, 1), tmp_path / "model.onnx", True)
     assert error(got, twin_of(model, llama())(tokens(3, 9, 1)).logits) < 1e-3
     assert in_fp8 == sum(each.shape[0] * each.shape[1] for each in fp8bridge.report(model).layers)
+
+
+class Residual(nn.Linear):
+    def forward(self, x):
+        return x + nn.functional.linear(x, self.weight * 1)
+
+
+def test_a_layer_with_its_own_forward_is_exported_only_where_no_input_is_rounded():
+    layer = fp8bridge.prepare(nn.Sequential(Residual(160, 160)), mode="inference")
+    layer[0].register_buffer("weight_scale", own := torch.ones(1))
+    assert error(torch.jit.trace(layer, X)(OTHER), layer(OTHER)) < 1e-5 and layer[0].weight_scale is own
+    with pytest.raises(fp8bridge.Error, match="a forward of its own"):
+        torch.jit.trace(fp8bridge.prepare(nn.Sequential(Residual(160, 160)), mode="inference", recipe="rowwise"), X)

@@ -19,6 +19,7 @@ def weight(options):
     return lambda seed=0: fp8bridge.prepare(float_layer(seed), **options).weight
 
 
+@pytest.mark.expects_warning("The same recipe runs on fp8bridge's")
 class TestPrepared(OpChecks):
     pass
 

@@ -91,6 +91,7 @@ def test_a_merged_model_exports_in_its_files_format(tmp_path, recipe, format):
     merged = tuning.train(tuning.with_lora(read(tmp_path / "base")), IDS, *LORA["light"]).merge_and_unload()
     with warnings.catch_warnings():
         warnings.simplefilter("error", Fp8Warning)
+        warnings.filterwarnings("ignore", ".*has no tokenizer", Fp8Warning)
         fp8bridge.export(merged, tmp_path / "tuned", format)
     assert_same_values(read(tmp_path / "tuned"), merged)
     configs = [type(merged.config).from_pretrained(tmp_path / each).quantization_config for each in ("base", "tuned")]

@@ -92,6 +92,16 @@ def accelerates_own_fp8_trains():
     assert error(model[2].weight + 0, mlp(32, 32, 32, 32)[2].weight) > 0.01, "the FP8 layers do not train"
 
 
+@cures("transformers-fp8-precision", "without FP8", needs="accelerate")
+def bf16_leaves_the_config_files_fp8_on():
+    from transformers import TrainingArguments
+
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, ACCELERATE_MIXED_PRECISION="fp8"):
+        arguments = TrainingArguments(folder, bf16=True, use_cpu=True, report_to=[])
+    accelerated.forget()
+    assert getattr(arguments, "mixed_precision", "fp8") == "fp8", "it trains without FP8"
+
+
 @cures("accelerate-te-config-file", "are ignored", ranks="te_two")
 def the_settings_of_a_config_file():
     from accelerate.utils import TERecipeKwargs

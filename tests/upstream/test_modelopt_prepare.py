@@ -373,3 +373,19 @@ def test_a_compressed_model_is_adopted_with_its_codes(config, tmp_path):
     fp8bridge.save(model, tmp_path)
     fp8bridge.load(other := fp8bridge.prepare(compressed(1)), tmp_path)
     assert torch.equal(other(x), model(x)) and torch.equal(copy.deepcopy(model)(x), model(x))
+
+
+@pytest.mark.parametrize("scales", [{"block_sizes": {-1: 96, -2: 96}}, {"block_sizes": {-1: 64}}, {"axis": 1}], ids=str)
+def test_a_compressed_model_keeps_the_blocks_of_its_config(scales):
+    import modelopt.torch.quantization as mtq
+
+    if not isinstance(mtq.FP8_DEFAULT_CFG["quant_cfg"], list):
+        pytest.skip("this ModelOpt has another form of config")
+    model, x = mlp(192, 192), data(5, 192)
+    model[0].weight.data[:96, :96] *= 20
+    weights = {"quantizer_name": "*weight_quantizer", "cfg": {"num_bits": (4, 3), **scales}}
+    mtq.compress(
+        mtq.quantize(model, {"quant_cfg": [{"quantizer_name": "*", "enable": False}, weights], "algorithm": None})
+    )
+    want = model(x)
+    assert error(fp8bridge.prepare(model)(x), want) < 1e-5 and fp8bridge.report(model).layers[0].mode == "inference"

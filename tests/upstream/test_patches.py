@@ -277,6 +277,13 @@ def documented(name):
     return "|".join(re.escape(each).replace("…", ".*") for each in patches.REGISTRY[name].errors)
 
 
+# With these on, the failure shows in another way, or not at all.
+HIDDEN_BY = {"torchao-double-cast": ["torchao-training-ops"]}
+HIDDEN_BY |= dict.fromkeys(
+    ("diffusers-group-offload", "diffusers-save-pretrained", "transformers-save-pretrained"), ("safetensors-weights",)
+)
+
+
 def check(name):
     scenario, failure, _, _ = SCENARIOS[name]
     patches.disable(patches.REGISTRY)
@@ -284,15 +291,15 @@ def check(name):
     importlib.import_module(patches.REGISTRY[name].module)
     scenario()
     was_on = ledger.is_on(patches.REGISTRY[name])
-    # The training tensor's new abs would hide the double cast.
-    patches.disable([name, "torchao-training-ops"] if name == "torchao-double-cast" else [name])
+    off = [name, *HIDDEN_BY.get(name, ())]
+    patches.disable(off)
     try:
         if was_on:
             with (
                 pytest.raises(
                     (Exception, pytest.fail.Exception), match="|".join(filter(None, [documented(name), failure]))
                 ),
-                mock.patch.dict(os.environ, FP8BRIDGE_DISABLE=name),  # or prepare would switch it on again
+                mock.patch.dict(os.environ, FP8BRIDGE_DISABLE=",".join(off)),  # or prepare would switch them on again
             ):
                 scenario()
         else:

@@ -20,6 +20,7 @@ from fp8bridge import patches
 from fp8bridge.tensor.wrappers import is_fp8
 
 BF16 = torch.bfloat16
+pytestmark = pytest.mark.expects_warning("The same recipe runs on fp8bridge's")
 FORMS = [(kind, options) for kind in KINDS for options in GENERATIONS]
 forms = pytest.mark.parametrize("form", FORMS, ids=str)
 
