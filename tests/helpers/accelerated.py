@@ -32,8 +32,8 @@ def reset(pose_as_gpus):
     state = PartialState(cpu=device() == "cpu")
     if pose_as_gpus:
         state.distributed_type = DistributedType.MULTI_GPU
-    if pose_as_gpus and device() == "cpu":
-        state.device = torch.device("cpu")  # FSDP1 would tell "cpu:0" from "cpu"
+    if device() == "cpu":
+        state.device = torch.device("cpu")  # FSDP1 and torch.load would tell "cpu:0" from that
         # To offload a state dict, FSDP1 moves a flat parameter to the CPU and frees the old one: here the same.
         FlatParamHandle.to_cpu = lambda handle: contextlib.nullcontext()
 

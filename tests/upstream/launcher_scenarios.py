@@ -33,7 +33,7 @@ def a_state_dict_comes_back():
     assert error(floats(X), stored()(X)) < 1e-5
 
 
-@cures("accelerate-safetensors", "for values|the same dtype")
+@cures("accelerate-safetensors", "for values|Float8_e4m3fn")
 def a_file_is_spread_over_devices():
     from accelerate import dispatch_model, load_checkpoint_in_model
     from safetensors.torch import save_file
@@ -120,15 +120,9 @@ def trainer_resumes_delayed_scaling():
 
     def start(name):
         model = fp8bridge.prepare(llama(num_hidden_layers=1), "te", recipe=DelayedScaling(amax_history_len=4))
-        arguments = transformers.TrainingArguments(
-            Path(folders[0], name),
-            max_steps=3,
-            save_steps=2,
-            logging_steps=1,
-            use_cpu=True,
-            report_to=[],
-            disable_tqdm=True,
-        )
+        settings = {"max_steps": 3, "save_steps": 2, "use_cpu": True, "report_to": [], "disable_tqdm": True}
+        kept = {"use_configured_state": True}
+        arguments = transformers.TrainingArguments(Path(folders[0], name), accelerator_config=kept, **settings)
         return transformers.Trainer(model, arguments, train_dataset=rows())
 
     dist.broadcast_object_list(folders := [tempfile.mkdtemp()])

@@ -410,6 +410,7 @@ def test_fsdp1_trains_a_model_that_was_set_up_for_the_fp8_all_gather(two):
     two.run(fp8_all_gather_under_fsdp1)
 
 
+@pytest.mark.skipif(version("torchao").startswith("0.6."), reason="this torchao cannot do it either")
 def test_a_training_tensor_with_one_scale_transposes_whatever_axis_it_names():
     from fp8bridge.adapters.torchao.training_tensor import TrainingTensor
 
