@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.torch_version import TorchVersion
 
-from fp8bridge.kernels.formats import PER_STRIP, PER_TILE, QUOTIENT, WHOLE, Block, Cast, Scaled
+from fp8bridge.kernels.formats import PER_STRIP, PER_TENSOR, PER_TILE, QUOTIENT, WHOLE, Block, Cast, Scaled
 from fp8bridge.tensor import serialization
 from fp8bridge.tensor.recipes import StorageRecipe
 from fp8bridge.tensor.splits import Split
@@ -29,6 +29,8 @@ class WeightWrapper(Wrapper):
         activation = self.activation_cast(tensor)
         # A shard may have cut the tiles, which the weight itself does not remember.
         block = PER_TILE if activation is not None and activation.block == PER_STRIP else block
+        if tensor.dim() == 3 and block == (tensor.shape[1], WHOLE):  # one scale for each expert
+            block = PER_TENSOR
         return StorageRecipe(Cast(block, codes.dtype, QUOTIENT, 0.0), activation)
 
     def activation_cast(self, tensor: Any) -> Cast | None:

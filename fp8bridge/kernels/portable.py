@@ -94,6 +94,6 @@ class _Cast(torch.autograd.Function):
 
     @staticmethod
     def symbolic(graph: Any, x: Any, is_e5m2: bool) -> Any:
-        types = torch.onnx.TensorProtoDataType  # type: ignore[attr-defined]
+        types = torch.onnx.TensorProtoDataType
         codes = graph.op("Cast", x, to_i=types.FLOAT8E5M2 if is_e5m2 else types.FLOAT8E4M3FN)
         return graph.op("Cast", codes, to_i=types.FLOAT)

@@ -25,6 +25,9 @@ def hub(tmp_path, monkeypatch):
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_HEAD(self):
+            if "/resolve/" not in self.path:  # on a new machine, huggingface_hub first asks for a list of its own
+                self.send_error(404)
+                return b""
             revision, name = self.path.split("/")[-2:]
             commit = {"main": NEW if requests else OLD, "v2": NEW}.get(revision, revision)
             requests.append((name, self.headers["Authorization"]))
