@@ -18,7 +18,9 @@ class NativeAdapter(Adapter):
         if parameter == "weight" and isinstance(module, classes.Fp8Layer) and module.fp8_origin[1] is classes.Fp8Layer:
             return Scheme("native", "train", name_of(module.fp8_recipe))
         weight = local_weight(module, parameter)
-        return Scheme("native", "inference", name_of(weight.recipe)) if isinstance(weight, Fp8Tensor) else None
+        if not isinstance(weight, Fp8Tensor):
+            return None
+        return Scheme("native", "inference", name_of(weight.recipe), None, weight.recipe.rounds_gradients)
 
     def training_recipe(self, scheme: Scheme) -> TrainingRecipe:
         return TRAINING[scheme.recipe]
@@ -35,8 +37,8 @@ class NativeAdapter(Adapter):
         classes.convert(module, classes.Fp8Layer, TRAINING[scheme.recipe])
 
     def quantize(self, weight: Tensor, scheme: Scheme, module: nn.Module) -> Tensor:
-        matrix = rounding.quantize(weight, STORAGE[scheme.recipe].weight)
-        return Fp8Tensor(matrix, STORAGE[scheme.recipe], weight.dtype)
+        recipe = STORAGE[scheme.recipe]._replace(fp8_gradients=scheme.fp8_gradients)
+        return Fp8Tensor(rounding.quantize(weight, recipe.weight), recipe, weight.dtype)
 
 
 ADAPTER = NativeAdapter()

@@ -33,6 +33,7 @@ class Scheme(NamedTuple):
     mode: str
     recipe: str
     config: Any = None  # the backend's own object for the recipe, if it has one
+    fp8_gradients: bool = False  # of stored layers
 
     def __str__(self) -> str:
         return f"backend='{self.backend}', mode='{self.mode}', recipe='{self.recipe}'"
@@ -59,10 +60,9 @@ class Site(NamedTuple):
         if weight is None:
             return "torch, in float"
         if self.experts is not None:
-            return self.observed or grouped.kernel_name(self.device, weight)
-        return (
-            self.observed or kernels.choose(self.device, activation and self._cut(activation), self._cut(weight)).name
-        )
+            return self.observed or grouped.kernel_name(self.device, activation, weight)
+        forms = activation and self._cut(activation), self._cut(weight)
+        return self.observed or kernels.choose(self.device, *forms, self.dtype).name
 
     def _cut(self, cast: Cast) -> Cast:
         height, width = cast.block

@@ -18,7 +18,7 @@ import results
 ROOT = Path(__file__).resolve().parents[1]
 SECONDS = 470  # for a stage, so that it ends within 8 minutes
 ONE_OF_EACH = ("weight_only/64/wide", "block_matmul/many", "grouped/many", "amax/axes", "cast/blocks")  # to rehearse
-KERNELS, MODELS = "tests/gpu/test_gpu_kernels.py", "tests/gpu/test_gpu_models.py"
+KERNELS, EXPERTS, MODELS = (f"tests/gpu/test_gpu_{name}.py" for name in ("kernels", "experts", "models"))
 
 
 def stages(rehearse, table):
@@ -27,10 +27,10 @@ def stages(rehearse, table):
     pytest, benchmark = ["-m", "pytest", "-q", "-m", "gpu", *workers], ["benchmarks/run.py", *["--quick"] * rehearse]
     others = ["tests/gpu" if rehearse else "tests"]
     return {
-        "kernels": [[*pytest, KERNELS]],
+        "kernels": [[*pytest, KERNELS, EXPERTS]],
         "headline": [[*benchmark, "weight_only", "training"]],
         "tiles": [["benchmarks/tile_sweep.py", *["--table", str(table), *ONE_OF_EACH] * rehearse]],
-        "layers": [[*pytest, *others, "--ignore", KERNELS, "--ignore", MODELS]],
+        "layers": [[*pytest, *others, "--ignore", KERNELS, "--ignore", EXPERTS, "--ignore", MODELS]],
         "models": [
             [*pytest, MODELS],
             [*benchmark, "compiled", "experts", "whole_models", "torchao_backend"],

@@ -6,6 +6,7 @@ import sys
 import traceback
 import warnings
 
+import backward
 import checkpoints
 import cpu_inference
 import experts
@@ -14,12 +15,14 @@ import results
 import storing
 import suites
 import torch
+import traffic
 import tuning_kept
 from timing import ON_GPU, machine
 
 from fp8bridge.errors import Fp8Warning
 
 SUITES = suites.SUITES | experts.SUITES | host_time.SUITES | checkpoints.SUITES | storing.SUITES | tuning_kept.SUITES
+SUITES |= traffic.SUITES | backward.SUITES
 SUITES |= {} if ON_GPU else cpu_inference.SUITES  # with a `weight_only` of its own
 
 

@@ -16,7 +16,7 @@ from run import show
 from timing import DEVICE, machine, paired, speedup
 
 from fp8bridge import kernels
-from fp8bridge.kernels import devices, group_casts, grouped, ops, plans
+from fp8bridge.kernels import compiled, devices, group_casts, grouped, plans
 from fp8bridge.kernels.formats import PER_ROW, PER_STRIP, PER_TENSOR, PER_TILE, Cast
 from fp8bridge.kernels.gpu import tiles
 from fp8bridge.kernels.gpu.tiles import Tile
@@ -66,7 +66,7 @@ def workload(case, copies=1, other_uses=False):
         return kernels.operands(floats(*shape), Cast(block), None)[0]
 
     def matmul(a, b):
-        return lambda: ops.matmul("gpu", a, b, None, HALF)
+        return lambda: compiled.TRITON.multiply(a, b, None, HALF, False)
 
     if kernel == "weight_only":
         x, rows = floats(int(where[0]), 4096), OUTPUTS[where[1]]

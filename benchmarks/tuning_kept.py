@@ -33,7 +33,7 @@ TUNINGS = {
 }
 
 
-def _source(quick):
+def source(quick):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     if quick:
@@ -50,7 +50,7 @@ def tuning_kept(quick):
     logging.disable_progress_bar()
     columns = ("tuning" + " " * 16, "way" + " " * 16, "loss before", "loss tuned", "share kept", "KL from tuned")
     yield "A tuning of SmolLM2-135M, back in FP8 with a scale per row", columns
-    options, (release, ids, other_ids) = {"mode": "inference", "recipe": "weight_only"}, _source(quick)
+    options, (release, ids, other_ids) = {"mode": "inference", "recipe": "weight_only"}, source(quick)
     stored = fp8bridge.prepare(copy.deepcopy(release), **options)
     base = tuning.twin_for_tuning(stored, release)
     for title, (is_lora, steps, rate) in list(TUNINGS.items())[: 1 if quick else None]:

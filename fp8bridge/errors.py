@@ -29,14 +29,14 @@ class UnsupportedOpError(Error, NotImplementedError):
         )
 
 
-def warn(message: str) -> None:
+def warn(message: str, on_any_rank: bool = False) -> None:
     """Shown on rank 0 alone, at the first caller outside fp8bridge and torch. If made an error, any rank raises it."""
     has_group = dist.is_available() and dist.is_initialized()
     is_first = (dist.get_rank() == 0) if has_group else os.environ.get("RANK", "0") == "0"
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("fp8bridge", "torch"):
         frame, level = frame.f_back, level + 1
-    with contextlib.nullcontext() if is_first else warnings.catch_warnings(record=True):
+    with contextlib.nullcontext() if is_first or on_any_rank else warnings.catch_warnings(record=True):
         warnings.warn(message, Fp8Warning, stacklevel=level)
 
 

@@ -35,6 +35,8 @@ def prepare(
     calibration: object = None,
     sparsity: str | None = None,
     fallback: bool = True,
+    fp8_gradients: bool = False,
+    fp8_activations: bool = False,
 ) -> _Model:
     """Converts a model's linear layers and stacked experts to FP8 in place, shards it over `mesh`, and returns it.
 
@@ -50,7 +52,10 @@ def prepare(
         skip: globs or `predicate(name, module)` for layers that stay float.
         include: the same form, for layers that the defaults would skip. In inference, a pattern that matches no linear
             layer takes embeddings and convolutions.
-        fallback: False refuses a device or a layer that the backend's own kernels cannot take.
+        fallback: False refuses a device or a layer that the backend's own kernels cannot take, and a GPU kernel that
+            fails its check.
+        fp8_gradients: stored layers that round their inputs multiply gradients in FP8 too, for faster LoRA.
+        fp8_activations: what feed-forward blocks, experts and norms save for the backward is held in FP8.
         calibration: for "modelopt": batches, or a function that runs the model.
         sparsity: for "modelopt": "2:4".
 
@@ -61,7 +66,8 @@ def prepare(
         raise Error(f"prepare takes an nn.Module, not {type(model).__name__}. Pass the model itself.")
     if isinstance(model, torch.jit.ScriptModule):
         raise Error("A scripted model cannot be changed. Pass the model before torch.jit.script.")
-    request = Request(backend, mesh, mode, recipe, tp_plan, fsdp, skip, include, calibration, sparsity, fallback)
+    flags = fallback, fp8_gradients, fp8_activations
+    request = Request(backend, mesh, mode, recipe, tp_plan, fsdp, skip, include, calibration, sparsity, *flags)
     with adoption.published_layers(model, request) as adopted:
 
         def check(plan: ConversionPlan) -> None:

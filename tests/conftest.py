@@ -1,4 +1,5 @@
 import time
+import weakref
 from importlib.metadata import version
 from importlib.util import find_spec
 
@@ -12,9 +13,9 @@ from ranks import Ranks, collect_less, share_a_card
 from support import SMOLLM, llama
 
 import stacks
-from fp8bridge.kernels import plans
+from fp8bridge.kernels import plans, proofs
 
-pytest.register_assert_rewrite("aliasing", "op_checks", "kernel_checks")
+pytest.register_assert_rewrite("aliasing", "op_checks", "kernel_checks", "gradient_checks")
 # `pytest -m gpu` also runs in a checkout that was never built, with nothing but torch, triton and pytest.
 collect_ignore = [] if find_spec("torchao") else ["upstream"]
 STARTED = time.monotonic()
@@ -92,6 +93,14 @@ def device(request):
 def fresh_kernel_choices():
     """Some tests let the CPU pass for a GPU."""
     plans.KNOWN.clear()
+
+
+@pytest.fixture
+def with_trials(monkeypatch):
+    """Any device's kernels must pass their trials, from the start."""
+    monkeypatch.setattr(proofs, "is_required", lambda device: True)
+    monkeypatch.setattr(proofs, "VERDICTS", {})
+    monkeypatch.setattr(proofs, "_without_fallback", weakref.WeakSet())
 
 
 @pytest.fixture(autouse=True)

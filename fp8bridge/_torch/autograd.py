@@ -1,6 +1,7 @@
 """Asking autograd what it is doing."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch.autograd import forward_ad
@@ -28,8 +29,27 @@ def next_node_number() -> int:
 def running_node_number() -> int:
     """-1 outside a backward."""
     node = torch._C._current_autograd_node()
-    return -1 if node is None else int(node._sequence_nr())
+    return -1 if node is None else number_of(node)
 
 
 def after_backward(callback: Callable[[], object]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)  # type: ignore[arg-type]
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """It rises with each write to the tensor, or to a view of it."""
+    return tensor._version
+
+
+def number_of(node: Any) -> int:
+    """The greatest of all for a leaf's node."""
+    return int(node._sequence_nr())
+
+
+def shows_saved_tensor_hooks() -> bool:
+    return hasattr(torch._C._autograd, "_top_saved_tensors_default_hooks")
+
+
+def saved_tensor_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
+    """The innermost pair, which is the only one that autograd calls."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)

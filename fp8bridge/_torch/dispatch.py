@@ -55,6 +55,10 @@ def scaled_mm(*args: Any, **options: Any) -> Tensor:
     return torch._scaled_mm(*args, **options)
 
 
+def scaled_grouped_mm(*args: Any, **options: Any) -> Tensor:
+    return torch._scaled_grouped_mm(*args, **options)
+
+
 def is_parameter_attribute(name: str) -> bool:
     """Whether it is the attribute by which an instance of a tensor subclass counts as an `nn.Parameter`."""
     return name == "_is_param"

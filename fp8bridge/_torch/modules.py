@@ -1,10 +1,13 @@
 """The tables inside an `nn.Module`, and the wrappers that torch puts around one."""
 
 import collections
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 from torch import nn
+
+from fp8bridge.errors import Error
 
 Convolution = nn.modules.conv._ConvNd
 COMPILED = "_orig_mod"  # the name of the child in torch.compile's wrapper
@@ -74,3 +77,53 @@ def load_state_dict(model: nn.Module, state: dict[str, Any]) -> None:
 
 def has_fsdp1(model: nn.Module) -> bool:
     return any(FSDP1_WRAPPED in module._modules for module in model.modules())
+
+
+def remove_forward_hook(module: nn.Module, hook: object) -> None:
+    """A pre-hook too. A handle would not follow the module into a copy."""
+    for hooks in (module._forward_pre_hooks, module._forward_hooks):
+        for key in [key for key, each in hooks.items() if each is hook]:
+            del hooks[key]
+            module._forward_hooks_always_called.pop(key, None)
+
+
+class CallOverride:
+    """Runs `call(module, ...)` in place of a module's hooks and forward, but not in a compiled graph.
+
+    It holds the module weakly, so that `del model` frees it at once. Pickled models name this class.
+    """
+
+    def __init__(self, module: nn.Module, call: Callable[..., Any]) -> None:
+        self.module, self.call = weakref.ref(module), call
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if (module := self.module()) is None:
+            raise Error("This module is a shallow copy of one that no longer exists. Use copy.deepcopy.")
+        return self.call(module, *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CallOverride, (self.module(), self.call)
+
+    def replicate(self) -> nn.Module:
+        """For `nn.DataParallel`, whose replica would otherwise call the original."""
+        module: Any = self.module()
+        replica: nn.Module = type(module)._replicate_for_data_parallel(module)
+        replace_call(replica, self.call)
+        return replica
+
+
+def replace_call(module: nn.Module, call: Callable[..., Any] | None) -> None:
+    """With a `CallOverride`. None undoes that."""
+    for name in ("_call_impl", "_replicate_for_data_parallel"):
+        vars(module).pop(name, None)
+    if call is not None:
+        override = CallOverride(module, call)
+        vars(module).update(_call_impl=override, _replicate_for_data_parallel=override.replicate)
+
+
+def replaced_call(module: nn.Module) -> Any:
+    return getattr(vars(module).get("_call_impl"), "call", None)
+
+
+def original_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return type(module)._call_impl(module, *args, **kwargs)

@@ -166,7 +166,7 @@ def scalings(weights: dict[str, Tensor]) -> dict[str, dict[str, Any]]:
     found = {}
     for name, weight in weights.items():
         if type(local := dtensors.local_part(weight)) is Fp8Tensor:
-            cast, _, scale, bound = recipe = local.recipe
+            cast, _, scale, bound, _ = recipe = local.recipe
             if scale or bound or cast.block != STORAGE.get(name_of(recipe), recipe).weight.block:
                 found[name] = {"block": cast.block, "input_scale": scale, "input_bound": bound, "mx": recipe.is_mx}
                 found[name]["float_inputs"] = recipe.activation is None
@@ -179,7 +179,8 @@ def recipe_for(local: Fp8Tensor, scaling: dict[str, Any] | None) -> StorageRecip
         return local.recipe._replace(weight=_plain_cast(local), input_scale=None, input_bound=None)
     activation = None if scaling.get("float_inputs") else local.recipe.activation
     cast = (MX if scaling.get("mx") else _plain_cast(local))._replace(block=(scaling["block"][0], scaling["block"][1]))
-    return StorageRecipe(cast, activation, scaling["input_scale"], scaling.get("input_bound"))
+    inputs = scaling["input_scale"], scaling.get("input_bound")
+    return StorageRecipe(cast, activation, *inputs, local.recipe.fp8_gradients)
 
 
 def _plain_cast(local: Fp8Tensor) -> Cast:

@@ -1,50 +1,60 @@
-"""The kernels that a device gets, against the reference."""
+"""The trials of the kernels that a device gets for the named recipes."""
 
+import functools
 import itertools
 from collections.abc import Iterator
+from typing import Any
 
 import torch
-from torch import Tensor
 
-from fp8bridge import kernels
-from fp8bridge.kernels import devices, reference
-from fp8bridge.kernels.formats import Cast, Scaled
+from fp8bridge.kernels import choice, devices, grouped, proofs, trials
+from fp8bridge.kernels.protocol import Operands
 from fp8bridge.tensor.recipes import STORAGE, TRAINING
 
-_ROUNDING = {torch.float32: 1e-5, torch.bfloat16: 6e-3}  # of one result, in relative L2
-_TENSOR_CORES = 6e-3  # they add with fewer bits, and give row-scaled results only in bf16
+_DTYPES = (torch.float32, torch.bfloat16)
 
 
 def differences(device: torch.device) -> list[str]:
-    products = {product[:2] for recipe in TRAINING.values() for product in recipe}
+    failures = (proofs.attempt(kernel, trial, device, *form) for kernel, trial, *form in _trials(device))
+    return list(dict.fromkeys(str(each) for each in failures if each is not None))
+
+
+def _trials(device: torch.device) -> Iterator[tuple[Any, ...]]:
+    """Each is a kernel's name, its trial and a form."""
+    products: set[tuple[Any, Any]] = {product[:2] for recipe in TRAINING.values() for product in recipe}
     products |= {(recipe.activation, recipe.weight) for recipe in STORAGE.values()}
-    found = []
-    for (left, right), dtype, rows in itertools.product(sorted(products, key=repr), _ROUNDING, (1, 130)):
-        assert right is not None
-        case = f"{rows} x 272 of {dtype} in blocks of {left and left.block}, by blocks of {right.block}"
-        try:
-            found += [f"{what}: {case}" for what in _compare(device, left, right, dtype, rows)]
-        except Exception as error:  # a kernel that fails to compile or to launch is what this is here to find
-            found.append(f"{error!r}: {case}")
-    return found
+    tier = devices.tier(device)
+    casts = {cast for product in products for cast in product if cast and tier != "reference"}
+    for cast, dtype in itertools.product(sorted(casts, key=repr), _DTYPES):
+        yield "cast", trials.quantize, cast, dtype, dtype, True, True
+        yield "dequantize", trials.dequantize, cast, dtype
+    for (a, b), dtype in itertools.product(sorted(products, key=repr), _DTYPES):
+        for kernel in choice.KERNELS:
+            if kernel.needs_trial and kernel.refusal(Operands(device, a, b, None, dtype)) is None:
+                for rows in (16, trials.ROWS):
+                    sizes = rows, trials.COLUMNS, trials.RAGGED_INNER
+                    yield (
+                        kernel.name,
+                        functools.partial(trials.matmul, kernel),
+                        a or dtype,
+                        b,
+                        dtype,
+                        dtype,
+                        False,
+                        sizes,
+                    )
+    if tier == "gpu":
+        yield from _trials_of_experts(device)
 
 
-def _compare(device: torch.device, left: Cast | None, right: Cast, dtype: torch.dtype, rows: int) -> Iterator[str]:
-    draw = torch.Generator().manual_seed(rows)
-    x, weight = (torch.randn(size, 272, generator=draw).to(dtype) for size in (rows, 144))
-    ours: list[Tensor | Scaled] = [x.to(device)]
-    theirs: list[Tensor | Scaled] = [x]
-    for values, cast in ((x, left), (weight, right)):
-        if cast is not None:
-            got, want = kernels.quantize(values.to(device), cast), reference.quantize(values, cast)
-            if not (
-                got.codes.cpu().view(torch.uint8).equal(want.codes.view(torch.uint8))
-                and got.scale.cpu().equal(want.scale)
-            ):
-                yield "the cast differs"
-            ours.append(got)
-            theirs.append(want)
-    wanted = reference.matmul(theirs[-2], want, None, torch.float32)
-    error = float((kernels.matmul(ours[-2], got, None, dtype).cpu() - wanted).norm() / wanted.norm())
-    if not error <= _ROUNDING[dtype] + _TENSOR_CORES * (left is not None and devices.has_fp8_cores(device)):
-        yield f"the matmul is off by {error:.1e}"
+def _trials_of_experts(device: torch.device) -> Iterator[tuple[Any, ...]]:
+    dtype = torch.bfloat16
+    yield "combine", trials.combine, dtype, dtype, dtype
+    for output, to_input, to_weight in TRAINING.values():
+        assert output.a and output.b and to_weight.a and to_weight.b
+        yield "grouped cast", trials.quantize_groups, to_input.a, dtype, True, True, True, False
+        yield "stacked cast", trials.quantize_stack, output.b, dtype, True, True
+        for kernel in grouped.gpu_kernels(device, output.a, output.b, dtype):
+            yield kernel.NAME, trials.grouped_matmul, output.a, output.b, dtype, False, True, kernel.matmul
+            left, right = (grouped.by_strips(each) for each in (to_weight.a, to_weight.b))
+            yield kernel.NAME, trials.grouped_outer, left, right, dtype, kernel.outer

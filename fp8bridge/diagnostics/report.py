@@ -14,7 +14,8 @@ from fp8bridge.adapters.protocol import Scheme
 from fp8bridge.errors import Error, listed
 from fp8bridge.formats import origin
 from fp8bridge.formats.origin import Origin
-from fp8bridge.kernels import observed
+from fp8bridge.kernels import observed, proofs
+from fp8bridge.layers import packed_activations
 from fp8bridge.parallel import dtensors, ep, zero
 from fp8bridge.parallel.fsdp import gather_training
 from fp8bridge.planning import checks, targets
@@ -37,6 +38,7 @@ class Layer:
     gathered: str | None = None  # how FSDP2 sends the weight: "fp8" or "float"
     scales: str = "dynamic"  # of the input: "dynamic", "calibrated" or "delayed"
     sparsity: float | None = None  # the pruned share of the weight on this rank
+    fp8_gradients: bool = False  # of a stored layer
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -47,6 +49,8 @@ class Report:
     patches: tuple[str, ...] = ()  # those that prepare switches on for such layers, and that are on now
     carried: Mapping[str, list[str]] | None = None  # the "tensors", "config keys" and "files" that an export puts back
     left_behind: Mapping[str, str] | None = None  # the rest of the model's source, with the reasons
+    fp8_activations: tuple[str, ...] = ()  # the modules that hold in FP8 what they save for the backward
+    failed_kernels: tuple[str, ...] = ()  # in this process, with the causes
 
     @property
     def converted(self) -> list[str]:
@@ -56,6 +60,7 @@ class Report:
         layers = [dataclasses.asdict(layer) | {"shape": list(layer.shape)} for layer in self.layers]
         summary = {"converted": self.converted, "skipped": dict(self.skipped), "share": self.share}
         summary |= {"carried": dict(self.carried or {}), "left_behind": dict(self.left_behind or {})}
+        summary |= {"fp8_activations": list(self.fp8_activations), "failed_kernels": list(self.failed_kernels)}
         return summary | {"layers": layers, "patches": list(self.patches)}
 
     def __repr__(self) -> str:
@@ -98,7 +103,9 @@ def _report(model: nn.Module) -> Report:
     share, layers = targets.element_count(in_fp8) / max(targets.element_count(found), 1), list(by_module.values())
     serving = patches.serving({(layer.backend, layer.mode) for layer in layers}, ep.is_in(model))
     source = origin.known_in(model) or Origin()
-    return Report(layers, skipped, share, serving, source.carried(), dict(source.left))
+    packing = tuple(name for name, module in model.named_modules() if packed_activations.is_on(module))
+    failed = tuple(dict.fromkeys(map(str, proofs.failures())))
+    return Report(layers, skipped, share, serving, source.carried(), dict(source.left), packing, failed)
 
 
 def _describe(target: targets.Target, scheme: Scheme, records: targets.FsdpRecords) -> Layer:
@@ -124,6 +131,7 @@ def _describe(target: targets.Target, scheme: Scheme, records: targets.FsdpRecor
         None if record is None or fsdp.shard_count(record) == 1 else _gathered(record),
         description.scales,
         description.sparsity(),
+        scheme.fp8_gradients,
     )
 
 
@@ -145,6 +153,7 @@ def _as_text(report: Report) -> str:
     groups = collections.defaultdict(list)
     for layer in report.layers:
         scales = "" if layer.recipe == "weight_only" else f", {layer.scales} scales"
+        scales += ", FP8 gradients" if layer.fp8_gradients else ""
         pruned = "" if layer.sparsity is None else f", {layer.sparsity:.0%} sparse"
         groups[f"{layer.backend}, {layer.mode}, {layer.recipe}{scales}{pruned}; kernel: {layer.kernel}"].append(layer)
     for title, layers in groups.items():
@@ -153,6 +162,11 @@ def _as_text(report: Report) -> str:
         parts += ["", _skipped_table(report.skipped)]
     if report.carried or report.left_behind:
         parts += ["", _source_table(report.carried or {}, report.left_behind or {})]
+    if report.fp8_activations:
+        names = dict.fromkeys(_without_indices(name) or "(the model)" for name in report.fp8_activations)
+        parts += ["", f"Saved for the backward in FP8: {', '.join(names)}"]
+    if report.failed_kernels:
+        parts += ["", *report.failed_kernels]
     if report.patches:
         parts += ["", f"Patches that are on for it: {', '.join(report.patches)}"]
     return tables.text(*parts)

@@ -268,7 +268,8 @@ def _stored(part: Part, target: Tensor, scheme: Scheme | None, device: Any) -> t
     static = coded.recipe.input_scale if activation and _is_static(coded.recipe, scheme) else None
     bound = coded.recipe.input_bound if scheme.recipe == "rowwise" else None
     codes, scale, block = blocks.as_matrix(_own_codes(coded.parts, part.box, target), stacks.is_stack(local))
-    return Scaled(codes, scales_as(scale, cast.scale_dtype), block), StorageRecipe(cast, activation, static, bound)
+    recipe = recipe._replace(weight=cast, activation=activation, input_scale=static, input_bound=bound)
+    return Scaled(codes, scales_as(scale, cast.scale_dtype), block), recipe
 
 
 def _own_codes(whole: Scaled, box: list[range], target: Tensor) -> Scaled:

@@ -5,16 +5,19 @@ from collections.abc import Callable
 
 from torch import Tensor, nn
 
-from fp8bridge.kernels.formats import ALIGNMENT, round_up
+from fp8bridge.kernels import cast_cache
+from fp8bridge.kernels.formats import ALIGNMENT, Scaled, Stack, round_up
 from fp8bridge.kernels.reference import autocast_dtype
 
 
 def as_tokens(x: Tensor) -> Tensor:
     """One row per token, in autocast's dtype where that is on."""
     dtype = autocast_dtype(x.device)
-    if dtype is not None:
-        x = x.to(dtype)
-    return x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    converted = x if dtype is None else x.to(dtype)
+    tokens = converted if x.dim() == 2 else converted.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    if converted is not x:
+        cast_cache.note_copy(tokens, x)
+    return tokens
 
 
 def shaped_like(out: Tensor, x: Tensor) -> Tensor:
@@ -33,3 +36,8 @@ def _padded(matrix: Tensor, multiple: int) -> Tensor:
     """Zeros change no scale."""
     rows, columns = (round_up(max(size, 1), multiple) - size for size in matrix.shape)
     return nn.functional.pad(matrix, (0, columns, 0, rows)) if rows or columns else matrix
+
+
+def parts(operand: Scaled | Stack | None) -> tuple[Tensor | None, Tensor | None]:
+    """For `save_for_backward`."""
+    return (None, None) if operand is None else (operand.codes, operand.scale)

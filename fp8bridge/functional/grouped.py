@@ -13,10 +13,11 @@ from torch import Tensor
 
 from fp8bridge import kernels
 from fp8bridge.errors import Error
-from fp8bridge.functional import dequantizing
-from fp8bridge.functional.activations import as_tokens
-from fp8bridge.kernels import group_casts, grouped, observed
-from fp8bridge.kernels.formats import PER_GROUP, PER_ROW, PER_STRIP, PER_TENSOR, Scaled, Stack
+from fp8bridge.functional import dequantizing, fp8_gradients
+from fp8bridge.functional.activations import as_tokens, parts
+from fp8bridge.kernels import group_casts, grouped, observed, routes
+from fp8bridge.kernels.formats import PER_ROW, Scaled, Stack
+from fp8bridge.kernels.routes import Routes
 from fp8bridge.tensor import stacks, training_weight
 from fp8bridge.tensor.recipes import STORAGE, StorageRecipe, TrainingRecipe
 from fp8bridge.tensor.wrappers import WRAPPERS, base_of, reads_fp8
@@ -28,7 +29,7 @@ Multiply = Callable[[Tensor, Tensor, Tensor], Tensor]
 def takes(recipe: TrainingRecipe) -> bool:
     casts = [cast for product in recipe for cast in product[:2]]
     by_tokens = (recipe.output.a, recipe.input_gradient.a, *recipe.weight_gradient[:2])
-    return all(casts) and all(cast and cast.block in (PER_TENSOR, PER_ROW, PER_STRIP, PER_GROUP) for cast in by_tokens)
+    return all(casts) and all(cast and cast.block in group_casts.TOKEN_BLOCKS for cast in by_tokens)
 
 
 def stored(x: Tensor, weight: Tensor, ends: Tensor, transposed: bool = True, stack: Any = None) -> Tensor:
@@ -44,21 +45,21 @@ def stored(x: Tensor, weight: Tensor, ends: Tensor, transposed: bool = True, sta
 
 
 def _multiply_stored(x: Tensor, stack: Stack, ends: Tensor, recipe: StorageRecipe) -> Tensor:
-    left: Tensor | Scaled = x
+    left: Any = x
     if recipe.activation is not None and recipe.input_scale is not None:
         left = kernels.quantize_with_scale(x, recipe.activation, recipe.input_scale)
     elif recipe.activation is not None:
-        left = group_casts.rows(recipe.clipped(x), recipe.activation, ends)
+        left = group_casts.operands(recipe.clipped(x), recipe.activation, None, ends).rows
     return grouped.matmul(left, stack, ends, x.dtype)
 
 
 class _Frozen(torch.autograd.Function):
-    """Gradients pass straight through the activation's rounding, and are not themselves rounded."""
+    """Gradients pass straight through the activation's rounding. They are rounded only if the recipe says so."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, ends: Tensor, stack: Stack, recipe: StorageRecipe) -> Tensor:
         ctx.save_for_backward(stack.codes, stack.scale, ends)
-        ctx.block = stack.block
+        ctx.block, ctx.recipe = stack.block, recipe
         return _multiply_stored(x, stack, ends, recipe)
 
     @staticmethod
@@ -66,60 +67,100 @@ class _Frozen(torch.autograd.Function):
         if ctx.needs_input_grad[1]:
             raise Error(dequantizing.UNTRAINABLE)
         codes, scale, ends = ctx.saved_tensors
-        turned = Stack(codes, scale, ctx.block).t()
+        stack = Stack(codes, scale, ctx.block)
+        if ctx.recipe.rounds_gradients:
+            return fp8_gradients.of_experts(grad, stack, ends, ctx.recipe), None, None, None, None
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():  # for a second derivative
-            return _Frozen.apply(grad, None, ends, turned, STORAGE["weight_only"]), None, None, None, None  # type: ignore[no-untyped-call]
-        return grouped.matmul(grad, turned, ends, grad.dtype), None, None, None, None
+            return _Frozen.apply(grad, None, ends, stack.t(), STORAGE["weight_only"]), None, None, None, None  # type: ignore[no-untyped-call]
+        return grouped.matmul(grad, stack.t(), ends, grad.dtype), None, None, None, None
 
 
-def training(recipe: TrainingRecipe, x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
-    """The weight is float, and has a row for each input."""
-    for_weight = torch.is_grad_enabled() and weight.requires_grad
-    out: Tensor = _Training.apply(as_tokens(x), weight, ends.to(torch.int32), recipe, for_weight)  # type: ignore[no-untyped-call]
+def training(
+    recipe: TrainingRecipe, x: Tensor, weight: Tensor, ends: Tensor, gather: Routes | None = None,
+    keep_weight: bool = False,
+) -> Tensor:  # fmt: skip
+    """The weight is float, and has a row for each input. With `gather`, `x` has a row for each token, not each route.
+
+    `keep_weight` holds the weight's FP8 copy until the backward, on a GPU, where one pass gives both copies.
+    """
+    x = as_tokens(x)
+    if gather is not None and not routes.has_kernels(x):
+        x, gather = x.index_select(0, gather.tokens), None
+    for_input, for_weight = (torch.is_grad_enabled() and each.requires_grad for each in (x, weight))
+    indices = (None, None) if gather is None else (gather.tokens, gather.places)
+    options = recipe, for_weight, for_input and keep_weight and routes.has_kernels(x)
+    out: Tensor = _Training.apply(x, weight, ends.to(torch.int32), *indices, options)  # type: ignore[no-untyped-call]
     return out
 
 
 class _Training(torch.autograd.Function):
-    """It keeps the input in FP8, and casts the weight again in the backward."""
+    """It keeps the input in FP8."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, ends: Tensor, recipe: Any, for_weight: bool) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, ends: Tensor, tokens: Any, places: Any, options: Any) -> Tensor:
+        recipe, for_weight, keep = options
+        stack: Any
         if isinstance(weight, training_weight.GatheredWeight):
-            stack = Stack(*training_weight.unpack(weight)).t()
+            stack, kept = Stack(*training_weight.unpack(weight)).t(), None
         else:
-            stack = group_casts.stack(weight.transpose(1, 2), recipe.output.b)
-        out = grouped.matmul(group_casts.rows(x, recipe.output.a, ends), stack, ends, x.dtype)
-        kept = group_casts.columns(x, recipe.weight_gradient.b, ends)[:2] if for_weight else (None, None)
-        ctx.save_for_backward(weight, ends, *kept)
-        ctx.recipe = recipe
-        return out
+            stack, kept = group_casts.stacks(weight.mT, recipe.output.b, recipe.input_gradient.b if keep else None)
+        cast: Any = group_casts.operands(
+            x, recipe.output.a, recipe.weight_gradient.b if for_weight else None, ends, tokens
+        )
+        ctx.save_for_backward(weight, ends, places, *parts(cast.columns), *parts(kept))
+        ctx.recipe, ctx.is_fp8_product = recipe, True
+        return grouped.matmul(cast.rows, stack, ends, x.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
             raise Error("Experts that train in FP8 have no second derivative (create_graph=True). Pass them in skip=.")
-        weight, ends, x_codes, x_scale = ctx.saved_tensors
-        _, to_input, to_weight = ctx.recipe
+        weight, ends, places, x_codes, x_scale, codes, scale = ctx.saved_tensors
+        (_, to_input, to_weight), (for_input, for_weight) = ctx.recipe, ctx.needs_input_grad[:2]
+        cast: Any = group_casts.operands(
+            grad, to_input.a if for_input else None, to_weight.a if for_weight else None, ends
+        )
         grad_x = grad_weight = None
-        if ctx.needs_input_grad[0]:
-            stack = _backward_stack(weight, ctx.recipe)
-            grad_x = grouped.matmul(group_casts.rows(grad, to_input.a, ends), stack, ends, grad.dtype)
-        if ctx.needs_input_grad[1]:
-            grads = group_casts.columns(grad, to_weight.a, ends)
-            x, padded = Scaled(x_codes, x_scale, grads.block), group_casts.padded_ends(ends)
+        if for_input:
+            stack = _backward_stack(weight, ctx.recipe) if codes is None else Stack(codes, scale, to_input.b.block)
+            grad_x = grouped.matmul(cast.rows, stack, ends, grad.dtype)
+            grad_x = grad_x if places is None else routes.combine(grad_x, places, None, grad.dtype)
+        if for_weight:
+            x = Scaled(x_codes, x_scale, cast.columns.block)
+            how = cast.padded_ends, weight.dtype, to_weight.a.block == to_weight.b.block == PER_ROW
             if weight.stride(2) == 1:  # laid out as the parameter is, which saves autograd a copy
-                grad_weight = grouped.outer(x, grads, padded, weight.dtype)
+                grad_weight = grouped.outer(x, cast.columns, *how)
             else:
-                grad_weight = grouped.outer(grads, x, padded, weight.dtype).transpose(1, 2)
-        return grad_x, grad_weight, None, None, None
+                grad_weight = grouped.outer(cast.columns, x, *how).mT
+        return grad_x, grad_weight, None, None, None, None
 
 
-def _backward_stack(weight: Tensor, recipe: Any) -> Stack:
-    if not isinstance(weight, training_weight.GatheredWeight):
-        return group_casts.stack(weight, recipe.input_gradient.b)
-    if recipe.casts_weight_once:
-        return Stack(*training_weight.unpack(weight))
-    return group_casts.stack(training_weight.dequantized(weight), recipe.input_gradient.b)
+def _backward_stack(weight: Tensor, recipe: Any) -> Any:
+    if isinstance(weight, training_weight.GatheredWeight):
+        if recipe.casts_weight_once:
+            return Stack(*training_weight.unpack(weight))
+        weight = training_weight.dequantized(weight)
+    return group_casts.stacks(weight.mT, None, recipe.input_gradient.b)[1]
+
+
+def combine(x: Tensor, places: Tensor, weights: Tensor, dtype: torch.dtype) -> Tensor:
+    """For each token, the weighted sum of its routes' results."""
+    if not routes.has_kernels(x):
+        return routes.in_torch(x, places, weights, dtype)
+    out: Tensor = _Combine.apply(x, places, weights, dtype)  # type: ignore[no-untyped-call]
+    return out
+
+
+class _Combine(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, places: Tensor, weights: Tensor, dtype: torch.dtype) -> Tensor:
+        ctx.save_for_backward(x, places, weights)
+        return routes.combine(x, places, weights, dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        grad_x, grad_weights = routes.combine_backward(grad, *ctx.saved_tensors)
+        return grad_x, None, grad_weights, None
 
 
 def run(multiply: Multiply, fits: Callable[[Tensor], bool], function: Any, *args: Any, **kwargs: Any) -> Tensor | None:

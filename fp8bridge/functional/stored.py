@@ -11,7 +11,7 @@ from fp8bridge._torch import autograd
 from fp8bridge._torch.dispatch import LINEAR, any_autocast
 from fp8bridge._torch.exporters import is_exporting
 from fp8bridge.errors import Error
-from fp8bridge.functional import dequantizing
+from fp8bridge.functional import dequantizing, fp8_gradients
 from fp8bridge.functional.activations import as_tokens, shaped_like
 from fp8bridge.kernels import choice, observed, panels
 from fp8bridge.kernels.formats import Scaled, check_float
@@ -25,7 +25,7 @@ from fp8bridge.tensor.wrappers import WRAPPERS, as_floats, is_fp8, reads_fp8, un
 def linear(
     input: Tensor, weight: Tensor, bias: Tensor | None = None, transposed: bool = False, split: Split | None = None
 ) -> Tensor:
-    """`split` says how the input is divided among ranks."""
+    """`split` says how the weight is divided among ranks."""
     if not transposed and (decoded := _decoding(input, weight, bias)) is not None:
         return decoded
     if reads_fp8(input) or not is_fp8(weight) or weight.shape != unpack(weight).codes.shape:
@@ -43,8 +43,12 @@ def linear(
     if (differentiated or autograd.in_forward_mode()) and not is_exporting():  # a graph can hold no Python
         out = _FrozenLinear.apply(tokens, weight, bias, transposed, split)  # type: ignore[no-untyped-call]
     else:
-        out = WRAPPERS[type(weight)].multiply(tokens, weight, transposed, bias, split)
+        out = WRAPPERS[type(weight)].multiply(tokens, weight, transposed, bias, _of_input(split))
     return shaped_like(out, input)
+
+
+def _of_input(split: Split | None) -> Split | None:
+    return split if split and split.dim == 1 else None
 
 
 def _decoding(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
@@ -71,7 +75,7 @@ def _decoding(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
 
 
 class _FrozenLinear(torch.autograd.Function):
-    """Gradients pass straight through the activation's rounding, and are not themselves rounded."""
+    """Gradients pass straight through the activation's rounding. They are rounded only if the recipe says so."""
 
     @staticmethod
     def forward(
@@ -80,8 +84,10 @@ class _FrozenLinear(torch.autograd.Function):
         # Its parts, because Module.to cannot swap a parameter that a graph still holds.
         codes, scale, ctx.block = unpack(weight)
         ctx.save_for_backward(codes, scale)
-        ctx.transposed = transposed
-        return WRAPPERS[type(weight)].multiply(x, weight, transposed, bias, split)
+        wrapper = WRAPPERS[type(weight)]
+        ctx.transposed, ctx.split, ctx.recipe = transposed, split, wrapper.recipe(weight)
+        ctx.is_fp8_product = True
+        return wrapper.multiply(x, weight, transposed, bias, _of_input(split))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -92,7 +98,11 @@ class _FrozenLinear(torch.autograd.Function):
         if for_input:
             codes, scale = ctx.saved_tensors
             weight = Scaled(codes, scale, ctx.block)
-            grad_x = panels.matmul(grad, weight if ctx.transposed else weight.t(), None, grad.dtype)
+            weight = weight.t() if ctx.transposed else weight
+            if ctx.recipe.rounds_gradients:
+                grad_x = fp8_gradients.of_linear(grad, weight, ctx.recipe, ctx.split)
+            else:
+                grad_x = panels.matmul(grad, weight.t(), None, grad.dtype)
         return grad_x, None, grad.sum(0) if for_bias else None, None, None
 
 

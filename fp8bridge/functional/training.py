@@ -8,8 +8,8 @@ from torch import Tensor
 from fp8bridge import kernels
 from fp8bridge._torch.dtensor import arrived
 from fp8bridge.errors import Error
-from fp8bridge.functional.activations import as_tokens, shaped_like
-from fp8bridge.kernels import casts
+from fp8bridge.functional.activations import as_tokens, parts, shaped_like
+from fp8bridge.kernels import cast_cache, casts
 from fp8bridge.kernels.formats import Scaled
 from fp8bridge.kernels.ops import PLAIN
 from fp8bridge.kernels.reference import float_matmul
@@ -43,12 +43,16 @@ class _Linear(torch.autograd.Function):
     ) -> Tensor:
         recipe, split = ctx.how = how
         x, x_split = _floats(x), split if split and split.dim == 1 else None
-        x8, x8_t = splits.operands(x, recipe.output.a, recipe.weight_gradient.b if for_weight else None, x_split)
+        wanted = recipe.output.a, recipe.weight_gradient.b if for_weight else None
+        if x_split is None:
+            x8, x8_t = cast_cache.shared(x, wanted, lambda: kernels.operands(x, *wanted))
+        else:  # the ranks exchange amaxes, so each must cast every time
+            x8, x8_t = splits.operands(x, *wanted, x_split)
         weight8, weight8_t = _weight_operands(weight, recipe, split, True, keep)
         ctx.blocks = [matrix and matrix.block for matrix in (x8_t, weight8_t)]
-        ctx.bias_dtype = None if bias is None else bias.dtype
+        ctx.bias_dtype, ctx.is_fp8_product = None if bias is None else bias.dtype, True
         float_x = x if for_weight and x8_t is None else None
-        ctx.save_for_backward(weight, float_x, *_parts(x8_t), *_parts(weight8_t))
+        ctx.save_for_backward(weight, float_x, *parts(x8_t), *parts(weight8_t))
         if x8 is not None and weight8 is not None:
             return kernels.matmul(x8, weight8, bias, x.dtype, recipe.output.fast_accumulation)
         return float_matmul(x, weight.to(x.dtype), bias, x.dtype)
@@ -103,7 +107,3 @@ def _aligned(matrix: Scaled) -> Scaled:
 def _floats(x: Tensor) -> Tensor:
     """torchao's parallel styles send operands in FP8. Cast again, they get the same codes."""
     return x if type(x) in PLAIN else dequantized(x) if is_fp8(x) else arrived(x)
-
-
-def _parts(matrix: Scaled | None) -> tuple[Tensor | None, Tensor | None]:
-    return (None, None) if matrix is None else (matrix.codes, matrix.scale)

@@ -17,6 +17,7 @@ from fp8bridge.planning.plan import Request
 from fp8bridge.planning.selection import Patterns
 
 _OPTIONS = ("backend", "mode", "recipe", "skip", "include")
+_FLAGS = ("fp8_gradients", "fp8_activations")  # shown and saved only if they are on
 
 
 class _Method(str, enum.Enum):
@@ -34,6 +35,7 @@ class Fp8Config:
         recipe: if unset, only weights are in FP8. A recipe that matches the file's scales also rounds each layer's
             input, as the file says. Any other rounds the weights again, and warns.
         backend, skip, include: as for `prepare`. A layer that an FP8 file keeps in float stays so, unless included.
+        fp8_gradients, fp8_activations: as for `prepare`.
     """
 
     quant_method = _Method.FP8BRIDGE
@@ -45,25 +47,32 @@ class Fp8Config:
         recipe: object = None,
         skip: Patterns = None,
         include: Patterns = None,
+        fp8_gradients: bool = False,
+        fp8_activations: bool = False,
     ) -> None:
-        Request(backend, mode=mode).check()
+        Request(backend, mode=mode, fp8_gradients=fp8_gradients, fp8_activations=fp8_activations).check()
         skip, include = (each and selection.as_list(each) for each in (skip, include))  # an iterator is read only once
-        self.__setstate__({"backend": backend, "mode": mode, "recipe": recipe, "skip": skip, "include": include})
+        values = backend, mode, recipe, skip, include, fp8_gradients, fp8_activations
+        self.__setstate__(dict(zip(_OPTIONS + _FLAGS, values, strict=True)))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """It may arrive in another process, where neither library knows of it yet."""
-        vars(self).update(state)
+        vars(self).update(dict.fromkeys(_FLAGS, False) | state)
         patches.enable(patches.names_for("Fp8Config"))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Fp8Config) and vars(self) == vars(other)
 
     def __repr__(self) -> str:
-        return f"Fp8Config({', '.join(f'{name}={getattr(self, name)!r}' for name in _OPTIONS)})"
+        return f"Fp8Config({', '.join(f'{name}={value!r}' for name, value in self.options().items())})"
+
+    def options(self) -> dict[str, Any]:
+        """As `prepare` takes them."""
+        return {name: vars(self)[name] for name in _OPTIONS + _FLAGS if name in _OPTIONS or vars(self)[name]}
 
     def to_dict(self) -> dict[str, Any]:
         """As JSON can hold it: without predicates, and with a recipe object's class in place of the object."""
-        options = {name: vars(self)[name] for name in _OPTIONS}
+        options = self.options()
         for name in ("skip", "include"):
             options[name] = [each for each in options[name] or () if isinstance(each, str)] or None
         if not isinstance(options["recipe"], str | None):
@@ -82,7 +91,7 @@ class Fp8Config:
 
     @classmethod
     def from_dict(cls, config: Mapping[str, Any]) -> "Fp8Config":
-        return cls(**{name: config[name] for name in _OPTIONS if name in config})
+        return cls(**{name: config[name] for name in _OPTIONS + _FLAGS if name in config})
 
 
 def _registration(auto: Any, chooser: Any, quantizer: type) -> list[Edit]:

@@ -94,8 +94,7 @@ def store(
 
 def _request(config: Any, reader: Reader | None) -> Request:
     by_file = reader.decisions(targets.find(reader.model), _NOT_IN_FILE) if reader else {}
-    options = {name: getattr(config, name) for name in ("backend", "mode", "recipe", "skip", "include")}
-    return Request(**options, by_file=by_file)
+    return Request(**config.options(), by_file=by_file)
 
 
 def _refuse_nan(names: list[str], where: object) -> None:

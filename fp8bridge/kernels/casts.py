@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fp8bridge.kernels import devices, ops, plans, reference
+from fp8bridge.kernels import devices, ops, plans, proofs, reference, trials
 from fp8bridge.kernels.formats import (
     ALIGNMENT,
     E4M3,
@@ -29,7 +29,7 @@ from fp8bridge.kernels.formats import (
 )
 from fp8bridge.kernels.plans import KNOWN
 
-_FAST_BLOCKS = (PER_TENSOR, PER_ROW, PER_STRIP, PER_TILE, PER_GROUP)
+FAST_BLOCKS = (PER_TENSOR, PER_ROW, PER_STRIP, PER_TILE, PER_GROUP)
 
 
 class Deferred(NamedTuple):
@@ -70,21 +70,36 @@ def operands(
 
 def can_share(x: Tensor | Deferred, cast: Cast) -> bool:
     """Whether `operands` can exchange amaxes between its two passes. The answer is the same on every rank."""
-    return cast.block in (PER_TENSOR, PER_ROW) and _reads_directly(x, cast)
+    return cast.block in (PER_TENSOR, PER_ROW) and reads_directly(x, cast)
 
 
 def encode(x: Tensor | Deferred, amax: Tensor, cast: Cast, align: int = 1) -> Scaled:
     """Quantizes part of a larger matrix, with the amax that each block has in the whole."""
     check_float(x.dtype)
     if isinstance(x, Deferred):
-        if isinstance(x.source, Tensor) and x.source.numel() and _reads_directly(x, cast):
-            out: Scaled = ops.kernels_of("gpu").encode(x.source, amax, cast, align, x.dtype)
+        source, dtype = x
+        if (
+            isinstance(source, Tensor)
+            and source.numel()
+            and reads_directly(x, cast)
+            and _can_encode(source, cast, dtype)
+        ):
+            out: Scaled = ops.kernels_of("gpu").encode(source, amax, cast, align, dtype)
             return out
         x = x.floats()
     tier = _tier(x, cast)
-    if tier == "reference":
+    if tier == "reference" or (tier == "gpu" and not _can_encode(x, cast, x.dtype)):
         return reference.quantize(x.detach(), cast, align, amax)
     return ops.encode(tier, x, amax, cast, align)
+
+
+def quantize_product(x: Tensor, factors: Tensor, cast: Cast) -> Scaled:
+    """Of `x` times an fp32 factor for each column."""
+    is_fused = reads_directly(x, cast) and ops.kernels_of("gpu").casts.takes_whole_rows(x, cast)
+    if is_fused and proofs.holds("cast", trials.quantize_product, x.device, cast, x.dtype):
+        out: Scaled = ops.kernels_of("gpu").quantize_product(x, factors.contiguous(), cast)
+        return out
+    return quantize(x.float() * factors, cast)
 
 
 def quantize_with_scale(x: Tensor, cast: Cast, scale: float) -> Scaled:
@@ -98,6 +113,8 @@ def dequantize(matrix: Scaled, dtype: torch.dtype) -> Tensor:
     codes, tier = matrix.codes, devices.tier(matrix.codes.device)
     if tier == "reference" or codes.numel() == 0 or codes.dtype not in FAST_CODES or dtype not in FLOAT_DTYPES:
         return reference.dequantize(matrix, dtype)
+    if tier == "gpu" and not proofs.holds("dequantize", trials.dequantize, codes.device, matrix.form(), dtype):
+        return reference.dequantize(matrix, dtype)
     return ops.dequantize(tier, matrix, dtype)
 
 
@@ -105,7 +122,8 @@ def aligned(matrix: Scaled, align: int) -> Scaled:
     """Padded with zero codes to a multiple of `align`, and on a GPU row-major: tensor cores read along a row."""
     codes, width = matrix.codes, round_up(matrix.codes.shape[1], align)
     tier, is_ready = devices.tier(codes.device), width == codes.shape[1] and codes.is_contiguous()
-    if tier == "gpu" and not is_ready and codes.numel() and ops.is_plain_eager(codes):
+    is_copied = tier == "gpu" and not is_ready and codes.numel() and ops.is_plain_eager(codes)
+    if is_copied and proofs.holds("transpose", trials.row_major, codes.device):
         return Scaled(ops.kernels_of(tier).row_major(codes, width), matrix.scale, matrix.block)
     codes = pad_codes(codes, codes.shape[0], width)
     return Scaled(codes if tier == "cpu" else codes.contiguous(), matrix.scale, matrix.block)
@@ -114,14 +132,17 @@ def aligned(matrix: Scaled, align: int) -> Scaled:
 def measure(shards: Sequence[Shard], block: Block, dtype: torch.dtype, out: Tensor) -> None:
     """Enters the amax of each shard's blocks, as `dtype` rounds it, into `out`: zeroed int32, for the bits of fp32."""
     is_plain = all(each.data.device == out.device and each.data.stride(1) == 1 for each in shards)
-    if is_plain and _reads_directly(shards[0].data, Cast(block)) and ops.kernels_of("gpu").amax.takes_shards(block):
+    first = shards[0].data
+    is_fused = is_plain and reads_directly(first, Cast(block)) and ops.kernels_of("gpu").amax.takes_shards(block)
+    if is_fused and proofs.holds("amax of shards", trials.measure, out.device, block, first.dtype, dtype):
         ops.kernels_of("gpu").amax.of_shards(shards, block, dtype, out)
         return
     for shard in shards:
         reference.measure(shard, block, dtype, out)
 
 
-def _reads_directly(x: Tensor | Deferred, cast: Cast) -> bool:
+def reads_directly(x: Tensor | Deferred, cast: Cast) -> bool:
+    """Whether a GPU kernel can be launched on it, with no op in between."""
     source = x.source if isinstance(x, Deferred) else x
     if isinstance(source, Scaled):
         codes, scale, block = source
@@ -131,6 +152,14 @@ def _reads_directly(x: Tensor | Deferred, cast: Cast) -> bool:
     elif source.dtype not in FLOAT_DTYPES:
         return False
     return devices.tier(source.device) == "gpu" and cast.dtype in FAST_CODES and ops.is_plain_eager(source)
+
+
+def _can_encode(x: Tensor, cast: Cast, dtype: torch.dtype) -> bool:
+    return proofs.holds("encode", trials.encode, x.device, cast, x.dtype, dtype)
+
+
+def _can_quantize(x: Tensor, cast: Cast, dtype: torch.dtype, plain: bool, transposed: bool) -> bool:
+    return proofs.holds("cast", trials.quantize, x.device, cast, x.dtype, dtype, plain, transposed)
 
 
 def _tier(x: Tensor, cast: Cast) -> str:
@@ -156,7 +185,8 @@ def _plan(
 ) -> Callable[[Tensor], list[Scaled]]:
     check_float(x.dtype)
     tier = _tier(x, cast)
-    if tier == "reference" or cast.block not in _FAST_BLOCKS:
+    is_fast = tier != "reference" and cast.block in FAST_BLOCKS
+    if not is_fast or (tier == "gpu" and not _can_quantize(x, cast, x.dtype, plain, transposed)):
         return lambda x: reference.operands(x.detach(), cast, plain, transposed, align)
     if not is_direct:
         return lambda x: ops.quantize(tier, x, cast, plain, transposed, align)
@@ -167,10 +197,29 @@ def _plan(
 def _fused(x: Deferred, cast: Cast, plain: bool, transposed: bool, align: int, shared: Shared | None) -> list[Scaled]:
     check_float(x.dtype)
     data, row_scales = x.source[:2] if isinstance(x.source, Scaled) else (x.source, None)
-    if shared is None and not (data.numel() and cast.block in _FAST_BLOCKS and _reads_directly(x, cast)):
+    if shared is None and not (data.numel() and cast.block in FAST_BLOCKS and reads_directly(x, cast)):
         return _quantize(x.floats(), cast, plain, transposed, align)
+    if not _can_quantize(data, cast, x.dtype, plain, transposed):
+        sides = [False] * plain + [True] * transposed
+        return _by_the_reference(x.floats().detach(), cast, sides, align, shared)
     how = (cast, plain, transposed, align, x.dtype, shared and shared[:2])
     key = (plans.layout(data), *how)
     run = KNOWN.get(key) or plans.remember(key, ops.kernels_of("gpu").plan_quantize(data, *how))
     out: list[Scaled] = run(data, row_scales, shared and shared.maximum)
     return out
+
+
+def _by_the_reference(x: Tensor, cast: Cast, sides: list[bool], align: int, shared: Shared | None) -> list[Scaled]:
+    """It makes the kernel's own exchange, because on other ranks the kernel may have passed its trial."""
+    results, amax = [], None
+    for is_turned in sides:
+        source = x.t() if is_turned else x
+        if amax is None or cast.block != PER_TENSOR:
+            amax = reference.block_amax(source, cast.block)
+            if shared is not None and (cast.block == PER_TENSOR or shared.dim != is_turned):
+                count = ops.kernels_of("gpu").exchanged_parts(x, cast.block, shared[:2])
+                parts = amax.view(torch.int32).flatten().repeat(count)
+                shared.maximum(parts)
+                amax = parts.view(count, *amax.shape).amax(0).view(torch.float32)
+        results.append(reference.quantize(source, cast, align, amax))
+    return results

@@ -6,19 +6,25 @@ import torch
 from torch import Tensor
 
 from fp8bridge.errors import Error
-from fp8bridge.kernels import compiled, ops, panels, plans, reference, scaled_mm
-from fp8bridge.kernels.formats import (
-    Cast,
-    Matmul,
-    Scaled,
-    check_float,
-    check_scales,
+from fp8bridge.kernels import (
+    block_scaled_mm,
+    compiled,
+    observed,
+    ops,
+    panels,
+    plans,
+    proofs,
+    reference,
+    scaled_mm,
+    trials,
 )
+from fp8bridge.kernels.formats import PER_TENSOR, Cast, Matmul, Scaled, check_float, check_scales
 from fp8bridge.kernels.plans import KNOWN, layout
 from fp8bridge.kernels.protocol import Kernel, Operands
 
 KERNELS: list[Kernel] = [
     scaled_mm.ScaledMm(),
+    block_scaled_mm.BlockScaledMm(),
     compiled.CUBLAS,
     compiled.TRITON,
     compiled.AMX,
@@ -26,7 +32,7 @@ KERNELS: list[Kernel] = [
     reference.Reference(),
     panels.Panels(),
 ]
-"""The first that does not refuse the operands runs. The last refuses none."""
+"""The first that takes the operands and passes its trial runs. The last refuses none, and needs no trial."""
 
 
 class KernelPlan(NamedTuple):
@@ -34,10 +40,10 @@ class KernelPlan(NamedTuple):
     run: Matmul
 
 
-def choose(device: torch.device, a: Cast | None, b: Cast, call: Any = None) -> Kernel:
-    """The arguments are those of `Operands`."""
-    operands = Operands(device, a, b, call)
-    return next(kernel for kernel in KERNELS if kernel.refusal(operands) is None)
+def choose(device: torch.device, a: Cast | None, b: Cast, dtype: torch.dtype = torch.bfloat16) -> Kernel:
+    """For the report, which knows no sizes and runs no trial. `a` is None if it is float."""
+    operands = Operands(device, a, b, None, dtype)
+    return next(each for each in KERNELS if each.refusal(operands) is None and not _has_failed(each, a, b))
 
 
 def matmul(
@@ -48,9 +54,14 @@ def matmul(
 
 
 def plan(a: Tensor | Scaled, b: Scaled, bias: Tensor | None, dtype: torch.dtype, fast: bool) -> KernelPlan:
-    if not ops.is_plain_eager(a[0] if isinstance(a, Scaled) else a, b[0], bias):
-        kernel = _checked_choice(a, b, bias, dtype, None)  # a compiled graph must not depend on the number of tokens
-        return KernelPlan("" if torch.compiler.is_compiling() else kernel.name, _general(kernel, a, b, dtype, fast))
+    if ops.is_plain_eager(a[0] if isinstance(a, Scaled) else a, b[0], bias):
+        return _known_plan(a, b, bias, dtype, fast)
+    kernel = _checked_choice(a, b, bias, dtype, fast, None)  # a compiled graph must not depend on the number of tokens
+    run = _as_op(dtype, fast) if kernel.is_opaque and not _is_empty(a, b) else _general(kernel, a, b, dtype, fast)
+    return KernelPlan("" if torch.compiler.is_compiling() else kernel.name, run)
+
+
+def _known_plan(a: Tensor | Scaled, b: Scaled, bias: Tensor | None, dtype: torch.dtype, fast: bool) -> KernelPlan:
     key = (layout(a), layout(b), layout(bias), dtype, fast)
     known: KernelPlan = KNOWN.get(key) or plans.remember(key, direct_plan(a, b, bias, dtype, fast))
     return known
@@ -59,7 +70,7 @@ def plan(a: Tensor | Scaled, b: Scaled, bias: Tensor | None, dtype: torch.dtype,
 def direct_plan(a: Any, b: Scaled, bias: Tensor | None, dtype: torch.dtype, fast: bool) -> KernelPlan:
     """For plain tensors in eager mode. A float `a` may have more dimensions, if it is contiguous."""
     is_flat = isinstance(a, Scaled) or a.dim() == 2
-    kernel = _checked_choice(a if is_flat else a.flatten(0, -2), b, bias, dtype, (a, b, dtype))
+    kernel = _checked_choice(a if is_flat else a.flatten(0, -2), b, bias, dtype, fast, (a, b, dtype))
     if not _is_empty(a, b) and (direct := kernel.plan(a, b, bias, dtype, fast)):
         return KernelPlan(kernel.name, direct)
     run, shape = _general(kernel, a, b, dtype, fast), () if is_flat else (*a.shape[:-1], len(b.codes))
@@ -75,11 +86,13 @@ def _is_empty(a: Tensor | Scaled, b: Scaled) -> bool:
     return b.codes.numel() == 0 or (a.codes if isinstance(a, Scaled) else a).numel() == 0
 
 
-def _checked_choice(a: Tensor | Scaled, b: Scaled, bias: Tensor | None, dtype: torch.dtype, call: Any) -> Kernel:
+def _checked_choice(
+    a: Tensor | Scaled, b: Scaled, bias: Tensor | None, dtype: torch.dtype, fast: bool, call: Any
+) -> Kernel:
     """The kernels read by address, so nothing may reach them unchecked."""
     check_scales(b)
     left = a.codes if isinstance(a, Scaled) else a
-    (_, inner), (columns, width), device = left.shape, b.codes.shape, b.codes.device
+    (rows, inner), (columns, width), device = left.shape, b.codes.shape, b.codes.device
     if inner != width or (bias is not None and bias.shape != (columns,)):
         raise Error(
             f"Cannot multiply an input of width {inner} by a weight with {width} inputs and {columns} outputs"
@@ -90,4 +103,61 @@ def _checked_choice(a: Tensor | Scaled, b: Scaled, bias: Tensor | None, dtype: t
     check_float(dtype)
     if bias is not None:
         check_float(bias.dtype)
-    return choose(device, a.form() if isinstance(a, Scaled) else None, b.form(), call)
+    cast = a.form() if isinstance(a, Scaled) else None
+    operands = Operands(device, cast, b.form(), call, dtype)
+    sizes = (trials.ROWS, trials.COLUMNS, trials.RAGGED_INNER)
+    if call is not None:
+        sizes = trials.sizes_like(rows, columns, inner, cast is None)
+    form = (left.dtype if cast is None else cast, operands.b, None if bias is None else bias.dtype, dtype, fast, sizes)
+    for index, kernel in enumerate(KERNELS):
+        if kernel.refusal(operands) is None:
+            is_tried_here = kernel.needs_trial and not (call is None and kernel.is_opaque)
+            if not is_tried_here or proofs.holds(kernel.name, _trial, device, *form, index):
+                return kernel
+    raise AssertionError("the last kernel refuses nothing")
+
+
+def _trial(device: torch.device, *form: Any) -> None:
+    """The form ends with the kernel's index, because older compilers take no object for a constant."""
+    trials.matmul(KERNELS[form[-1]], device, *form[:-1])
+
+
+def _has_failed(kernel: Kernel, a: Cast | None, b: Cast) -> bool:
+    """With such blocks and codes."""
+    for failure in proofs.failures() if kernel.needs_trial else ():
+        if failure.kernel == kernel.name:
+            left, right = failure.form[:2]
+            if (left[:2] if isinstance(left, Cast) else None) == (a and a[:2]) and right[:2] == b[:2]:
+                return True
+    return False
+
+
+def _as_op(dtype: torch.dtype, fast: bool) -> Matmul:
+    def run(a: Tensor | Scaled, b: Scaled, bias: Tensor | None) -> Tensor:
+        left = a if isinstance(a, Scaled) else (a, None, PER_TENSOR)
+        out: Tensor = torch.ops.fp8bridge.matmul(*left, *b, bias, dtype, fast)
+        return out
+
+    return run
+
+
+def _op(
+    a: Tensor, a_scale: Tensor | None, a_block: list[int], b: Tensor, b_scale: Tensor, b_block: list[int],
+    bias: Tensor | None, dtype: torch.dtype, fast: bool,
+) -> Tensor:  # fmt: skip
+    left, right = a if a_scale is None else Scaled(a, a_scale, tuple(a_block)), Scaled(b, b_scale, tuple(b_block))
+    name, run = _known_plan(left, right, bias, dtype, fast)
+    if a_scale is None:  # only now is the number of tokens known
+        observed.note(b, name)
+    return run(left, right, bias)
+
+
+ops.define(
+    "matmul",
+    "(Tensor a, Tensor? a_scale, int[] a_block, Tensor b, Tensor b_scale, int[] b_block, Tensor? bias, "
+    "ScalarType dtype, bool fast) -> Tensor",
+    _op,
+    lambda a, a_scale, a_block, b, b_scale, b_block, bias, dtype, fast: a.new_empty(
+        a.shape[0], b.shape[0], dtype=dtype
+    ),
+)

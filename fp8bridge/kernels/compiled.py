@@ -11,6 +11,8 @@ from fp8bridge.kernels.protocol import DEQUANTIZING, Kernel, Operands, refusal_o
 
 
 class Compiled(Kernel):
+    is_opaque = True
+
     def __init__(self, tier: str, needs: str) -> None:
         self.tier, self.needs = tier, needs
 
@@ -24,7 +26,7 @@ class Compiled(Kernel):
         return refusal_of_blocks(operands) or refusal_of_codes(operands)
 
     def multiply(self, a: Any, b: Scaled, bias: Tensor | None, dtype: torch.dtype, fast: bool) -> Tensor:
-        return ops.matmul(self.tier, a, b, bias, dtype)
+        return self.plan(a, b, bias, dtype, fast)(a, b, bias)
 
     def plan(self, a: Any, b: Scaled, bias: Tensor | None, dtype: torch.dtype, fast: bool) -> Matmul:
         run: Matmul = ops.kernels_of(self.tier).plan_matmul(a, b, bias, dtype)

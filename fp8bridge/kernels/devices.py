@@ -45,6 +45,16 @@ def has_mx_scaling(device: torch.device) -> bool:
     return _has_mx_scaling(capability(device))
 
 
+def has_cublas_scaling(device: torch.device) -> bool:
+    """Whether torch leaves row and block scales to cuBLASLt, which gives a result in any float dtype."""
+    return _has_cublas_scaling(capability(device))
+
+
+def has_grouped_row_scaling(device: torch.device) -> bool:
+    """On later cards torch's check passes too, and its kernel traps."""
+    return capability(device) // 10 == 9 and torch.__version__ >= "2.8"
+
+
 def compiler_rounds_once(device: torch.device) -> bool:
     """Whether the code that `torch.compile` generates for a cast gives the reference's codes."""
     return tier(device) == "gpu" and _rounds_once(capability(device))
@@ -92,6 +102,11 @@ def slowness(device: torch.device, trains: bool) -> str | None:
 @constant_when_compiled
 def _has_row_scaling(capability: int) -> bool:
     return capability // 10 in _ROW_SCALING and torch.__version__ >= _ROW_SCALING[capability // 10]
+
+
+@constant_when_compiled
+def _has_cublas_scaling(capability: int) -> bool:
+    return capability // 10 == 9 and torch.__version__ >= "2.11" and TorchVersion(torch.version.cuda or "0") >= "12.9"
 
 
 @constant_when_compiled

@@ -84,6 +84,9 @@ class Stack(NamedTuple):
     def t(self) -> "Stack":
         return Stack(self.codes.transpose(1, 2), self.scale.transpose(1, 2), (self.block[1], self.block[0]))
 
+    def form(self) -> Cast:
+        return Scaled(*self).form()
+
     def matrix(self, index: int) -> Scaled:
         return Scaled(self.codes[index], self.scale[index], self.block)
 
@@ -195,6 +198,12 @@ class Allocation(NamedTuple):
         shape, scale_shape, scale_strides, cast = self
         scale = like.new_empty_strided(scale_shape, scale_strides, dtype=cast.scale_dtype)
         return tuple.__new__(Scaled, (like.new_empty(*shape, dtype=cast.dtype), scale, cast.block))  # the quicker way
+
+    def stacked(self, like: Tensor) -> Stack:
+        """The same, for each matrix of `like`."""
+        strides = (math.prod(self.scale_shape), *self.scale_strides)
+        scale = like.new_empty_strided((len(like), *self.scale_shape), strides, dtype=self.cast.scale_dtype)
+        return Stack(like.new_empty(len(like), *self.shape, dtype=self.cast.dtype), scale, self.cast.block)
 
 
 def allocator(rows: int, columns: int, cast: Cast, align: int = 1) -> Allocation:

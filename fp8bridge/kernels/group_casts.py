@@ -3,18 +3,74 @@
 Tokens are sorted by group, and `ends` has the index after each group's last.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
-from fp8bridge.kernels import casts, reference
-from fp8bridge.kernels.formats import BLOCK_WIDTH, PER_STRIP, WHOLE, Cast, Scaled, Stack, block_count, spread
+from fp8bridge.kernels import casts, devices, ops, plans, proofs, reference, trials
+from fp8bridge.kernels.formats import (
+    BLOCK_WIDTH,
+    PER_GROUP,
+    PER_ROW,
+    PER_STRIP,
+    PER_TENSOR,
+    WHOLE,
+    Cast,
+    Scaled,
+    Stack,
+    block_count,
+    spread,
+)
+
+TOKEN_BLOCKS = (PER_TENSOR, PER_ROW, PER_STRIP, PER_GROUP)
 
 
-def rows(x: Tensor, cast: Cast, ends: Tensor) -> Scaled:
-    """Tokens, with scales for each one. A scale that a group shares is repeated."""
-    if cast.block[0] == 1:
-        return casts.quantize(x, cast)
-    return _shared_by_rows(x, cast, _groups(ends, x.shape[0]), len(ends) + 1)
+class Operands(NamedTuple):
+    rows: Scaled | None  # the tokens, with scales for each one. A scale that a group shares is repeated.
+    columns: Scaled | None  # their transpose, with each group padded by zeros to whole strips, which have the scales
+    padded_ends: Tensor | None  # of the groups in that
+
+
+def operands(
+    x: Tensor, plain: Cast | None, transposed: Cast | None, ends: Tensor, tokens: Tensor | None = None,
+    factors: Tensor | None = None,
+) -> Operands:  # fmt: skip
+    """Of `x`, or of its rows `tokens`. `factors` has a row for each group, which its tokens are multiplied by."""
+    if plain and transposed and plain != transposed:
+        first = operands(x, plain, None, ends, tokens, factors)
+        return operands(x, None, transposed, ends, tokens, factors)._replace(rows=first.rows)
+    cast, sides = plain or transposed, (plain is not None, transposed is not None)
+    if cast is None:
+        return Operands(None, None, None)
+    options = tokens is not None, factors is not None
+    is_dense = cast.block[0] == 1 and not (transposed or any(options))  # the groups make no difference
+    is_fused = not is_dense and cast.block in TOKEN_BLOCKS and casts.reads_directly(x, cast) and x.numel()
+    if is_fused and proofs.holds("grouped cast", trials.quantize_groups, x.device, cast, x.dtype, *sides, *options):
+        inputs = ends.to(torch.int32).contiguous(), tokens, None if factors is None else factors.contiguous()
+        return Operands(*ops.kernels_of("gpu").quantize_groups(x, *inputs, cast, *sides))
+    x = x.detach() if tokens is None else x.detach().index_select(0, tokens)
+    if factors is not None:
+        x = x.float() * factors[_groups(ends, len(x)).clamp(max=len(ends) - 1)]
+    rows = _rows(x, cast, ends) if plain else None
+    if transposed is None:
+        return Operands(rows, None, None)
+    padded = _padded_ends(ends)
+    return Operands(rows, _columns(x, cast, ends, padded), padded)
+
+
+def stacks(weights: Tensor, plain: Cast | None, transposed: Cast | None) -> tuple[Stack | None, Stack | None]:
+    """Of the experts and of their transposes, each if it has a cast."""
+    if plain and transposed and plain != transposed:
+        return stacks(weights, plain, None)[0], stacks(weights, None, transposed)[1]
+    cast, sides = plain or transposed, (plain is not None, transposed is not None)
+    assert cast is not None
+    is_fused = cast.block in casts.FAST_BLOCKS and casts.reads_directly(weights, cast) and weights.numel()
+    if is_fused and proofs.holds("stacked cast", trials.quantize_stack, weights.device, cast, weights.dtype, *sides):
+        key, plan = (plans.layout(weights), cast, sides), ops.kernels_of("gpu").plan_quantize
+        results = (plans.KNOWN.get(key) or plans.remember(key, plan(weights, cast, *sides, 1)))(weights)
+        return results[0] if sides[0] else None, results[-1] if sides[1] else None
+    return stack(weights, cast) if plain else None, stack(weights.mT, cast) if transposed else None
 
 
 def stack(weights: Tensor, cast: Cast) -> Stack:
@@ -35,15 +91,21 @@ def dequantize(weights: Stack, dtype: torch.dtype) -> Tensor:
     return (weights.codes.float() * spread(spread(weights.scale, 2, across, width), 1, height, size)).to(dtype)
 
 
-def padded_ends(ends: Tensor) -> Tensor:
-    """The ends of the groups in `columns`."""
+def _rows(x: Tensor, cast: Cast, ends: Tensor) -> Scaled:
+    if cast.block[0] == 1:
+        return casts.quantize(x, cast)
+    return _shared_by_rows(x, cast, _groups(ends, x.shape[0]), len(ends) + 1)
+
+
+def _padded_ends(ends: Tensor) -> Tensor:
     sizes = ends - torch.nn.functional.pad(ends[:-1], (1, 0))
+    if devices.tier(ends.device) == "gpu":  # torch's kernel asserts on an empty group, which ends the process
+        sizes = sizes.clamp(min=1)
     return ((sizes + BLOCK_WIDTH - 1) // BLOCK_WIDTH * BLOCK_WIDTH).cumsum(0, dtype=torch.int32)
 
 
-def columns(x: Tensor, cast: Cast, ends: Tensor) -> Scaled:
-    """`x.T`, for a sum over tokens. Each group is padded with zeros to whole strips, which have the scales."""
-    tokens, padded = x.shape[0], padded_ends(ends)
+def _columns(x: Tensor, cast: Cast, ends: Tensor, padded: Tensor) -> Scaled:
+    tokens = x.shape[0]
     strips = tokens // BLOCK_WIDTH + len(ends)  # enough for any sizes
     groups, length = _groups(ends, tokens), strips * BLOCK_WIDTH
     shifts = torch.nn.functional.pad(padded - ends, (1, 0))

@@ -10,12 +10,15 @@ import torch
 from torch import Tensor
 
 from fp8bridge.errors import Error
-from fp8bridge.kernels import choice, devices, ops
+from fp8bridge.kernels import choice, devices, ops, proofs, scaled_grouped_mm, trials
 from fp8bridge.kernels.formats import (
+    ALIGNMENT,
     E8M0,
     FAST_CODES,
     MATMUL_WIDTHS,
+    PER_ROW,
     PER_STRIP,
+    PER_TENSOR,
     WHOLE,
     Cast,
     Scaled,
@@ -24,11 +27,29 @@ from fp8bridge.kernels.formats import (
     check_float,
 )
 
+_FEW_TOKENS = 16  # for each expert
 
-def kernel_name(device: torch.device, weight: Cast) -> str:
-    if _tier(device, weight) == "reference":
-        return f"{choice.choose(device, None, weight).name}, an expert at a time"
-    return f"{choice.choose(device, None, Cast(PER_STRIP)).name}, grouped"
+
+def kernel_name(device: torch.device, a: Cast | None, weight: Cast) -> str:
+    tier = _tier(device, weight)
+    if tier == "cpu":
+        return f"{choice.choose(device, None, Cast(PER_STRIP)).name}, grouped"
+    kernels = gpu_kernels(device, a, weight, torch.bfloat16) if tier == "gpu" else []
+    names = [each.NAME for each in kernels if not proofs.has_failed(each.NAME)]
+    if names[:1] == [scaled_grouped_mm.NAME]:
+        return f"{names[0]} for many bf16 tokens, or {[*names, 'a loop'][1]}"
+    return names[0] if names else f"{choice.choose(device, None, weight).name}, an expert at a time"
+
+
+def gpu_kernels(device: torch.device, a: Cast | None, b: Cast, dtype: torch.dtype) -> list[Any]:
+    """Modules with a `NAME`, a `matmul` and an `outer`. The first to pass its trial runs, or else a loop does."""
+    ours = ops.kernels_of("gpu").grouped
+    return [scaled_grouped_mm, ours] if scaled_grouped_mm.takes(device, a, b, dtype) else [ours]
+
+
+def by_strips(cast: Cast) -> Cast:
+    """The form in which `outer` meets a cast. Row scales stay, because they are the same in all strips of a group."""
+    return cast._replace(block=PER_STRIP) if cast.block == PER_TENSOR else cast
 
 
 def matmul(a: Tensor | Scaled, b: Stack, ends: Tensor, dtype: torch.dtype) -> Tensor:
@@ -47,10 +68,10 @@ def matmul(a: Tensor | Scaled, b: Stack, ends: Tensor, dtype: torch.dtype) -> Te
     return out
 
 
-def outer(a: Scaled, b: Scaled, ends: Tensor, dtype: torch.dtype) -> Tensor:
-    """`a[:, group] @ b[:, group].T` for each group, stacked. All three come from `group_casts`."""
+def outer(a: Scaled, b: Scaled, ends: Tensor, dtype: torch.dtype, by_rows: bool = False) -> Tensor:
+    """`a[:, group] @ b[:, group].T` for each group, stacked. All three come from `group_casts`, maybe `by_rows`."""
     run: Any = _outer if _is_direct(a.codes, b.codes) else torch.ops.fp8bridge.grouped_outer
-    out: Tensor = run(a.codes, a.scale, b.codes, b.scale, ends, dtype)
+    out: Tensor = run(a.codes, a.scale, b.codes, b.scale, ends, dtype, by_rows)
     return out
 
 
@@ -85,16 +106,22 @@ def _matmul(
 ) -> Tensor:  # fmt: skip
     left = a if a_scale is None else Scaled(a, a_scale, (a_block[0], a_block[1]))
     stack, tier = Stack(b, b_scale, (b_block[0], b_block[1])), _tier(a.device, Cast(b_block, b.dtype))
-    out = a.new_zeros((a.shape[0], b.shape[1]), dtype=dtype)
     if not (a.numel() and b.numel()):
-        return out
+        return a.new_zeros((a.shape[0], b.shape[1]), dtype=dtype)
     counts = (b.shape[0], block_count(b.shape[1], b_block[0]), block_count(b.shape[2], b_block[1]))
     # They are read by address.
     if (b_scale.shape, b_scale.device) != (counts, b.device) or b_scale.dtype not in (torch.float32, E8M0):
         raise Error(f"FP8 experts of shape {tuple(b.shape)} have scales that do not fit them. Quantize them again.")
-    edges = [] if tier == "gpu" else _edges(ends, a.shape[0])
+    if tier == "gpu":
+        cast, has_many = left.form() if isinstance(left, Scaled) else None, len(a) > _FEW_TOKENS * len(b)
+        kernels = gpu_kernels(a.device, cast, stack.form(), dtype)
+        form = cast or a.dtype, stack.form(), dtype, b.stride(2) != 1, has_many
+        for kernel in kernels if has_many and scaled_grouped_mm.fits(a, b, len(b)) else kernels[-1:]:
+            if proofs.holds(kernel.NAME, trials.grouped_matmul, a.device, *form, kernel.matmul):
+                return kernel.matmul(left, stack, ends, dtype)  # type: ignore[no-any-return]
+    out, edges = a.new_zeros((a.shape[0], b.shape[1]), dtype=dtype), _edges(ends, a.shape[0])
     # C reads along the inner dimension. Bytes that lie the other way are turned, an expert at a time.
-    if tier == "gpu" or (tier == "cpu" and b.stride(2) == 1):
+    if tier == "cpu" and b.stride(2) == 1:
         ops.kernels_of(tier).grouped_matmul(left, stack, ends, out)
         return out
     for index, start, end in _spans(edges):
@@ -105,12 +132,20 @@ def _matmul(
     return out
 
 
-def _outer(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, ends: Tensor, dtype: torch.dtype) -> Tensor:
+def _outer(
+    a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, ends: Tensor, dtype: torch.dtype, by_rows: bool
+) -> Tensor:
     width, tier = a.shape[1] // a_scale.shape[1], devices.tier(a.device)
     operands = Scaled(a, a_scale, (1, width)), Scaled(b, b_scale, (1, width))
-    out = a.new_zeros((len(ends), a.shape[0], b.shape[0]), dtype=dtype)
-    edges = [] if tier == "gpu" else _edges(ends, a.shape[1])
-    if tier != "reference":
+    if tier == "gpu":
+        first, second = (each.form()._replace(block=PER_ROW) if by_rows else each.form() for each in operands)
+        kernels = gpu_kernels(a.device, first, second, dtype)
+        is_aligned = len(a) % ALIGNMENT == 0 and scaled_grouped_mm.fits(a, b, len(ends))
+        for kernel in kernels if is_aligned else kernels[-1:]:
+            if proofs.holds(kernel.NAME, trials.grouped_outer, a.device, first, second, dtype, kernel.outer):
+                return kernel.outer(*operands, ends, dtype)  # type: ignore[no-any-return]
+    out, edges = a.new_zeros((len(ends), a.shape[0], b.shape[0]), dtype=dtype), _edges(ends, a.shape[1])
+    if tier == "cpu":
         ops.kernels_of(tier).grouped_outer(*operands, ends, out)
         return out
     for index, start, end in _spans(edges):
@@ -129,7 +164,7 @@ ops.define(
 )
 ops.define(
     "grouped_outer",
-    "(Tensor a, Tensor a_scale, Tensor b, Tensor b_scale, Tensor ends, ScalarType dtype) -> Tensor",
+    "(Tensor a, Tensor a_scale, Tensor b, Tensor b_scale, Tensor ends, ScalarType dtype, bool by_rows) -> Tensor",
     _outer,
-    lambda a, a_scale, b, b_scale, ends, dtype: a.new_empty((len(ends), a.shape[0], b.shape[0]), dtype=dtype),
+    lambda a, a_scale, b, b_scale, ends, dtype, _: a.new_empty((len(ends), a.shape[0], b.shape[0]), dtype=dtype),
 )

@@ -13,9 +13,8 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from fp8bridge._torch.dispatch import is_intercepted
-from fp8bridge.kernels import observed, plans
-from fp8bridge.kernels.formats import PER_TENSOR, Cast, Scaled, allocate
-from fp8bridge.kernels.protocol import DEQUANTIZING
+from fp8bridge.kernels import plans
+from fp8bridge.kernels.formats import Cast, Scaled, allocate
 
 _SCHEMAS = {
     "quantize": "(Tensor x, int[] block, ScalarType dtype, int rule, float least_amax, bool plain, bool transposed, "
@@ -23,8 +22,6 @@ _SCHEMAS = {
     "encode": "(Tensor x, Tensor amax, int[] block, ScalarType dtype, int rule, float least_amax, int align, str tier) "
     "-> (Tensor, Tensor)",
     "dequantize": "(Tensor codes, Tensor scale, int[] block, ScalarType dtype, str tier) -> Tensor",
-    "matmul": "(Tensor a, Tensor? a_scale, int[] a_block, Tensor b, Tensor b_scale, int[] b_block, Tensor? bias, "
-    "ScalarType dtype, str tier) -> Tensor",
 }
 
 
@@ -46,12 +43,6 @@ def dequantize(tier: str, matrix: Scaled, dtype: torch.dtype) -> Tensor:
         out: Tensor = kernels_of(tier).dequantize(matrix, dtype)
     else:
         out = torch.ops.fp8bridge.dequantize(*matrix, dtype, tier)
-    return out
-
-
-def matmul(tier: str, a: Tensor | Scaled, b: Scaled, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    left = a if isinstance(a, Scaled) else (a, None, PER_TENSOR)
-    out: Tensor = torch.ops.fp8bridge.matmul(*left, *b, bias, dtype, tier)
     return out
 
 
@@ -109,29 +100,6 @@ def _fake_dequantize(codes: Tensor, scale: Tensor, block: list[int], dtype: torc
     return codes.new_empty(codes.shape, dtype=dtype)
 
 
-def _matmul(
-    a: Tensor, a_scale: Tensor | None, a_block: list[int], b: Tensor, b_scale: Tensor, b_block: list[int],
-    bias: Tensor | None, dtype: torch.dtype, tier: str,
-) -> object:  # fmt: skip
-    operands = (
-        a if a_scale is None else Scaled(a, a_scale, tuple(a_block)),
-        Scaled(b, b_scale, tuple(b_block)),
-        bias,
-    )
-    if a_scale is None:  # only now is the number of tokens known
-        is_copied = kernels_of(tier).copies_to_float(*operands[:2], dtype)
-        observed.note(b, DEQUANTIZING if is_copied else kernels_of(tier).name())
-    key = (tier, *map(plans.layout, operands), dtype)
-    return (plans.KNOWN.get(key) or plans.remember(key, kernels_of(tier).plan_matmul(*operands, dtype)))(*operands)
-
-
-def _fake_matmul(
-    a: Tensor, a_scale: Tensor | None, a_block: list[int], b: Tensor, b_scale: Tensor, b_block: list[int],
-    bias: Tensor | None, dtype: torch.dtype, tier: str,
-) -> Tensor:  # fmt: skip
-    return a.new_empty((a.shape[0], b.shape[0]), dtype=dtype)
-
-
 _library = torch.library.Library("fp8bridge", "DEF")
 
 
@@ -145,6 +113,5 @@ for _name, _real, _fake in (
     ("quantize", _quantize, _fake_quantize),
     ("encode", _encode, _fake_encode),
     ("dequantize", _dequantize, _fake_dequantize),
-    ("matmul", _matmul, _fake_matmul),
 ):
     define(_name, _SCHEMAS[_name], _real, _fake)

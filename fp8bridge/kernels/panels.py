@@ -10,11 +10,13 @@ from fp8bridge.kernels.formats import BLOCK_WIDTH, Scaled, round_up
 from fp8bridge.kernels.protocol import DEQUANTIZING, Kernel, Operands
 from fp8bridge.kernels.reference import float_matmul
 
-CPU_ELEMENTS, GPU_ELEMENTS = 2**21, 2**23  # of a panel. Larger ones leave the cache, and smaller ones idle the cores.
+# Of a panel. On a CPU it stays in the cache. On a GPU each costs three launches, so it holds any weight of Llama-8B.
+CPU_ELEMENTS, GPU_ELEMENTS = 2**21, 2**26
 
 
 class Panels(Kernel):
     name = DEQUANTIZING
+    needs_trial = False
 
     def refusal(self, operands: Operands) -> None:
         return None

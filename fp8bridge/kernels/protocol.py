@@ -18,9 +18,13 @@ class Operands(NamedTuple):
     a: Cast | None  # None if it is float
     b: Cast
     call: tuple[Any, Scaled, torch.dtype] | None = None  # a, b and the result's dtype, where the sizes are known
+    dtype: torch.dtype = torch.bfloat16  # of the result
 
 
 class Kernel(ABC):
+    needs_trial = True  # on a GPU, before it is trusted
+    is_opaque = False  # to a compiler, whose graph then makes the choice as it runs, when the sizes are known
+
     @property
     @abstractmethod
     def name(self) -> str:
@@ -32,7 +36,7 @@ class Kernel(ABC):
 
     @abstractmethod
     def multiply(self, a: Any, b: Scaled, bias: Tensor | None, dtype: torch.dtype, fast: bool) -> Tensor:
-        """`a @ b.T + bias` for matrices, in a way that can be traced. `fast` lets tensor cores sum with fewer bits."""
+        """`a @ b.T + bias` for matrices, traceably unless `is_opaque`. `fast` lets tensor cores sum with fewer bits."""
 
     def plan(self, a: Any, b: Scaled, bias: Tensor | None, dtype: torch.dtype, fast: bool) -> Matmul | None:
         """A quicker call in eager mode, for plain operands that are laid out as these are."""

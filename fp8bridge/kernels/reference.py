@@ -102,6 +102,7 @@ def matmul(a: Tensor | Scaled, b: Scaled, bias: Tensor | None, dtype: torch.dtyp
 
 class Reference(Kernel):
     name = "reference"
+    needs_trial = False
 
     def refusal(self, operands: Operands) -> str | None:
         return refusal_of_blocks(operands)

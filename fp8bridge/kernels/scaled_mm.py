@@ -32,7 +32,7 @@ class ScaledMm(Kernel):
         return f"{'triton' if devices.HAS_TRITON else 'reference'} + scaled_mm"  # the first makes the casts
 
     def refusal(self, operands: Operands) -> str | None:
-        device, a, b, _ = operands
+        device, a, b, _, dtype = operands
         if a is None:
             return "it needs both operands in FP8"
         if a[:3] == b[:3] == MX[:3]:
@@ -41,8 +41,12 @@ class ScaledMm(Kernel):
             return "it takes neither block scales nor two e5m2 operands"
         if not devices.has_fp8_cores(device):
             return "it needs an NVIDIA GPU from sm89 on"
-        if not (a.block == b.block == PER_TENSOR or devices.has_row_scaling(device)):
+        if a.block == b.block == PER_TENSOR:
+            return refusal_of_codes(operands)
+        if not devices.has_row_scaling(device):
             return "this torch has no row scales for this GPU"
+        if b.dtype == E5M2 or not (dtype == torch.bfloat16 or devices.has_cublas_scaling(device)):
+            return "with row scales it takes no e5m2 weight, and here it gives only bf16"
         return refusal_of_codes(operands)
 
     def multiply(self, a: Scaled, b: Scaled, bias: Tensor | None, dtype: torch.dtype, fast: bool) -> Tensor:
@@ -50,7 +54,7 @@ class ScaledMm(Kernel):
 
     def plan(self, a: Scaled, b: Scaled, bias: Tensor | None, dtype: torch.dtype, fast: bool) -> Matmul | None:
         """Operands that need no padding and no copy go straight to the call."""
-        per_row = a.block == b.block == PER_ROW and dtype == torch.bfloat16 and b.codes.dtype != E5M2
+        per_row = a.block == b.block == PER_ROW
         is_ready = (
             (per_row or a.block == b.block == PER_TENSOR)
             and all(size % ALIGNMENT == 0 for size in b.codes.shape)
@@ -75,8 +79,8 @@ def matmul(a: Scaled, b: Scaled, bias: Tensor | None, dtype: torch.dtype, fast_a
     rows, columns = a.codes.shape[0], b.codes.shape[0]
     is_mx, padded_columns = a.block == PER_GROUP, round_up(columns, ALIGNMENT)
     inner = round_up(a.codes.shape[1], MX_WIDTH if is_mx else ALIGNMENT)
-    left = _dense(pad_codes(a.codes, rows, inner))
-    right = _dense(pad_codes(b.codes, padded_columns, inner)).t()
+    left = dense(pad_codes(a.codes, rows, inner))
+    right = dense(pad_codes(b.codes, padded_columns, inner)).t()
     a_scale, b_scale = (
         swizzle.swizzled(each.scale).view(torch.float8_e8m0fnu) if is_mx else with_float_scales(each).scale
         for each in (a, b)
@@ -85,20 +89,15 @@ def matmul(a: Scaled, b: Scaled, bias: Tensor | None, dtype: torch.dtype, fast_a
     if per_row:
         a_scale = spread(a_scale, 0, a.block[0], rows).expand(rows, 1)
         b_scale = spread(b_scale, 0, b.block[0], columns).expand(columns, 1).t()
-    a_scale, b_scale, fast_accumulation = _dense(a_scale), _dense(b_scale), fast_accumulation and not is_mx
+    a_scale, b_scale, fast_accumulation = dense(a_scale), dense(b_scale), fast_accumulation and not is_mx
 
-    if per_row and (dtype != torch.bfloat16 or b.codes.dtype == E5M2):
-        # CUDA's row scaling is portable only with bf16 results, and a wider result must not be rounded through bf16.
-        one = a_scale.new_ones(())
-        out = _call(left, right, one, one, None, torch.float32, fast_accumulation)[:, :columns] * a_scale * b_scale
-    else:
-        if per_row and padded_columns != columns:
-            b_scale = torch.nn.functional.pad(b_scale, (0, padded_columns - columns))
-        if bias is not None and bias.dtype == dtype != torch.float32 and padded_columns == columns:
-            return _call(left, right, a_scale, b_scale, _dense(bias), dtype, fast_accumulation)
-        out = _call(left, right, a_scale, b_scale, None, dtype, fast_accumulation)
-        if padded_columns != columns:
-            out = out[:, :columns].contiguous()
+    if per_row and padded_columns != columns:
+        b_scale = torch.nn.functional.pad(b_scale, (0, padded_columns - columns))
+    if bias is not None and bias.dtype == dtype != torch.float32 and padded_columns == columns:
+        return _call(left, right, a_scale, b_scale, dense(bias), dtype, fast_accumulation)
+    out = _call(left, right, a_scale, b_scale, None, dtype, fast_accumulation)
+    if padded_columns != columns:
+        out = out[:, :columns].contiguous()
     return (out if bias is None else out + bias).to(dtype)
 
 
@@ -106,7 +105,7 @@ def _is_row_major(matrix: Tensor) -> bool:
     return matrix.stride() == (matrix.shape[1], 1)
 
 
-def _dense(tensor: Tensor) -> Tensor:
+def dense(tensor: Tensor) -> Tensor:
     """Row-major by its strides, even along a dimension of one, and on the 16-byte boundary that cuBLAS wants."""
     is_aligned = torch.compiler.is_compiling() or tensor.storage_offset() * tensor.element_size() % ALIGNMENT == 0
     if is_aligned and tensor.is_contiguous():
@@ -129,7 +128,7 @@ def _call(
         assert b_scale.shape == (swizzle.size(b.shape[1], blocks),), "MX scales must be padded and swizzled"
     elif b_scale.numel() > 1:
         assert a_scale.shape == (a.shape[0], 1) and b_scale.shape == (1, b.shape[1]), "one scale per row and column"
-        assert dtype == torch.bfloat16, "row scales need a bf16 result"
+        assert dtype == torch.bfloat16 or devices.has_cublas_scaling(a.device), "row scales need a bf16 result"
     else:
         assert a_scale.numel() == 1, "both scales must be scalars, or neither"
     assert bias is None or bias.dtype == dtype != torch.float32, "a bias needs a 16-bit result of its own dtype"

@@ -8,12 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from fp8bridge import records
-from fp8bridge._torch import fsdp
 from fp8bridge.functional import training
 from fp8bridge.kernels.formats import Cast
 from fp8bridge.layers import interception
 from fp8bridge.layers.kinds.transposed import is_conv1d
-from fp8bridge.parallel import dtensors, forwards, sharded, zero
+from fp8bridge.parallel import dtensors, forwards, sharded
 from fp8bridge.tensor.recipes import TrainingRecipe
 from fp8bridge.tensor.splits import Split
 
@@ -34,9 +33,7 @@ class Fp8Layer(nn.Module):
         return self.local_linear(x, weight, bias, None)
 
     def local_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, split: Split | None) -> Tensor:
-        # FSDP and ZeRO-3 free the gathered weight after the forward. A kept FP8 copy would undo that saving.
-        keep_weight = not (fsdp.is_managed(self) or zero.is_managed(weight))
-        return training.linear(x, weight, bias, self.fp8_recipe, keep_weight, split)
+        return training.linear(x, weight, bias, self.fp8_recipe, sharded.keeps_cast_weight(self, weight), split)
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         # The class is made at run time, so pickle cannot find it by name.

@@ -21,4 +21,4 @@ def _forward(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kw
 
 
 def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None, split: Split | None) -> Tensor:
-    return stored.linear(x, weight, bias, split=split if split and split.dim == 1 else None)
+    return stored.linear(x, weight, bias, split=split)

@@ -9,10 +9,11 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fp8bridge.functional import grouped
+from fp8bridge.kernels.routes import Routes
+from fp8bridge.parallel.sharded import keeps_cast_weight
 from fp8bridge.tensor import stacks
 
 _NAME = "fp8bridge"
@@ -81,24 +82,26 @@ def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weig
     if recipe is None and not all(stored.values()):  # as when PEFT has added its adapter
         return _chosen_by_user(module)(module, hidden_states, top_k_index, top_k_weights)
     count = weights[first].shape[0]
-    experts, order = top_k_index.reshape(-1).sort(stable=True)
-    ends = torch.searchsorted(experts, torch.arange(count, device=experts.device), right=True, out_int32=True)
+    routes = Routes.of(top_k_index, count)
+    experts = routes.experts
     if getattr(module, "_is_expert_parallel", True):  # older versions do not say
         experts, top_k_weights = experts.clamp(max=count - 1), top_k_weights.masked_fill(top_k_index >= count, 0)
 
-    def project(x: Tensor, name: str) -> Tensor:
+    def project(x: Tensor, name: str, gather: Routes | None) -> Tensor:
         weight = weights[name]
+        if gather is not None and (recipe is None or name in config.fp8_rounding):
+            x, gather = x.index_select(0, gather.tokens), None
         if name in config.fp8_rounding:
             x = getattr(module, config.fp8_rounding[name])(x)
         if recipe is None:
-            out = grouped.stored(x, weight, ends, module.is_transposed, stored[name])
+            out = grouped.stored(x, weight, routes.ends, module.is_transposed, stored[name])
         else:
-            out = grouped.training(recipe, x, weight if module.is_transposed else weight.transpose(1, 2), ends)
+            keep = keeps_cast_weight(module, weight)
+            out = grouped.training(recipe, x, weight if module.is_transposed else weight.mT, routes.ends, gather, keep)
         return out + getattr(module, f"{name}_bias")[experts].to(out.dtype) if module.has_bias else out
 
-    x = project(hidden_states.index_select(0, order // top_k_index.shape[-1]), first)
-    x = project(module._apply_gate(x) if getattr(module, "has_gate", True) else module.act_fn(x), last)
+    x = project(hidden_states, first, routes)
+    x = project(module._apply_gate(x) if getattr(module, "has_gate", True) else module.act_fn(x), last, None)
     if getattr(module, "has_post_expert_norm", False):
         x = module._apply_post_expert_norm(x, experts)
-    routes = torch.empty_like(x).index_copy_(0, order, x).view(*top_k_index.shape, x.shape[1])
-    return (routes * top_k_weights.unsqueeze(-1)).sum(1).to(hidden_states.dtype)
+    return grouped.combine(x, routes.places, top_k_weights, hidden_states.dtype)

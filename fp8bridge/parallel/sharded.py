@@ -4,10 +4,11 @@ from collections.abc import Callable
 from typing import Any, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from fp8bridge._torch import fsdp
 from fp8bridge.errors import Error
-from fp8bridge.parallel import dtensors
+from fp8bridge.parallel import dtensors, zero
 from fp8bridge.parallel.dtensors import Peers
 from fp8bridge.tensor.splits import Split
 
@@ -44,6 +45,11 @@ def linear(multiply: Multiply, x: Any, weight: Any, bias: Any) -> Tensor:
     if split is None and all(not part.is_partial() and not part.is_shard(last) for part in x.placements):
         out = _placed(out, x.placements)  # a sequence-parallel input gives a sequence-parallel result
     return out + bias.to(out.dtype) if by_inputs and bias is not None else out
+
+
+def keeps_cast_weight(module: nn.Module, weight: Tensor) -> bool:
+    """For the backward. FSDP and ZeRO-3 free the gathered weight after the forward, and a copy would undo that."""
+    return not (fsdp.is_managed(module) or zero.is_managed(weight))
 
 
 def _placed(tensor: Any, placements: Any) -> Any:

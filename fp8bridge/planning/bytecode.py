@@ -14,6 +14,7 @@ from fp8bridge.layers.classes import own_forwards
 _METADATA = {"dtype", "device", "shape", "size", "ndim", "dim", "requires_grad", "is_cuda"}
 _TYPE_TESTS = ("isinstance", "hasattr", "type")
 _VARIABLES = ("LOAD_FAST", "LOAD_DEREF")
+_UNSEEN_WRITES = {"data", "numpy", "data_ptr", "untyped_storage", "all_reduce", "broadcast", "recv"}
 _PRODUCTS = {"linear", "matmul", "mm", "addmm", "forward"}
 
 
@@ -89,6 +90,19 @@ def _held_in_variables(ops: list[dis.Instruction]) -> set[str]:
             held |= set(loaded) if op.opname.startswith(("STORE_FAST", "BUILD_TUPLE", "BUILD_LIST")) else set()
             loaded = []
     return held
+
+
+def may_write_unseen(module: nn.Module) -> bool:
+    """Whether its forward has a way to write to a tensor that leaves the tensor's version as it is."""
+    cls: type = type(module)
+    return _names_unseen_write(cls)
+
+
+@functools.cache
+def _names_unseen_write(cls: type) -> bool:
+    """`x.to` in a forward also names `Module.to`, which is none of its code."""
+    own = (code for code in _forward_code(cls, False) if code.co_filename != inspect.getfile(nn.Module))
+    return any(not _UNSEEN_WRITES.isdisjoint(code.co_names) for code in own)
 
 
 def _forward_code(cls: type, own: bool) -> Iterator[CodeType]:

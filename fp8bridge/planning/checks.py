@@ -9,7 +9,7 @@ from torch import nn
 
 from fp8bridge import adapters, records
 from fp8bridge._torch import fsdp
-from fp8bridge._torch.modules import forward_pre_hooks
+from fp8bridge._torch.modules import forward_pre_hooks, remove_forward_hook
 from fp8bridge.errors import Error, NothingToConvertError, warn
 from fp8bridge.kernels import devices
 from fp8bridge.kernels.formats import (
@@ -21,7 +21,7 @@ from fp8bridge.kernels.formats import (
     is_finite,
 )
 from fp8bridge.parallel import agreement, dtensors, meshes, zero
-from fp8bridge.planning import targets
+from fp8bridge.planning import blocks, targets
 from fp8bridge.planning.plan import ConversionPlan, Request, make
 from fp8bridge.planning.selection import Skip
 from fp8bridge.planning.targets import Target
@@ -44,7 +44,7 @@ def agreed_plan(
     def plan_here() -> str:
         made.append(plan := make(model, request, mesh))
         check(plan)
-        _check(plan, request.fallback)
+        _check(plan)
         return plan.summary()
 
     with zero.full_shapes(model):
@@ -58,7 +58,7 @@ def _check_ranks_agree(summaries: dict[int, str]) -> None:
         raise Error(f"The ranks disagree: {differences}. Give every rank the same model and the same options.")
 
 
-def _check(plan: ConversionPlan, fallback: bool) -> None:
+def _check(plan: ConversionPlan) -> None:
     _check_something_converts(plan)
     adapters.load(plan.scheme.backend).check(plan.job)
     for target in plan.convert + plan.adopt:
@@ -67,7 +67,9 @@ def _check(plan: ConversionPlan, fallback: bool) -> None:
         devices.check_has_float8(device)
     for style in plan.sharding.styles.values():
         adapters.check_parallel_style(style, plan.scheme)
-    _check_kernels(plan, fallback)
+    _check_kernels(plan, plan.request.fallback)
+    if plan.request.fp8_activations:
+        blocks.check_packing(plan.job.model, {target.module for target in plan.in_fp8})
     # Still part of the plan, because warnings may have been turned into errors, and on some ranks only.
     _warn_of_cut_blocks(plan)
     _warn_of_slow_devices(plan)
@@ -206,8 +208,7 @@ def refresh(model: nn.Module) -> None:
 def forget(model: nn.Module) -> None:
     refresh(model)
     for module in model.modules():
-        for key in [key for key, hook in forward_pre_hooks(module).items() if hook is _before_forward]:
-            del forward_pre_hooks(module)[key]
+        remove_forward_hook(module, _before_forward)
 
 
 def warn_of_float_layers(model: nn.Module) -> None:

@@ -12,9 +12,10 @@ from fp8bridge import adapters, records, ties
 from fp8bridge._torch import fsdp
 from fp8bridge._torch.modules import own_parameters
 from fp8bridge.adapters.protocol import Scheme
+from fp8bridge.kernels import proofs
 from fp8bridge.layers import classes, experts, offloading, storing
 from fp8bridge.parallel import agreement, dtensors, zero
-from fp8bridge.planning import bytecode, checks, selection, targets
+from fp8bridge.planning import blocks, bytecode, checks, selection, targets
 from fp8bridge.planning.plan import ConversionPlan, irreversible_reason
 from fp8bridge.planning.selection import Skip
 from fp8bridge.planning.targets import Target
@@ -46,6 +47,7 @@ def _apply(model: nn.Module, plan: ConversionPlan, need: object) -> None:
         if not targets.lapse(target):
             targets.mark(target, reason)
     _close_fast_paths(model, {target.module for target in schemes})
+    _set_options(model, plan)
 
     plan.sharding.apply(model)
     checks.confirm(plan)
@@ -56,6 +58,18 @@ def _apply(model: nn.Module, plan: ConversionPlan, need: object) -> None:
         for target in plan.in_fp8 if plan.job.mesh is not None else ():
             records.hook_loading(target.module, quantize_on_load)
         checks.watch(model, {target.module for target in plan.in_fp8})
+
+
+def _set_options(model: nn.Module, plan: ConversionPlan) -> None:
+    layers = {target.module for target in plan.in_fp8}
+    if plan.scheme.recipe != "weight_only":
+        blocks.share_casts(model, layers)
+    if plan.request.fp8_activations:
+        blocks.pack_activations(model, layers)
+    if not plan.request.fallback:
+        no_fallback = proofs.NoFallback()
+        for layer in layers:
+            records.update(layer, no_fallback=no_fallback)
 
 
 def convert(model: nn.Module, schemes: dict[Target, Scheme], need: object, ignored: set[nn.Parameter]) -> None:
@@ -136,6 +150,7 @@ def dequantize(model: nn.Module, dtype: torch.dtype | None = None) -> None:
         for backend in adapters.concerned_with(module):
             backend.revert(module)
     checks.forget(model)
+    blocks.forget(model)
 
 
 class Following(NamedTuple):

@@ -42,6 +42,8 @@ class Request:
     calibration: object = None
     sparsity: object = None
     fallback: bool = True
+    fp8_gradients: bool = False
+    fp8_activations: bool = False
     # For the weights that are about to be read from a file: why each stays float, or None if it is FP8 there.
     by_file: Mapping[Place, str | None] = field(default_factory=dict)
 
@@ -55,8 +57,9 @@ class Request:
             raise Error(f"tp_plan must be 'auto' or a dict from globs to styles, not {self.tp_plan!r}.")
         if self.tp_plan != "auto" and self.mesh is None:
             raise Error("tp_plan= has no effect without a mesh. Pass mesh=, with a dimension named 'tp'.")
-        if not isinstance(self.fallback, bool):
-            raise Error(f"fallback must be True or False, not {self.fallback!r}.")
+        for name in ("fallback", "fp8_gradients", "fp8_activations"):
+            if not isinstance(getattr(self, name), bool):
+                raise Error(f"{name} must be True or False, not {getattr(self, name)!r}.")
         if not (self.fsdp is None or isinstance(self.fsdp, (bool, Mapping))):
             raise Error(f"fsdp must be a dict of fully_shard's options, False or None, not {type(self.fsdp).__name__}.")
         if self.fsdp and self.mesh is None:
@@ -66,6 +69,7 @@ class Request:
 @dataclass
 class ConversionPlan:
     scheme: Scheme
+    request: Request
     convert: list[Target] = field(default_factory=list)
     adopt: list[Target] = field(default_factory=list)  # already in FP8, by the backend's own tools
     kept: list[Target] = field(default_factory=list)  # already in FP8, by an earlier prepare
@@ -99,7 +103,8 @@ class ConversionPlan:
         """The same on all ranks that have made the same plan."""
         layers = [(target.name, target.weight.dtype, target.shape) for target in self.in_fp8]
         options = (self.scheme.config, self.sharding.comparable(), self.job.sparsity, self.job.calibration is None)
-        digest = hashlib.sha256(repr((layers, options)).encode()).hexdigest()[:8]
+        flags = (self.scheme.fp8_gradients, self.request.fp8_activations)
+        digest = hashlib.sha256(repr((layers, options, flags)).encode()).hexdigest()[:8]
         return f"{self.scheme}, {len(layers)} layers in FP8 (layers and options hash to {digest})"
 
 
@@ -112,9 +117,8 @@ def make(model: nn.Module, request: Request, mesh: object) -> ConversionPlan:
     existing = {target: scheme for target in found if (scheme := targets.scheme_of(target))}
     asks_to_store = request.mode == "inference" and not isinstance(request.mode, Default)
     has_trained = asks_to_store and {scheme.mode for scheme in existing.values()} == {"train"}
-    plan = ConversionPlan(
-        _scheme_after_training(request, existing) if has_trained else _choose_scheme(request, existing)
-    )
+    chosen = _scheme_after_training(request, existing) if has_trained else _choose_scheme(request, existing)
+    plan = ConversionPlan(_with_gradients(chosen, request, {} if has_trained else existing), request)
     adapter, stores = adapters.load(plan.scheme.backend), plan.scheme.mode == "inference"
     way = selection.way_of(plan.scheme)
     if has_trained:
@@ -206,6 +210,27 @@ def _choose_scheme(request: Request, existing: dict[Target, Scheme]) -> Scheme:
                 f"{target.name or 'The model'} already has {present}, and cannot change to {other}. {_START_OVER}"
             )
     return scheme
+
+
+def _with_gradients(scheme: Scheme, request: Request, existing: dict[Target, Scheme]) -> Scheme:
+    if not request.fp8_gradients:
+        return scheme._replace(fp8_gradients=True) if any(each.fp8_gradients for each in existing.values()) else scheme
+    if scheme.mode == "train":
+        raise Error("fp8_gradients=True is for mode='inference'. In training the recipe rounds them, so leave it out.")
+    if scheme.recipe == "weight_only":
+        raise Error(
+            "fp8_gradients=True needs layers that round their inputs, and recipe='weight_only' leaves them float. "
+            "Pass recipe='rowwise', or for an FP8 file the recipe of its scales, such as 'blockwise'."
+        )
+    if scheme.backend != adapters.DEFAULT:
+        raise Error(f"backend='{scheme.backend}' has no fp8_gradients=. Use backend='{adapters.DEFAULT}'.")
+    for target, present in existing.items():
+        if present.recipe != "weight_only" and not present.fp8_gradients:
+            raise Error(
+                f"{target.name or 'The model'} is stored already, with float gradients. "
+                "Pass fp8_gradients=True to the first prepare, or to the Fp8Config that loads the model."
+            )
+    return scheme._replace(fp8_gradients=True)
 
 
 def _scheme_after_training(request: Request, trained: dict[Target, Scheme]) -> Scheme:

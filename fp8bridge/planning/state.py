@@ -90,7 +90,7 @@ class State:
 
     def layers(self) -> dict[str, dict[str, str | None]]:
         found = {}
-        for name, (backend, mode, recipe, _) in self.schemes.items():
+        for name, (backend, mode, recipe, *_) in self.schemes.items():
             variant = adapters.describe(self.modules[name]).variant
             found[name] = {"backend": backend, "mode": mode, "recipe": recipe, "variant": variant}
         return found

@@ -153,6 +153,8 @@ def mark(target: Target, decision: Scheme | str | None, need: object = None) -> 
     record = records.of(target.module)
     decisions = {**record.decisions, target.suffix: decision if isinstance(decision, Scheme | None) else str(decision)}
     records.update(target.module, decisions=decisions, need=decision and (need or record.need))
+    if decision is None and record.no_fallback:
+        records.update(target.module, no_fallback=None)
 
 
 def decision_on(target: Target) -> Scheme | str | None:
@@ -173,7 +175,8 @@ def scheme_of(target: Target) -> Scheme | None:
     found, decision = adapters.existing_scheme(target.module, target.parameter), decision_on(target)
     if not (found and isinstance(decision, Scheme)) or (decision.backend, decision.mode) != (found.backend, found.mode):
         return found
-    return decision._replace(recipe=found.recipe) if decision.recipe in (found.recipe, "custom") else found
+    is_decided = decision.recipe in (found.recipe, "custom")
+    return decision._replace(recipe=found.recipe, fp8_gradients=found.fp8_gradients) if is_decided else found
 
 
 def lapse(target: Target) -> str | None:

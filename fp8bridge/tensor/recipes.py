@@ -40,6 +40,12 @@ class StorageRecipe(NamedTuple):
     activation: Cast | None
     input_scale: float | None = None  # fixed, in place of the one that the activation's cast would measure
     input_bound: float | None = None  # at which the input is clipped first, so that no outlier sets its scale
+    fp8_gradients: bool = False
+
+    @property
+    def rounds_gradients(self) -> bool:
+        """A layer whose file keeps its input in float keeps its gradient so too."""
+        return self.fp8_gradients and self.activation is not None
 
     @property
     def is_mx(self) -> bool:

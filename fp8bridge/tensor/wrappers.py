@@ -15,7 +15,7 @@ from torch import Tensor
 from fp8bridge import kernels
 from fp8bridge._torch.dispatch import shell
 from fp8bridge._torch.exporters import is_exporting
-from fp8bridge.kernels import choice, observed
+from fp8bridge.kernels import cast_cache, choice, observed
 from fp8bridge.kernels.formats import Scaled
 from fp8bridge.kernels.reference import float_matmul
 from fp8bridge.tensor import geometry, splits
@@ -67,7 +67,10 @@ class Wrapper(ABC):
             return x
         if recipe.input_scale is not None:
             return kernels.quantize_with_scale(x, recipe.activation, recipe.input_scale)
-        return splits.quantize(recipe.clipped(x), recipe.activation, split)
+        cast = recipe.activation
+        if split is not None:
+            return splits.quantize(recipe.clipped(x), cast, split)
+        return cast_cache.shared(x, (cast, recipe.input_bound), lambda: kernels.quantize(recipe.clipped(x), cast))
 
     def multiply(self, x: Tensor, tensor: Any, transposed: bool, bias: Tensor | None, split: Split | None) -> Tensor:
         """`x @ tensor.T + bias`, or `x @ tensor + bias` if `transposed`."""

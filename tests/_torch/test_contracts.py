@@ -82,6 +82,19 @@ def test_autograd():
         assert autograd.in_forward_mode()
 
 
+def test_what_autograd_saves():
+    x, number = torch.ones(2, requires_grad=True), autograd.next_node_number()
+    y = x * 2
+    assert autograd.number_of(y.grad_fn) == number < autograd.number_of(y.grad_fn.next_functions[0][0])
+    y.detach()[:1].zero_()
+    assert (autograd.version_of(x), autograd.version_of(y)) == (0, 1)
+    assert autograd.shows_saved_tensor_hooks() or torch.__version__ < "2.8"
+    if autograd.shows_saved_tensor_hooks():
+        with torch.autograd.graph.saved_tensors_hooks(repr, str), torch.autograd.graph.saved_tensors_hooks(id, print):
+            assert autograd.saved_tensor_hooks() == (id, print)
+        assert autograd.saved_tensor_hooks() is None
+
+
 def test_allocating_past_the_dispatcher():
     with torch.device("meta"):
         out = dispatch.empty_on_cpu((2, 3), (1, 2), torch.float8_e4m3fn)
@@ -150,6 +163,12 @@ def test_the_compiler_and_scaled_mm():
     codes, one = torch.empty(32, 16, dtype=torch.float8_e4m3fn, device="meta"), torch.empty((), device="meta")
     options = {"bias": None, "out_dtype": torch.bfloat16, "use_fast_accum": True}
     assert dispatch.scaled_mm(codes, codes.t(), one, one, **options).shape == (32, 32)
+    if torch.__version__ >= "2.11":
+        stack, scales, ends = codes.expand(2, 32, 16).contiguous(), one.new_empty(2, 32), one.new_empty(2).int()
+        assert dispatch.scaled_grouped_mm(codes, stack.mT, scales[0], scales, ends, out_dtype=torch.bfloat16).shape == (
+            32,
+            32,
+        )
 
 
 def test_modules():
@@ -168,6 +187,17 @@ def test_modules():
     wrappers = (torch.compile(model), checkpoint_wrapper(model))
     assert tuple(name for each in wrappers for name, _ in each.named_children()) == modules.WRAPPED
     assert modules.WRAPPED[0] == modules.COMPILED
+    layer.register_forward_hook(print, always_call=True)
+    modules.remove_forward_hook(layer, print)
+    assert not (layer._forward_pre_hooks or layer._forward_hooks or layer._forward_hooks_always_called)
+    modules.replace_call(model, call := lambda module, x: 2 * modules.original_call(module, x))
+    layer._backward_hooks.clear()
+    assert modules.replaced_call(model) is call and torch.equal(model(x := torch.ones(2, 3)), 2 * layer(x))
+    replica = model._replicate_for_data_parallel()
+    replica._modules["0"] = nn.Identity()
+    assert torch.equal(replica(x), 2 * x)
+    modules.replace_call(model, None)
+    assert torch.equal(model(x), layer(x))
     modules.replace_tables(layer, {}, {})
     assert not [*layer.parameters(), *layer.buffers()]
 

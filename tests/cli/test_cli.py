@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from fp8bridge import kernels, patches
+from fp8bridge import patches
 from fp8bridge.cli import doctor
+from fp8bridge.kernels import compiled
 
 COMMAND = Path(sys.executable).with_name("fp8bridge")
 WITHOUT_EXTRAS = """
@@ -61,11 +62,11 @@ def test_with_no_extra_doctor_and_the_native_backend_work():
 
 
 def test_doctor_fails_when_a_kernel_is_wrong(monkeypatch, capsys):
-    right = kernels.matmul
-    monkeypatch.setattr(kernels, "matmul", lambda *args: right(*args) * 1.02)
+    right = compiled.C.plan
+    monkeypatch.setattr(compiled.C, "plan", lambda *args: lambda *operands: right(*args)(*operands) * 1.02)
     monkeypatch.setattr(patches, "patch", lambda: None)
     monkeypatch.setattr(patches, "import_failure", lambda module: None)
-    assert doctor.main(False) == 1 and "the matmul is off by 2.0e-02" in capsys.readouterr().out
+    assert doctor.main(False) == 1 and "is off by 2.0e-02" in capsys.readouterr().out
 
 
 @pytest.mark.gpu

@@ -9,7 +9,7 @@ from rehearsal import DTYPES, GPU, HALF
 from support import ROUNDING, data, error
 
 from fp8bridge import kernels
-from fp8bridge.kernels import devices, ops, reference
+from fp8bridge.kernels import compiled, devices, reference
 from fp8bridge.kernels.formats import E4M3, E5M2, PER_GROUP, PER_ROW, PER_TENSOR, PER_TILE, Cast
 
 pytestmark = pytest.mark.gpu
@@ -84,7 +84,7 @@ def test_the_block_matmul_on_fp8_cores(a_block, b_block, monkeypatch):
         monkeypatch.setattr(devices, "capability", lambda device: 90)
     a = reference.quantize(checks.uneven(130, 400, 0), Cast(a_block))
     b = reference.quantize(checks.uneven(200, 400, 5), Cast(b_block))
-    got = ops.matmul("gpu", checks.to(a, GPU), checks.to(b, GPU), data(200, device=GPU), torch.float32)
+    got = compiled.TRITON.multiply(checks.to(a, GPU), checks.to(b, GPU), data(200, device=GPU), torch.float32, False)
     assert error(got, reference.matmul(a, b, data(200), torch.float32)) < ROUNDING[torch.float32] + FP8_SUMS
 
 

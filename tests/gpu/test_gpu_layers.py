@@ -11,7 +11,7 @@ from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
 import fp8bridge
-from fp8bridge.kernels import devices, plans
+from fp8bridge.kernels import devices, plans, proofs
 
 pytestmark = pytest.mark.gpu
 NATIVE = [options for options in EVERY if options["backend"] == "native"]
@@ -107,3 +107,13 @@ def saves_and_loads(folder):
 
 def test_a_checkpoint_over_a_group_without_a_cpu_backend(one_card, tmp_path):
     one_card.run(saves_and_loads, tmp_path / "checkpoint")
+
+
+@pytest.mark.usefixtures("with_trials")
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_kernels_pass_their_trials_when_a_compiled_step_is_their_first_use(dynamic):
+    torch.compiler.reset()
+    model, x = fp8bridge.prepare(Block(nn.Linear(128, 144)).to(GPU), recipe="blockwise"), data(21, 128, device=GPU)
+    got = forward_backward(torch.compile(model, backend=COMPILER, fullgraph=True, dynamic=dynamic), x)
+    assert {"cast", "triton"} <= {key[0] for key in proofs.VERDICTS} and not proofs.failures()
+    assert error(got["input"], forward_backward(model, x)["input"]) < ROUNDING[HALF]

@@ -3,18 +3,21 @@
 import kernel_checks as checks
 import pytest
 import torch
-from cuda_rules import strict_scaled_mm
-from support import EVERY, FP8_GRADIENT, ROUNDING, data, error, forward_backward, label, mlp
+from cuda_rules import strict_block_scaled_mm, strict_scaled_mm
+from support import EVERY, FP8_GRADIENT, ROUNDING, Block, data, error, forward_backward, label, mlp
 
 import fp8bridge
+from fp8bridge import kernels
+from fp8bridge.cli import self_check
 from fp8bridge.kernels import devices, reference, scaled_mm
-from fp8bridge.kernels.formats import E4M3, FLOAT_DTYPES, PER_ROW, PER_TENSOR, Cast
+from fp8bridge.kernels.formats import E4M3, FLOAT_DTYPES, PER_ROW, PER_STRIP, PER_TENSOR, PER_TILE, Cast
 
 
 @pytest.fixture
 def calls(monkeypatch):
     """Lets the CPU pass for an H100."""
     monkeypatch.setattr(devices, "capability", lambda device: 90)
+    monkeypatch.setattr(torch.version, "cuda", "12.9")
     with strict_scaled_mm() as seen:
         yield seen
 
@@ -63,3 +66,43 @@ def test_the_gpu_path_traces_whole(options, monkeypatch):
         x = data(count, 32, dtype=torch.bfloat16)
         got, want = forward_backward(compiled, x), forward_backward(model, x)
         assert torch.equal(got["output"], want["output"]) and torch.equal(got["input"], want["input"])
+
+
+@pytest.mark.parametrize("dtype", FLOAT_DTYPES, ids=str)
+def test_before_cuda_12_9_row_scales_go_to_torch_only_for_a_bf16_result(calls, dtype, monkeypatch):
+    monkeypatch.setattr(torch.version, "cuda", "12.8")
+    a, b = (reference.quantize(checks.uneven(32, 48, seed), Cast(PER_ROW)) for seed in (0, 4))
+    assert error(kernels.matmul(a, b, None, dtype), reference.matmul(a, b, None, torch.float32)) < ROUNDING[dtype]
+    assert len(calls) == (dtype == torch.bfloat16)
+
+
+@pytest.mark.parametrize("dtype", FLOAT_DTYPES, ids=str)
+@pytest.mark.parametrize("block", [PER_TILE, PER_STRIP], ids=str)
+@pytest.mark.parametrize(
+    ("rows", "inner", "is_taken"), [(1024, 512, 1), (1028, 1280, 1), (1024, 144, 1), (1023, 128, 0), (1026, 128, 0)]
+)
+def test_block_scales_go_to_cublas_for_many_tokens(calls, dtype, block, rows, inner, is_taken):
+    a, b = (
+        reference.quantize(checks.uneven(rows, inner, 0), Cast(PER_STRIP)),
+        reference.quantize(checks.uneven(272, inner, 4) / 64, Cast(block)),
+    )
+    with strict_block_scaled_mm() as seen:
+        got = kernels.matmul(a, b, bias := data(272, dtype=dtype), dtype)
+    assert error(got, reference.matmul(a, b, bias, torch.float32)) < ROUNDING[dtype] and len(seen) == is_taken
+
+
+@pytest.mark.usefixtures("with_trials")
+def test_torchs_kernels_pass_their_trials_and_a_compiled_step_chooses_as_it_runs(calls):
+    model, x = fp8bridge.prepare(Block(mlp(1024, 1024)), recipe="blockwise"), data(1024, 1024)
+    torch.compiler.reset()
+    with strict_block_scaled_mm() as seen:
+        want = forward_backward(model, x)
+        seen.clear()
+        got = forward_backward(torch.compile(model, backend="aot_eager", fullgraph=True), x)
+        assert len(seen) == 3 and torch.equal(got["input"], want["input"])
+        assert self_check.differences(torch.device("cpu")) == [] != calls
+
+
+def test_an_exported_graph_holds_no_op_of_ours(calls):
+    graph = torch.export.export(fp8bridge.prepare(Block(mlp(128, 128)), recipe="blockwise"), (data(4, 128),)).graph
+    assert not [node for node in graph.nodes if "fp8bridge" in str(node.target)]

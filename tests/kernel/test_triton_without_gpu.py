@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from fp8bridge import kernels
-from fp8bridge.kernels import casts, devices, grouped
+from fp8bridge.kernels import casts, devices, group_casts, grouped
 from fp8bridge.kernels.formats import (
     E4M3,
     E5M2,
@@ -127,6 +127,25 @@ def test_the_grouped_matmuls_compile(capability):
         grouped.outer(scaled(64, 512, PER_STRIP, E5M2), scaled(200, 512, PER_STRIP), ends, BF16)
         grouped.outer(scaled(64, 512, PER_GROUP), scaled(200, 512, PER_GROUP), ends, BF16)
     assert len(ptx(launches)) == 14
+
+
+@generations
+@pytest.mark.sweep
+def test_the_casts_and_sums_of_experts_compile(capability):
+    ends, tokens, x = torch.empty(4, dtype=torch.int32), torch.empty(512, dtype=torch.int64), floats(256, 512)
+    with passing_for(capability) as launches:
+        for cast in (Cast(PER_TENSOR, E5M2), Cast(PER_ROW, rule=1), Cast(PER_STRIP), MX):
+            group_casts.operands(x, cast, cast, ends, tokens)
+        group_casts.operands(x, Cast(PER_ROW), None, ends[:1], factors=floats(1, 512, torch.float32))
+        for block in (PER_TENSOR, PER_ROW, PER_TILE):
+            group_casts.stacks(x.view(2, 128, 512), Cast(block), Cast(block))
+        casts.quantize_product(x, torch.empty(512), Cast(PER_ROW))
+        for places, weights in ((tokens.view(128, 4), floats(128, 4)), (tokens.view(512, 1), floats(512, 1))):
+            gpu.routes.combine(x, places, weights, BF16)
+            gpu.routes.combine_backward(x, x, places, weights)
+        gpu.routes.combine(x, places, None, BF16)
+        gpu.grouped.zero_tail(x, ends)
+    assert len(ptx(launches)) == 20
 
 
 @pytest.mark.parametrize(("rows", "columns", "inner"), [(1, 1, 1), pytest.param(17, 33, 200, marks=pytest.mark.sweep)])

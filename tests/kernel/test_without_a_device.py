@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+import traffic
 from expert_checks import moe
 from support import EVERY, STORED, label, llama, mlp
 from torch import nn
@@ -95,6 +96,25 @@ def test_or_under_tensor_parallelism(mesh, recipe, style):
     model = fp8bridge.prepare(linear(), mesh=mesh(tp=2), recipe=recipe, tp_plan={"0": style})
     seen = second_step(model, activations(512 if style == "colwise" else 256))
     assert (len(seen.launches), len(seen.collectives)) == ((6, 0) if recipe == "blockwise" else (9, 2)), seen.launches
+
+
+CEILINGS = {
+    "Training, 4096 to 14336": (1.6, 1.6, 1.6),
+    "The same, from fp32 weights": (1.55,),
+    "Training, Llama-8B's q, k and v": (1.48,),
+    "Training, Qwen3-30B-A3B's experts": (0.9, 0.9, 1.05),
+    "Training, Mixtral's experts": (1.4,),
+    "Frozen under LoRA, 4,096 tokens": (0.9, 1.2),
+    "The same, with FP8 gradients": (1.6, 1.6),
+}
+
+
+@pytest.mark.parametrize("title", CEILINGS)
+def test_the_bytes_and_launches_leave_room_to_beat_bf16(title):
+    (work,) = (each for each in traffic.WORK if each.title == title)
+    for recipe, least in zip(work.recipes, CEILINGS[title], strict=True):
+        ours, dense = traffic.costs(work, recipe)
+        assert dense.seconds / ours.seconds >= least and ours.launches <= (8 if work.mode == "inference" else 60)
 
 
 def test_one_launch_measures_all_weights(mesh):

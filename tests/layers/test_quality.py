@@ -7,6 +7,7 @@ import math
 import pytest
 import torch
 from expert_checks import moe
+from peft import LoraConfig, get_peft_model
 from support import ROOT, SMOLLM, TRAINED, held_bytes, label, llama
 
 import fp8bridge
@@ -82,3 +83,28 @@ def test_a_mini_mixture_of_experts_trains_as_in_float():
         got = final_loss(fp8bridge.prepare(build(), recipe=recipe))
         print(f"{recipe}: {got:.4f} against {want:.4f}")
         assert got != want and got == pytest.approx(want, rel=0.03)
+
+
+def adapted(build, **options):
+    """The stored weights are random, so the embeddings and the head train too."""
+    model = fp8bridge.prepare(build(), mode="inference", recipe="rowwise", **options)
+    floats = [each for each in model.parameters() if each.requires_grad]
+    model = get_peft_model(model, LoraConfig(r=16, lora_alpha=32, target_modules=["q_proj", "v_proj", "o_proj"]))
+    for each in floats:
+        each.requires_grad_()
+    return model
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    "build", [llama, lambda: moe(num_hidden_layers=2, initializer_range=0.02)], ids=["llama", "moe"]
+)
+@pytest.mark.parametrize(
+    ("way", "option"),
+    [(lambda build, **options: fp8bridge.prepare(build(), **options), "fp8_activations"), (adapted, "fp8_gradients")],
+    ids=["fp8_activations", "fp8_gradients"],
+)
+def test_an_option_for_the_backward_ends_within_a_hundredth(build, way, option):
+    got, want = final_loss(way(build, **{option: True})), final_loss(way(build))
+    print(f"{option}: {got:.4f} against {want:.4f}")
+    assert got != want and got == pytest.approx(want, rel=0.01)

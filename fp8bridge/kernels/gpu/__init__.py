@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8bridge.kernels import devices, reference
-from fp8bridge.kernels.formats import Cast, Matmul, Scaled, Stack, with_contiguous_rows
-from fp8bridge.kernels.gpu import amax, block_matmul, elementwise, grouped, weight_only
+from fp8bridge.kernels import devices, plans, reference
+from fp8bridge.kernels.formats import PER_TENSOR, Block, Cast, Matmul, Scaled, with_contiguous_rows
+from fp8bridge.kernels.gpu import amax, block_matmul, elementwise, group_cast, grouped, routes, weight_only
 from fp8bridge.kernels.gpu import cast as casts
 from fp8bridge.kernels.gpu.elementwise import dequantize, row_major
 
-__all__ = ["amax", "dequantize", "row_major"]  # beside what it defines
+__all__ = ["amax", "casts", "dequantize", "grouped", "routes", "row_major"]  # beside what it defines
 
 
 def name() -> str:
@@ -32,12 +32,21 @@ def encode(x: Tensor, amax: Tensor, cast: Cast, align: int, dtype: torch.dtype |
     return elementwise.encode(x, dtype or x.dtype, amax, cast, align, _gpu(x))
 
 
-def grouped_matmul(a: Tensor | Scaled, b: Stack, ends: Tensor, out: Tensor) -> None:
-    grouped.matmul(a, b, ends, out, _gpu(out))
+def quantize_product(x: Tensor, factors: Tensor, cast: Cast) -> Scaled:
+    key = (plans.layout(x), cast, "product")
+    run = plans.KNOWN.get(key) or plans.remember(key, casts.plan_rows(x, torch.float32, cast, 1, _gpu(x)))
+    out: Scaled = run(x, factors)
+    return out
 
 
-def grouped_outer(a: Scaled, b: Scaled, ends: Tensor, out: Tensor) -> None:
-    grouped.outer(a, b, ends, out, _gpu(out))
+def quantize_groups(x: Tensor, *args: Any) -> tuple[Any, ...]:
+    return group_cast.quantize(x, *args, gpu=_gpu(x))  # type: ignore[misc]
+
+
+def exchanged_parts(x: Tensor, block: Block, shared: tuple[int, int]) -> int:
+    """How many values for each block a cast sends to the other ranks."""
+    parts = amax.plan(x, x.dtype, block, True, True, _gpu(x), shared)[1]
+    return parts[block != PER_TENSOR and shared[0] == 0]
 
 
 def copies_to_float(a: Tensor | Scaled, b: Scaled, dtype: torch.dtype) -> bool:

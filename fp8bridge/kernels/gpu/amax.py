@@ -26,9 +26,10 @@ _PROGRAMS_FOR_SHARDS = 2048
 
 @triton.jit
 def _tensor_amax(
-    x, row_scales, parts, rows, columns, down, across,
+    x, row_scales, parts, rows, columns, step, down, across,
     DTYPE: tl.constexpr, PACKED: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
+    x += tl.program_id(1).to(tl.int64) * step
     tiles_across = tl.cdiv(columns, WIDTH)
     most = tl.zeros((HEIGHT, WIDTH), tl.int32)
     for tile in range(tl.program_id(0), tl.cdiv(rows, HEIGHT) * tiles_across, tl.num_programs(0)):
@@ -36,18 +37,22 @@ def _tensor_amax(
         c = tile % tiles_across * WIDTH + tl.arange(0, WIDTH)
         values = load_floats(x, row_scales, r, c, rows, columns, down, across, DTYPE, PACKED)
         most = tl.maximum(most, magnitude_bits(values))
-    tl.store(parts + tl.program_id(0), tl.max(most))
+    tl.store(parts + tl.program_id(1) * tl.num_programs(0) + tl.program_id(0), tl.max(most))
 
 
 @triton.jit
 def _axes_amax(
-    x, row_scales, by_row, by_column, rows, columns, down, across,
+    x, row_scales, by_row, by_column, rows, columns, step, down, across,
     DTYPE: tl.constexpr, PACKED: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
     """Program (i, j) takes every so many tiles, and leaves part j of its rows and part i of its columns."""
+    matrix = tl.program_id(2).to(tl.int64)
+    x += matrix * step
+    if by_column is not None:
+        by_column += matrix * tl.num_programs(0) * columns
     first_row, row_step = tl.program_id(0) * HEIGHT, tl.num_programs(0) * HEIGHT
     if by_row is not None:
-        by_row += tl.program_id(1) * rows
+        by_row += (matrix * tl.num_programs(1) + tl.program_id(1)) * rows
         for top in range(first_row, rows, row_step):
             tl.store(by_row + top + tl.arange(0, HEIGHT), 0, mask=top + tl.arange(0, HEIGHT) < rows)
         tl.debug_barrier()  # other threads of this program add to those zeros
@@ -97,21 +102,22 @@ def _shards_amax(
 def plan(
     x: Tensor, dtype: torch.dtype, block: Block, plain: bool, transposed: bool, gpu: Gpu, shared: tuple[int, int] | None
 ) -> tuple[Callable[..., tuple[Tensor | None, Tensor | None]] | None, tuple[int, int]]:
-    """What measures the parts for a cast of `x` and of `x.T`, and how many parts each has."""
+    """What measures the parts for a cast of `x` and of `x.T`, and how many parts each has. `x` may be a stack."""
     if block[1]:
         return None, (0, 0)
-    rows, columns = x.shape
+    matrices, rows, columns = x.shape if x.dim() == 3 else (1, *x.shape)
+    strides = x.stride() if x.dim() == 3 else (0, *x.stride())
     tile = tiles.tile("amax/tensor" if block == PER_TENSOR else "amax/axes", gpu.capability)
     # All ranks must have the same number of parts, whatever the size of their own shard.
-    sizes = [shared[1] if shared and shared[0] == dim else size for dim, size in enumerate(x.shape)]
+    sizes = [shared[1] if shared and shared[0] == dim else size for dim, size in enumerate((rows, columns))]
     down, across = max(block_count(sizes[0], tile.height), 1), max(block_count(sizes[1], tile.width), 1)
     constants = {"DTYPE": FLOATS[dtype], "PACKED": PACKED, "HEIGHT": tile.height, "WIDTH": tile.width}
     if block == PER_TENSOR:
         count = min(down * across, TENSOR_PARTS.value)
-        whole = Launch(_tensor_amax, (count,), rows, columns, *x.stride(), **constants, num_warps=tile.warps)
+        whole = Launch(_tensor_amax, (count, matrices), rows, columns, *strides, **constants, num_warps=tile.warps)
 
         def of_tensor(x: Tensor, row_scales: Tensor | None, maximum: Any) -> tuple[Tensor, None]:
-            parts = x.new_empty(count, dtype=torch.int32)
+            parts = x.new_empty(matrices * count, dtype=torch.int32)
             whole(x, row_scales, parts)
             if shared:
                 maximum(parts)
@@ -120,11 +126,11 @@ def plan(
         return of_tensor, (count, 0)
 
     down, across = min(down, AXIS_PARTS.value), min(across, AXIS_PARTS.value)
-    axes = Launch(_axes_amax, (down, across), rows, columns, *x.stride(), **constants, num_warps=tile.warps)
+    axes = Launch(_axes_amax, (down, across, matrices), rows, columns, *strides, **constants, num_warps=tile.warps)
 
     def of_axes(x: Tensor, row_scales: Tensor | None, maximum: Any) -> tuple[Tensor | None, Tensor | None]:
-        by_row = x.new_empty(across * rows, dtype=torch.int32) if plain else None
-        by_column = x.new_empty(down * columns, dtype=torch.int32) if transposed else None
+        by_row = x.new_empty(matrices * across * rows, dtype=torch.int32) if plain else None
+        by_column = x.new_empty(matrices * down * columns, dtype=torch.int32) if transposed else None
         axes(x, row_scales, by_row, by_column)
         if shared and (parts := by_row if shared[0] == 1 else by_column) is not None:
             maximum(parts)

@@ -4,6 +4,7 @@ Block scales take one pass over the matrix, and so do row scales without the tra
 row and per column, takes one more before it, to find the amax.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -32,7 +33,7 @@ from fp8bridge.kernels.gpu.codes import load_floats, magnitude_bits, scaled_code
 from fp8bridge.kernels.gpu.launch import FLOATS, PACKED, Launch
 
 BLOCKS = (PER_TENSOR, PER_ROW, PER_STRIP, PER_TILE, PER_GROUP)
-_TENSOR, _ROW, _STRIP, _TILE, _GROUP = (tl.constexpr(index) for index in range(len(BLOCKS)))
+TENSOR, ROW, STRIP, TILE, GROUP = (tl.constexpr(index) for index in range(len(BLOCKS)))
 _MX = tl.constexpr(formats.MX_WIDTH)
 _LONGEST_ROW = 32768  # that one program holds in registers
 
@@ -40,11 +41,11 @@ _LONGEST_ROW = 32768  # that one program holds in registers
 @triton.jit
 def _store_scales(scales, scale, r, rows, tile_r, tile_c, down, across, BLOCK: tl.constexpr):
     """Stores a tile's scales, unless another tile of the same block does."""
-    if BLOCK == _TENSOR:
+    if BLOCK == TENSOR:
         tl.store(scales, scale, mask=tile_r + tile_c == 0)
-    elif BLOCK == _ROW:
+    elif BLOCK == ROW:
         tl.store(scales + r, scale, mask=r < tl.where(tile_c == 0, rows, 0))
-    elif BLOCK == _STRIP:
+    elif BLOCK == STRIP:
         tl.store(scales + r * down + tile_c * across, scale, mask=r < rows)
     else:
         tl.store(scales + tile_r * down + tile_c * across, scale)
@@ -59,7 +60,7 @@ def _largest_part(amax, parts, index, size):
 
 
 @triton.jit
-def _cast_groups(
+def cast_mx_groups(
     values, codes, scales, least_amax, r, left, rows, width, down, across,
     DTYPE: tl.constexpr, E5M2: tl.constexpr, RULE: tl.constexpr, HARDWARE: tl.constexpr,
 ):  # fmt: skip
@@ -77,19 +78,32 @@ def _cast_groups(
 @triton.jit
 def _cast_tiles(
     x, row_scales, amax, amax_t, codes, scales, codes_t, scales_t,
-    least_amax, rows, columns, down, across, tiles_across, parts, parts_t,
-    width, scales_down, scales_across, width_t, scales_t_down, scales_t_across,
+    least_amax, rows, columns, step, down, across, tiles_across, parts, parts_t,
+    width, scales_step, scales_down, scales_across, width_t, scales_t_step, scales_t_down, scales_t_across,
     BLOCK: tl.constexpr, DTYPE: tl.constexpr, E5M2: tl.constexpr, RULE: tl.constexpr, HARDWARE: tl.constexpr,
     PACKED: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
+    matrix = tl.program_id(1).to(tl.int64)  # of a stack
+    x += matrix * step
+    if amax is not None:
+        amax += matrix * parts * (1 if BLOCK == TENSOR else rows)
+    if amax_t is not None:
+        amax_t += matrix * parts_t * columns
+    if codes is not None:
+        codes += matrix * rows * width
+        scales += matrix * scales_step
+    if codes_t is not None:
+        codes_t += matrix * columns * width_t
+        scales_t += matrix * scales_t_step
+
     # Backwards, because the amax pass has left the end of the matrix in the L2 cache.
     tile = tl.num_programs(0) - 1 - tl.program_id(0)
     tile_r, tile_c = tile // tiles_across, tile % tiles_across
     r, c = tile_r * HEIGHT + tl.arange(0, HEIGHT), tile_c * WIDTH + tl.arange(0, WIDTH)
     values = load_floats(x, row_scales, r, c, rows, columns, down, across, DTYPE, PACKED)
 
-    if BLOCK == _TENSOR or BLOCK == _TILE:
-        if BLOCK == _TENSOR:
+    if BLOCK == TENSOR or BLOCK == TILE:
+        if BLOCK == TENSOR:
             index = tl.arange(0, TENSOR_PARTS)
             most = tl.max(tl.load(amax + index, mask=index < parts, other=0))
         else:
@@ -97,28 +111,28 @@ def _cast_tiles(
         factor, scale = scaling(most, least_amax, DTYPE, E5M2, RULE)
         encoded = scaled_codes(values, factor, E5M2, RULE, HARDWARE)
 
-    if codes is not None and BLOCK == _GROUP:
-        _cast_groups(
+    if codes is not None and BLOCK == GROUP:
+        cast_mx_groups(
             values, codes, scales, least_amax, r, tile_c * WIDTH, rows, width, scales_down, scales_across,
             DTYPE, E5M2, RULE, HARDWARE,
         )  # fmt: skip
     elif codes is not None:
-        if BLOCK == _ROW or BLOCK == _STRIP:
-            most = _largest_part(amax, parts, r, rows) if BLOCK == _ROW else tl.max(magnitude_bits(values), 1)
+        if BLOCK == ROW or BLOCK == STRIP:
+            most = _largest_part(amax, parts, r, rows) if BLOCK == ROW else tl.max(magnitude_bits(values), 1)
             factor, scale = scaling(most, least_amax, DTYPE, E5M2, RULE)
             encoded = scaled_codes(values, factor[:, None], E5M2, RULE, HARDWARE)
         inside = (r[:, None] < rows) & (c[None, :] < width)
         tl.store(codes + r[:, None].to(tl.int64) * width + c[None, :], encoded, mask=inside)
         _store_scales(scales, scale, r, rows, tile_r, tile_c, scales_down, scales_across, BLOCK)
 
-    if codes_t is not None and BLOCK == _GROUP:
-        _cast_groups(
+    if codes_t is not None and BLOCK == GROUP:
+        cast_mx_groups(
             tl.trans(values), codes_t, scales_t, least_amax, c, tile_r * HEIGHT, columns, width_t, scales_t_down,
             scales_t_across, DTYPE, E5M2, RULE, HARDWARE,
         )  # fmt: skip
     elif codes_t is not None:
-        if BLOCK == _ROW or BLOCK == _STRIP:
-            most = _largest_part(amax_t, parts_t, c, columns) if BLOCK == _ROW else tl.max(magnitude_bits(values), 0)
+        if BLOCK == ROW or BLOCK == STRIP:
+            most = _largest_part(amax_t, parts_t, c, columns) if BLOCK == ROW else tl.max(magnitude_bits(values), 0)
             factor, scale = scaling(most, least_amax, DTYPE, E5M2, RULE)
             encoded = scaled_codes(values, factor[None, :], E5M2, RULE, HARDWARE)
         inside = (r[:, None] < width_t) & (c[None, :] < columns)
@@ -128,11 +142,13 @@ def _cast_tiles(
 
 @triton.jit
 def _cast_rows(
-    x, codes, scales, least_amax, columns, down, width,
+    x, factors, codes, scales, least_amax, columns, down, width,
     DTYPE: tl.constexpr, E5M2: tl.constexpr, RULE: tl.constexpr, HARDWARE: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
     row, c = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
     values = tl.load(x + row * down + c, mask=c < columns, other=0).to(DTYPE).to(tl.float32)
+    if factors is not None:
+        values *= tl.load(factors + c, mask=c < columns, other=0)
     factor, scale = scaling(tl.max(magnitude_bits(values)), least_amax, DTYPE, E5M2, RULE)
     tl.store(codes + row * width + c, scaled_codes(values, factor, E5M2, RULE, HARDWARE), mask=c < width)
     tl.store(scales + row, scale)
@@ -141,35 +157,25 @@ def _cast_rows(
 def plan(
     x: Tensor, dtype: torch.dtype, cast: Cast, plain: bool, transposed: bool, align: int, gpu: Gpu,
     shared: tuple[int, int] | None = None,
-) -> Callable[..., list[Scaled]]:  # fmt: skip
-    """`x` is read as `dtype`. `shared` is a dimension that ranks split, and the most that one has of it."""
-    (rows, columns), strides = x.shape, x.stride()
-    first, second = allocator(rows, columns, cast, align), allocator(columns, rows, cast, align)
-    constants: dict[str, Any] = {"DTYPE": FLOATS[dtype], "E5M2": cast.dtype == formats.E5M2, "RULE": cast.rule}
-    constants["HARDWARE"] = gpu.rounds_once
+) -> Callable[..., list[Any]]:  # fmt: skip
+    """`x`, a matrix or a stack, is read as `dtype`. `shared` is a dimension that ranks split, and its longest part."""
+    if not transposed and not (shared and shared[0] == 1) and takes_whole_rows(x, cast):
+        in_one_pass = plan_rows(x, dtype, cast, align, gpu)
+        return lambda x, *unused: [in_one_pass(x, None)]
 
-    has_whole_rows = x.dtype in FLOATS and x.numel() and strides[1] == 1 and not (shared and shared[0] == 1)
-    if cast.block == PER_ROW and not transposed and has_whole_rows and columns <= _LONGEST_ROW:
-        width = 1 << (first.shape[1] - 1).bit_length()
-        constants |= {"WIDTH": width, "num_warps": min(max(width // 1024, 1), 16)}
-        cast_rows = Launch(_cast_rows, (rows,), cast.least_amax, columns, strides[0], first.shape[1], **constants)
-
-        def in_one_pass(x: Tensor, *unused: object) -> list[Scaled]:
-            out = first(x)
-            cast_rows(x, out[0], out[1])
-            return [out]
-
-        return in_one_pass
-
+    count, rows, columns = x.shape if x.dim() == 3 else (1, *x.shape)
+    strides = x.stride() if x.dim() == 3 else (0, *x.stride())
+    forms = allocator(rows, columns, cast, align), allocator(columns, rows, cast, align)
+    first, second = (each.stacked if x.dim() == 3 else each for each in forms)
     measure, parts = amaxes.plan(x, dtype, cast.block, plain, transposed, gpu, shared)
     tile = tiles.tile("cast/blocks" if cast.block[1] else "cast/whole", gpu.capability)
     down, across = max(block_count(rows, tile.height), 1), max(block_count(columns, tile.width), 1)
     cast_tiles = Launch(
         _cast_tiles,
-        (down * across,),
+        (down * across, count),
         *(cast.least_amax, rows, columns, *strides, across, *parts),
-        *(first.shape[1], *first.scale_strides, second.shape[1], *second.scale_strides),
-        **constants,
+        *(size for each in forms for size in (each.shape[1], math.prod(each.scale_shape), *each.scale_strides)),
+        **_constants(dtype, cast, gpu),
         BLOCK=BLOCKS.index(cast.block),
         PACKED=PACKED,
         HEIGHT=tile.height,
@@ -177,7 +183,7 @@ def plan(
         num_warps=tile.warps,
     )
 
-    def run(x: Tensor, row_scales: Tensor | None = None, maximum: Any = None) -> list[Scaled]:
+    def run(x: Tensor, row_scales: Tensor | None = None, maximum: Any = None) -> list[Any]:
         amax, amax_t = measure(x, row_scales, maximum) if measure else (None, None)
         if plain and transposed:
             out, out_t = first(x), second(x)
@@ -188,3 +194,27 @@ def plan(
         return [out]
 
     return run
+
+
+def takes_whole_rows(x: Tensor, cast: Cast) -> bool:
+    is_plain = x.dim() == 2 and x.dtype in FLOATS and x.numel() > 0 and x.stride(1) == 1
+    return is_plain and cast.block == PER_ROW and x.shape[1] <= _LONGEST_ROW
+
+
+def plan_rows(x: Tensor, dtype: torch.dtype, cast: Cast, align: int, gpu: Gpu) -> Callable[[Tensor, Any], Scaled]:
+    """The result takes `x`, and a factor for each column or None."""
+    (rows, columns), allocate = x.shape, allocator(len(x), x.shape[1], cast, align)
+    width = 1 << (allocate.shape[1] - 1).bit_length()
+    constants = _constants(dtype, cast, gpu) | {"WIDTH": width, "num_warps": min(max(width // 1024, 1), 16)}
+    cast_rows = Launch(_cast_rows, (rows,), cast.least_amax, columns, x.stride(0), allocate.shape[1], **constants)
+
+    def run(x: Tensor, factors: Tensor | None) -> Scaled:
+        out = allocate(x)
+        cast_rows(x, factors, out[0], out[1])
+        return out
+
+    return run
+
+
+def _constants(dtype: torch.dtype, cast: Cast, gpu: Gpu) -> dict[str, Any]:
+    return {"DTYPE": FLOATS[dtype], "E5M2": cast.dtype == formats.E5M2, "RULE": cast.rule, "HARDWARE": gpu.rounds_once}

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fp8bridge.kernels.devices import Gpu
+from fp8bridge.kernels import devices
 from fp8bridge.kernels.formats import (
     BLOCK_WIDTH,
     E5M2,
@@ -20,6 +20,9 @@ from fp8bridge.kernels.gpu.block_matmul import operand
 from fp8bridge.kernels.gpu.codes import as_float, decode
 from fp8bridge.kernels.gpu.launch import PACKED, launch
 
+NAME = "triton, grouped"
+_TAIL_PROGRAMS = 1024
+
 
 @triton.jit
 def _grouped_matmul(
@@ -31,9 +34,10 @@ def _grouped_matmul(
 ):  # fmt: skip
     """FINE: the weight's scales change within a step, so they go onto the weight. ONE_ROW: all outputs share them."""
     groups = tl.arange(0, COUNT)
-    # Clamped, so that wrong offsets cannot reach outside the tokens.
-    starts = tl.maximum(tl.load(ends + groups - 1, mask=(groups > 0) & (groups < count), other=0), 0)
+    # Clamped, so that wrong offsets cannot reach outside the tokens. Those past the last group are one more, of zeros.
+    starts = tl.maximum(tl.load(ends + groups - 1, mask=(groups > 0) & (groups <= count), other=0), 0)
     stops = tl.minimum(tl.load(ends + groups, mask=groups < count, other=0), tokens)
+    stops = tl.where(groups == count, tokens, stops)
     counts = (tl.maximum(stops - starts, 0) + HEIGHT - 1) // HEIGHT
     tile = tl.program_id(0) - (tl.cumsum(counts, 0) - counts)
     is_mine = (tile >= 0) & (tile < counts)
@@ -48,7 +52,7 @@ def _grouped_matmul(
         rights = b + expert * b_step + outputs[None, :] * b_stride + k[:, None].to(tl.int64) * b_inner_stride
         scales = b_scales + expert * scale_step + outputs // b_height * b_down
         total = tl.zeros((HEIGHT, WIDTH), tl.float32)
-        for start in range(0, inner, DEPTH):
+        for start in range(0, tl.where(expert < count, inner, 0), DEPTH):
             if a_scales is None:
                 left = tl.load(lefts, mask=k[None, :] < inner - start, other=0)
                 right = tl.load(rights, mask=k[:, None] < inner - start, other=0)
@@ -97,7 +101,22 @@ def _grouped_outer(
     tl.store(out, total, mask=(r[:, None] < rows) & (c[None, :] < columns))
 
 
-def matmul(a: Tensor | Scaled, b: Stack, ends: Tensor, out: Tensor, gpu: Gpu) -> None:
+@triton.jit
+def _zero_tail(out, ends, count, tokens, columns, WIDTH: tl.constexpr):
+    first = tl.maximum(tl.load(ends + count - 1), 0) + tl.program_id(0)
+    for row in range(first, tokens, tl.num_programs(0)):
+        for left in range(0, columns, WIDTH):
+            c = left + tl.arange(0, WIDTH)
+            tl.store(out + tl.full((WIDTH,), row, tl.int64) * columns + c, 0.0, mask=c < columns)
+
+
+def zero_tail(out: Tensor, ends: Tensor) -> None:
+    """The rows past the last group."""
+    launch(_zero_tail, (min(len(out), _TAIL_PROGRAMS),), (out, ends), len(ends), *out.shape, WIDTH=1024)
+
+
+def matmul(a: Tensor | Scaled, b: Stack, ends: Tensor, dtype: torch.dtype) -> Tensor:
+    gpu = devices.gpu(devices.capability(b.codes.device))
     is_fine = b.block[1] not in MATMUL_WIDTHS
     a = elementwise.dequantize(a, torch.float32) if is_fine and isinstance(a, Scaled) else a
     left = with_contiguous_rows(a.codes if isinstance(a, Scaled) else a)
@@ -108,10 +127,11 @@ def matmul(a: Tensor | Scaled, b: Stack, ends: Tensor, out: Tensor, gpu: Gpu) ->
         a_width = a.block[1] or a_width
         a_scale, a_strides = a.scale, (a.scale.stride(0) * bool(a.block[0]), a.scale.stride(1) * bool(a.block[1]))
     tile = tiles.tile("grouped/few" if tokens <= 16 * count else "grouped/many", gpu.capability)
+    out = left.new_empty((tokens, columns), dtype=dtype)
     width = min(tile.width, 64) if left.dtype == torch.float32 else tile.width
     launch(
         _grouped_matmul,
-        (tokens // tile.height + min(count, tokens), block_count(columns, width)),
+        (tokens // tile.height + min(count + 1, tokens), block_count(columns, width)),
         (left, a_scale, b.codes, b.scale, ends, out),
         *(left.stride(0), *a_strides, *b.codes.stride(), *b.scale.stride(), b.block[0] or columns, b.block[1] or inner),
         *(count, tokens, columns, inner),
@@ -121,7 +141,7 @@ def matmul(a: Tensor | Scaled, b: Stack, ends: Tensor, out: Tensor, gpu: Gpu) ->
         PACKED=PACKED,
         FINE=is_fine,
         ONE_ROW=not b.block[0],
-        COUNT=max(1 << (count - 1).bit_length(), 2),
+        COUNT=1 << count.bit_length(),
         HEIGHT=tile.height,
         WIDTH=width,
         DEPTH=min(32 if is_fine else b.block[1] or BLOCK_WIDTH, tile.depth // left.itemsize, a_width),
@@ -129,9 +149,12 @@ def matmul(a: Tensor | Scaled, b: Stack, ends: Tensor, out: Tensor, gpu: Gpu) ->
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
+    return out
 
 
-def outer(a: Scaled, b: Scaled, ends: Tensor, out: Tensor, gpu: Gpu) -> None:
+def outer(a: Scaled, b: Scaled, ends: Tensor, dtype: torch.dtype) -> Tensor:
+    gpu = devices.gpu(devices.capability(b.codes.device))
+    out = a.codes.new_empty((len(ends), len(a.codes), len(b.codes)), dtype=dtype)
     left, right = with_contiguous_rows(a.codes), with_contiguous_rows(b.codes)
     (count, rows, columns), tile = out.shape, tiles.tile("block_matmul/many", gpu.capability)
     launch(
@@ -149,3 +172,4 @@ def outer(a: Scaled, b: Scaled, ends: Tensor, out: Tensor, gpu: Gpu) -> None:
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
+    return out
