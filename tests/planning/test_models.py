@@ -252,6 +252,7 @@ def test_the_report():
         "gathered": None,
         "scales": "dynamic",
         "sparsity": None,
+        "fp8_gradients": False,
     }
     assert report.share == pytest.approx(86016 / (86016 + 128 * 64))
     text = str(report)

@@ -23,14 +23,16 @@ pytestmark = pytest.mark.expects_warning("of the weights are in FP8")
 FILES, MODELS = DATA / "release_1", DATA / "release_2" / "models"
 SIGNATURES = {
     "prepare": "model, backend='auto', mesh=None, *, mode='train', recipe=None, tp_plan='auto', fsdp=None, skip=None, "
-    "include=None, calibration=None, sparsity=None, fallback=True",
+    "include=None, calibration=None, sparsity=None, fallback=True, "
+    "fp8_gradients=False, fp8_activations=False",
     "report": "model",
     "compare": "model, reference, batch",
     "save": "model, path, *, optimizer=None, extra=None, wait=True, stored_weights=True",
     "load": "model, path, *, optimizer=None, revision=None, token=None",
     "export": "model, path, format=None, *, tokenizer=None",
     "export_tensors": "model, format=None",
-    "Fp8Config": "backend='auto', mode='inference', recipe=None, skip=None, include=None",
+    "Fp8Config": "backend='auto', mode='inference', recipe=None, skip=None, include=None, "
+    "fp8_gradients=False, fp8_activations=False",
     "patch": "",
     "unpatch": "",
 }

@@ -100,7 +100,7 @@ def test_a_weight_is_checked_when_it_is_made_or_loaded():
 @pytest.mark.expects_warning("The same recipe runs on fp8bridge's")
 def test_a_kernel_is_chosen_once_and_again_after_a_move(options):
     model, x = fp8bridge.prepare(mlp(32, 16), **options), data(3, 32)
-    with mock.patch.object(choice, "choose", wraps=choice.choose) as choose:
+    with mock.patch.object(choice, "direct_plan", wraps=choice.direct_plan) as choose:
         for _ in range(3):
             model(x)
         model[0].weight.data.mul_(2)
