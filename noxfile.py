@@ -43,7 +43,7 @@ def define(name):
         tags=["ci"] if old else [],
     )
     def stack(session):
-        pytest = (*pytest_on(session, name), "-m", "not gpu")
+        pytest = (*pytest_on(session, name, *([] if old else ["compressed-tensors"])), "-m", "not gpu")
         session.run(*pytest, "tests/_torch", "tests/upstream", *session.posargs)
         if not session.posargs:
             session.run(*pytest, "-k", "native or cpu_kernels", *NATIVE_TESTS)

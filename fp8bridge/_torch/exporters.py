@@ -8,10 +8,13 @@ TRACED_ONNX = (
     "torch.onnx._internal.torchscript_exporter.utils" if torch.__version__ >= "2.9" else "torch.onnx.utils",
     "_export",
 )
+# While torch had this flag, its public `is_exporting` could also be true under `torch.compile`.
+_HAS_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
+_HAS_FUNCTION = hasattr(torch.compiler, "is_exporting")
 
 
 def is_exporting() -> bool:
-    """Or tracing. In some versions the public `is_exporting` is also true under `torch.compile`."""
+    """Or tracing."""
     if torch.compiler.is_compiling():
-        return getattr(torch.compiler, "_is_exporting_flag", False)
+        return torch.compiler._is_exporting_flag if _HAS_FLAG else _HAS_FUNCTION and torch.compiler.is_exporting()
     return torch._C._is_tracing()

@@ -60,7 +60,7 @@ def test_exporters():
         assert first in ("mod", "func", "model")
     x = torch.zeros(1)
     assert Noting()(x) == 0 and torch.compile(Noting(), backend="eager", fullgraph=True)(x) == 0
-    assert torch.jit.trace(Noting(), x, check_trace=False)(x) == 1
+    assert torch.__version__ >= "2.16" or torch.jit.trace(Noting(), x, check_trace=False)(x) == 1  # then it is gone
     assert torch.__version__ < "2.7" or torch.export.export(Noting(), (x,), strict=False).module()(x) == 1
 
 

@@ -338,6 +338,8 @@ def test_a_patch_is_on_exactly_where_it_cures_a_failure(name, request):
             pytest.skip(f"this stack has no {package}")
     if name == "accelerate-efficient-loading" and version("accelerate").startswith("1.7."):
         pytest.skip("this version loads onto CUDA alone")
+    if name == "torch-trace-stored" and not hasattr(torch.jit, "trace"):
+        pytest.skip("this torch has no jit.trace")
     if ranks:
         request.getfixturevalue(ranks).run(check, name)
     else:
