@@ -9,6 +9,7 @@ from fp8bridge.errors import Error
 from fp8bridge.kernels import (
     block_scaled_mm,
     compiled,
+    devices,
     observed,
     ops,
     panels,
@@ -57,7 +58,7 @@ def plan(a: Tensor | Scaled, b: Scaled, bias: Tensor | None, dtype: torch.dtype,
     if ops.is_plain_eager(a[0] if isinstance(a, Scaled) else a, b[0], bias):
         return _known_plan(a, b, bias, dtype, fast)
     kernel = _checked_choice(a, b, bias, dtype, fast, None)  # a compiled graph must not depend on the number of tokens
-    run = _as_op(dtype, fast) if kernel.is_opaque and not _is_empty(a, b) else _general(kernel, a, b, dtype, fast)
+    run = _as_op(dtype) if kernel.is_opaque and not _is_empty(a, b) else _general(kernel, a, b, dtype, fast)
     return KernelPlan("" if torch.compiler.is_compiling() else kernel.name, run)
 
 
@@ -132,10 +133,12 @@ def _has_failed(kernel: Kernel, a: Cast | None, b: Cast) -> bool:
     return False
 
 
-def _as_op(dtype: torch.dtype, fast: bool) -> Matmul:
+def _as_op(dtype: torch.dtype) -> Matmul:
+    """Opaque kernels have no fast accumulation."""
+
     def run(a: Tensor | Scaled, b: Scaled, bias: Tensor | None) -> Tensor:
         left = a if isinstance(a, Scaled) else (a, None, PER_TENSOR)
-        out: Tensor = torch.ops.fp8bridge.matmul(*left, *b, bias, dtype, fast)
+        out: Tensor = torch.ops.fp8bridge.matmul(*left, *b, bias, dtype, devices.tier(b.codes.device))
         return out
 
     return run
@@ -143,21 +146,22 @@ def _as_op(dtype: torch.dtype, fast: bool) -> Matmul:
 
 def _op(
     a: Tensor, a_scale: Tensor | None, a_block: list[int], b: Tensor, b_scale: Tensor, b_block: list[int],
-    bias: Tensor | None, dtype: torch.dtype, fast: bool,
+    bias: Tensor | None, dtype: torch.dtype, tier: str,
 ) -> Tensor:  # fmt: skip
     left, right = a if a_scale is None else Scaled(a, a_scale, tuple(a_block)), Scaled(b, b_scale, tuple(b_block))
-    name, run = _known_plan(left, right, bias, dtype, fast)
+    name, run = _known_plan(left, right, bias, dtype, False)
     if a_scale is None:  # only now is the number of tokens known
         observed.note(b, name)
     return run(left, right, bias)
 
 
+# The schema must stay as it is: Inductor keeps graphs that call it on disk, under keys that do not show our version.
 ops.define(
     "matmul",
     "(Tensor a, Tensor? a_scale, int[] a_block, Tensor b, Tensor b_scale, int[] b_block, Tensor? bias, "
-    "ScalarType dtype, bool fast) -> Tensor",
+    "ScalarType dtype, str tier) -> Tensor",
     _op,
-    lambda a, a_scale, a_block, b, b_scale, b_block, bias, dtype, fast: a.new_empty(
+    lambda a, a_scale, a_block, b, b_scale, b_block, bias, dtype, tier: a.new_empty(
         a.shape[0], b.shape[0], dtype=dtype
     ),
 )

@@ -63,7 +63,7 @@ def test_the_ops_agree_with_their_fake_implementations(device):
     for op, args in (
         (torch.ops.fp8bridge.quantize, (x, PER_STRIP, E4M3, 0, 1e-12, True, True, 16, tier)),
         (torch.ops.fp8bridge.dequantize, (*weight.t(), torch.bfloat16, tier)),
-        (torch.ops.fp8bridge.matmul, (x, None, (0, 0), *weight, None, torch.float32, False)),
+        (torch.ops.fp8bridge.matmul, (x, None, (0, 0), *weight, None, torch.float32, tier)),
     ):
         assert set(torch.library.opcheck(op.default, args, test_utils="test_faketensor").values()) == {"SUCCESS"}
 
