@@ -15,6 +15,7 @@ from fp8bridge.kernels.formats import (
     ALIGNMENT,
     E8M0,
     FAST_CODES,
+    FEW_TOKENS,
     MATMUL_WIDTHS,
     PER_ROW,
     PER_STRIP,
@@ -26,8 +27,6 @@ from fp8bridge.kernels.formats import (
     block_count,
     check_float,
 )
-
-_FEW_TOKENS = 16  # for each expert
 
 
 def kernel_name(device: torch.device, a: Cast | None, weight: Cast) -> str:
@@ -113,7 +112,7 @@ def _matmul(
     if (b_scale.shape, b_scale.device) != (counts, b.device) or b_scale.dtype not in (torch.float32, E8M0):
         raise Error(f"FP8 experts of shape {tuple(b.shape)} have scales that do not fit them. Quantize them again.")
     if tier == "gpu":
-        cast, has_many = left.form() if isinstance(left, Scaled) else None, len(a) > _FEW_TOKENS * len(b)
+        cast, has_many = left.form() if isinstance(left, Scaled) else None, len(a) > FEW_TOKENS * len(b)
         kernels = gpu_kernels(a.device, cast, stack.form(), dtype)
         form = cast or a.dtype, stack.form(), dtype, b.stride(2) != 1, has_many
         for kernel in kernels if has_many and scaled_grouped_mm.fits(a, b, len(b)) else kernels[-1:]:

@@ -128,13 +128,14 @@ def test_torchs_grouped_matmul(monkeypatch):
     rows, is_stand_in = Cast(PER_ROW), rehearsal.IS_ON
     if not (is_stand_in or scaled_grouped_mm.takes(DEVICE, rows, rows, torch.bfloat16)):
         pytest.skip("it needs sm90")
-    with strict_scaled_grouped_mm() if is_stand_in else contextlib.nullcontext():
+    with strict_scaled_grouped_mm() if is_stand_in else contextlib.nullcontext() as calls:
         trials.grouped_matmul(DEVICE, rows, rows, torch.bfloat16, False, True, scaled_grouped_mm.matmul)
         trials.grouped_outer(DEVICE, rows, rows, torch.bfloat16, scaled_grouped_mm.outer)
         monkeypatch.setattr(devices, "has_grouped_row_scaling", lambda device: True)
         ends, x = torch.tensor([3, 3, 140], dtype=torch.int32, device=GPU), uneven(150, 64, 0).to(GPU)
         _, columns, padded = group_casts.operands(x, None, rows, ends)
         got = grouped.outer(columns, columns, padded, torch.bfloat16, by_rows=True)
+    assert not is_stand_in or calls == [3, 2, 2], "the two trials, and then the call that chose it"
     want = ops.kernels_of("gpu").grouped.outer(columns, columns, padded, torch.float32)
     assert 0 < error(got, want) < ROUNDING[torch.bfloat16] and not got[1].any()
 

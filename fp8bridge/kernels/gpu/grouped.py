@@ -9,6 +9,7 @@ from fp8bridge.kernels import devices
 from fp8bridge.kernels.formats import (
     BLOCK_WIDTH,
     E5M2,
+    FEW_TOKENS,
     MATMUL_WIDTHS,
     Scaled,
     Stack,
@@ -126,7 +127,7 @@ def matmul(a: Tensor | Scaled, b: Stack, ends: Tensor, dtype: torch.dtype) -> Te
     if isinstance(a, Scaled):
         a_width = a.block[1] or a_width
         a_scale, a_strides = a.scale, (a.scale.stride(0) * bool(a.block[0]), a.scale.stride(1) * bool(a.block[1]))
-    tile = tiles.tile("grouped/few" if tokens <= 16 * count else "grouped/many", gpu.capability)
+    tile = tiles.tile("grouped/few" if tokens <= FEW_TOKENS * count else "grouped/many", gpu.capability)
     out = left.new_empty((tokens, columns), dtype=dtype)
     width = min(tile.width, 64) if left.dtype == torch.float32 else tile.width
     launch(
