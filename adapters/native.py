@@ -1,9 +1,13 @@
 """The backend that needs no quantizer."""
 
+import torch
 from torch import Tensor, nn
 
-from fp8bridge.adapters.protocol import Adapter, Description, Scheme, Site, check_recipe
+from fp8bridge.adapters.protocol import Adapter, Description, Job, Scheme, Site, check_recipe
+from fp8bridge.errors import Error
+from fp8bridge.kernels.formats import E4M3
 from fp8bridge.layers import classes
+from fp8bridge.parallel import feeding
 from fp8bridge.parallel.dtensors import local_weight
 from fp8bridge.tensor import rounding
 from fp8bridge.tensor.native import Fp8Tensor
@@ -22,6 +26,15 @@ class NativeAdapter(Adapter):
             return None
         return Scheme("native", "inference", name_of(weight.recipe), None, weight.recipe.rounds_gradients)
 
+    def check(self, job: Job) -> None:
+        feeding.check("calibration", job.calibration)
+        if job.calibration is not None and (job.scheme.mode, job.scheme.recipe) != ("inference", "tensorwise"):
+            raise Error(
+                f"{job.scheme} has no scale to calibrate. Pass mode='inference' and recipe='tensorwise', or to train "
+                "with static scales, backend='modelopt'."
+            )
+        super().check(job._replace(calibration=None))
+
     def training_recipe(self, scheme: Scheme) -> TrainingRecipe:
         return TRAINING[scheme.recipe]
 
@@ -30,8 +43,10 @@ class NativeAdapter(Adapter):
 
     def describe(self, module: nn.Module, parameter: str = "weight") -> Description:
         weight = local_weight(module, parameter)
-        is_static = isinstance(weight, Fp8Tensor) and weight.recipe.input_scale is not None  # from a file
-        return Description("calibrated" if is_static else "dynamic")
+        if not isinstance(weight, Fp8Tensor) or weight.recipe.input_scale is None:
+            return Description()
+        amax = torch.tensor(weight.recipe.input_scale * torch.finfo(E4M3).max, dtype=torch.float64, device="cpu")
+        return Description("calibrated", {"input": amax})
 
     def convert(self, module: nn.Module, scheme: Scheme) -> None:
         classes.convert(module, classes.Fp8Layer, TRAINING[scheme.recipe])

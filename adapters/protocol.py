@@ -91,14 +91,15 @@ class Description(NamedTuple):
     """What reports, checkpoints and exports must know of a module, beyond its scheme."""
 
     scales: str = "dynamic"  # of the input: "dynamic", "calibrated" or "delayed"
-    amaxes: Mapping[str, Tensor] = {}  # above which its "weight" and "input" saturate. A dynamic scale has none.
+    amaxes: Mapping[str, Tensor] = {}  # above which its "weight", "input", "k" and "v" saturate, unless dynamic
     sparsity: Callable[[], float | None] = lambda: None  # counts the pruned share of this rank's weight
     variant: str | None = None  # what a checkpoint must have in common with it, beyond its recipe's name
     served_recipe: str | None = None  # for an export, where the recipe's name is not that of a stored one
     irreversible_reason: str | None = None  # why it cannot be stored after training
     rounds: bool = False  # the backend's own tool rounds its weights, though it need not be a layer with a scheme
     bookkeeping: Collection[str] = ()  # its own keys in a state dict that mean nothing to other programs
-    attention: Collection[str] = ()  # its children that round attention's inputs, which no serving format can say
+    # Its children that round attention's inputs. "k" and "v" mark those that an FP8 KV cache can stand for.
+    attention: Mapping[str, str | None] = {}
     calibrated: Collection[str] = ()  # the buffers that calibration gives it, which a checkpoint may add or take away
 
 
@@ -132,10 +133,10 @@ class Adapter(ABC):
 
     def check(self, job: Job) -> None:
         """Refuses what the backend cannot honour. It changes nothing."""
-        for name in ("calibration", "sparsity"):
+        for name, backends in (("calibration", "'native' or 'modelopt'"), ("sparsity", "'modelopt'")):
             if getattr(job, name) is not None:
                 raise Error(
-                    f"backend='{job.scheme.backend}' has no {name}=. Use backend='modelopt', or leave it unset."
+                    f"backend='{job.scheme.backend}' has no {name}=. Use backend={backends}, or leave it unset."
                 )
 
     def skip_reason(self, scheme: Scheme, site: Site) -> str | None:

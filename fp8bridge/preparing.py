@@ -56,7 +56,8 @@ def prepare(
             fails its check.
         fp8_gradients: stored layers that round their inputs multiply gradients in FP8 too, for faster LoRA.
         fp8_activations: what feed-forward blocks, experts and norms save for the backward is held in FP8.
-        calibration: for "modelopt": batches, or a function that runs the model.
+        calibration: batches, or a function that runs the model. Each layer's largest input then sets a static scale.
+            It is for "tensorwise": in inference on the native backend, or with "modelopt".
         sparsity: for "modelopt": "2:4".
 
     Raises:

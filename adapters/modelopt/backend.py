@@ -15,7 +15,7 @@ from fp8bridge.adapters.modelopt import calibration, inserting, masks, quantizer
 from fp8bridge.adapters.protocol import MASK, Adapter, Description, Job, Scheme, Site, check_recipe, enter_experts
 from fp8bridge.errors import Error, warn
 from fp8bridge.layers import kinds, transformers_experts
-from fp8bridge.parallel import agreement, dtensors, meshes
+from fp8bridge.parallel import agreement, dtensors, feeding, meshes
 from fp8bridge.tensor import rounding
 from fp8bridge.tensor.native import Fp8Tensor
 from fp8bridge.tensor.recipes import STORAGE, StorageRecipe
@@ -82,9 +82,13 @@ class ModeloptAdapter(Adapter):
         prefix = "" if parameter == "weight" else f"{parameter}_"  # a stack has only its input's, for all experts
         own = {name: getattr(module, f"{prefix}{name}_quantizer", None) for name in ("weight", "input")}
         is_masked = masks.of(module) is not None
+        amaxes = {name: each._amax for name, each in own.items() if each and each.is_enabled and hasattr(each, "_amax")}
+        attention = {name: each for name, each in module.named_children() if name.endswith("_bmm_quantizer")}
+        of_cache = {name[0]: quantizers.cache_amax(each) for name, each in attention.items() if name[0] in "kv"}
+        amaxes |= {role: amax for role, amax in of_cache.items() if amax is not None}
         return Description(
             "calibrated" if any(hasattr(each, "_amax") for each in quantizers.own(module, "input_")) else "dynamic",
-            {name: each._amax for name, each in own.items() if each and each.is_enabled and hasattr(each, "_amax")},
+            amaxes,
             functools.partial(_pruned_share, module),
             "2:4 sparsity" if is_masked or records.of(module).pruned else None,
             irreversible_reason="ModelOpt masks its weight"
@@ -92,19 +96,16 @@ class ModeloptAdapter(Adapter):
             else _UNSTORABLE.get(quantizers.recipe_of(module)),
             rounds=_rounds(module),
             bookkeeping=(MASK,),
-            attention=[
-                name for name, each in module.named_children() if name.endswith("_bmm_quantizer") and each.is_enabled
-            ],
+            attention={
+                name: name[0] if name[0] in amaxes else None for name, each in attention.items() if each.is_enabled
+            },
         )
 
     def check(self, job: Job) -> None:
         scheme, given = job.scheme, job.calibration
         if job.sparsity not in (None, "2:4"):
             raise Error(f"sparsity must be '2:4' or None, not {job.sparsity!r}.")
-        if given is not None and (
-            isinstance(given, (Tensor, Mapping, str)) or not (callable(given) or hasattr(given, "__iter__"))
-        ):
-            raise Error(f"calibration takes batches or a function, not one {type(given).__name__}. Put it in a list.")
+        feeding.check("calibration", given)
         if given is not None and (
             scheme.recipe == "mxfp8" or (scheme.mode == "inference" and scheme.recipe in ("weight_only", "rowwise"))
         ):

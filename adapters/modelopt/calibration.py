@@ -1,7 +1,7 @@
 """Finding each quantizer's amax, over the ranks of one mesh."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,15 +14,11 @@ from fp8bridge._torch import fsdp
 from fp8bridge._torch.modules import own_children, own_parameters
 from fp8bridge.adapters.modelopt import masks, quantizers
 from fp8bridge.errors import Error
-from fp8bridge.parallel import agreement, dtensors
-
-_END = object()
+from fp8bridge.parallel import agreement, dtensors, feeding
 
 
 def run(model: nn.Module, calibration: Any, algorithm: Any, mesh: Any) -> None:
     """Raises on every rank of the mesh, or on none."""
-    is_sharded = dtensors.mesh_of(model) is not None
-    feed = calibration if callable(calibration) else _feeder(calibration, mesh if is_sharded else None)
     fixed = {name: each for name, each in quantizers.enabled(model) if not each._dynamic}
     measured = {each: name for name, each in fixed.items() if "weight_quantizer" not in name}
     seen, spoiled = set(), []
@@ -38,13 +34,7 @@ def run(model: nn.Module, calibration: Any, algorithm: Any, mesh: Any) -> None:
         with contextlib.ExitStack() as hooks:
             for quantizer in measured:
                 hooks.enter_context(quantizer.register_forward_pre_hook(inspect))
-            try:
-                feed(model)
-            except Error:
-                raise
-            except Exception as error:
-                remedy = "Pass batches that model(batch) takes, or a function that runs the model."
-                raise Error(f"calibration raised {error!r}. {remedy}") from error
+            feeding.feed(model, "calibration", calibration, mesh)
         if spoiled:
             raise Error(f"calibration gives NaN or inf at {spoiled[0]}. Take the batches that cause it out.")
         if measured and not seen:
@@ -85,26 +75,3 @@ def _share(fixed: dict[str, Any], mesh: Any) -> None:
     for name, quantizer in fixed.items():
         if theirs := [amaxes[name] for amaxes in everyones if name in amaxes]:
             quantizer.amax = torch.stack(theirs).amax(0).to(device)
-
-
-def _feeder(source: Any, lockstep: Any) -> Callable[[nn.Module], None]:
-    def feed(model: nn.Module) -> None:
-        device = next(model.parameters()).device if lockstep is None else lockstep.device_type
-        for batch in source if lockstep is None else _in_lockstep(iter(source), lockstep):
-            batches.run(model, batch, device)
-
-    return feed
-
-
-def _in_lockstep(source: Iterator[Any], mesh: Any) -> Iterator[Any]:
-    """A sharded forward needs every rank. One that has run out repeats its last batch, which changes no maximum."""
-    last = _END
-    while True:
-        batch = agreement.together(mesh, lambda: next(source, _END))
-        last = last if batch is _END else batch
-        states = agreement.gather_objects(mesh, (batch is _END, last is _END)).values()
-        if any(has_none for _, has_none in states):
-            raise Error("calibration is empty. Pass at least one batch to every rank.")
-        if all(is_done for is_done, _ in states):
-            return
-        yield last

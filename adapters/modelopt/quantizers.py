@@ -5,9 +5,10 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from modelopt.torch import quantization as mtq
 from modelopt.torch.quantization.nn import TensorQuantizer as TensorQuantizer
-from torch import nn
+from torch import Tensor, nn
 
 from fp8bridge._torch.modules import own_buffers, own_children
 from fp8bridge.errors import Error
@@ -64,6 +65,18 @@ def switch_off(chosen: list[Any]) -> None:
 
 def is_mx(quantizer: Any) -> bool:
     return bool(quantizer.num_bits == E4M3 and quantizer.block_sizes == MX["block_sizes"])
+
+
+def cache_amax(quantizer: Any) -> Tensor | None:
+    """Of one that rounds keys or values as an FP8 KV cache does: to e4m3, with one fixed scale and no offset."""
+    if not quantizer.is_enabled or quantizer.num_bits != E4M3 or quantizer.block_sizes or quantizer._dynamic:
+        return None
+    if getattr(quantizer, "bias", None) or getattr(quantizer, "rotate_is_enabled", False):
+        return None
+    if getattr(quantizer, "_use_constant_amax", False):
+        return torch.tensor(quantizer.maxbound)
+    amax: Tensor | None = getattr(quantizer, "_amax", None)
+    return amax if amax is not None and amax.numel() == 1 else None
 
 
 def recipe_of(module: Any) -> str | None:

@@ -12,6 +12,7 @@ from fp8bridge.formats import (
     fields,
     hub_fp8,
     modelopt,
+    mxfp4,
     quark,
     saved_tensors,
     torchao,
@@ -28,6 +29,7 @@ CONVENTIONS: tuple[Convention, ...] = (
     torchao.Torchao(),
     diffusers_folder.DiffusersFolder(),
     saved_tensors.SavedTensors(),
+    mxfp4.Mxfp4(),
 )
 _COMMON_KEYS = ("quant_method", "modules_to_not_convert", "ignored_layers", "dequantize")
 

@@ -12,7 +12,7 @@ from torch import nn
 from fp8bridge._torch.modules import own_buffers, own_children, own_parameters, replace_tables
 from fp8bridge.adapters.modelopt import packed
 from fp8bridge.errors import Error
-from fp8bridge.formats import conversions, layout_of, published
+from fp8bridge.formats import conversions, layout_of, mxfp4, published
 from fp8bridge.formats.coded import Coded
 from fp8bridge.formats.convention import Layout
 from fp8bridge.formats.published import Published
@@ -166,8 +166,9 @@ def _make_plain(root: Any, adoption: Adoption, before: dict[nn.Module, Any]) -> 
 def _decoded(module: nn.Module, name: str, layout: Layout) -> dict[str, Any]:
     """Empty for a module that has no FP8 weight."""
     tensors = {key: each for key, each in (own_parameters(module) | own_buffers(module)).items() if each is not None}
-    is_expanded = "weight_scale" in tensors and not published.holds_fp8(tensors)  # by its first forward
-    if not (is_expanded or published.holds_fp8(tensors)):
+    has_codes = published.holds_fp8(tensors) or bool(mxfp4.packed_keys(tensors))
+    is_expanded = "weight_scale" in tensors and not has_codes  # by its first forward
+    if not (is_expanded or has_codes):
         return {}
     if any(each.is_meta or dtensors.is_sharded(each) for each in tensors.values()):
         raise Error(f"transformers has offloaded or sharded the FP8 layer {name}. {_BY_CONFIG}")

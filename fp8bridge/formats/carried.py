@@ -83,7 +83,13 @@ class Carried:
 
 
 def config_keys(model: nn.Module, origin: Origin, written: Mapping[str, Any]) -> dict[str, Any]:
-    """The keys of the source's config.json that a config of the model's class keeps, and that the model's has not."""
+    """The keys of the source's config.json that the model's config has not kept, or that no longer hold."""
+    # DeepSeek-V4 says beside its quantization_config that its experts are MXFP4, and ours never are.
+    corrected = {"expert_dtype": "fp8"} if accounting.own_option(model, "expert_dtype") == "fp4" else {}
+    return _keys_of_source(model, origin, written) | corrected
+
+
+def _keys_of_source(model: nn.Module, origin: Origin, written: Mapping[str, Any]) -> dict[str, Any]:
     own: Any = vars(model).get("config")
     source = {key: each for key, each in origin.config.items() if key != "quantization_config"}
     if not origin.weight_files or source.get("model_type") != written.get("model_type"):

@@ -14,7 +14,7 @@ from fp8bridge import kernels
 from fp8bridge._torch.dispatch import is_composite, no_torch_function, shell, written_arguments
 from fp8bridge._torch.pytree import tree_map_only
 from fp8bridge.errors import UnsupportedOpError
-from fp8bridge.kernels.formats import FLOAT_DTYPES, Scaled, with_float_scales
+from fp8bridge.kernels.formats import FLOAT_DTYPES, Block, Scaled, grid, with_float_scales
 from fp8bridge.tensor import blocks, stacks
 from fp8bridge.tensor.recipes import StorageRecipe
 from fp8bridge.tensor.wrappers import unpack
@@ -45,6 +45,14 @@ class Coded(Tensor):
             return Coded(Scaled(stack.codes, stack.scale, (1, *stack.block)), recipe)
         return Coded(blocks.reshape(unpack(stored), stored.shape), recipe)
 
+    def parts_on(self, device: torch.device) -> Scaled:
+        codes, scale, block = self.parts
+        return Scaled(codes.to(device), scale.to(device), block)
+
+    def with_raw(self, raw: Tensor) -> "Coded":
+        """The same, from another mapping of its codes' bytes."""
+        return Coded(self.parts._replace(codes=raw.view(self.parts.codes.dtype)), self.recipe)
+
     def matrix(self) -> Scaled:
         return blocks.as_matrix(self.parts, self.dim() == 3)
 
@@ -65,6 +73,34 @@ class Coded(Tensor):
             raise UnsupportedOpError(f"{func}, by a loader's conversion,")
         args, kwargs = tree_map_only(Coded, lambda each: each.dequantized(torch.float32), (args, kwargs))
         return func(*args, **kwargs)
+
+
+class Deferred(Coded):
+    """One whose `parts` take more memory than its file does, and so are made anew at each use."""
+
+    raw: Tensor
+    widen: Callable[[Tensor], Scaled]
+    form: tuple[Sequence[int], Block, torch.dtype]  # of the codes
+
+    def __new__(cls, raw: Tensor, widen: Any, form: Any, recipe: StorageRecipe) -> "Deferred":
+        with torch.inference_mode(False):
+            self: Deferred = shell(cls, form[0], None, _POSED, raw.device)
+        self.raw, self.widen, self.form, self.recipe = raw, widen, form, recipe
+        return self
+
+    @property
+    def parts(self) -> Scaled:  # type: ignore[override]
+        return self.widen(self.raw)
+
+    def parts_on(self, device: torch.device) -> Scaled:
+        if device.type != "meta":
+            return super().parts_on(device)
+        shape, block, dtype = self.form
+        scale = torch.empty(grid(shape, block), dtype=torch.float32, device=device)
+        return Scaled(torch.empty(shape, dtype=dtype, device=device), scale, block)
+
+    def with_raw(self, raw: Tensor) -> Coded:
+        return Coded(self.widen(raw.view(self.raw.dtype)), self.recipe)
 
 
 def _reshape(func: Any, tensor: Coded, *args: Any, **kwargs: Any) -> Any:
@@ -99,8 +135,7 @@ def _cat(func: Any, tensors: Sequence[Any], dim: int = 0) -> Any:
 
 
 def _to_copy(func: Any, tensor: Coded, dtype: Any = None, device: Any = None, **options: Any) -> Tensor:
-    (codes, scale, block), device = tensor.parts, device or tensor.device
-    moved = Coded(Scaled(codes.to(device), scale.to(device), block), tensor.recipe)
+    moved = Coded(tensor.parts_on(device or tensor.device), tensor.recipe)
     return moved if dtype in (None, _POSED) else moved.dequantized(dtype)
 
 

@@ -5,15 +5,38 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from fp8bridge.errors import Error
+from fp8bridge.errors import Error, warn
 from fp8bridge.formats.convention import Convention, Unpacked, not_fp8
+from fp8bridge.kernels.formats import E4M3, E5M2, PER_TENSOR, Scaled
+from fp8bridge.tensor import blocks
+from fp8bridge.tensor.recipes import StorageRecipe
 
 
 class ComfyUi(Convention):
     scales = ("scale_weight",)
     input_scales = ("scale_input",)
     markers = ("comfy_quant", "scaled_fp8")
+
+    def in_own_blocks(self, key: str, parts: Scaled, recipe: StorageRecipe) -> Scaled | None:
+        if (
+            parts.codes.dim() == 2
+            and parts.codes.dtype in (E4M3, E5M2)
+            and (exact := blocks.in_blocks(parts, PER_TENSOR))
+        ):
+            return exact
+        warn(f"{key} will be float, with the same values: ComfyUI reads linear layers with one scale.")
+        return None
+
+    def encode(self, key: str, parts: Scaled, recipe: StorageRecipe) -> dict[str, Tensor]:
+        """Its scales have no dimension, and a tensor of text describes each layer."""
+        found = {name: each if name == key else each[0] for name, each in super().encode(key, parts, recipe).items()}
+        note: dict[str, Any] = {"format": str(parts.codes.dtype).removeprefix("torch.")}
+        if recipe.activation is None:
+            note["full_precision_matrix_mult"] = True
+        text = torch.tensor(list(json.dumps(note).encode()), dtype=torch.uint8)
+        return found | {f"{key.removesuffix('weight')}comfy_quant": text}
 
     def unpack(self, tensors: dict[str, Any], header: Mapping[str, str], where: object) -> Unpacked:
         """It names each layer's format, and may save its codes as bytes."""

@@ -41,10 +41,12 @@ class CompressedTensors(Convention):
         with_float_inputs = {
             block for block, each in zip(blocks, groups, strict=True) if not each.get("input_activations")
         }
+        inputs = [fields.table(each, "input_activations") for each in groups]
         return Layout(
             tuple(blocks),
             is_packed=config.get("quantization_status", "compressed") == "compressed",
             rounding_inputs=tuple(each for each in blocks if each not in with_float_inputs),
+            has_dynamic_inputs=any(each.get("dynamic") and each.get("strategy") == "tensor" for each in inputs),
             has_fp8_cache=fields.table(config, "kv_cache_scheme").get("type") == "float",
         )
 

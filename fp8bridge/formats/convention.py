@@ -38,6 +38,7 @@ class Layout(NamedTuple):
         Block, ...
     ] = ()  # the layers whose weights have these blocks are meant to round their inputs
     input_bound: float | None = None  # at which they clip those first
+    has_dynamic_inputs: bool = False  # some layers are meant to measure one scale for their whole input
     has_fp8_cache: bool = False  # keys and values are meant to be cached in FP8
 
 

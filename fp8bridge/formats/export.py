@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch.distributed as dist
@@ -12,6 +12,8 @@ from torch import Tensor, nn
 
 from fp8bridge.errors import Error, listed, warn
 from fp8bridge.formats import carried, format_choice, loader, shipping
+from fp8bridge.formats.kv_cache import measured
+from fp8bridge.formats.origin import Origin
 from fp8bridge.formats.serving import Serving
 from fp8bridge.io import files, folders
 from fp8bridge.io.model_folder import INDEX, ModelFolder
@@ -31,7 +33,14 @@ def export_tensors(model: nn.Module, format: str | None = None) -> Iterator[tupl
     return (pair for group in itertools.chain(plan.tensors(), carried) for pair in group.items())
 
 
-def export(model: nn.Module, path: str | os.PathLike[str], format: str | None = None, *, tokenizer: Any = None) -> None:
+def export(
+    model: nn.Module,
+    path: str | os.PathLike[str],
+    format: str | None = None,
+    *,
+    tokenizer: Any = None,
+    kv_cache: Iterable[Any] | None = None,
+) -> None:
     """Writes a folder for vLLM, SGLang and transformers. Every rank of the model's mesh must call it.
 
     What the model's source held beside it goes there too: unused tensors, scales, config keys, code and the tokenizer.
@@ -40,13 +49,16 @@ def export(model: nn.Module, path: str | os.PathLike[str], format: str | None = 
         format: "compressed-tensors" holds every named recipe, and "fp8" holds "blockwise" or "mxfp8". By default it is
             the first, unless the model came from the second, or only that serves it whole.
         tokenizer: a tokenizer or a processor, in place of the source's.
+        kv_cache: batches, on which the scales of an FP8 KV cache are measured.
     """
     from rich.progress import track  # it is slow to import
 
     state = _unwrapped(model)
     folder = agreement.together(state.mesh, lambda: folders.local_path(path))
     plan = format_choice.planned(state, format and str(format), is_export=True)
-    configs = agreement.together(state.mesh, lambda: _configs(state, plan))
+    if kv_cache is not None:
+        plan.use_cache_amaxes(measured(state, kv_cache))
+    configs = agreement.together(state.mesh, lambda: _first_configs(state, plan))
     is_leader = state.mesh is None or dist.get_rank() == min(agreement.gather_objects(state.mesh, None))
 
     def on_the_leader(step: Callable[..., Any], *args: Any) -> Any:
@@ -101,16 +113,23 @@ def _is_loadable(module: nn.Module) -> bool:
     return any(hasattr(type(module), name) for name in ("base_model_prefix", "register_to_config"))
 
 
-def _configs(state: State, plan: Serving) -> dict[str, Any]:
+def _first_configs(state: State, plan: Serving) -> dict[str, Any]:
+    if hasattr(state.model, "save_config"):
+        warn("diffusers cannot load an export. For a folder that it loads, call model.save_pretrained.")
+    configs = configs_of(state, plan.origin)
+    configs["config.json"]["quantization_config"] = plan.config()
+    return configs
+
+
+def configs_of(state: State, origin: Origin) -> dict[str, Any]:
+    """By the names of their files, and without a `quantization_config`."""
     own: Any = getattr(state.model, "config", None)
     config = dict(own) if isinstance(own, Mapping) else {}
     if hasattr(own, "to_json_string"):
         cls = loader.own_class(state.model)
         dtype = str(next(state.model.parameters()).dtype).removeprefix("torch.")
         config = json.loads(own.to_json_string()) | {"architectures": [cls.__name__], "dtype": dtype}
-    elif hasattr(state.model, "save_config"):
-        warn("diffusers cannot load an export. For a folder that it loads, call model.save_pretrained.")
-    config |= carried.config_keys(state.model, plan.origin, config)
+    config |= carried.config_keys(state.model, origin, config)
     for part in (config, *(each for each in config.values() if isinstance(each, dict))):
         for name in ("distributed_config", "torch_dtype", "quantization_config"):
             part.pop(name, None)
@@ -118,4 +137,4 @@ def _configs(state: State, plan: Serving) -> dict[str, Any]:
             part["tie_word_embeddings"] = False
     generation = getattr(state.model, "generation_config", None)
     configs = {} if generation is None else {"generation_config.json": json.loads(generation.to_json_string())}
-    return configs | {"config.json": config | {"quantization_config": plan.config()}}
+    return configs | {"config.json": config}

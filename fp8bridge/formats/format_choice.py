@@ -11,6 +11,7 @@ from fp8bridge.formats import conversions, origin
 from fp8bridge.formats.convention import method_of
 from fp8bridge.formats.loader import COMPRESSED, HUB
 from fp8bridge.formats.serving import Serving
+from fp8bridge.formats.writer import check_is_exportable
 from fp8bridge.kernels.formats import (
     PER_GROUP,
     PER_TILE,
@@ -25,16 +26,22 @@ def planned(state: State, format: str | None, is_export: bool) -> Serving:
     source = origin.agreed(state)
 
     def plan() -> Serving:
-        serving = Serving(state, source, COMPRESSED if format is None else format, is_export)
-        if format is None and serving.blocks() in ({PER_TILE}, {PER_GROUP}):
-            other = Serving(state, source, HUB, is_export)
-            serving = other if not is_export or _serves_better(other, serving) else serving
-        if is_export:
-            _check_has_fp8(serving)
-        _warn(serving)
-        return serving
+        check_is_exportable(state)
+        return chosen(state, source, format, is_export)
 
     return agreement.together(state.mesh, plan)
+
+
+def chosen(state: State, source: origin.Origin, format: str | None, is_export: bool) -> Serving:
+    """It reads no weight."""
+    serving = Serving(state, source, COMPRESSED if format is None else format, is_export)
+    if format is None and serving.blocks() in ({PER_TILE}, {PER_GROUP}):
+        other = Serving(state, source, HUB, is_export)
+        serving = other if not is_export or _serves_better(other, serving) else serving
+    if is_export:
+        _check_has_fp8(serving)
+    _warn(serving)
+    return serving
 
 
 def _serves_better(hub: Serving, compressed: Serving) -> bool:
@@ -61,7 +68,9 @@ def _check_has_fp8(plan: Serving) -> None:
         return
     reasons = [why for name, why in plan.floats.items() if plan.weights[name].kind is kinds.LINEAR]
     cause = "call prepare first"
-    if plan.weights:
+    if plan.origin.from_mxfp4 and not reasons:
+        cause = "none holds this family's experts in FP8. Serve the MXFP4 file, or convert it to format='float'"
+    elif plan.weights:
         cause = reasons[0] if reasons else "they cannot hold GPT-2's Conv1D or a convolution"
         cause += ". Use another recipe, or fp8bridge.save"
     raise Error(f"Serving formats hold the FP8 nn.Linear layers inside a model, and this has none: {cause}.")
@@ -69,9 +78,13 @@ def _check_has_fp8(plan: Serving) -> None:
 
 def _warn(plan: Serving) -> None:
     modules = plan.state.modules
-    if attention := [
-        f"{name}.{child}" for name, each in modules.items() for child in adapters.describe(each).attention
-    ]:
+    attention = [
+        f"{name}.{child}"
+        for name, each in modules.items()
+        for child, role in adapters.describe(each).attention.items()
+        if not (role and name in plan.cache_amaxes)
+    ]
+    if attention:
         warn(f"An export leaves attention's inputs in float, and drops {listed(attention)}.")
     in_mx = (name for name, each in plan.weights.items() if each.recipe.is_mx and name not in plan.floats)
     if plan.format == COMPRESSED and any(plan.state.tensors[n].dtype != torch.bfloat16 for n in in_mx):

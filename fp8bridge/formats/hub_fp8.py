@@ -32,13 +32,16 @@ class HubFp8(Convention):
     scales = ("scale", "qscale_weight")
     input_scales = ("activation_scale",)
 
-    config_keys = ("activation_scheme", "fmt", "weight_block_size", "modules_to_convert", "kv_cache_quant_algo")
+    config_keys = (
+        *("activation_scheme", "fmt", "weight_block_size", "modules_to_convert", "kv_cache_quant_algo"),
+        "expert_dtype",
+    )
     format = "fp8"
     scale_name = "weight_scale_inv"  # the codes are multiplied by it all the same
     written_blocks = (PER_TILE, PER_GROUP)
 
     def layout(self, config: Mapping[str, Any], where: object) -> Layout:
-        if (experts := config.get("expert_dtype", "fp8")) != "fp8":
+        if (experts := config.get("expert_dtype", "fp8")) not in ("fp8", "fp4"):
             raise not_fp8(f"{where} is quantized by {method_of(config)}, and has {experts} experts")
         if method_of(config) == "mxfp8":
             blocks: tuple[Block, ...] = (PER_GROUP,)

@@ -105,7 +105,7 @@ class Import:
         """The tied tensors for which the file has values of their own. transformers keeps both too."""
         state, reader = self.state, self.reader
         pairs = [pair for pair in state.ties.items() if reader.found.keys() >= set(pair)]
-        untied = [name for name, first in pairs if not _are_equal(reader.read(name), reader.read(first))]
+        untied = [name for name, first in pairs if not are_equal(reader.read(name), reader.read(first))]
         for name in untied:
             if state.owner(name) is state.owner(state.ties[name]) or fsdp.is_managed(state.owner(name)):
                 raise Error(
@@ -146,6 +146,6 @@ def _without_numbers(name: str) -> str:
     return re.sub(r"\b\d+\b", "*", name.rpartition(".")[0])
 
 
-def _are_equal(first: Tensor, second: Tensor) -> bool:
+def are_equal(first: Tensor, second: Tensor) -> bool:
     first, second = (each.to(torch.float32) if isinstance(each, Coded) else each for each in (first, second))
     return first.equal(second)

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from fp8bridge import formats, records
 from fp8bridge.errors import Error
-from fp8bridge.formats import accounting, conversions, published
+from fp8bridge.formats import accounting, conversions, mxfp4, published
 from fp8bridge.formats.coded import Coded
 from fp8bridge.formats.convention import Layout
 from fp8bridge.formats.reader import Reader
@@ -51,6 +51,7 @@ class Origin:
     largest_input_scales: Mapping[str, float] = dataclasses.field(default_factory=dict)  # by its name in the model
     short_blocks: Sequence[str] = ()  # the keys of the FP8 weights whose last block is not whole
     single_experts: Sequence[str] = ()  # their projections, if transformers has no rule that stacks them
+    from_mxfp4: Sequence[str] = ()  # the modules whose weights the source holds in four bits
 
     @functools.cached_property
     def layout(self) -> Layout:
@@ -116,8 +117,10 @@ def described(reader: Reader) -> Origin:
     coded = {key: each for key, each in file.tensors.items() if isinstance(each, Coded)}
     singles = conversions.single_experts(coded, conversions.rules_of(reader.model))
     in_tiles = {key: each.shape for key, each in coded.items() if each.recipe.weight.block == PER_TILE}
+    packed = (name for name, each in reader.sources.items() if isinstance(file.tensors[each.all_keys[0]], mxfp4.Packed))
     return dataclasses.replace(
         origin,
+        from_mxfp4=list(dict.fromkeys(name.rpartition(".")[0] for name in packed)),
         tensors={key: checksum(file.read(key)) for key in carried if file.paths},
         left={**origin.left, **left},
         input_scales=_input_scales(coded),

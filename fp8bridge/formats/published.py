@@ -16,8 +16,8 @@ import torch
 from torch import Tensor, nn
 
 from fp8bridge.errors import Error
-from fp8bridge.formats import CONVENTIONS, layout_of
-from fp8bridge.formats.coded import Coded
+from fp8bridge.formats import CONVENTIONS, layout_of, mxfp4
+from fp8bridge.formats.coded import Coded, Deferred
 from fp8bridge.formats.convention import Layout, blocks_for, not_fp8
 from fp8bridge.io import files
 from fp8bridge.kernels.formats import (
@@ -31,8 +31,10 @@ from fp8bridge.kernels.formats import (
     Scaled,
     check_codes,
     grid,
+    has_finite_scales,
     has_nan_codes,
     scales_as,
+    with_float_scales,
 )
 from fp8bridge.tensor.recipes import StorageRecipe
 
@@ -78,6 +80,10 @@ class Published:
         self.folder = Path(paths[0]).parent if paths else None
         self.where = where or (paths[0] if len(paths) == 1 else self.folder)
 
+    def __deepcopy__(self, memo: object) -> "Published":
+        """transformers copies its quantizer, which may hold this, for each weight. That would read the whole file."""
+        return self
+
     def decode(self, layout: Layout | None = None) -> "Published":
         """By default, with the layout that the config beside the files names."""
         layout = self.layout = layout or layout_of(*config_in(self.folder))
@@ -85,13 +91,14 @@ class Published:
         own = {k: v for each in CONVENTIONS for k, v in each.unpack(rest, self.header, self.where).items()}
         self.tensors, self.raw_keys = rest, {name: key for name, (key, _) in own.items()}
         is_scaled = bool(layout.is_declared or scale_keys(rest) or any(_leaf(key) == "scaled_fp8" for key in rest))
+        plain = [key for key, each in rest.items() if isinstance(each, Tensor) and not isinstance(each, mxfp4.Packed)]
         if not (is_scaled or holds_fp8(rest)):
             return self
         for key, tensor in rest.items():
             if _leaf(key) in _NOT_FP8 or (_leaf(key) in _ZERO_POINTS and tensor.float().any()):
                 raise not_fp8(f"{self.where} has {key}, so it is not plain FP8")
         unrounded = {key for each in CONVENTIONS for key in each.float_input_layers(rest, self.header, self.where)}
-        for key in [key for key, each in rest.items() if isinstance(each, Tensor) and _leaf(key) not in _MARKERS]:
+        for key in (key for key in plain if _leaf(key) not in _MARKERS):
             if key in rest and is_raw_fp8(rest[key]) and not key.endswith(("_scale", "_scale_inv")):
                 declared = layout._replace(blocks=(own[key][1],)) if key in own else layout
                 rest[key] = _take(rest, key, declared, is_scaled, self.where)
@@ -107,13 +114,12 @@ class Published:
         if raw_key not in self.places:
             return tensor  # type: ignore[no-any-return]
         raw = self.reader.read(self.places[raw_key], raw_key)
-        if isinstance(tensor, Coded):
-            return Coded(tensor.parts._replace(codes=raw.view(tensor.parts.codes.dtype)), tensor.recipe)
-        return raw
+        return tensor.with_raw(raw) if isinstance(tensor, Coded) else raw
 
     def check_codes(self, index: int = 0, count: int = 1) -> None:
         """One of `count` ranks' share of them."""
-        for key in [key for key, each in self.tensors.items() if isinstance(each, Coded)][index::count]:
+        coded_keys = [key for key, each in self.tensors.items() if type(each) in (Coded, Deferred)]  # MXFP4 has no NaN
+        for key in coded_keys[index::count]:
             coded: Any = self.read(key)
             if not coded.is_meta and has_nan_codes(coded.parts.codes):
                 check_codes(coded.matrix(), f"{key} in {self.where}")
@@ -156,7 +162,10 @@ def holds_fp8(tensors: Mapping[str, Any]) -> bool:
 def scale_keys(tensors: Mapping[str, Any]) -> list[str]:
     """The keys of the scales that stand beside weights of one byte."""
     weights = (key for key, each in tensors.items() if isinstance(each, Tensor) and each.element_size() == 1)
-    return [found for key in weights for found in _beside(key, _SCALES) if found in tensors]
+    stacks = [key.removesuffix("blocks") + "scales" for key in mxfp4.packed_keys(tensors) if key.endswith("blocks")]
+    return [
+        found for found in (*(name for key in weights for name in _beside(key, _SCALES)), *stacks) if found in tensors
+    ]
 
 
 def _leaf(key: str) -> str:
@@ -181,7 +190,9 @@ def _take(tensors: dict[str, Any], key: str, declared: Layout, is_scaled: bool, 
             f"{key} in {where} is in FP8, and its scale is missing. Download or export the model again."
         )
     is_e8m0 = scale is not None and _is_e8m0(scale)
-    scale = torch.ones((), device=codes.device) if scale is None else _as_float(scale)
+    if scale is None:
+        scale = torch.ones((), device=codes.device)
+    scale = scale.view(E8M0) if is_e8m0 else _as_float(scale)
     if declared.stacks_by_column and codes.dim() == 3:
         scale = scale.reshape(len(scale), 1, -1)
     for layout in declared.blocks if codes.dim() > 1 else (PER_TENSOR,):
@@ -194,12 +205,18 @@ def _take(tensors: dict[str, Any], key: str, declared: Layout, is_scaled: bool, 
         )
     input_name, static = _pop(tensors, _beside(key, _INPUT_SCALES))
     input_scale = None if static is None or static.is_meta else float(_as_float(static).max())
-    if not (scale.is_meta or scale.isfinite().all()) or not 0 < (input_scale or 1) < math.inf:
-        bad = input_name if scale.isfinite().all() else name
+    parts = Scaled(codes, scale.reshape(grid(codes.shape, block)), block)
+    is_finite = scale.is_meta or has_finite_scales(parts)
+    if not (is_finite and 0 < (input_scale or 1) < math.inf):
+        bad = input_name if is_finite else name
         raise Error(f"{bad} in {where} is negative, NaN or inf. Download or export the model again.")
     cast = (MX if is_e8m0 and layout == PER_GROUP else Cast(layout))._replace(dtype=codes.dtype)
-    parts = Scaled(codes, scale.reshape(grid(codes.shape, block)), block)
-    return Coded(parts, StorageRecipe(cast, None, input_scale or None, declared.input_bound))
+    recipe = StorageRecipe(cast, None, input_scale or None, declared.input_bound)
+    if cast.scale_dtype != E8M0:
+        return Coded(parts, recipe)
+    # As floats, the scales of an MXFP8 file would take an eighth of its size.
+    form = codes.shape, block, codes.dtype
+    return Deferred(codes, lambda raw: with_float_scales(parts._replace(codes=raw)), form, recipe)
 
 
 def _is_e8m0(scale: Tensor) -> bool:

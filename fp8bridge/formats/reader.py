@@ -5,7 +5,7 @@ It puts whole tensors into one rank's part of the model, and makes no collective
 
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +22,7 @@ from fp8bridge.formats.published import Published
 from fp8bridge.kernels.formats import MX, PER_GROUP, Scaled, scales_as
 from fp8bridge.layers import storing
 from fp8bridge.parallel import dtensors
+from fp8bridge.planning import calibration
 from fp8bridge.planning.selection import Skip
 from fp8bridge.planning.state import State, without_adapter
 from fp8bridge.planning.targets import Target
@@ -83,17 +84,30 @@ class Reader:
 
     def parts(self, name: str, target: Tensor) -> Iterator[Part]:
         """Experts that are saved one by one are read so too, and only those that this rank holds."""
-        source, box, like = self.sources[name], dtensors.box(target), self.found[name]
-        if not source.is_by_expert:
+        box = dtensors.box(target)
+        if not self.sources[name].is_by_expert:
             yield Part(self.read(name), box)
             return
         for index in box[0] or range(1):
-            expert = source.expert(index).tensors(self.model, self.file.read)[name]
-            if isinstance(expert, Coded) and isinstance(like, Coded):
-                expert.recipe = like.recipe  # the input's scale is that of all experts
-            elif isinstance(expert, Coded):  # others are float, or in another FP8 format
-                expert = expert.to(torch.float32)
-            yield Part(expert, [range(bool(box[0])), *box[1:]])
+            yield Part(self.read_expert(name, index), [range(bool(box[0])), *box[1:]])
+
+    def read_expert(self, name: str, index: int) -> Tensor:
+        """As a stack of one."""
+        expert, like = self.sources[name].expert(index).tensors(self.model, self.file.read)[name], self.found[name]
+        if isinstance(expert, Coded) and isinstance(like, Coded):
+            expert.recipe = like.recipe  # the input's scale is that of all experts
+        elif isinstance(expert, Coded):  # others are float, or in another FP8 format
+            expert = expert.to(torch.float32)
+        return expert
+
+    def as_stored(self, name: str, tensors: Iterable[Tensor], device: Any) -> Fp8Tensor:
+        """What `fill` would make of a native weight's tensor from the file, or of some of its experts."""
+        target, scheme = self.target(name), adapters.existing_scheme(*self.place(name))
+        parts = (Part(each, list(map(range, each.shape))) for each in tensors)
+        matrices, recipes = zip(*(_stored(part, target, scheme, device) for part in parts), strict=True)
+        matrix = blocks.join(matrices, 0) if len(matrices) > 1 else matrices[0]
+        shape = (matrix.codes.numel() // target.shape[1:].numel(), *target.shape[1:])
+        return Fp8Tensor(matrix, recipes[0], target.dtype, shape)
 
     def place(self, name: str) -> Place:
         path, _, key = name.rpartition(".")
@@ -128,6 +142,10 @@ class Reader:
 
     def check(self, schemes: Mapping[Place, Scheme], index: int = 0, count: int = 1) -> None:
         """Before anything changes. `schemes` are those of the weights to be stored. It reads one of `count` shares."""
+        self.check_schemes(schemes)
+        self.file.check_codes(index, count)
+
+    def check_schemes(self, schemes: Mapping[Place, Scheme]) -> None:
         again, by_scale, where = {}, {}, self.file.where
         for name, found in self.found.items():
             if not isinstance(found, Coded) or (scheme := schemes.get(self.place(name))) is None:
@@ -141,7 +159,7 @@ class Reader:
                 again[name] = found.recipe.weight.block, scheme.recipe
             if scheme.recipe == "tensorwise" and found.recipe.activation and self.file.layout.is_declared:
                 by_scale[found.recipe.input_scale is not None] = name
-        if len(by_scale) > 1:
+        if len(by_scale) > 1 and not self.file.layout.has_dynamic_inputs:
             raise Error(
                 f"The static input scale of {by_scale[False]} is missing in {where}. "
                 "Download the model again, or leave recipe unset."
@@ -152,7 +170,6 @@ class Reader:
                 f"{where} has a scale for each block of {published.describe(block)}, so recipe='{recipe}' "
                 f"rounds {listed(again)} a second time. Leave recipe unset to keep the file's values."
             )
-        self.file.check_codes(index, count)
 
     @functools.cached_property
     def replacer(self) -> storing.Replacer:
@@ -209,6 +226,7 @@ class Reader:
 def decode_on_load(model: nn.Module, state: dict[str, Any], prefix: str, *unused: object) -> None:
     """A hook for `load_state_dict`, to which Trainer gives an FP8 file's tensors. torch would take codes for values."""
     given = {key.removeprefix(prefix): each for key, each in state.items() if key.startswith(prefix)}
+    calibration.follow_state_dict(model, given)
     scales = published.scale_keys(given)
     if not scales or (own := model.state_dict(keep_vars=True)).keys() & scales:
         return

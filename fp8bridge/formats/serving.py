@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from fp8bridge import formats
-from fp8bridge.engines import ENGINES
+from fp8bridge.engines import ENGINES, fused_with
 from fp8bridge.errors import listed, warn
-from fp8bridge.formats import conversions, ignoring, loader
+from fp8bridge.formats import conversions, ignoring, kv_cache, loader
 from fp8bridge.formats.coded import Coded
 from fp8bridge.formats.convention import Layer
 from fp8bridge.formats.conversions import Group
@@ -53,6 +53,15 @@ class Serving(Writer):
         self.rounded_experts = self._round_experts_inputs() if is_export and format == COMPRESSED else {}
         self._serve_carried()
         self._separate_names()
+        self.cache_amaxes: kv_cache.Amaxes = {}
+        self.use_cache_amaxes(kv_cache.calibrated(state) if self.layers else {})
+
+    def use_cache_amaxes(self, amaxes: kv_cache.Amaxes) -> None:
+        """In place of the source's scales for its KV cache."""
+        if amaxes:
+            self.cache_amaxes, self.cache_scales = amaxes, kv_cache.scales(amaxes, self.groups)
+            self.carried.keys = {key: each for key, each in self.carried.keys.items() if key not in self.cache_scales}
+            self.carried.lose(self.carried.cache_scales(), "the KV cache has new scales")
 
     def blocks(self) -> set[Block]:
         return {self.weights[name].cast.block for name in self.wanted}
@@ -94,7 +103,7 @@ class Serving(Writer):
         fused = collections.defaultdict(list)
         for group in self.groups:
             for name in (name for name in group.names if self.state.tensors[name].dim() > 1):
-                fused[_fused_with(name.rpartition(".")[0]), self.state.tensors[name].dim()].append(group)
+                fused[fused_with(name.rpartition(".")[0]), self.state.tensors[name].dim()].append(group)
         for groups in fused.values():
             for group in groups if len({self.served.get(key) for each in groups for key in each.keys}) > 1 else ():
                 self._leave_float(group, "engines fuse it with a layer that is float, or has another recipe")
@@ -203,13 +212,14 @@ class Serving(Writer):
             self._level_fused()
 
     def config(self) -> dict[str, Any] | None:
-        """None if no layer is in FP8. It is final once the tensors have been written."""
         if not self.layers:
             return None
         config = self.convention.config(self.layers, self.ignored)
         if self.expands_at_load:
             config["dequantize"] = True
-        if self._has_fp8_cache():
+        if self.cache_amaxes:
+            config |= self.convention.cache_config({})
+        elif self._has_fp8_cache():
             config |= self.convention.cache_config(self.origin.quantization)
         unknown = formats.unknown_keys(self.origin.quantization)
         if not self.has_only_powers_of_two and unknown.get("scale_fmt") == "ue8m0":  # loaders would round the scales
@@ -233,9 +243,11 @@ class Serving(Writer):
         return self.origin.layout.has_fp8_cache and bool(of_keys) and of_keys == of_values
 
     def carried_tensors(self) -> Iterator[dict[str, Tensor]]:
+        if self.cache_amaxes:
+            yield self.cache_scales
         yield from super().carried_tensors()
         config = self.config() or {}
-        unknown = formats.unknown_keys(self.origin.quantization)
+        unknown = formats.unknown_keys(self.origin.quantization) if self.weights else {}
         if lost := [key for key, value in unknown.items() if value is not None and key not in config]:
             warn(f"The source's {listed(lost)} is not written: it no longer holds for these weights' scales.")
 
@@ -245,12 +257,6 @@ def _holds(recipe: StorageRecipe, tensor: Tensor) -> bool:
         return False
     has_scale = recipe.input_scale is None or tensor.recipe.input_scale is not None
     return has_scale and recipe.is_mx == tensor.recipe.is_mx and _divides(recipe.weight.block, tensor)
-
-
-def _fused_with(name: str) -> str:
-    """A name that is the same for all parts of a layer that an engine fuses."""
-    parent, _, leaf = name.rpartition(".")
-    return f"{parent}.{next((parts[0] for engine in ENGINES for parts in engine.fused if leaf in parts), leaf)}"
 
 
 def _divides(block: Block, coded: Coded) -> bool:

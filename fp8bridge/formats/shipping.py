@@ -31,7 +31,20 @@ def add_to_export(place: ModelFolder, model: nn.Module, origin: Origin, tokenize
     if rows and not side_files.has_vocabulary((*shipped.names, *theirs)):
         cause = f"That of {origin.folder} is not shipped: {misfit}. " if misfit else ""
         warn(f"The export has no tokenizer. {cause}Pass export the model's own, as tokenizer=.")
-    for reason in () if is_in_place else side_files.MAY_BE_NEEDED:
+    if not is_in_place:
+        _warn_of_left(origin)
+
+
+def add_to_component(place: ModelFolder, origin: Origin) -> None:
+    """Of a pipeline, which has its tokenizers in folders of their own."""
+    place.add_side_files(
+        {name: Path(origin.folder, name) for name in origin.files}, replaces=False, keeps_earlier=False
+    )
+    _warn_of_left(origin)
+
+
+def _warn_of_left(origin: Origin) -> None:
+    for reason in side_files.MAY_BE_NEEDED:
         if names := [name for name, each in origin.left.items() if each == reason]:
             warn(f"{listed(names)} in {origin.folder} is not written: it is {reason}. Copy it if the model needs it.")
 

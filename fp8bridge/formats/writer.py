@@ -1,19 +1,19 @@
 """The one way from a model to a published file's tensors: for `export`, and for `save_pretrained` of both libraries."""
 
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fp8bridge import adapters, records
+from fp8bridge import adapters, formats, records
 from fp8bridge.adapters.protocol import MASK
 from fp8bridge.errors import Error, listed
 from fp8bridge.formats import conversions
 from fp8bridge.formats.carried import Carried
 from fp8bridge.formats.coded import Coded
-from fp8bridge.formats.convention import Convention
+from fp8bridge.formats.convention import Convention, Layer
 from fp8bridge.formats.conversions import Group
 from fp8bridge.formats.origin import Origin
 from fp8bridge.kernels.formats import (
@@ -45,8 +45,6 @@ class Writer:
 
     def __init__(self, state: State, convention: Convention, origin: Origin) -> None:
         """It may refuse, and makes no collective."""
-        state.read_offloaded()
-        _check_is_exportable(state)
         self.state, self.convention, self.origin = state, convention, origin
         self.weights = {name: Weight(state, name, origin) for name in state.tensors if _runs_in_fp8(state, name)}
         self.groups = [Group([name], [name], False) for name in state.tensors if not state.is_bookkeeping(name)]
@@ -69,6 +67,12 @@ class Writer:
                 )
         self.convention.check({name: each.declared for name, each in weights.items()})
 
+    def config(self) -> dict[str, Any] | None:
+        """The `quantization_config`. None if no layer is in FP8. It is final once the tensors have been written."""
+        layers = {Layer((name,)): each.declared for name, each in self.weights.items() if each.kind.takes_recipe}
+        unknown = formats.unknown_keys(self.origin.quantization)
+        return unknown | self.convention.config(layers, ()) if self.weights else None
+
     def tensors(self, is_wanted: bool = True) -> Iterator[dict[str, Tensor]]:
         """A few at a time. On a mesh this is a collective, in which a rank that does not want them gets none."""
         return (self._gathered(group, is_wanted) for group in self.groups)
@@ -85,14 +89,16 @@ class Writer:
     @torch.no_grad()
     def _gathered(self, group: Group, is_wanted: bool) -> dict[str, Tensor]:
         wholes = {name: _masked(self.state, name) for name in group.names}
-        return agreement.together(self.state.mesh, lambda: self._encoded(group, wholes) if is_wanted else {})
+        return agreement.together(self.state.mesh, lambda: self.encoded(group, wholes) if is_wanted else {})
 
-    def _encoded(self, group: Group, wholes: dict[str, Tensor]) -> dict[str, Tensor]:
+    def encoded(self, group: Group, wholes: dict[str, Tensor], keys: Mapping[str, str] = {}) -> dict[str, Tensor]:
+        """For one expert, as a stack of one, `keys` has its own key for each of the first expert's."""
         is_served = group.keys[0] in self.served
         own = {name: self.weights[name].coded(each) if is_served else as_floats(each) for name, each in wholes.items()}
         if group.is_converted:
             saved = conversions.as_saved(self.state.model, own, self.rules)
-            assert saved.keys() == set(group.keys), "the conversion is the one that ran on the meta device"
+            assert saved.keys() == set(keys or group.keys), "the conversion is the one that ran on the meta device"
+            saved = {keys.get(key, key): each for key, each in saved.items()}
         else:
             saved = dict(zip(group.keys, own.values(), strict=True))
         entries: dict[str, Tensor] = {}
@@ -139,7 +145,7 @@ class Weight:
         self.amaxes = {} if description.scales == "delayed" else description.amaxes
         self.cast = self._cast(local, self.recipe_name)
         input_scale = local.recipe.input_scale if type(local) is Fp8Tensor else None
-        if "input" in self.amaxes and self.recipe_name == "tensorwise":
+        if input_scale is None and "input" in self.amaxes and self.recipe_name == "tensorwise":
             input_scale = float(self.amaxes["input"].float().clamp(min=self.cast.least_amax) / torch.finfo(E4M3).max)
         activation = STORAGE.get(self.recipe_name, STORAGE["weight_only"]).activation
         self.recipe = StorageRecipe(self.cast, activation, input_scale)
@@ -223,7 +229,9 @@ def _runs_in_fp8(state: State, name: str) -> bool:
     return scheme is not None and (scheme.mode == "train" or is_fp8(dtensors.local_part(state.tensors[name])))
 
 
-def _check_is_exportable(state: State) -> None:
+def check_is_exportable(state: State) -> None:
+    """It makes no collective. From here on, `state` has the values of offloaded weights."""
+    state.read_offloaded()
     if unmerged := [name for name in state.tensors if ".lora_" in name or ".base_layer." in name]:
         raise Error(
             f"The model has unmerged LoRA or other adapters ({listed(unmerged)}). Merge them, or serve them apart."

@@ -10,12 +10,11 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from fp8bridge import formats, records
+from fp8bridge import records
 from fp8bridge.formats import carried, format_choice, origin, shipping
 from fp8bridge.formats.coded import Coded
-from fp8bridge.formats.convention import Layer
 from fp8bridge.formats.diffusers_folder import DiffusersFolder
-from fp8bridge.formats.writer import Writer
+from fp8bridge.formats.writer import Writer, check_is_exportable
 from fp8bridge.integrations import safetensors_files
 from fp8bridge.io.model_folder import ModelFolder
 from fp8bridge.parallel import agreement, dtensors, zero
@@ -134,15 +133,10 @@ def _diffusers_edits() -> list[Edit]:
             return upstream(model, *args, **kwargs)
         state = State(model)
         source = origin.agreed(state)
+        agreement.together(state.mesh, lambda: check_is_exportable(state))
         writer = agreement.together(state.mesh, lambda: Writer(state, DiffusersFolder(), source))
         writer.check_recipes(writer.weights)
-        layers = {Layer((name,)): each.declared for name, each in writer.weights.items() if each.kind.takes_recipe}
-        config = FrozenDict(
-            {
-                **model.config,
-                "quantization_config": formats.unknown_keys(source.quantization) | writer.convention.config(layers, ()),
-            }
-        )
+        config = FrozenDict({**model.config, "quantization_config": writer.config()})
         is_leader = _writes_here(state, call)
         tensors = _all_tensors(writer, is_leader)
         with with_attributes(model, hf_quantizer=None, state_dict=lambda: tensors, _internal_dict=config):

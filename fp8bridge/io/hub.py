@@ -11,6 +11,7 @@ from fp8bridge.errors import Error
 from fp8bridge.io import lookup
 
 Token = str | bool | None
+_FILES = (".safetensors", ".bin", ".json")
 _IN_CACHE = re.compile(r"(?P<cache>.*)/models--(?P<name>[^/]+)/snapshots/(?P<commit>[0-9a-f]{40})(/(?P<inside>.*))?")
 
 
@@ -60,7 +61,7 @@ def download(
     except ImportError as error:
         raise Error(f"{name} does not exist on this machine. To load from the Hub, install huggingface_hub.") from error
     repository, inside = "/".join(name.split("/")[:2]), Path(*name.split("/")[2:])
-    is_file = inside.suffix in (".safetensors", ".bin", ".json")
+    is_file = inside.suffix in _FILES
     folder, wanted = (inside.parent, [inside.name]) if is_file else (inside, lookup.NAMES)
 
     def fetch(file: str) -> Path:
@@ -88,6 +89,20 @@ def download(
     return first
 
 
+def download_pipeline(name: str, revision: str | None) -> Snapshot | None:
+    """Fetches only its index. None if `name` is no pipeline, which `download` may then explain."""
+    if not find_spec("huggingface_hub") or name.endswith(_FILES):
+        return None
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.utils import EntryNotFoundError
+
+    repository, index = "/".join(name.split("/")[:2]), "/".join([*name.split("/")[2:], lookup.PIPELINE_INDEX])
+    try:
+        return snapshot_of(Path(hf_hub_download(repository, index, revision=revision)).parent)
+    except (OSError, ValueError, EntryNotFoundError):
+        return None
+
+
 def fetch_more(snapshot: Snapshot, choose: Callable[[list[str]], Iterable[str]], token: Token = None) -> Path:
     """Downloads those files of a cached folder that `choose` picks from its names. Returns that folder."""
     from huggingface_hub import hf_hub_download, list_repo_files
@@ -96,9 +111,11 @@ def fetch_more(snapshot: Snapshot, choose: Callable[[list[str]], Iterable[str]],
     prefix = f"{inside}/" if inside else ""
     options = {"revision": commit, "token": token, "cache_dir": cache if os.path.isdir(cache) else None}
     names = list_repo_files(repository, revision=commit, token=token)
-    for name in choose([name.removeprefix(prefix) for name in names if name.startswith(prefix)]):
+    names = [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
+    for name in choose(names):
         hf_hub_download(repository, prefix + name, **options)
-    return Path(hf_hub_download(repository, f"{prefix}config.json", **options)).parent
+    first = lookup.PIPELINE_INDEX if lookup.PIPELINE_INDEX in names else "config.json"
+    return Path(hf_hub_download(repository, prefix + first, **options)).parent
 
 
 def is_offline() -> bool:

@@ -6,6 +6,7 @@ from pathlib import Path, PureWindowsPath
 from fp8bridge.errors import Error
 from fp8bridge.io import files
 
+PIPELINE_INDEX = "model_index.json"
 _INDEX = ".index.json"
 _SINGLE = (
     "model.safetensors",
@@ -22,7 +23,7 @@ _VARIANT = re.compile(
 def weight_files(path: Path) -> list[Path]:
     """Of a folder, an index or a single file."""
     if path.is_dir():
-        path = _chosen(path)
+        path = entry_in(path)
     return [path.parent / name for name in listed_in(path)] if path.suffix == ".json" else [path]
 
 
@@ -42,7 +43,8 @@ def is_inside(name: str) -> bool:
     return bool(path.parts) and not path.anchor and ".." not in path.parts and "\0" not in name
 
 
-def _chosen(folder: Path) -> Path:
+def entry_in(folder: Path) -> Path:
+    """The index or the single file that a loader starts from."""
     names = sorted(each.name for each in folder.glob("[!.]*"))  # not the hidden companions that macOS makes
     variants = list(filter(_VARIANT.fullmatch, names))
     for found in (
@@ -55,7 +57,7 @@ def _chosen(folder: Path) -> Path:
             raise Error(f"{folder} has {found[0]} and {found[1]}, and no {NAMES[0]}. Pass the file that you want.")
         if found:
             return folder / found[0]
-    if "model_index.json" in names:
+    if PIPELINE_INDEX in names:
         raise Error(f"{folder} is a whole pipeline. Pass the folder of one model in it, such as transformer or unet.")
     raise Error(
         f"{folder} has no manifest of a checkpoint, no {NAMES[0]} and no index of several. "

@@ -4,9 +4,11 @@ The user's choice of one is on the config that all layers share. So a converted 
 names ours, and the other modules keep theirs.
 """
 
+import contextlib
+import copy
 import importlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor
@@ -15,6 +17,7 @@ from fp8bridge.functional import grouped
 from fp8bridge.kernels.routes import Routes
 from fp8bridge.parallel.sharded import keeps_cast_weight
 from fp8bridge.tensor import stacks
+from fp8bridge.tensor.wrappers import as_floats
 
 _NAME = "fp8bridge"
 _MODULE = "transformers.integrations.moe"
@@ -46,10 +49,40 @@ def leave(module: Any) -> None:
         module.config = module.config.shared
 
 
+@contextlib.contextmanager
+def observing(module: Any, observe: Callable[[str, Tensor], None]) -> Iterator[None]:
+    """`observe` gets the name of each stack and its inputs, whichever implementation multiplies them."""
+    before = module.config
+    is_ours = isinstance(before, ConfigView)
+    module.config = copy.copy(before) if is_ours else ConfigView(before, None, {})
+    module.config.fp8_observer = observe
+    try:
+        yield
+    finally:
+        module.config = before
+
+
+def _observe(module: Any, hidden_states: Tensor, top_k_index: Tensor) -> None:
+    first, last = projections(module)
+    stack = getattr(module, first)
+    for expert in (each for each in top_k_index.unique().tolist() if each < len(stack)):
+        x, weight = hidden_states[(top_k_index == expert).any(-1)], as_floats(stack[expert])
+        module.config.fp8_observer(first, x)
+        x = x @ (weight if module.is_transposed else weight.t()).to(x.dtype)
+        x = x + getattr(module, f"{first}_bias")[expert] if module.has_bias else x
+        module.config.fp8_observer(last, _activated(module, x))
+
+
+def _activated(module: Any, x: Tensor) -> Tensor:
+    out: Tensor = module._apply_gate(x) if getattr(module, "has_gate", True) else module.act_fn(x)
+    return out
+
+
 class ConfigView:
     """Pickled models name this class."""
 
     _experts_implementation = _NAME
+    fp8_observer: Any = None
 
     def __init__(self, shared: Any, fp8_recipe: Any, fp8_rounding: dict[str, str]) -> None:
         self.shared, self.fp8_recipe, self.fp8_rounding = shared, fp8_recipe, fp8_rounding
@@ -77,6 +110,8 @@ def _chosen_by_user(module: Any) -> Callable[..., Tensor]:
 def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     """Under expert parallelism, an index past the last expert marks a route to another rank."""
     config, (first, last) = module.config, projections(module)
+    if config.fp8_observer is not None:
+        _observe(module, hidden_states, top_k_index)
     recipe, weights = config.fp8_recipe, {name: getattr(module, name) for name in (first, last)}
     stored = {name: stacks.of(weight) for name, weight in weights.items()}
     if recipe is None and not all(stored.values()):  # as when PEFT has added its adapter
@@ -101,7 +136,7 @@ def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weig
         return out + getattr(module, f"{name}_bias")[experts].to(out.dtype) if module.has_bias else out
 
     x = project(hidden_states, first, routes)
-    x = project(module._apply_gate(x) if getattr(module, "has_gate", True) else module.act_fn(x), last, None)
+    x = project(_activated(module, x), last, None)
     if getattr(module, "has_post_expert_norm", False):
         x = module._apply_post_expert_norm(x, experts)
     return grouped.combine(x, routes.places, top_k_weights, hidden_states.dtype)

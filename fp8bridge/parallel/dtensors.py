@@ -174,6 +174,14 @@ def whole_activation(x: Tensor, width: int, split: Split | None) -> Tensor:
     return whole(DTensor.from_local(x, peers.mesh, placements, shape=full.shape, stride=full.stride()))
 
 
+def placed_like(values: Tensor, like: Any) -> Tensor:
+    """Whole values as an activation that is placed as `like` is, but with no sum left to make."""
+    from torch.distributed.tensor import DTensor, Replicate
+
+    replicated = DTensor.from_local(values, like.device_mesh, [Replicate()] * like.device_mesh.ndim)
+    return replicated.redistribute(placements=[Replicate() if each.is_partial() else each for each in like.placements])
+
+
 def is_interleaved(tensor: Any) -> bool:
     """Whether a rank holds several separate runs, as of a packed gate and up projection."""
     return is_sharded(tensor) and _is_strided(tensor.placements[-1])

@@ -1,13 +1,14 @@
 """What is refused or warned of: on all ranks alike once every layer has been decided, and later at each forward."""
 
 import collections
+import glob
 import weakref
 from collections.abc import Callable
 
 import torch
 from torch import nn
 
-from fp8bridge import adapters, records
+from fp8bridge import adapters, records, ties
 from fp8bridge._torch import fsdp
 from fp8bridge._torch.modules import forward_pre_hooks, remove_forward_hook
 from fp8bridge.errors import Error, NothingToConvertError, warn
@@ -20,10 +21,11 @@ from fp8bridge.kernels.formats import (
     has_finite_scales,
     is_finite,
 )
+from fp8bridge.layers import kinds
 from fp8bridge.parallel import agreement, dtensors, meshes, zero
 from fp8bridge.planning import blocks, targets
 from fp8bridge.planning.plan import ConversionPlan, Request, make
-from fp8bridge.planning.selection import Skip
+from fp8bridge.planning.selection import Skip, Way, unconvertible
 from fp8bridge.planning.targets import Target
 from fp8bridge.tensor.wrappers import is_fp8, unpack
 
@@ -103,7 +105,22 @@ def warn_of_small_share(plan: ConversionPlan) -> None:
     rounded = [target for target in left if adapters.rounded_by(target.module)]
     share = targets.element_count(plan.in_fp8 + rounded) / targets.element_count(plan.in_fp8 + left)
     if share < 0.5 and (plan.convert or plan.adopt):
-        warn(f"Only {share:.0%} of the weights are in FP8. Skipped: {_reasons(plan)}. See fp8bridge.report().")
+        # Serving formats hold no embedding in FP8.
+        remedy = "See the summary." if plan.request.is_for_files else _embeddings_remedy(left, plan.scheme.mode)
+        remedy = remedy or "See fp8bridge.report()."
+        warn(f"Only {share:.0%} of the weights are in FP8. Skipped: {_reasons(plan)}. {remedy}")
+
+
+def _embeddings_remedy(left: list[Target], mode: str) -> str | None:
+    """If the large embeddings, with the heads of their size, are most of what is left."""
+    total, tables = targets.element_count(left), [each for each in left if each.kind is kinds.EMBEDDING]
+    sizes = {each.shape for each in tables if targets.element_count([each]) > total / 10}
+    large = [each for each in left if each.shape in sizes and not unconvertible(each, Way.STORING)]
+    if targets.element_count(large) <= total / 2:
+        return None
+    names = [glob.escape(first.name) for first, *_ in ties.by_identity((each, each.weight) for each in large).values()]
+    where = ", with mode='inference'" if mode == "train" else ""
+    return f"Most of the rest are embeddings: include={names} stores them too{where}."
 
 
 def _check_weight(target: Target, plan: ConversionPlan) -> None:

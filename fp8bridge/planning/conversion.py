@@ -15,7 +15,7 @@ from fp8bridge.adapters.protocol import Scheme
 from fp8bridge.kernels import proofs
 from fp8bridge.layers import classes, experts, offloading, storing
 from fp8bridge.parallel import agreement, dtensors, zero
-from fp8bridge.planning import blocks, bytecode, checks, selection, targets
+from fp8bridge.planning import blocks, bytecode, calibration, checks, selection, targets
 from fp8bridge.planning.plan import ConversionPlan, irreversible_reason
 from fp8bridge.planning.selection import Skip
 from fp8bridge.planning.targets import Target
@@ -35,6 +35,7 @@ def apply(model: nn.Module, plan: ConversionPlan, need: object = None) -> None:
 
 def _apply(model: nn.Module, plan: ConversionPlan, need: object) -> None:
     adapter = adapters.load(plan.scheme.backend)
+    input_scales = calibration.measured(model, plan)
     with adapter.starting(plan.job) as declined:
         plan.leave_out(declined)
         agreement.together(plan.job.mesh, lambda: checks.warn_of_small_share(plan))
@@ -43,6 +44,7 @@ def _apply(model: nn.Module, plan: ConversionPlan, need: object) -> None:
     schemes = {target: plan.scheme_for(target) for target in plan.convert}
     schemes |= {target: targets.scheme_of(target) or plan.scheme for target in plan.adopt}
     convert(model, schemes, need, plan.sharding.ignored)
+    calibration.set_scales(model, input_scales)
     for target, reason in plan.skipped:
         if not targets.lapse(target):
             targets.mark(target, reason)

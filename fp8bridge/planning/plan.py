@@ -46,6 +46,7 @@ class Request:
     fp8_activations: bool = False
     # For the weights that are about to be read from a file: why each stays float, or None if it is FP8 there.
     by_file: Mapping[Place, str | None] = field(default_factory=dict)
+    is_for_files: bool = False  # the model is only written, and never run
 
     def check(self) -> None:
         backends = ", ".join(map(repr, ("auto", *adapters.NAMES)))

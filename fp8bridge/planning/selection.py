@@ -146,7 +146,7 @@ def float_when_stored(model: nn.Module, targets: list[Target]) -> dict[Target, s
     return found
 
 
-def _heads(model: nn.Module, targets: list[Target]) -> set[nn.Module]:
+def heads_of(model: nn.Module, targets: list[Target]) -> set[nn.Module]:
     """What the model declares as its head, what is tied to an embedding, and what is named and sized like a head."""
     found = set()
     for declare in (getattr(module, "get_output_embeddings", None) for module in model.modules()):
@@ -213,7 +213,7 @@ def select(
         if isinstance(pattern, str) and all(unconvertible(target, way) for target in found):
             raise Error(f"include={pattern!r} matches no layer that can be converted: {_cause(found, way)}")
         included.update(found)
-    heads = _heads(model, targets)
+    heads = heads_of(model, targets)
     chosen, unfrozen = {}, float_when_stored(model, targets) if way is Way.STORING else {}
     for target in targets:
         reason = None if barred[target] else default_skip(target, heads, way) or unfrozen.get(target)
@@ -256,7 +256,7 @@ def _matches(model: nn.Module, targets: list[Target], patterns: Patterns, option
             roots = {name for name in names if fnmatchcase(name, pattern)}
             if not roots:
                 raise Error(f"{option}={pattern!r} matches no module. {_suggestion(pattern, names, targets)}")
-            matches[pattern] = [t for t in targets if any(roots.intersection(_lineage(path)) for path in t.paths)]
+            matches[pattern] = [t for t in targets if any(roots.intersection(lineage(path)) for path in t.paths)]
         elif callable(pattern) and not isinstance(pattern, (nn.Module, type)):
             matches[pattern] = [t for t in targets if any(pattern(path, t.module) for path in t.paths)]
         else:
@@ -270,7 +270,7 @@ def as_list(patterns: Patterns) -> list[Pattern]:
     return [] if patterns is None else [patterns]
 
 
-def _lineage(name: str) -> list[str]:
+def lineage(name: str) -> list[str]:
     path = name.split(".")
     return [".".join(path[:length]) for length in range(1, len(path) + 1)]
 

@@ -151,7 +151,7 @@ def load_as_floats(quantizer: Any, file: Published) -> None:
 
 
 def _is_misread(file: Published, options: Any, model: Any) -> bool:
-    weights = {key: each for key, each in file.tensors.items() if isinstance(each, Coded)}
+    weights: dict[str, Any] = {key: each.to("meta") for key, each in file.tensors.items() if isinstance(each, Coded)}
     tiled = {
         key: each for key, each in weights.items() if max(each.parts.block[-2:]) > 1 and each.parts.scale.numel() > 1
     }

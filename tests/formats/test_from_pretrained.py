@@ -254,7 +254,7 @@ def test_refusals_name_the_cause(tmp_path):
         "quantized by gptq": {"quant_method": "gptq", "bits": 4},
         "quantized to NVFP4": {"quant_method": "modelopt", "quant_algo": "NVFP4"},
         "quantized to int4": {"quant_method": "compressed-tensors", "config_groups": groups},
-        "fp4 experts": {"quant_method": "fp8", "expert_dtype": "fp4"},
+        "nvfp4 experts": {"quant_method": "fp8", "expert_dtype": "nvfp4"},
     }.items():
         edit_config(folder, quantization_config=config)
         refuses(message)

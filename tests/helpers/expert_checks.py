@@ -42,6 +42,14 @@ def moe(family="qwen3_moe", seed=0, **overrides):
     return model
 
 
+def deepseek_v4():
+    from transformers import DeepseekV4Config, DeepseekV4ForCausalLM
+
+    sizes = {"hidden_size": 128, "q_lora_rank": 128, "o_lora_rank": 128, "moe_intermediate_size": 128, "head_dim": 128}
+    counts = {"num_hidden_layers": 1, "num_attention_heads": 2, "n_routed_experts": 4, "num_experts_per_tok": 2}
+    return DeepseekV4ForCausalLM(DeepseekV4Config(vocab_size=128, o_groups=2, **sizes, **counts))
+
+
 def twin_of(stored, floats):
     twin = copy.deepcopy(floats)
     twin.load_state_dict({name: values(each) for name, each in stored.state_dict().items()})

@@ -1,0 +1,151 @@
+"""Static input scales for the native backend: each layer's largest input over the user's batches."""
+
+import contextlib
+import functools
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from fp8bridge import adapters, batches, ties
+from fp8bridge._torch import fsdp
+from fp8bridge._torch.pytree import tree_leaves
+from fp8bridge.errors import Error, listed, warn
+from fp8bridge.functional import grouped
+from fp8bridge.kernels.formats import E4M3
+from fp8bridge.layers import offloading, storing, transformers_experts
+from fp8bridge.parallel import agreement, dtensors, feeding
+from fp8bridge.planning import targets
+from fp8bridge.planning.plan import ConversionPlan
+from fp8bridge.planning.state import plain
+from fp8bridge.planning.targets import Target
+from fp8bridge.tensor.native import Fp8Tensor
+from fp8bridge.tensor.wrappers import unpack
+
+_EXPERT = re.compile(r"(?<=experts\.)(expert_)?\d+")
+
+
+def measured(model: nn.Module, plan: ConversionPlan) -> dict[Target, float]:
+    """The scales, from the model as it is before the plan. It raises on every rank or on none, and changes nothing."""
+    if plan.job.calibration is None or plan.scheme.backend != adapters.DEFAULT:
+        return {}
+    chosen = {each.keys[0]: each for each in plan.in_fp8 if each.takes_recipe and _rounds_input(each)}
+    amaxes, mesh = feeding.Amaxes(), plan.job.mesh
+    agreement.together(mesh, lambda: _check_has_values(model, list(chosen.values())))
+    with contextlib.ExitStack() as stack:
+        stack.callback(fsdp.reshard, model)
+        stack.enter_context(batches.evaluating(model))
+        for own in ties.by_identity((each, each.module) for each in chosen.values()).values():
+            stacks = {each.parameter: each.shape for each in own if each.is_stack}
+            stack.enter_context(_observing(own[0].module, stacks, functools.partial(_note, amaxes, own[0].paths[0])))
+        agreement.together(mesh, lambda: feeding.feed(model, "calibration", plan.job.calibration, mesh))
+    found = _for_all_experts(amaxes.shared("calibration", mesh), list(chosen))
+    if unreached := {chosen[key].name for key in chosen if not found.get(key)}:
+        message = f"calibration did not reach {listed(unreached)}, which gets no static scale from it."
+        agreement.together(mesh, lambda: warn(f"{message} Add batches that run it, or pass it in skip=."))
+    return {chosen[key]: scale_for(amax) for key, amax in found.items() if amax}
+
+
+def scale_for(amax: float) -> float:
+    """As a file holds it, in fp32."""
+    return float(torch.tensor(amax, dtype=torch.float32, device="cpu") / torch.finfo(E4M3).max)
+
+
+def set_scales(model: nn.Module, scales: Mapping[Target, float | None]) -> None:
+    """Of weights that are stored by now. Their codes stay where they are."""
+    if not scales:
+        return
+    weights = storing.Replacer(model)
+    for target, scale in scales.items():
+        local: Any = dtensors.local_part(target.weight)
+        recipe = local.recipe._replace(input_scale=scale)
+        if fsdp.is_managed(target.module):  # FSDP holds copies of it
+            static = Fp8Tensor(unpack(local), recipe, local.dtype, local.shape)
+            weights.replace(*target.place, dtensors.with_local(target.weight, static))
+        else:
+            local.recipe = recipe
+
+
+def follow_state_dict(model: nn.Module, state: Mapping[str, Any]) -> None:
+    """A stored weight brings its input's scale along, which copying its values would leave behind."""
+    given = {plain(key): local for key, each in state.items() if type(local := dtensors.local_part(each)) is Fp8Tensor}
+    scales = {}
+    for target in targets.find(model) if given else ():
+        new, old = given.get(plain(target.keys[0])), dtensors.local_weight(*target.place)
+        if new is not None and type(old) is Fp8Tensor:
+            is_alike = new.recipe.activation == old.recipe.activation
+            if is_alike and new.recipe.input_scale != old.recipe.input_scale:
+                scales[target] = new.recipe.input_scale
+    set_scales(model, scales)
+
+
+def _rounds_input(target: Target) -> bool:
+    """A file may have forbidden it."""
+    local = dtensors.local_part(target.weight)
+    return not isinstance(local, Fp8Tensor) or local.recipe.activation is not None
+
+
+def _check_has_values(model: nn.Module, chosen: Sequence[Target]) -> None:
+    offloaded = offloading.values(model)
+    for target in chosen:
+        if target.place in offloaded:
+            raise Error(f"{target.name} is offloaded. Calibrate the model before you offload it.")
+        if target.weight.is_meta:
+            raise Error(f"{target.name} is on the meta device. Load its weights, and then call prepare to calibrate.")
+
+
+def _note(amaxes: feeding.Amaxes, path: str, parameter: str, x: Tensor) -> None:
+    amaxes.note(f"{path}.{parameter}".lstrip("."), x)
+
+
+def _for_all_experts(amaxes: dict[str, float], keys: list[str]) -> dict[str, float]:
+    """An expert that is a layer of its own, and that no token has reached, gets the largest of the others'."""
+    largest: dict[str, float] = {}
+    for key, amax in amaxes.items():
+        largest[_EXPERT.sub("*", key)] = max(amax, largest.get(_EXPERT.sub("*", key), 0.0))
+    return {key: amaxes.get(key) or largest.get(_EXPERT.sub("*", key), 0.0) for key in keys}
+
+
+@contextlib.contextmanager
+def _observing(
+    module: nn.Module, stacks: Mapping[str, Sequence[int]], observe: Callable[[str, Tensor], None]
+) -> Iterator[None]:
+    """`observe` gets the name of each of the module's weights, and what that multiplies."""
+
+    def note_input(module: nn.Module, args: Any, kwargs: Any) -> None:
+        observe("weight", next(each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)))
+
+    def watch_products(*unused: object) -> None:
+        running.enter_context(_Products(stacks, observe))
+
+    with contextlib.ExitStack() as hooks, contextlib.ExitStack() as running:
+        if not stacks:
+            hooks.enter_context(module.register_forward_pre_hook(note_input, with_kwargs=True))
+        elif transformers_experts.is_registered(module):
+            hooks.enter_context(transformers_experts.observing(module, observe))
+        else:
+            hooks.enter_context(module.register_forward_pre_hook(watch_products))
+            hooks.enter_context(module.register_forward_hook(lambda *_: running.close(), always_call=True))
+        yield
+
+
+class _Products(TorchFunctionMode):
+    """Of experts with a forward of their own. It goes by shape, so stacks of one shape share their largest input."""
+
+    def __init__(self, stacks: Mapping[str, Sequence[int]], observe: Callable[[str, Tensor], None]) -> None:
+        super().__init__()
+        self.stacks, self.observe = stacks, observe
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in grouped.FUNCTIONS:
+            grouped.run(self._note, lambda weight: True, func, *args, **kwargs or {})
+        return func(*args, **kwargs or {})
+
+    def _note(self, x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+        for name, shape in self.stacks.items():
+            if sorted(shape[1:]) == sorted(weight.shape[1:]):
+                self.observe(name, x[: int(ends[-1])])  # the rows past the last expert's are uninitialised
+        return x
