@@ -1,15 +1,23 @@
 """Tables as plain text, which reads the same in a terminal, a log and a notebook."""
 
 import io
+import re
 import shutil
 import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
+INDEX = re.compile(r"(?<![^.])\d+(?![^.])")  # a number that is a whole part of a module's name
+
 
 class Table(NamedTuple):
     headers: Sequence[str]
     rows: Sequence[Sequence[str]]
+
+
+def without_indices(name: str) -> str:
+    """The name under which the same layer of all blocks shares a row."""
+    return INDEX.sub("*", name)
 
 
 def text(*parts: str | Table) -> str:

@@ -1,166 +1,172 @@
-"""`compare`: how much each FP8 layer differs from its float original, given the same input."""
+"""`compare`: how far an FP8 model is from its float original, and how much each layer adds to that."""
 
 import collections
-import contextlib
 import functools
+import glob
+import math
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fp8bridge import adapters, batches, kernels
-from fp8bridge._torch import fsdp
-from fp8bridge._torch.modules import own_parameters
-from fp8bridge._torch.pytree import tree_leaves, tree_map_only
-from fp8bridge.adapters.protocol import Scheme
+from fp8bridge import adapters, kernels
+from fp8bridge.diagnostics import budget, effects
+from fp8bridge.diagnostics import speed as timing
 from fp8bridge.diagnostics.layer_errors import Comparison, LayerError, decibels
-from fp8bridge.errors import Error
+from fp8bridge.diagnostics.outputs import Sums, energies
+from fp8bridge.diagnostics.pair import Pair
+from fp8bridge.errors import Error, warn
 from fp8bridge.kernels.formats import Cast
 from fp8bridge.layers import experts, kinds
-from fp8bridge.parallel import agreement, dtensors, meshes
+from fp8bridge.parallel import agreement, feeding
 from fp8bridge.planning import targets
-from fp8bridge.planning.state import HIDDEN, State
-from fp8bridge.tensor.recipes import STORAGE, Product, TrainingRecipe
-from fp8bridge.tensor.splits import Split
+from fp8bridge.planning.selection import Skip
+from fp8bridge.planning.state import plain
+from fp8bridge.tensor.recipes import STORAGE, Product
 
-Sums = collections.Counter[str]
+_SAMPLE = 2**15  # about that many of a large matrix's values are counted, in whole rows
 
 
-def compare(model: nn.Module, reference: nn.Module, batch: Any) -> Comparison:
-    """Runs `batch` through both models, in eval mode, and measures each FP8 layer against the same one in `reference`.
+def compare(
+    model: nn.Module,
+    reference: nn.Module,
+    batch: Any = None,
+    *,
+    batches: Iterable[Any] | None = None,
+    speed: bool = False,
+) -> Comparison:
+    """Runs both models in eval mode, and measures the FP8 model's error and each layer's effect on it.
 
-    On a sharded model, every rank of the mesh calls it with its own batch, and all get the same result.
+    On a sharded model, every rank of the mesh calls it with its own batches, and all get the same result.
 
     Args:
-        reference: the float model, whole, on any device.
+        reference: the float model, whole, on any device. It runs a backward too, which leaves no gradients.
         batch: a tensor, a tuple of arguments, or a dict of keyword arguments.
+        batches: several of those, in place of `batch`.
+        speed: also time each distinct layer against its original, with the first batch's inputs.
     """
-    state = State(model)
-    originals = agreement.together(state.mesh, lambda: _originals(state, reference))
-    sums: dict[str, Sums] = collections.defaultdict(collections.Counter)
-    records, device = fsdp.records(state.model), next(state.model.parameters()).device
-    with contextlib.ExitStack() as stack:
-        for name, tensor in state.tensors.items():
-            if HIDDEN in name:  # this forward must leave no trace in a history of amaxes
-                stack.callback(tensor.copy_, tensor.clone())
-        stack.callback(fsdp.reshard, state.model)
-        for each in (state.model, reference):
-            stack.enter_context(batches.evaluating(each))
-        want = agreement.together(
-            state.mesh, lambda: batches.run(reference, batch, next(reference.parameters()).device)
-        )
-        for name, original in originals.items():
-            layer = state.modules[name]
-            split = dtensors.split_of(targets.tp_layout(layer, "weight", records))
-            measure = functools.partial(_measure, sums[name], state.schemes[name], original, split)
-            if experts.record(layer):
-                measure = functools.partial(_measure_experts, sums[name], state.schemes[name], original)
-            stack.enter_context(layer.register_forward_hook(measure, prepend=True, with_kwargs=True))
-        got = batches.run(state.model, batch, device if state.mesh is None else meshes.device_of(state.mesh))
-    outputs = [[each for each in tree_leaves(out) if isinstance(each, Tensor) and each.dim()] for out in (got, want)]
-    overall = _energies(dtensors.whole(outputs[0][0]), outputs[1][0]) if all(outputs) else collections.Counter()
-
-    total: dict[str | None, Sums] = collections.defaultdict(collections.Counter)
-    for theirs in agreement.gather_objects(state.mesh, {**sums, None: overall}).values():
-        for key, counts in theirs.items():
-            total[key].update(counts)
-    layers = [_summary(name, total[name]) for name in originals if total[name]]
-    unused = [name for name in originals if not total[name]]
-    return Comparison(sorted(layers, key=lambda layer: layer.snr_db), unused, decibels(total[None]))
+    pair = Pair(model, reference, functools.partial(_listed, batch, batches))
+    if speed:
+        agreement.together(pair.state.mesh, lambda: timing.check(pair))
+    total = _measured(pair)
+    ran, overall = [name for name in pair.originals if total[name]], total[None]
+    speedups = timing.speedups(pair) if speed else {}
+    shares = _shares({name: total[name]["effect"] for name in ran})
+    layers = [_summary(name, total[name], shares[name], speedups.get(name)) for name in ran]
+    losses = [overall[key] / overall["labels"] for key in ("loss", "reference loss") if overall["labels"]]
+    perplexity, reference_perplexity = torch.tensor(losses, dtype=torch.float64).exp().tolist() or (None, None)
+    by_user = (each for each in targets.find(pair.state.model) if targets.skip_reason(each) == Skip.BY_USER)
+    return Comparison(
+        sorted(layers, key=lambda layer: (-layer.effect, layer.snr_db)),
+        [name for name in pair.originals if name not in shares],
+        decibels(overall),
+        budget.kl_of(overall) if overall["tokens"] else None,
+        perplexity,
+        reference_perplexity,
+        tuple(dict.fromkeys(glob.escape(plain(each.paths[0])) for each in by_user)),
+    ).of(pair)
 
 
-def _originals(state: State, reference: nn.Module) -> dict[str, nn.Module]:
-    other, found = State(reference), {}
-    if not state.schemes:
-        raise Error("The first model has no FP8 layer. Pass the prepared model first, and the float one second.")
-    if other.schemes or other.mesh is not None:
-        raise Error("The reference must be float and unsharded. prepare works in place, so copy the model before it.")
-    for name in state.schemes:
-        original = other.modules.get(name)
-        first = next(iter(kinds.claimed(state.modules[name])), "weight")
-        shapes = [
-            own_parameters(each or nn.Module()).get(first, torch.empty(0)).shape
-            for each in (original, state.modules[name])
-        ]
-        if original is None or shapes[0] != shapes[1]:
-            raise Error(
-                f"The reference has no layer {name} of shape {tuple(shapes[1])}. Pass a float copy of the model."
-            )
-        found[name] = original
+def _listed(batch: Any, batches: Any) -> list[Any]:
+    if (batch is None) == (batches is None):
+        raise Error("compare takes one batch, or several as batches=. Pass one of the two.")
+    feeding.check("batches", batches)
+    if callable(batches) or not (found := [batch] if batches is None else list(batches)):
+        raise Error("batches is empty. Pass at least one batch to every rank.")
     return found
 
 
+def _measured(pair: Pair) -> dict[str | None, Sums]:
+    """For each layer, and under None for the model's output."""
+    sums: dict[str | None, Sums] = collections.defaultdict(collections.Counter)
+    generator, reasons = torch.Generator().manual_seed(0), set[str]()
+    with pair.evaluating():
+        for batch in pair.batches:
+            step = functools.partial(effects.with_gradients, pair, batch, generator)
+            wanted, gradients = agreement.together(pair.state.mesh, step)
+            if isinstance(gradients, str):
+                reasons.add(gradients)
+                gradients = {}
+            hooks = {name: functools.partial(_measure, pair, name, sums[name], gradients) for name in pair.originals}
+            sums[None].update(wanted.distance(pair.run(batch, hooks)))
+            del wanted, gradients, hooks
+    for name in (name for name in pair.originals if sums[name]):
+        for weight in pair.weights_of(name):
+            for matrix in weight if weight.dim() == 3 else [weight]:
+                _count_losses(pair, name, sums[name], "weight", matrix)
+    total = pair.summed(sums)
+    if reasons := set().union(*agreement.gather_objects(pair.state.mesh, reasons).values()):
+        message = "Each layer's effect is only guessed, from its own noise. The reference has no backward"
+        agreement.together(pair.state.mesh, lambda: warn(f"{message}: {min(reasons)}."))
+        for counts in (counts for name, counts in total.items() if name is not None and counts):
+            counts.update({"effect": counts["noise"] / (counts["signal"] or 1) - counts["effect"]})
+    return total
+
+
 def _measure(
-    sums: Sums, scheme: Scheme, original: Any, split: Split | None, layer: Any, args: Any, kwargs: Any, out: Any
+    pair: Pair, name: str, sums: Sums, gradients: effects.Gradients, layer: Any, args: Any, kwargs: Any, output: Any
 ) -> None:
-    kind = kinds.of(original) or kinds.LINEAR
-    weight = kind.as_matrix(original.weight)
-    x, *rest = list(args) + list(kwargs.values())
-    x = dtensors.whole_activation(x, weight.shape[1], split)
-    out = dtensors.whole_activation(out[0] if isinstance(out, tuple) else out, weight.shape[0], split)
+    """The input of stacked experts stands for those of all their products, which lie inside their forward."""
+    x, want = pair.in_float(name, args, kwargs)
+    out, gradient = pair.whole_output(name, output, want), (gradients.get(name) or [None]).pop(0)
     if not x.numel():
         return
-    want = original(x.to(weight.device, weight.dtype if x.is_floating_point() else None), *rest)
-    sums.update(_energies(out, want[0] if isinstance(want, tuple) else want))
-    casts = _casts(scheme, getattr(layer, "fp8_recipe", None))
-    if scheme.mode == "inference" and not kind.is_linear:
-        casts = casts._replace(a=None)
-    limits = adapters.describe(layer).amaxes
-    for role, values, cast in zip(
-        ("input", "weight"), (x.flatten(0, -2) if x.dim() > 1 else x[None], weight), (casts.a, casts.b), strict=True
-    ):
-        if cast is not None:
-            sums.update({f"{role} {key}": count for key, count in _losses(values, cast, limits.get(role)).items()})
+    want = want.to(out.device).float()
+    features = 1 if kinds.of(layer) is kinds.CONVOLUTION else -1
+    sums.update(energies(out, want))
+    sums.update({"effect": effects.of(out - want, gradient, features)})
+    _count_losses(pair, name, sums, "input", x.flatten(0, -2) if x.dim() > 1 else x[None])
 
 
-def _measure_experts(sums: Sums, scheme: Scheme, original: Any, layer: Any, args: Any, kwargs: Any, out: Any) -> None:
-    """Of the whole module. Its input stands for those of all its products, which lie inside its forward."""
-    weight = next(original.parameters())
-
-    def moved(each: Tensor) -> Tensor:
-        return each.to(weight.device, weight.dtype if each.is_floating_point() else None)
-
-    if not out.numel():
-        return
-    args, kwargs = tree_map_only(Tensor, moved, (args, kwargs))
-    sums.update(_energies(out, original(*args, **kwargs)))
-    casts = _casts(scheme, getattr(experts.record(layer), "recipe", None))
-    operands = [("input", [*args, *kwargs.values()][0].flatten(0, -2), casts.a)]
-    for name, kind in kinds.claimed(layer).items():
-        stack = getattr(original, name)
-        operands += [
-            ("weight", each, casts.b) for each in (stack.mT if getattr(kind, "is_transposed", False) else stack)
-        ]
-    for role, values, cast in operands:
-        if cast is not None:
-            sums.update({f"{role} {key}": count for key, count in _losses(values, cast, None).items()})
-
-
-def _casts(scheme: Scheme, training: TrainingRecipe | None) -> Product:
+def _casts(pair: Pair, name: str) -> Product:
+    layer, scheme = pair.state.modules[name], pair.state.schemes[name]
+    if training := getattr(experts.record(layer), "recipe", None) or getattr(layer, "fp8_recipe", None):
+        casts: Product = training.output
+        return casts
     stored = STORAGE.get(scheme.recipe, STORAGE["tensorwise"])
-    return Product(stored.activation, stored.weight) if training is None else training.output
+    has_float_input = scheme.mode == "inference" and not next(iter(kinds.claimed(layer).values())).takes_recipe
+    return Product(None if has_float_input else stored.activation, stored.weight)
 
 
-def _energies(got: Tensor, want: Tensor) -> Sums:
-    want = want.to(got.device).float()
-    return collections.Counter({"signal": float(want.square().sum()), "noise": float((got - want).square().sum())})
+def _count_losses(pair: Pair, name: str, sums: Sums, role: str, values: Tensor) -> None:
+    """How many of the values saturate, and how many round to zero."""
+    casts = _casts(pair, name)
+    if (cast := casts.a if role == "input" else casts.b) is None:
+        return
+    layer = pair.state.modules[name]
+    limit = adapters.describe(layer, next(iter(kinds.claimed(layer)))).amaxes.get(role)
+    sums.update({f"{role} {key}": count for key, count in _losses(values, cast, limit).items()})
 
 
 def _losses(values: Tensor, cast: Cast, limit: Tensor | None) -> dict[str, int]:
     if limit is None:
-        codes, saturated = kernels.quantize(values, cast).codes, 0
+        step = max(values.numel() // _SAMPLE, 1) | 1  # odd, or it might meet only one row of each head
+        codes = (
+            kernels.quantize(values[::step], cast).codes
+            if cast.block[0] == 1
+            else kernels.quantize(values, cast).codes[::step]
+        )
+        values, saturated = values[::step], 0
     else:
         limit = limit.to(values.device, torch.float32).reshape(-1, 1)
         codes = kernels.encode(values, limit, cast._replace(block=(int(len(limit) > 1), 0))).codes
-        saturated = int((values.abs() > limit).sum())
-    flushed = int(((codes.view(torch.uint8) & 0x7F == 0) & (values != 0)).sum())
+        saturated = int((values.abs() > limit).count_nonzero())
+    flushed = int(values.count_nonzero() - (codes.view(torch.uint8) & 0x7F).count_nonzero())
     return {"values": values.numel(), "saturated": saturated, "flushed": flushed}
 
 
-def _summary(name: str, sums: Sums) -> LayerError:
-    shares = (
-        sums[f"{role} {key}"] / max(sums[f"{role} values"], 1)
+def _shares(raw: dict[str, float]) -> dict[str, float]:
+    """If some layers give NaN or inf, the first of them has it all: the others only pass that on."""
+    if broken := [name for name, each in raw.items() if not math.isfinite(each)]:
+        return {name: float(name == broken[0]) for name in raw}
+    total = sum(raw.values())
+    return {name: each / total if total else 0.0 for name, each in raw.items()}
+
+
+def _summary(name: str, sums: Sums, effect: float, speedup: float | None) -> LayerError:
+    in_input, in_weight = (
+        [sums[f"{role} {key}"] / max(sums[f"{role} values"], 1) for key in ("saturated", "flushed")]
         for role in ("input", "weight")
-        for key in ("saturated", "flushed")
     )
-    return LayerError(name, decibels(sums), *shares)
+    return LayerError(name, decibels(sums), in_input[0], in_input[1], in_weight[0], in_weight[1], effect, speedup)

@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,7 +18,8 @@ from fp8bridge.layers import packed_activations
 from fp8bridge.parallel import dtensors, ep, zero
 from fp8bridge.parallel.fsdp import gather_training
 from fp8bridge.planning import checks, targets
-from fp8bridge.tables import Table
+from fp8bridge.planning.state import without_adapter
+from fp8bridge.tables import Table, without_indices
 from fp8bridge.tensor.wrappers import is_fp8, unpack
 
 
@@ -51,6 +51,7 @@ class Report:
     left_behind: Mapping[str, str] | None = None  # the rest of the model's source, with the reasons
     fp8_activations: tuple[str, ...] = ()  # the modules that hold in FP8 what they save for the backward
     failed_kernels: tuple[str, ...] = ()  # in this process, with the causes
+    from_mxfp4: tuple[str, ...] = ()  # the layers that take twice the bytes that they have in the model's source
 
     @property
     def converted(self) -> list[str]:
@@ -61,7 +62,7 @@ class Report:
         summary = {"converted": self.converted, "skipped": dict(self.skipped), "share": self.share}
         summary |= {"carried": dict(self.carried or {}), "left_behind": dict(self.left_behind or {})}
         summary |= {"fp8_activations": list(self.fp8_activations), "failed_kernels": list(self.failed_kernels)}
-        return summary | {"layers": layers, "patches": list(self.patches)}
+        return summary | {"from_mxfp4": list(self.from_mxfp4), "layers": layers, "patches": list(self.patches)}
 
     def __repr__(self) -> str:
 
@@ -105,7 +106,10 @@ def _report(model: nn.Module) -> Report:
     source = origin.known_in(model) or Origin()
     packing = tuple(name for name, module in model.named_modules() if packed_activations.is_on(module))
     failed = tuple(dict.fromkeys(map(str, proofs.failures())))
-    return Report(layers, skipped, share, serving, source.carried(), dict(source.left), packing, failed)
+    stored = (layer.name for layer in layers if layer.mode == "inference")
+    endings = tuple(f".{name}." for name in source.from_mxfp4)  # a wrapper puts its own name before them
+    widened = tuple(name for name in stored if f".{without_adapter(name + '.')}".endswith(endings))
+    return Report(layers, skipped, share, serving, source.carried(), dict(source.left), packing, failed, widened)
 
 
 def _describe(target: targets.Target, scheme: Scheme, records: targets.FsdpRecords) -> Layer:
@@ -162,8 +166,11 @@ def _as_text(report: Report) -> str:
         parts += ["", _skipped_table(report.skipped)]
     if report.carried or report.left_behind:
         parts += ["", _source_table(report.carried or {}, report.left_behind or {})]
+    if report.from_mxfp4:
+        names = dict.fromkeys(map(without_indices, report.from_mxfp4))
+        parts += ["", f"MXFP4 in the file, and twice the file's bytes in FP8: {', '.join(names)}"]
     if report.fp8_activations:
-        names = dict.fromkeys(_without_indices(name) or "(the model)" for name in report.fp8_activations)
+        names = dict.fromkeys(without_indices(name) or "(the model)" for name in report.fp8_activations)
         parts += ["", f"Saved for the backward in FP8: {', '.join(names)}"]
     if report.failed_kernels:
         parts += ["", *report.failed_kernels]
@@ -173,18 +180,14 @@ def _as_text(report: Report) -> str:
 
 
 def _folded(names: list[str]) -> str:
-    return _without_indices(names[0]) if len(names) > 1 else names[0] or "(the model)"
-
-
-def _without_indices(name: str) -> str:
-    return re.sub(r"(?<![^.])\d+(?![^.])", "*", name)
+    return without_indices(names[0]) if len(names) > 1 else names[0] or "(the model)"
 
 
 def _converted_table(layers: list[Layer]) -> Table:
     rows, groups = [], collections.defaultdict(list)
     for layer in layers:
         placement = f"{layer.placement}; gathered as {layer.gathered}" if layer.gathered else layer.placement
-        groups[_without_indices(layer.name), layer.shape, placement].append(layer)
+        groups[without_indices(layer.name), layer.shape, placement].append(layer)
     for (_, shape, placement), group in groups.items():
         name, size = _folded([layer.name for layer in group]), sum(layer.bytes for layer in group)
         rows.append((name, str(len(group)), " x ".join(map(str, shape)), placement, f"{size / 1e6:.2f}"))
@@ -194,7 +197,7 @@ def _converted_table(layers: list[Layer]) -> Table:
 def _skipped_table(skipped: dict[str, str]) -> Table:
     groups = collections.defaultdict(list)
     for name, reason in skipped.items():
-        groups[_without_indices(name), reason].append(name)
+        groups[without_indices(name), reason].append(name)
     rows = [(_folded(names), str(len(names)), reason) for (_, reason), names in groups.items()]
     return Table(("skipped", "count", "reason"), rows)
 
@@ -203,5 +206,5 @@ def _source_table(carried: Mapping[str, list[str]], left_behind: Mapping[str, st
     groups = {f"{kind} that an export puts back": names for kind, names in carried.items()}
     for name, reason in left_behind.items():
         groups.setdefault(f"left behind: {reason}", []).append(name)
-    rows = [(listed({*map(_without_indices, names)}), str(len(names)), fate) for fate, names in groups.items()]
+    rows = [(listed({*map(without_indices, names)}), str(len(names)), fate) for fate, names in groups.items()]
     return Table(("in the model's source", "count", ""), rows)

@@ -41,13 +41,16 @@ def test_an_outlier_shows_and_its_skip_list_cures_it():
 
 
 def test_the_plot_maps_each_layer_by_block_and_kind_and_marks_outliers():
-    snr_db = {"model.layers.1.mlp.experts.7.w1": 5.0, "model.layers.1.mlp.experts.10.w1": 28.0, "model.head": math.inf}
-    snr_db |= {f"model.layers.{block}.attn.q": 29.0 + block for block in range(3)}
-    axes = Comparison([LayerError(name, db, 0, 0, 0, 0) for name, db in snr_db.items()], [], 20).plot().axes[0]
+    found = {"model.layers.1.mlp.experts.7.w1": (5.0, 0.375), "model.layers.1.mlp.experts.10.w1": (28.0, 0.125)}
+    found |= {f"model.layers.{block}.attn.q": (29.0 + block, 2**block / 16) for block in range(3)}
+    found["model.head"] = math.inf, 0.0
+    result = Comparison([LayerError(name, db, 0, 0, 0, 0, effect) for name, (db, effect) in found.items()], [], 20)
+    axes = result.plot().axes[0]
     kinds = [label.get_text() for label in axes.get_yticklabels()]
     assert kinds == ["head", "layers.*.attn.q", "layers.*.mlp.experts.*.w1"]
-    assert axes.images[0].get_array().tolist() == [[35, None, None], [29, 30, 31], [None, 5, None]]
+    assert axes.images[0].get_array().tolist() == [[0.5, None, None], [6.25, 12.5, 25], [None, 50, None]]
     assert axes.collections[0].get_offsets().tolist() == [[1, 2]]
+    assert result.plot(["model.layers.2.attn.q"]).axes[0].collections[0].get_offsets().tolist() == [[2, 1]]
 
 
 def test_a_sound_layer_is_not_skipped_because_others_are_better():
@@ -55,7 +58,8 @@ def test_a_sound_layer_is_not_skipped_because_others_are_better():
     for index in (0, 4):
         reference[index].bias.data += 1  # exact, and larger than the product
     result = fp8bridge.compare(fp8bridge.prepare(copy.deepcopy(reference)), reference, data(9, 64))
-    assert 26 < result.layers[0].snr_db < result.layers[1].snr_db - 3 and result.skip == []
+    worst, second, _ = sorted(each.snr_db for each in result.layers)
+    assert 26 < worst < second - 3 and result.skip == []
 
 
 def test_refusals():
