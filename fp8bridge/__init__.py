@@ -2,6 +2,7 @@
 
 from fp8bridge.checkpoint.loading import load
 from fp8bridge.checkpoint.saving import save
+from fp8bridge.converter.convert import convert
 from fp8bridge.diagnostics.compare import compare
 from fp8bridge.diagnostics.report import report
 from fp8bridge.errors import Error, Fp8Warning
@@ -19,6 +20,7 @@ __all__ = [
     "Fp8Warning",
     "__version__",
     "compare",
+    "convert",
     "export",
     "export_tensors",
     "load",

@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from fp8bridge.cli import doctor, running
+from fp8bridge.cli import convert, doctor, running
 
 
 def main() -> int:
@@ -15,6 +15,7 @@ def main() -> int:
     examine.add_argument("--json", action="store_true", help="print JSON")
     usage = "%(prog)s (script.py | -m module) [ARGS ...]"
     run = commands.add_parser("run", usage=usage, help="run an unedited script with the patches on")
+    convert.add_arguments(commands.add_parser("convert", help="convert a model's files to FP8, or back to float"))
     arguments = sys.argv[1:]
     command, *rest = arguments = ["doctor", *arguments] if arguments in ([], ["--json"]) else arguments
     if command == "run" and rest[:1] not in (["-h"], ["--help"]):  # argparse would take the script's options for ours
@@ -23,6 +24,5 @@ def main() -> int:
         if sys.flags.no_site or sys.flags.ignore_environment:
             run.error("python's -S, -E and -I would leave the script unpatched. Start python without them.")
         running.become(rest)
-    as_json = parser.parse_args(arguments).json
-
-    return doctor.main(as_json)
+    given = parser.parse_args(arguments)
+    return convert.main(given) if command == "convert" else doctor.main(given.json)

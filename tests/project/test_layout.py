@@ -22,6 +22,7 @@ UPWARDS = [
         "patches",
         "preparing",
         "integrations",
+        "converter",
         "diagnostics",
         "(public)",
         "cli",

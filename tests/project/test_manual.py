@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from expert_checks import moe
-from published_files import pretrained
+from published_files import pretrained, written
 from ranks import mesh, values
 from support import ROOT, flux, llama, unet
 
@@ -136,8 +136,20 @@ def test_an_export(tiny_model, tmp_path):
 
 
 def test_finding_the_layers_that_fp8_hurts(tiny_model, tmp_path):
-    assert " dB after" in guide("find-layers-that-fp8-hurts", tiny_model, tmp_path)
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+    config = transformers.BertConfig(vocab_size=pretrained(tiny_model).config.vocab_size, **sizes)
+    transformers.BertModel(config).save_pretrained(with_tokenizer(tiny_model, tmp_path / "encoder"))
+    code = "\n".join(snippets("docs/guides/find-layers-that-fp8-hurts.md"))
+    output = output_of(re.sub('"sentence-transformers/.*"', '"encoder"', code), tmp_path, {"name": tiny_model})
+    before, after = map(float, re.search(r"KL (\S+) before, and KL (\S+) with", output).groups())
+    assert after < 0.65 * before and "of 14 layers are slower" in output and "For a fifth less: skip=['" in output
     assert (tmp_path / "layers.png").stat().st_size
+
+
+def test_converting_and_calibrating(tiny_model, tmp_path):
+    output = guide("convert-a-checkpoint", tiny_model, tmp_path)
+    assert "with 13 layers in FP8" in output and "calibrated scales" in output
+    assert {"k_scale", "input_scale"} < {key.rpartition(".")[2] for key in written(tmp_path / "smol-static")[0]}
 
 
 def test_the_readme(fp8_model, tmp_path):

@@ -26,10 +26,11 @@ SIGNATURES = {
     "include=None, calibration=None, sparsity=None, fallback=True, "
     "fp8_gradients=False, fp8_activations=False",
     "report": "model",
-    "compare": "model, reference, batch",
+    "compare": "model, reference, batch=None, *, batches=None, speed=False",
     "save": "model, path, *, optimizer=None, extra=None, wait=True, stored_weights=True",
     "load": "model, path, *, optimizer=None, revision=None, token=None",
-    "export": "model, path, format=None, *, tokenizer=None",
+    "export": "model, path, format=None, *, tokenizer=None, kv_cache=None",
+    "convert": "source, target, *, recipe=None, format=None, skip=None, include=None, revision=None",
     "export_tensors": "model, format=None",
     "Fp8Config": "backend='auto', mode='inference', recipe=None, skip=None, include=None, "
     "fp8_gradients=False, fp8_activations=False",

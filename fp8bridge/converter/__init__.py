@@ -1,0 +1,1 @@
+"""`convert`: from one set of files to another, a tensor at a time."""

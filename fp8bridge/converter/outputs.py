@@ -1,0 +1,83 @@
+"""Where a job's shards end up: in a model's folder, or joined into a single file."""
+
+import contextlib
+from pathlib import Path
+
+from fp8bridge.converter.job import Job
+from fp8bridge.converter.options import FLOAT
+from fp8bridge.converter.shards import MARK
+from fp8bridge.errors import Error
+from fp8bridge.formats import export, saved_tensors
+from fp8bridge.io import files, folders, lookup
+from fp8bridge.io.model_folder import ModelFolder
+from fp8bridge.versions import VERSION
+
+# Of a header's entries, those that describe the source's own bytes.
+_OUTDATED = ("_quantization_metadata", "modelspec.hash_sha256", "tensor_names", saved_tensors.HEADER)
+
+
+def check_is_free(target: Path, job: Job) -> None:
+    """Only an earlier conversion of the same source is replaced."""
+    if target.exists() and target.is_dir() == job.options.is_single_file:
+        raise Error(f"{target} is a {'folder' if target.is_dir() else 'file'}. Remove it, or choose another target.")
+    patterns = ("[!.]*.safetensors", "*model*.bin", lookup.PIPELINE_INDEX, folders.MANIFEST, f"*/{folders.MANIFEST}")
+    found = [target] if target.is_file() else [path for pattern in patterns for path in target.glob(pattern)]
+    weights = {path for path in found if path.name not in job.source.origin.files}
+    for path in sorted(weights):
+        if not _is_from(path, job):
+            raise Error(f"{target} holds another model ({path.name}). Remove it, or choose another target.")
+
+
+def _is_from(path: Path, job: Job) -> bool:
+    try:
+        return files.mapped(path)[1].get(MARK) == job.source.digest
+    except Error:
+        return False
+
+
+class Folder:
+    """It claims the folder and checks its config, so that these fail before the long work."""
+
+    def __init__(self, job: Job, folder: Path, stack: contextlib.ExitStack) -> None:
+        source, self.job = job.source, job
+        self.place = stack.enter_context(ModelFolder(folder))
+        self.configs = {"config.json": {**source.origin.config}}
+        if not source.is_diffusers:
+            self.configs = export.configs_of(job.state, source.origin)
+            self.configs["config.json"]["architectures"] = source.origin.config["architectures"]
+        if job.options.format == FLOAT:
+            self.configs["config.json"].pop("expert_dtype", None)
+        if (generation := Path(source.origin.folder, "generation_config.json")).is_file():
+            self.configs[generation.name] = files.read_json(generation)
+        self._write_configs()
+        self.place.check_config()
+
+    def _write_configs(self) -> None:
+        self.configs["config.json"].pop("quantization_config", None)
+        if (quantization := self.job.writer.config()) is not None:
+            self.configs["config.json"]["quantization_config"] = quantization
+        for name, content in self.configs.items():
+            self.place.write_json(name, content)
+
+    def publish(self, shards: list[Path]) -> None:
+        stem = "diffusion_pytorch_model" if self.job.source.is_diffusers else "model"
+        places, size = dict[str, str](), 0
+        for number, path in enumerate(shards, 1):
+            name = f"{stem}-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else f"{stem}.safetensors"
+            tensors = files.mapped(path.rename(self.place.draft / name))[0]
+            places |= dict.fromkeys(tensors, name)
+            size += sum(each.nbytes for each in tensors.values())
+        if len(shards) > 1:
+            index = {"metadata": {"total_size": size, "fp8bridge": VERSION}, "weight_map": places}
+            self.place.write_json(f"{stem}.safetensors.index.json", index)
+        self._write_configs()
+        self.place.publish()
+
+
+def publish_file(job: Job, shards: list[Path], target: Path) -> None:
+    """The tensors are mapped from the shards, and so take no memory."""
+    header = job.source.file.header
+    kept = {key: text for key, text in header.items() if key not in _OUTDATED and key not in job.source.file.tensors}
+    tensors = {key: each for path in shards for key, each in files.mapped(path)[0].items()}
+    files.write(draft := shards[0].with_name("joined.safetensors"), tensors, lambda: kept | {MARK: job.source.digest})
+    folders.commit(draft, target)
