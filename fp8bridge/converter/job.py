@@ -178,15 +178,22 @@ class Job:
 
 
 def _error(stored: Tensor, source: Tensor) -> float:
-    """Relative, in L2, over the first rows."""
+    """Relative, in L2, over the first run of rows that has any. Codes from a file are kept in all rows or in none."""
     matrix = unpack(stored)
     width = matrix.codes.shape[1]
-    rows = min(max(_SAMPLE // width, 1), source.numel() // width)
-    got = kernels.dequantize(blocks.cut(matrix, 0, 0, rows), torch.float32).cpu()
+    step, height = max(_SAMPLE // width, 1), source.numel() // width
+    for start in range(0, 1 if isinstance(source, Coded) else height, step):
+        stop = min(start + step, height)
+        got = kernels.dequantize(blocks.cut(matrix, 0, start, stop), torch.float32).cpu()
+        want = _rows(source, width, start, stop)
+        if error := float(torch.dist(got, want) / want.norm().clamp(min=1e-30)):
+            return error
+    return 0.0
+
+
+def _rows(source: Tensor, width: int, start: int, stop: int) -> Tensor:
     if isinstance(source, Coded):
-        want = kernels.dequantize(blocks.cut(source.matrix(), 0, 0, rows), torch.float32)
-    else:
-        want = (
-            (source[0] if source.dim() == 3 and source.shape[1] >= rows else source).reshape(-1, width)[:rows].float()
-        )
-    return float(torch.dist(got, want) / want.norm().clamp(min=1e-30))
+        return kernels.dequantize(blocks.cut(source.matrix(), 0, start, stop), torch.float32)
+    each = source[0].numel() // width if source.dim() > 2 else 1  # so that a strided stack is not copied whole
+    some = source[start // each : -(-stop // each)].reshape(-1, width)
+    return some[start % each :][: stop - start].float()

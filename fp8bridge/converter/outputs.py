@@ -10,7 +10,6 @@ from fp8bridge.errors import Error
 from fp8bridge.formats import export, saved_tensors
 from fp8bridge.io import files, folders, lookup
 from fp8bridge.io.model_folder import ModelFolder
-from fp8bridge.versions import VERSION
 
 # Of a header's entries, those that describe the source's own bytes.
 _OUTDATED = ("_quantization_metadata", "modelspec.hash_sha256", "tensor_names", saved_tensors.HEADER)
@@ -61,15 +60,12 @@ class Folder:
 
     def publish(self, shards: list[Path]) -> None:
         stem = "diffusion_pytorch_model" if self.job.source.is_diffusers else "model"
-        places, size = dict[str, str](), 0
-        for number, path in enumerate(shards, 1):
-            name = f"{stem}-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else f"{stem}.safetensors"
-            tensors = files.mapped(path.rename(self.place.draft / name))[0]
-            places |= dict.fromkeys(tensors, name)
-            size += sum(each.nbytes for each in tensors.values())
-        if len(shards) > 1:
-            index = {"metadata": {"total_size": size, "fp8bridge": VERSION}, "weight_map": places}
-            self.place.write_json(f"{stem}.safetensors.index.json", index)
+        if len(shards) == 1:
+            shards[0].rename(self.place.draft / f"{stem}.safetensors")
+        else:
+            names = (f"{stem}-{index + 1:05}-of-{len(shards):05}.safetensors" for index in range(len(shards)))
+            moved = [path.rename(self.place.draft / name) for path, name in zip(shards, names, strict=True)]
+            self.place.write_index(f"{stem}.safetensors.index.json", moved)
         self._write_configs()
         self.place.publish()
 

@@ -41,12 +41,11 @@ class CompressedTensors(Convention):
         with_float_inputs = {
             block for block, each in zip(blocks, groups, strict=True) if not each.get("input_activations")
         }
-        inputs = [fields.table(each, "input_activations") for each in groups]
         return Layout(
             tuple(blocks),
             is_packed=config.get("quantization_status", "compressed") == "compressed",
             rounding_inputs=tuple(each for each in blocks if each not in with_float_inputs),
-            has_dynamic_inputs=any(each.get("dynamic") and each.get("strategy") == "tensor" for each in inputs),
+            static_inputs={name: _is_static(each) for each in groups for name in fields.patterns(each, "targets")},
             has_fp8_cache=fields.table(config, "kv_cache_scheme").get("type") == "float",
         )
 
@@ -101,6 +100,11 @@ def _block(weights: Mapping[str, Any], where: object) -> Block:
         raise not_fp8(f"{where} is quantized to {weights.get('type')}{weights.get('num_bits')}")
     height, width = int(weights.get("strategy") not in ("tensor", None)), fields.number(weights, "group_size") or WHOLE
     return fields.block(weights, "block_structure") or (height, max(int(width), WHOLE))
+
+
+def _is_static(group: Mapping[str, Any]) -> bool:
+    inputs = fields.table(group, "input_activations")
+    return bool(inputs) and not inputs.get("dynamic")
 
 
 def _patterns(layer: Layer) -> list[str]:

@@ -1,5 +1,6 @@
 """What a convention for FP8 files implements. In all of them, a value is its code times its scale."""
 
+import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -34,12 +35,17 @@ class Layout(NamedTuple):
     is_declared: bool = True  # False: no config names a convention, as for a single file
     is_packed: bool = True  # False: the weights are still float, beside the scales that they would get
     stacks_by_column: bool = False  # a stack has a scale for each column, whatever shape those are given
-    rounding_inputs: tuple[
-        Block, ...
-    ] = ()  # the layers whose weights have these blocks are meant to round their inputs
+    rounding_inputs: tuple[Block, ...] = ()  # layers whose weights have these blocks are meant to round their inputs
     input_bound: float | None = None  # at which they clip those first
-    has_dynamic_inputs: bool = False  # some layers are meant to measure one scale for their whole input
+    static_inputs: Mapping[str, bool] = {}  # whether a layer has an input scale: by name, "re:" pattern or "Linear"
     has_fp8_cache: bool = False  # keys and values are meant to be cached in FP8
+
+    def has_static_input(self, names: Collection[str]) -> bool | None:
+        """Of the layer that goes by these names. None if the config does not say."""
+        for target, is_static in self.static_inputs.items():
+            if target in names or (target.startswith("re:") and any(re.match(target[3:], each) for each in names)):
+                return is_static
+        return self.static_inputs.get("Linear")
 
 
 class Layer(NamedTuple):

@@ -19,7 +19,6 @@ from fp8bridge.io import files, folders
 from fp8bridge.io.model_folder import INDEX, ModelFolder
 from fp8bridge.parallel import agreement
 from fp8bridge.planning.state import State
-from fp8bridge.versions import VERSION
 
 
 def export_tensors(model: nn.Module, format: str | None = None) -> Iterator[tuple[str, Tensor]]:
@@ -76,13 +75,12 @@ def export(
             writer.add(group)
         writer.flush()
         place.write_json("config.json", configs["config.json"] | {"quantization_config": plan.config()})
-        metadata = {"total_size": writer.total_bytes, "fp8bridge": VERSION}
-        place.write_json(INDEX, {"metadata": metadata, "weight_map": writer.places})
+        place.write_index(INDEX, writer.sizes)
         place.publish()
         stack.close()
 
     place = ModelFolder(folder)
-    writer = files.ShardWriter(lambda index: place.draft / f"model-{index + 1:05}-{place.token}.safetensors")
+    writer = files.ShardWriter(lambda n: place.draft / f"model-{n:05}-{place.token}.safetensors", files.FILE_BYTES)
     with contextlib.ExitStack() as stack:
         on_the_leader(begin)
         for group in track(plan.tensors(is_leader), "Exporting", len(plan.groups), disable=not is_leader):

@@ -35,6 +35,19 @@ def text(config: Mapping[str, Any], key: str) -> str | None:
     return value
 
 
+def patterns(config: Mapping[str, Any], key: str) -> list[str]:
+    """Names, and regular expressions after "re:"."""
+    value = config.get(key) or []
+    if not isinstance(value, list) or not all(isinstance(each, str) for each in value):
+        raise OddValueError(key, value, "a list of names")
+    for each in (each for each in value if each.startswith("re:")):
+        try:
+            re.compile(each.removeprefix("re:"))
+        except re.error as error:
+            raise OddValueError(key, each, "a regular expression") from error
+    return value
+
+
 def number(config: Mapping[str, Any], key: str) -> float | None:
     if (value := config.get(key)) is None:
         return None

@@ -146,7 +146,7 @@ class Reader:
         self.file.check_codes(index, count)
 
     def check_schemes(self, schemes: Mapping[Place, Scheme]) -> None:
-        again, by_scale, where = {}, {}, self.file.where
+        again, has_scale, where = {}, {}, self.file.where
         for name, found in self.found.items():
             if not isinstance(found, Coded) or (scheme := schemes.get(self.place(name))) is None:
                 continue
@@ -158,18 +158,26 @@ class Reader:
             if not _keeps_codes(found.recipe, scheme):
                 again[name] = found.recipe.weight.block, scheme.recipe
             if scheme.recipe == "tensorwise" and found.recipe.activation and self.file.layout.is_declared:
-                by_scale[found.recipe.input_scale is not None] = name
-        if len(by_scale) > 1 and not self.file.layout.has_dynamic_inputs:
-            raise Error(
-                f"The static input scale of {by_scale[False]} is missing in {where}. "
-                "Download the model again, or leave recipe unset."
-            )
+                has_scale[name] = found.recipe.input_scale is not None
+        self._check_input_scales(has_scale)
         if again:
             block, recipe = next(iter(again.values()))
             warn(
                 f"{where} has a scale for each block of {published.describe(block)}, so recipe='{recipe}' "
                 f"rounds {listed(again)} a second time. Leave recipe unset to keep the file's values."
             )
+
+    def _check_input_scales(self, has_scale: Mapping[str, bool]) -> None:
+        """Where the config does not say which layers have one, all must or none."""
+        has_any = any(has_scale.values())
+        for name in (name for name, is_present in has_scale.items() if not is_present):
+            layers = [key.rpartition(".")[0] for key in (name, self.sources[name].all_keys[0])]
+            is_static = self.file.layout.has_static_input(layers)
+            if is_static or (is_static is None and has_any):
+                raise Error(
+                    f"The static input scale of {name} is missing in {self.file.where}. "
+                    "Download the model again, or leave recipe unset."
+                )
 
     @functools.cached_property
     def replacer(self) -> storing.Replacer:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fp8bridge.errors import Error
 
-FILE_BYTES = 2**30  # of an export's shard, which is also the most that waits in memory
+FILE_BYTES = 2**30  # of an export's shard
 _MAPPED_BYTES = 2**22
 
 
@@ -74,26 +74,30 @@ def write(
 class ShardWriter:
     """Spreads tensors over files of a limited size."""
 
-    def __init__(self, new_path: Callable[[int], Path]) -> None:
-        self.new_path = new_path
+    def __init__(self, new_path: Callable[[int], Path], limit: int, metadata: Callable[[], dict[str, str]] = dict):
+        """`limit` is in bytes, and is also the most that waits in memory."""
+        self.new_path, self.limit, self.metadata = new_path, limit, metadata
         self.waiting: dict[str, Tensor] = {}
-        self.waiting_bytes = self.total_bytes = self.count = 0
-        self.places: dict[str, str] = {}
+        self.waiting_bytes = 0
+        self.sizes: dict[Path, int] = {}  # of the files that are written
+
+    def make_room(self, size: int) -> bool:
+        """Whether a file had to be written for it."""
+        if is_full := bool(self.waiting) and self.waiting_bytes + size > self.limit:
+            self.flush()
+        return is_full
 
     def add(self, tensors: dict[str, Tensor]) -> None:
         """These go into one file."""
-        size = sum(each.nbytes for each in tensors.values())
-        if self.waiting_bytes + size > FILE_BYTES:
-            self.flush()
+        self.make_room(size := sum(each.nbytes for each in tensors.values()))
         self.waiting |= {key: each.cpu() for key, each in tensors.items()}
         self.waiting_bytes += size
-        self.total_bytes += size
 
     def flush(self) -> None:
         if self.waiting:
-            write(path := self.new_path(self.count), self.waiting)
-            self.places |= dict.fromkeys(self.waiting, path.name)
-            self.waiting, self.waiting_bytes, self.count = {}, 0, self.count + 1
+            path = self.new_path(len(self.sizes) + 1)
+            self.sizes[path] = write(path, self.waiting, self.metadata)
+            self.waiting, self.waiting_bytes = {}, 0
 
 
 def mapped(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:

@@ -10,13 +10,14 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from fp8bridge.errors import Error, warn
 from fp8bridge.io import files, folders, lookup, side_files, swapping
 from fp8bridge.migrations import exports
+from fp8bridge.versions import VERSION
 
 INDEX = "model.safetensors.index.json"
 RECORD = ".fp8bridge-files.json"  # for each variant, the size of each weights file that we wrote
@@ -123,6 +124,15 @@ class ModelFolder:
     def write_json(self, name: str, content: dict[str, Any]) -> None:
         with self._explaining():
             folders.write_text(self.draft / name, json.dumps(content, indent=2))
+
+    def write_index(self, name: str, shards: Iterable[Path]) -> None:
+        """Of shards that are in the draft."""
+        places, size = dict[str, str](), 0
+        for path in shards:
+            tensors = files.mapped(path)[0]
+            places |= dict.fromkeys(tensors, path.name)
+            size += sum(each.nbytes for each in tensors.values())
+        self.write_json(name, {"metadata": {"total_size": size, "fp8bridge": VERSION}, "weight_map": places})
 
     def publish(self) -> None:
         with self._explaining():

@@ -115,6 +115,17 @@ def test_experts_are_held_one_at_a_time(tmp_path):
     assert max(largest) == 2 * (48 * 64 + 48)
 
 
+def test_the_summary_says_that_nothing_has_changed_only_if_no_row_has(tmp_path):
+    model = build("llama", 128)
+    for each in model.model.layers.parameters():
+        each.data.zero_()
+    with mock.patch.object(job, "_SAMPLE", 256):
+        assert fp8bridge.convert(saved(model, tmp_path / "zeros"), tmp_path / "exact").worst_layer is None
+        model.get_submodule(UP).weight.data[-1].normal_()
+        summary = fp8bridge.convert(saved(model, tmp_path / "last row"), tmp_path / "rounded")
+    assert summary.worst_layer == UP and 0.02 < summary.worst_error < 0.04
+
+
 def test_a_tuned_fp8_model_keeps_its_update(tmp_path):
     model = fp8bridge.prepare(build("llama", 128), mode="inference")
     tuned = build("llama", 128)

@@ -312,6 +312,29 @@ def test_a_missing_static_scale_is_refused_where_the_recipe_needs_it(tmp_path):
         by_config(folder, recipe="tensorwise")
 
 
+@pytest.mark.parametrize("target", [f"{ATTENTION}.q_proj", r"re:.*0\.self_attn\.q_proj"])
+@pytest.mark.parametrize("strategy", ["tensor", "token"])
+def test_a_group_with_dynamic_inputs_excuses_only_its_own_layers(tmp_path, target, strategy):
+    folder = write(build("llama", 128), "compressed-static", tmp_path)
+    config = written(folder)[1]["quantization_config"]
+    (group,) = config["config_groups"].values()
+    inputs = group["input_activations"] | {"dynamic": True, "strategy": strategy, "observer": None}
+    config["config_groups"]["dynamic"] = group | {"targets": [target], "input_activations": inputs}
+    edit_config(folder, quantization_config=config)
+
+    def drop(ending):
+        edit(folder, lambda found: {key: each for key, each in found.items() if not key.endswith(ending)})
+
+    drop(f"{ATTENTION}.q_proj.input_scale")
+    attention = by_config(folder, recipe="tensorwise").get_submodule(ATTENTION)
+    assert attention.q_proj.weight.recipe.input_scale is None
+    assert attention.k_proj.weight.recipe.input_scale == float(written(folder)[0][f"{ATTENTION}.k_proj.input_scale"])
+    for ending in (f"{ATTENTION}.k_proj.input_scale", "input_scale"):
+        drop(ending)
+        with pytest.raises(fp8bridge.Error, match=r"static input scale of .*(?<!q)_proj\.weight is missing"):
+            by_config(folder, recipe="tensorwise")
+
+
 def gemma4():
     sizes = {
         "hidden_size": 64,
