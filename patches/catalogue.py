@@ -56,6 +56,7 @@ from fp8bridge.patches.torch import (
     fsdp_gather,
     fsdp_stored,
     full_state_dict,
+    input_scales,
     map_location,
     tp_stored,
 )
@@ -80,7 +81,7 @@ for _file in (tensor_ops, fsdp_hooks, zero_amax):
     register(_file.PATCH, "torchao inference")
 for _file in (offloading, peft_lora, storage):
     register(_file.PATCH, "helps torchao inference")
-for _file in (fsdp_stored, tp_stored, async_save):
+for _file in (fsdp_stored, tp_stored, async_save, input_scales):
     register(_file.PATCH, "inference", "any stored weight")
 for _file in (ddp_broadcast, fsdp1_stored, full_state_dict, map_location, efficient_loading):
     register(_file.PATCH, "inference")

@@ -23,6 +23,7 @@ from fp8bridge.planning.plan import ConversionPlan
 from fp8bridge.planning.state import plain
 from fp8bridge.planning.targets import Target
 from fp8bridge.tensor.native import Fp8Tensor
+from fp8bridge.tensor.recipes import StorageRecipe
 from fp8bridge.tensor.wrappers import unpack
 
 _EXPERT = re.compile(r"(?<=experts\.)(expert_)?\d+")
@@ -54,14 +55,19 @@ def scale_for(amax: float) -> float:
     return float(torch.tensor(amax, dtype=torch.float32, device="cpu") / torch.finfo(E4M3).max)
 
 
-def set_scales(model: nn.Module, scales: Mapping[Target, float | None]) -> None:
-    """Of weights that are stored by now. Their codes stay where they are."""
-    if not scales:
+def set_scales(model: nn.Module, scales: Mapping[Target, float]) -> None:
+    """Of weights that are stored by now."""
+    stored: dict[Target, Any] = {target: dtensors.local_part(target.weight) for target in scales}
+    _set_recipes(model, {target: each.recipe._replace(input_scale=scales[target]) for target, each in stored.items()})
+
+
+def _set_recipes(model: nn.Module, recipes: Mapping[Target, StorageRecipe]) -> None:
+    """The codes stay where they are."""
+    if not recipes:
         return
     weights = storing.Replacer(model)
-    for target, scale in scales.items():
+    for target, recipe in recipes.items():
         local: Any = dtensors.local_part(target.weight)
-        recipe = local.recipe._replace(input_scale=scale)
         if fsdp.is_managed(target.module):  # FSDP holds copies of it
             static = Fp8Tensor(unpack(local), recipe, local.dtype, local.shape)
             weights.replace(*target.place, dtensors.with_local(target.weight, static))
@@ -72,14 +78,12 @@ def set_scales(model: nn.Module, scales: Mapping[Target, float | None]) -> None:
 def follow_state_dict(model: nn.Module, state: Mapping[str, Any]) -> None:
     """A stored weight brings its input's scale along, which copying its values would leave behind."""
     given = {plain(key): local for key, each in state.items() if type(local := dtensors.local_part(each)) is Fp8Tensor}
-    scales = {}
+    changed = {}
     for target in targets.find(model) if given else ():
         new, old = given.get(plain(target.keys[0])), dtensors.local_weight(*target.place)
-        if new is not None and type(old) is Fp8Tensor:
-            is_alike = new.recipe.activation == old.recipe.activation
-            if is_alike and new.recipe.input_scale != old.recipe.input_scale:
-                scales[target] = new.recipe.input_scale
-    set_scales(model, scales)
+        if new is not None and type(old) is Fp8Tensor and (recipe := old.recipe.following(new.recipe)) != old.recipe:
+            changed[target] = recipe
+    _set_recipes(model, changed)
 
 
 def _rounds_input(target: Target) -> bool:

@@ -51,6 +51,12 @@ class StorageRecipe(NamedTuple):
     def is_mx(self) -> bool:
         return self.weight.scale_dtype == E8M0
 
+    def following(self, saved: "StorageRecipe") -> "StorageRecipe":
+        """With the fixed scale and the bound of a weight that is being loaded, if both round their inputs alike."""
+        if saved.activation != self.activation:
+            return self
+        return self._replace(input_scale=saved.input_scale, input_bound=saved.input_bound)
+
     def clipped(self, x: Tensor) -> Tensor:
         return x if self.input_bound is None else x.clamp(-self.input_bound, self.input_bound)
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from fp8bridge._torch.dtensor import device_types
 from fp8bridge.parallel import dtensors
 from fp8bridge.patches.ledger import Edit, Patch
+from fp8bridge.tensor.native import Fp8Tensor
 from fp8bridge.tensor.wrappers import as_floats, is_fp8, repack, unpack
 from fp8bridge.tensor.writes import quantize_like
 
@@ -71,8 +72,10 @@ def _fitted(whole: Tensor, target: Any) -> Tensor:
     if whole.shape != target.shape:
         return whole  # load_state_dict names the mismatch
     if is_fp8(local):
-        whole = repack(unpack(whole), local, shape=whole.shape) if is_fp8(whole) else quantize_like(whole, local)
-        return dtensors.shard_like(whole, target)
+        own = repack(unpack(whole), local, shape=whole.shape) if is_fp8(whole) else quantize_like(whole, local)
+        if type(own) is Fp8Tensor and type(whole) is Fp8Tensor:
+            own.recipe = own.recipe.following(whole.recipe)
+        return dtensors.shard_like(own, target)
     part = dtensors.shard_like(as_floats(whole), target)
     if not _is_wrapped(target):
         return part

@@ -6,12 +6,15 @@ import pickle
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 import transformers
 from expert_checks import EXPERTS, moe
 from published_files import logits, on_meta, pretrained, written
 from ranks import mesh
+from safetensors.torch import load_model, save_model
 from support import data, error, llama, mlp, tokens
 from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict, set_model_state_dict
 
 import fp8bridge
 from fp8bridge.parallel.dtensors import local_part
@@ -125,6 +128,37 @@ def test_the_scales_survive_what_comes_next(tmp_path):
     assert (
         written(tmp_path / "served")[0][f"{EXPERTS}.15.down_proj.input_scale"] == scales(model)[f"{EXPERTS}.down_proj"]
     )
+
+
+def by_torchs_checkpoints(way, folder):
+    def prepared(**options):
+        return fp8bridge.prepare(sparse().eval(), mesh=mesh(dp_shard=2), **STATIC, **options)
+
+    target = prepared(calibration=[tokens(1, 1)])
+    for source in (prepared(calibration=[tokens(2, 9)]), prepared()):
+        is_broadcast = way == "broadcast"
+        how = StateDictOptions(way in ("full", "broadcast"), is_broadcast, broadcast_from_rank0=is_broadcast)
+        state = get_model_state_dict(source, options=how)
+        if way == "files":
+            dcp.save({"model": state}, checkpoint_id=folder)
+            dcp.load({"model": (state := get_model_state_dict(target))}, checkpoint_id=folder)
+        assert scales(target) != scales(source)
+        set_model_state_dict(target, state, options=how)
+        assert scales(target) == scales(source) and torch.equal(logits(target), logits(source))
+
+
+@pytest.mark.parametrize("way", ["sharded", "full", "broadcast", "files"])
+def test_the_scales_follow_torchs_distributed_state_dicts(two, way, tmp_path):
+    two.run(by_torchs_checkpoints, way, tmp_path)
+
+
+def test_the_scales_survive_safetensors_and_save_pretrained(tmp_path):
+    model, loaded = fp8bridge.prepare(llama(), **STATIC, calibration=BATCHES), fp8bridge.prepare(llama(), **STATIC)
+    save_model(model, tmp_path / "model.safetensors")
+    load_model(loaded, tmp_path / "model.safetensors")
+    model.save_pretrained(tmp_path / "saved")
+    again = pretrained(tmp_path / "saved", quantization_config=fp8bridge.Fp8Config(recipe="tensorwise"))
+    assert scales(loaded) == scales(again) == scales(model) and all(scales(model).values())
 
 
 @pytest.mark.expects_warning("did not reach", "The export has no tokenizer", "of the weights are in FP8")

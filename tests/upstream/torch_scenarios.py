@@ -13,6 +13,9 @@ from scripts import cures, quantize, shard
 from support import data, error, held_bytes, llama, mlp, tokens
 
 import fp8bridge
+from fp8bridge import kernels
+from fp8bridge.tensor.native import Fp8Tensor
+from fp8bridge.tensor.recipes import STORAGE
 from fp8bridge.tensor.wrappers import is_fp8
 
 X = data(5, 256)
@@ -45,6 +48,19 @@ def saving_in_the_background():
     size = sum(each.stat().st_size for each in Path(path[0]).glob("*.distcp"))
     dist.barrier()
     assert size < 2 * 256 * 64 and torch.equal(target(X), source(X)), "not the weights"
+
+
+@cures("torch-dcp-input-scales", "another scale", ranks="two")
+def resuming_a_calibrated_weight():
+    def stored(scale):
+        recipe = STORAGE["tensorwise"]._replace(input_scale=scale)
+        return Fp8Tensor(kernels.quantize(X, recipe.weight), recipe)
+
+    with tempfile.TemporaryDirectory() as folder:
+        dist.broadcast_object_list(path := [folder])
+        dcp.save({"weight": stored(0.5)}, checkpoint_id=path[0])
+        dcp.load(state := {"weight": stored(2.0)}, checkpoint_id=path[0])
+    assert state["weight"].recipe.input_scale == 0.5, "another scale"
 
 
 @cures("torch-full-state-dict", "floats", ranks="two")
