@@ -37,6 +37,7 @@ def measured(model: nn.Module, plan: ConversionPlan) -> dict[Target, float]:
     amaxes, mesh = feeding.Amaxes(), plan.job.mesh
     agreement.together(mesh, lambda: _check_has_values(model, list(chosen.values())))
     with contextlib.ExitStack() as stack:
+        stack.enter_context(_with_dynamic_scales(model))
         stack.callback(fsdp.reshard, model)
         stack.enter_context(batches.evaluating(model))
         for own in ties.by_identity((each, each.module) for each in chosen.values()).values():
@@ -73,6 +74,19 @@ def _set_recipes(model: nn.Module, recipes: Mapping[Target, StorageRecipe]) -> N
             weights.replace(*target.place, dtensors.with_local(target.weight, static))
         else:
             local.recipe = recipe
+
+
+@contextlib.contextmanager
+def _with_dynamic_scales(model: nn.Module) -> Iterator[None]:
+    """An earlier static scale would clip, and so hide how large the inputs of later layers get."""
+    weights = {target: dtensors.local_weight(*target.place) for target in targets.find(model)}
+    recipes = {target: each.recipe for target, each in weights.items() if type(each) is Fp8Tensor}
+    static = {target: recipe for target, recipe in recipes.items() if recipe.input_scale is not None}
+    _set_recipes(model, {target: recipe._replace(input_scale=None) for target, recipe in static.items()})
+    try:
+        yield
+    finally:
+        _set_recipes(model, static)
 
 
 def follow_state_dict(model: nn.Module, state: Mapping[str, Any]) -> None:

@@ -113,6 +113,26 @@ def test_ranks_agree_with_one_process(two, dimension, is_sharded_first):
     two.run(on_ranks, {dimension: 2}, is_sharded_first)
 
 
+def calibrated_again(sizes):
+    over = {"mesh": mesh(**sizes)} if sizes else {}
+    small, large = [data(8, 64) / 100], [data(8, 64)]
+    model = fp8bridge.prepare(mlp(64, 64, 64), **STATIC, **over, calibration=small)
+    before, output = scales(model), model(*large)
+    with pytest.raises(fp8bridge.Error, match="calibration raised"):
+        fp8bridge.prepare(model, **over, calibration=[*large, "text"])
+    assert scales(model) == before and torch.equal(model(*large), output)
+
+    never_static = fp8bridge.prepare(mlp(64, 64, 64), **STATIC, **over)
+    for each in (model, never_static):
+        fp8bridge.prepare(each, **over, calibration=large)
+    assert scales(model) == scales(never_static) and torch.equal(model(*large), never_static(*large))
+
+
+def test_earlier_scales_do_not_clip_what_a_second_calibration_measures(two):
+    calibrated_again({})
+    two.run(calibrated_again, {"dp_shard": 2})
+
+
 @pytest.mark.expects_warning("The export has no tokenizer")
 def test_the_scales_survive_what_comes_next(tmp_path):
     model = fp8bridge.prepare(sparse().eval(), **STATIC, calibration=[tokens(2, 9)])
