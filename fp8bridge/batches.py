@@ -20,12 +20,24 @@ def run(model: nn.Module, batch: Any, device: torch.device | str) -> Any:
 
 @contextlib.contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Afterwards each module has its own mode again."""
+    """In eval mode and uncompiled. Afterwards each module has its own mode again."""
     modes = {module: module.training for module in model.modules()}
     try:
         model.eval()
-        with torch.no_grad():
+        with torch.no_grad(), _uncompiled():
             yield
     finally:
         for module, mode in modes.items():
             module.training = mode
+
+
+@contextlib.contextmanager
+def _uncompiled() -> Iterator[None]:
+    """A graph that has been compiled does not notice the hooks that we measure with."""
+    with contextlib.ExitStack() as stack:
+        if hasattr(torch.compiler, "set_stance"):
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        else:  # torch 2.5 can only forget its graphs
+            torch.compiler.reset()
+            stack.callback(torch.compiler.reset)
+        yield

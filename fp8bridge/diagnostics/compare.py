@@ -71,6 +71,8 @@ def compare(
 def _listed(batch: Any, batches: Any) -> list[Any]:
     if (batch is None) == (batches is None):
         raise Error("compare takes one batch, or several as batches=. Pass one of the two.")
+    if isinstance(batch, list) and len(batch) > 1:  # as arguments, the second batch would be the attention mask
+        raise Error("batch is a list. Pass several batches as batches=, or the arguments of one call as a tuple.")
     feeding.check("batches", batches)
     if callable(batches) or not (found := [batch] if batches is None else list(batches)):
         raise Error("batches is empty. Pass at least one batch to every rank.")

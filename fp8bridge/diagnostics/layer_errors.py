@@ -95,6 +95,8 @@ class Comparison:
                 "The model's output has no tensor to compare, or its first does not depend on the FP8 layers. "
                 "Wrap both models in a module that returns the tensor that counts."
             )
+        if not self.layers:
+            raise Error("No batch has called an FP8 layer, so there is none to choose. Pass batches that do.")
         if _PAIR not in vars(self):
             raise Error("A copy of a comparison has no models to measure with. Call compare again.")
         effects = {layer.name: layer.effect for layer in self.layers}

@@ -171,13 +171,38 @@ def test_a_budget_that_cannot_be_met_gives_the_least_that_can():
         (result.skip_for, "one budget"),
         (lambda: result.skip_for(math.nan), "one budget"),
         (lambda: copy.copy(result).skip_for(1), "Call compare again"),
+        (lambda: dataclasses.replace(result, layers=[]).skip_for(0), "No batch has called an FP8 layer"),
         (lambda: result.slow, "speed=True"),
         (lambda: fp8bridge.compare(stored(reference), reference), "Pass one of the two"),
         (lambda: fp8bridge.compare(stored(reference), reference, batches=[]), "batches is empty"),
         (lambda: fp8bridge.compare(stored(reference), reference, batches=BATCHES[0]), "Put it in a list"),
+        (lambda: fp8bridge.compare(stored(reference), reference, BATCHES), "batch is a list"),
     ):
         with pytest.raises(fp8bridge.Error, match=message):
             call()
+
+
+@torch.no_grad()
+def test_models_that_have_run_compiled_are_measured_as_eager_ones():
+    reference, graphs = mlp(64, 64, 64).eval(), []
+    model, x = stored(reference, recipe="tensorwise"), data(8, 64)
+    twin = copy.deepcopy(model)
+    want = fp8bridge.compare(model, reference, x)
+
+    def backend(graph, inputs):
+        return lambda *args: graphs.append(graph) or graph(*args)
+
+    for each in (model, reference):
+        each.forward = torch.compile(lambda x, layers=each: layers[2](layers[1](layers[0](x))), backend=backend)
+        each(x)
+    got = fp8bridge.compare(model, reference, x)
+    assert got.layers == want.layers and all(each.effect for each in got.layers)
+    assert got.skip_for(max_error=0.9 * got.output_error) == want.skip_for(max_error=0.9 * got.output_error)
+
+    for each in (model, twin):
+        fp8bridge.prepare(each, calibration=[x / 4])
+    graphs.clear()
+    assert torch.equal(model(x), twin(x)) and graphs, "it is compiled again, with the new scales"
 
 
 def test_the_number_of_forwards_does_not_grow_with_the_layers():
