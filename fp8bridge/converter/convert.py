@@ -50,6 +50,8 @@ def convert(
     skip, include = (as_list(each) or None for each in (skip, include))  # an iterator is read only once
     options = Options(recipe, format, skip, include, place.suffix == SINGLE_FILE).checked()
     path = _found(source, revision)
+    if place.exists() and place.samefile(path if path.is_dir() == place.is_dir() else path.parent):
+        raise Error(f"{place} holds the source, which is never replaced. Choose another target.")
     with torch.inference_mode(False), _explaining(place):
         if (path / lookup.PIPELINE_INDEX).is_file():
             result = _convert_pipeline(Pipeline(path, options), place)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fp8bridge import adapters, kernels, preparing
 from fp8bridge.converter.options import COMFYUI, DIFFUSERS, FLOAT, Options
+from fp8bridge.converter.skeletons import Other
 from fp8bridge.converter.source import Source
 from fp8bridge.errors import Error, warn
 from fp8bridge.formats import conversions, format_choice
@@ -78,7 +79,9 @@ class Job:
         request = Request(adapters.DEFAULT, None, "inference", recipe, **choice, is_for_files=True)
         plan = preparing.planned(model, request, lambda plan: reader.check_schemes(plan.schemes_by_place()))
         preparing.apply(model, plan, recipe)
-        self.skipped = {target.name: str(reason) for target, reason in plan.skipped}
+        for target, reason in plan.skipped:
+            is_unknown = isinstance(target.module, Other)
+            self.skipped[target.name] = "not known to be a linear layer" if is_unknown else str(reason)
         for name, each in reader.found.items():
             if isinstance(each, Coded) and is_fp8(reader.target(name)):
                 reader.replacer.replace(*reader.place(name), reader.as_stored(name, [each], "meta"))

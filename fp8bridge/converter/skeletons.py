@@ -2,7 +2,9 @@
 
 import collections
 import importlib
+import json
 import re
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -35,7 +37,7 @@ def from_config(folder: Path, tensors: Mapping[str, Tensor]) -> nn.Module:
         with torch.device("meta"):
             if library == "diffusers":
                 return _of_diffusers(package, config, float_dtype(tensors))
-            return _of_transformers(package, folder, config, float_dtype(tensors))
+            return _of_transformers(package, config, float_dtype(tensors))
     except Exception as error:  # a config may fail a constructor in any way
         raise Error(
             f"{library} cannot build the model of {folder / 'config.json'}: {error!r}. Upgrade {library}. For a model "
@@ -57,8 +59,10 @@ def _of_diffusers(diffusers: Any, config: dict[str, Any], dtype: torch.dtype) ->
     return nn.Module.to(model, dtype)  # its own `to` warns of the layers that it keeps in fp32
 
 
-def _of_transformers(transformers: Any, folder: Path, saved: dict[str, Any], dtype: torch.dtype) -> nn.Module:
-    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+def _of_transformers(transformers: Any, saved: dict[str, Any], dtype: torch.dtype) -> nn.Module:
+    with tempfile.TemporaryDirectory() as folder:  # it takes only files, and none with a byte order mark
+        Path(folder, "config.json").write_text(json.dumps(saved))
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     for each in (config, config.get_text_config()):
         vars(each).pop("quantization_config", None)
     declared = getattr(config, "dtype", None)

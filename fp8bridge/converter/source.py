@@ -32,8 +32,8 @@ class Source:
         self.has_config = (folder / "config.json").is_file() and not (as_single_file and path.is_file())
         if path.is_dir() and (path / "adapter_config.json").is_file():
             raise Error(
-                f"{path} holds an adapter beside its weights, which transformers would apply. "
-                "Merge it first, or move its files out to convert the base alone."
+                f"{path} holds an adapter, which transformers would apply. Merge it into its base first, "
+                "or pass a folder that holds the base alone."
             )
         if self.has_config:
             self.model = skeletons.from_config(folder, file.decode().tensors)

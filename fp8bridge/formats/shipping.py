@@ -30,7 +30,7 @@ def add_to_export(place: ModelFolder, model: nn.Module, origin: Origin, tokenize
         raise Error(f"The tokenizer in {place.folder} does not fit: {cause}. Remove it, or pass tokenizer=.")
     if rows and not side_files.has_vocabulary((*shipped.names, *theirs)):
         cause = f"That of {origin.folder} is not shipped: {misfit}. " if misfit else ""
-        warn(f"The export has no tokenizer. {cause}Pass export the model's own, as tokenizer=.")
+        warn(f"The export has no tokenizer. {cause}Save the model's own into {place.folder}, or pass it to export.")
     if not is_in_place:
         _warn_of_left(origin)
 

@@ -240,8 +240,19 @@ def test_only_a_conversion_of_the_same_source_is_replaced(tmp_path):
     twin, times = saved(llama(1), tmp_path / "other"), (source / "model.safetensors").stat()
     os.utime(twin / "model.safetensors", ns=(times.st_atime_ns, times.st_mtime_ns))
     for other, place in ((twin, target), (source, source), (target, target)):
-        with pytest.raises(fp8bridge.Error, match="holds another model"):
+        with pytest.raises(fp8bridge.Error, match="holds the source" if other == place else "holds another model"):
             fp8bridge.convert(other, place)
+
+
+def test_configs_as_an_editor_on_windows_saves_them(tmp_path):
+    source = saved(llama(), tmp_path / "source")
+    fp8bridge.convert(source, tmp_path / "clean")
+    for path in source.glob("*.json"):
+        path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
+    fp8bridge.convert(source, tmp_path / "edited")
+    assert_same(tmp_path / "edited", tmp_path / "clean")
+    for name in ("config.json", "generation_config.json"):
+        assert (tmp_path / "edited" / name).read_bytes() == (tmp_path / "clean" / name).read_bytes()
 
 
 def test_refusals_come_before_anything_is_written(tmp_path):
@@ -263,6 +274,10 @@ def test_refusals_come_before_anything_is_written(tmp_path):
     refuses("matches no module", skip="q_proj")
     refuses("is for a name on the Hub", revision="main")
     refuses("is a file", target=source / "config.json")
+    (tmp_path / "link").symlink_to(source)
+    refuses("holds the source", target=tmp_path / "link")
+    refuses("holds the source", source / "model.safetensors", source)
+    refuses("holds the source", source / "model.safetensors", source / "model.safetensors")
     with mock.patch.object(shutil, "disk_usage", return_value=mock.Mock(free=50_000)):
         refuses(r"needs 0\.000\d+ GB of space")
     edit_config(source, intermediate_size=96)

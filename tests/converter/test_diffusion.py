@@ -140,6 +140,7 @@ def test_a_single_file_for_comfyui_and_back(tmp_path):
         summary = fp8bridge.convert(source, target := tmp_path / "fp8.safetensors", skip="*.ffn.2")
     got = load_file(target)
     assert sorted(summary.converted) == linear and sorted(tmp_path.iterdir()) == [target, source]
+    assert summary.skipped["first_stage_model.mid.0.to"] == "not known to be a linear layer"
     for name in linear:
         want = tensors.pop(f"{name}.weight").float()
         assert json.loads(bytes(got.pop(f"{name}.comfy_quant"))) == {"format": "float8_e4m3fn"}
@@ -153,8 +154,10 @@ def test_a_single_file_for_comfyui_and_back(tmp_path):
     fp8bridge.convert(target, tmp_path / "floats.safetensors", format="float")
     floats, original = load_file(tmp_path / "floats.safetensors"), load_file(source)
     assert floats.keys() == original.keys() and all(error(each, original[key]) < 0.03 for key, each in floats.items())
-    with pytest.raises(fp8bridge.Error, match="holds another model"):
+    with pytest.raises(fp8bridge.Error, match="holds the source"):
         fp8bridge.convert(source, source)
+    with pytest.raises(fp8bridge.Error, match="holds another model"):
+        fp8bridge.convert(target, source)
 
 
 def test_diffusers_loads_the_single_file_of_a_folder(tmp_path):
