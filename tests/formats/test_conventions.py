@@ -72,7 +72,7 @@ def on_ranks(root):
     assert error(lora_gradients(model), lora_gradients(seeded_lora(twin))) < 1e-3
 
 
-@pytest.mark.parametrize("root", sampled(CASES, 7), indirect=True)
+@pytest.mark.parametrize("root", sampled(CASES, 13), indirect=True)
 @pytest.mark.expects_warning("will be float")
 def test_a_file_keeps_its_codes_and_its_values(root, two, three):
     model, twin = pretrained(root / "fp8", quantization_config=fp8bridge.Fp8Config()), pretrained(root / "twin")

@@ -62,7 +62,7 @@ def test_full_tuning_by_every_way(tmp_path, options, build, size):
 
 @pytest.mark.parametrize("size", LORA)
 @pytest.mark.parametrize("build", [dense, experts])
-@pytest.mark.parametrize("options", [*STORED, *sampled(MODELOPT, 3)], ids=label)
+@pytest.mark.parametrize("options", sampled([*STORED, *MODELOPT], 3), ids=label)
 def test_lora_by_a_merge_and_by_prepare(options, build, size):
     base = base_of(build, options["backend"], options["recipe"])
     adapted = tuning.train(tuning.with_lora(copy.deepcopy(base)), IDS, *LORA[size])
@@ -133,7 +133,10 @@ def same_codes_as_one_process(build, options, sizes, folder):
         assert_same_values(*(each.merge_and_unload() for each in merged))
 
 
-@pytest.mark.parametrize(("ranks", "sizes"), [("two", {"dp_shard": 2}), ("three", {"dp_shard": 3}), ("two", {"tp": 2})])
+@pytest.mark.parametrize(
+    ("ranks", "sizes"),
+    [pytest.param("two", {"dp_shard": 2}, marks=pytest.mark.sweep), ("three", {"dp_shard": 3}), ("two", {"tp": 2})],
+)
 @pytest.mark.parametrize("build", [dense, experts])
 @pytest.mark.parametrize("options", sampled(STORED, 7), ids=label)
 @pytest.mark.expects_warning("cut its blocks", "expands MXFP8")

@@ -9,7 +9,7 @@ import transformers
 from expert_checks import twin_of
 from peft import LoHaConfig, LoraConfig, PeftModel, get_peft_model
 from ranks import mesh, values
-from support import error, flux, flux_loss, llama, tokens
+from support import error, flux, flux_loss, llama, sampled, tokens
 
 import fp8bridge
 from fp8bridge.tensor.wrappers import is_fp8
@@ -59,7 +59,7 @@ def trains_as_one_process(sizes, adapter_first, folder):
 
 @pytest.mark.parametrize("adapter_first", [False, True])
 @pytest.mark.parametrize(
-    "sizes", [{"tp": 2}, {"dp_shard": 2, "tp": 2}, {"data_parallel": 2, "tensor_parallel": 2}], ids="+".join
+    "sizes", sampled([{"tp": 2}, {"data_parallel": 2, "tensor_parallel": 2}, {"dp_shard": 2, "tp": 2}], 2), ids="+".join
 )
 def test_lora_under_tensor_parallelism(request, tmp_path, sizes, adapter_first):
     request.getfixturevalue("two" if len(sizes) == 1 else "four").run(

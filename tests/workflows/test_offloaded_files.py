@@ -8,7 +8,7 @@ import pytest
 import torch
 from expert_checks import moe
 from published_files import logits, pretrained
-from support import flux, flux_loss, llama, tokens
+from support import flux, flux_loss, llama, sampled, tokens
 
 import fp8bridge
 
@@ -69,7 +69,9 @@ def placeholders(model):
     return [name for name, each in model.named_parameters(remove_duplicate=False) if each.is_meta]
 
 
-@pytest.mark.parametrize("options", [{"mode": "inference"}, {"mode": "inference", "backend": "torchao"}, {}], ids=str)
+@pytest.mark.parametrize(
+    "options", sampled([{"mode": "inference"}, {"mode": "inference", "backend": "torchao"}, {}], 2), ids=str
+)
 @pytest.mark.parametrize(("build", "way"), CASES)
 @pytest.mark.expects_warning("will have the recipe", "diffusers cannot load an export", "has no tokenizer")
 def test_save_load_and_export(tmp_path, build, way, options):
