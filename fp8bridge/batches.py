@@ -12,7 +12,8 @@ from fp8bridge._torch.pytree import tree_map_only
 
 def run(model: nn.Module, batch: Any, device: torch.device | str) -> Any:
     """A dict gives keyword arguments, a tuple or list positional ones, and anything else is the one argument."""
-    inputs = tree_map_only(Tensor, lambda each: each.to(device), dict(batch) if isinstance(batch, Mapping) else batch)
+    given = dict(batch) if isinstance(batch, Mapping) else batch
+    inputs = tree_map_only(Tensor, lambda each: each.to(device, copy=True), given)  # a forward may write to them
     if isinstance(inputs, dict):
         return model(**inputs)
     return model(*inputs if isinstance(inputs, (tuple, list)) else [inputs])

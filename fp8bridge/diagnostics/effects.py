@@ -7,14 +7,12 @@ there, the effect is the sum over tokens of (g . e) ** 2.
 import collections
 import contextlib
 import functools
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fp8bridge._torch.modules import own_buffers
-from fp8bridge._torch.pytree import tree_map_only
 from fp8bridge.diagnostics.outputs import Wanted
 from fp8bridge.diagnostics.pair import Pair, first_of, with_first
 
@@ -48,9 +46,11 @@ def _differentiated(pair: Pair, batch: Any, generator: torch.Generator) -> tuple
         return with_first(output, out + zero)
 
     with contextlib.ExitStack() as hooks:
+        if pair.offloaded:
+            hooks.enter_context(_saving_on_the_cpu())
         for name, original in pair.originals.items():
             hooks.enter_context(original.register_forward_hook(functools.partial(probe, name)))
-        wanted = pair.wanted(tree_map_only(Tensor, torch.clone, dict(batch) if isinstance(batch, Mapping) else batch))
+        wanted = pair.wanted(batch)
     if not (flat := [each for calls in probes.values() for each in calls]):
         return wanted, {}
     if wanted.tensor is None or not wanted.tensor.requires_grad:
@@ -58,6 +58,13 @@ def _differentiated(pair: Pair, batch: Any, generator: torch.Generator) -> tuple
     found = iter(torch.autograd.grad(wanted.tensor, flat, wanted.direction(generator), allow_unused=True))
     wanted.tensor = wanted.tensor.detach()
     return wanted, {name: [next(found) for _ in calls] for name, calls in probes.items()}
+
+
+def _saving_on_the_cpu() -> torch.autograd.graph.saved_tensors_hooks:
+    """Offloaded weights do not fit on their device. Torch's own would keep a parameter, which a hook then empties."""
+    return torch.autograd.graph.saved_tensors_hooks(
+        lambda tensor: (tensor.detach().cpu(), tensor.device), lambda saved: saved[0].to(saved[1])
+    )
 
 
 def _detach_kept(model: nn.Module) -> None:

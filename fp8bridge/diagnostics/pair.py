@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -15,7 +16,7 @@ from fp8bridge._torch.pytree import tree_map_only
 from fp8bridge.diagnostics import outputs
 from fp8bridge.diagnostics.outputs import Sums, Wanted
 from fp8bridge.errors import Error
-from fp8bridge.layers import experts, kinds
+from fp8bridge.layers import experts, kinds, offloading
 from fp8bridge.parallel import agreement, dtensors, feeding
 from fp8bridge.planning import targets
 from fp8bridge.planning.state import HIDDEN, State
@@ -25,7 +26,7 @@ class Pair:
     """The constructor refuses on every rank, or on none."""
 
     def __init__(self, model: nn.Module, reference: nn.Module, listed: Callable[[], list[Any]]) -> None:
-        self.state, self.reference = State(model), reference
+        self.state, self.reference, self.offloaded = State(model), reference, offloading.stores(reference)
         self.batches = agreement.together(self.state.mesh, listed)
         self.originals = agreement.together(self.state.mesh, lambda: _originals(self.state, reference))
         if len(set(agreement.gather_objects(self.state.mesh, len(self.batches)).values())) > 1:
@@ -64,16 +65,27 @@ class Pair:
     def in_float(self, name: str, args: Any, kwargs: Any) -> tuple[Tensor, Tensor]:
         """A layer's whole input, and what its original makes of that. Under tensor parallelism it is a collective."""
         x, *rest = list(args) + list(kwargs.values())
-        original, weight = self.originals[name], self.weights_of(name)[0]
+        weight, offloaded = self.weights_of(name)[0], self._offloaded_of(name)
+        device = x.device if offloaded else weight.device
+        onloaded: dict[str, Tensor] = {key: nn.Parameter(each.to(device), False) for key, each in offloaded.items()}
+        call = functools.partial(torch.func.functional_call, self.originals[name], onloaded)
 
         def moved(each: Tensor) -> Tensor:
-            return each.to(weight.device, weight.dtype if each.is_floating_point() else None)
+            return each.to(device, weight.dtype if each.is_floating_point() else None)
 
         if self.is_stack(name):
-            args, kwargs = tree_map_only(Tensor, moved, (args, kwargs))
-            return x, first_of(original(*args, **kwargs))
+            return x, first_of(call(*tree_map_only(Tensor, moved, (args, kwargs))))
         x = dtensors.whole_activation(x, weight.shape[1], self.splits[name])
-        return x, first_of(original(moved(x), *rest))
+        return x, first_of(call((moved(x), *rest)))
+
+    def _offloaded_of(self, name: str) -> dict[str, Tensor]:
+        """The values of the original's placeholders. Their hook may be on a block around it, which does not run."""
+        original = self.originals[name]
+        return {
+            key: self.offloaded[original, key].read().to(each.dtype)
+            for key, each in original.named_parameters(recurse=False)
+            if (original, key) in self.offloaded
+        }
 
     def whole_output(self, name: str, out: Any, want: Tensor) -> Tensor:
         if self.is_stack(name):
@@ -82,9 +94,9 @@ class Pair:
 
     def weights_of(self, name: str) -> list[Tensor]:
         """The original's, each with a row for each output. A stack has one such matrix for each expert."""
-        found = []
+        found, offloaded = [], self._offloaded_of(name)
         for parameter, kind in kinds.claimed(self.state.modules[name]).items():
-            weight = getattr(self.originals[name], parameter).detach()
+            weight = offloaded.get(parameter, getattr(self.originals[name], parameter)).detach()
             if kind.is_stack:
                 found.append(weight.mT if getattr(kind, "is_transposed", False) else weight)
             else:

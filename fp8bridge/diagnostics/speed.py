@@ -15,6 +15,7 @@ from fp8bridge import adapters
 from fp8bridge._torch.pytree import tree_leaves, tree_map_only
 from fp8bridge.diagnostics.pair import Pair, first_of
 from fp8bridge.errors import Error
+from fp8bridge.layers import offloading
 from fp8bridge.parallel import agreement, dtensors, ep, feeding
 from fp8bridge.planning import conversion, targets
 
@@ -33,7 +34,7 @@ def check(pair: Pair) -> None:
             "speed=True times whole layers. It cannot under tensor or expert parallelism, or on a mesh with a backend "
             "whose own tool converts the model. Time an unsharded model that has one or two of its blocks."
         )
-    if any(each.is_meta for each in model.parameters()):
+    if pair.offloaded or offloading.stores(model) or any(each.is_meta for each in model.parameters()):
         raise Error("speed=True needs the weights on their device, and some are offloaded. Time a model that fits.")
 
 

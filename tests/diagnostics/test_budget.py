@@ -205,6 +205,14 @@ def test_models_that_have_run_compiled_are_measured_as_eager_ones():
     assert torch.equal(model(x), twin(x)) and graphs, "it is compiled again, with the new scales"
 
 
+def test_a_forward_that_writes_to_its_input_leaves_the_batch_as_it_is():
+    x, references = data(8, 64), [nn.Sequential(nn.SiLU(inplace), *mlp(64, 64, 64)) for inplace in (True, False)]
+    got, want = (fp8bridge.compare(stored(each), each, x) for each in references)
+    assert got == want
+    assert got.skip_for(max_error=0.9 * got.output_error) == want.skip_for(max_error=0.9 * got.output_error)
+    assert torch.equal(x, data(8, 64))
+
+
 def test_the_number_of_forwards_does_not_grow_with_the_layers():
     reference, calls = llama(num_hidden_layers=6), []
     model = stored(reference)

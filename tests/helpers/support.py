@@ -91,9 +91,13 @@ def unet_loss(model):
     return (predicted - data(2, 4, 8, 8, seed=1)).square().mean()
 
 
-def flux_loss(model, seed):
+def flux_inputs(seed):
     image, text, pooled = data(2, 6, 16, seed=seed), data(2, 5, 32, seed=seed), data(2, 32, seed=seed)
-    out = model(image, text, pooled, torch.tensor([0.1, 0.7]), data(6, 3), data(5, 3)).sample
+    return image, text, pooled, torch.tensor([0.1, 0.7]), data(6, 3), data(5, 3)
+
+
+def flux_loss(model, seed):
+    out = model(*flux_inputs(seed)).sample
     return (out - data(2, 6, 16, seed=seed + 100)).square().mean()
 
 

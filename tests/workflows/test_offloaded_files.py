@@ -8,7 +8,7 @@ import pytest
 import torch
 from expert_checks import moe
 from published_files import logits, pretrained
-from support import flux, flux_loss, llama, sampled, tokens
+from support import flux, flux_inputs, flux_loss, llama, sampled, tokens
 
 import fp8bridge
 
@@ -67,6 +67,23 @@ def output(model):
 
 def placeholders(model):
     return [name for name, each in model.named_parameters(remove_duplicate=False) if each.is_meta]
+
+
+@pytest.mark.parametrize(("build", "way"), CASES)
+def test_an_offloaded_reference_gives_the_same_comparison(tmp_path, build, way):
+    model, reference = fp8bridge.prepare(build(seed=0), mode="inference"), build(seed=0)
+    batch = flux_inputs(0) if build is flux else tokens(2, 8)
+    want = fp8bridge.compare(model, reference, batch)
+    WAYS[way](reference, tmp_path)
+    output(reference)
+    offloaded = placeholders(reference)
+    got = fp8bridge.compare(model, reference, batch)
+    assert got == want and placeholders(reference) == offloaded
+    budget = 0.8 * want.output_error
+    assert got.skip_for(max_error=budget) == fp8bridge.compare(model, build(seed=0), batch).skip_for(max_error=budget)
+    if offloaded:
+        with pytest.raises(fp8bridge.Error, match="some are offloaded"):
+            fp8bridge.compare(model, reference, batch, speed=True)
 
 
 @pytest.mark.parametrize(
