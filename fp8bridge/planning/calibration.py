@@ -1,24 +1,20 @@
 """Static input scales for the native backend: each layer's largest input over the user's batches."""
 
 import contextlib
-import functools
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+from torch import nn
 
 from fp8bridge import adapters, batches, ties
 from fp8bridge._torch import fsdp
-from fp8bridge._torch.pytree import tree_leaves
 from fp8bridge.errors import Error, listed, warn
-from fp8bridge.functional import grouped
 from fp8bridge.kernels.formats import E4M3
-from fp8bridge.layers import offloading, storing, transformers_experts
+from fp8bridge.layers import offloading, storing
 from fp8bridge.parallel import agreement, dtensors, feeding
-from fp8bridge.planning import targets
+from fp8bridge.planning import inputs, targets
 from fp8bridge.planning.plan import ConversionPlan
 from fp8bridge.planning.state import plain
 from fp8bridge.planning.targets import Target
@@ -40,11 +36,11 @@ def measured(model: nn.Module, plan: ConversionPlan) -> dict[Target, float]:
         stack.enter_context(_with_dynamic_scales(model))
         stack.callback(fsdp.reshard, model)
         stack.enter_context(batches.evaluating(model))
-        for own in ties.by_identity((each, each.module) for each in chosen.values()).values():
-            stacks = {each.parameter: each.shape for each in own if each.is_stack}
-            stack.enter_context(_observing(own[0].module, stacks, functools.partial(_note, amaxes, own[0].paths[0])))
+        stack.enter_context(inputs.watching(chosen, amaxes))
         agreement.together(mesh, lambda: feeding.feed(model, "calibration", plan.job.calibration, mesh))
     found = _for_all_experts(amaxes.shared("calibration", mesh), list(chosen))
+    for tied in ties.by_identity((key, each.weight) for key, each in chosen.items()).values():
+        found |= dict.fromkeys(tied, max(found[key] for key in tied))  # the scale is kept on the weight
     if unreached := {chosen[key].name for key in chosen if not found.get(key)}:
         message = f"calibration did not reach {listed(unreached)}, which gets no static scale from it."
         agreement.together(mesh, lambda: warn(f"{message} Add batches that run it, or pass it in skip=."))
@@ -58,8 +54,8 @@ def scale_for(amax: float) -> float:
 
 def set_scales(model: nn.Module, scales: Mapping[Target, float]) -> None:
     """Of weights that are stored by now."""
-    stored: dict[Target, Any] = {target: dtensors.local_part(target.weight) for target in scales}
-    _set_recipes(model, {target: each.recipe._replace(input_scale=scales[target]) for target, each in stored.items()})
+    local: dict[Target, Any] = {target: dtensors.local_part(target.weight) for target in scales}
+    _set_recipes(model, {target: each.recipe._replace(input_scale=scales[target]) for target, each in local.items()})
 
 
 def _set_recipes(model: nn.Module, recipes: Mapping[Target, StorageRecipe]) -> None:
@@ -115,55 +111,9 @@ def _check_has_values(model: nn.Module, chosen: Sequence[Target]) -> None:
             raise Error(f"{target.name} is on the meta device. Load its weights, and then call prepare to calibrate.")
 
 
-def _note(amaxes: feeding.Amaxes, path: str, parameter: str, x: Tensor) -> None:
-    amaxes.note(f"{path}.{parameter}".lstrip("."), x)
-
-
 def _for_all_experts(amaxes: dict[str, float], keys: list[str]) -> dict[str, float]:
     """An expert that is a layer of its own, and that no token has reached, gets the largest of the others'."""
     largest: dict[str, float] = {}
     for key, amax in amaxes.items():
         largest[_EXPERT.sub("*", key)] = max(amax, largest.get(_EXPERT.sub("*", key), 0.0))
     return {key: amaxes.get(key) or largest.get(_EXPERT.sub("*", key), 0.0) for key in keys}
-
-
-@contextlib.contextmanager
-def _observing(
-    module: nn.Module, stacks: Mapping[str, Sequence[int]], observe: Callable[[str, Tensor], None]
-) -> Iterator[None]:
-    """`observe` gets the name of each of the module's weights, and what that multiplies."""
-
-    def note_input(module: nn.Module, args: Any, kwargs: Any) -> None:
-        observe("weight", next(each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)))
-
-    def watch_products(*unused: object) -> None:
-        running.enter_context(_Products(stacks, observe))
-
-    with contextlib.ExitStack() as hooks, contextlib.ExitStack() as running:
-        if not stacks:
-            hooks.enter_context(module.register_forward_pre_hook(note_input, with_kwargs=True))
-        elif transformers_experts.is_registered(module):
-            hooks.enter_context(transformers_experts.observing(module, observe))
-        else:
-            hooks.enter_context(module.register_forward_pre_hook(watch_products))
-            hooks.enter_context(module.register_forward_hook(lambda *_: running.close(), always_call=True))
-        yield
-
-
-class _Products(TorchFunctionMode):
-    """Of experts with a forward of their own. It goes by shape, so stacks of one shape share their largest input."""
-
-    def __init__(self, stacks: Mapping[str, Sequence[int]], observe: Callable[[str, Tensor], None]) -> None:
-        super().__init__()
-        self.stacks, self.observe = stacks, observe
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in grouped.FUNCTIONS:
-            grouped.run(self._note, lambda weight: True, func, *args, **kwargs or {})
-        return func(*args, **kwargs or {})
-
-    def _note(self, x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
-        for name, shape in self.stacks.items():
-            if sorted(shape[1:]) == sorted(weight.shape[1:]):
-                self.observe(name, x[: int(ends[-1])])  # the rows past the last expert's are uninitialised
-        return x

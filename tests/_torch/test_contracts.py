@@ -68,6 +68,8 @@ def test_autograd():
     x, seen, before = torch.ones(2, requires_grad=True), [], autograd.next_node_number()
     y = x * 2
     assert autograd.next_node_number() == before + 1
+    with torch.no_grad():
+        assert autograd.view_base(x) is x and autograd.view_base(x[None].t()[1:]) is x
 
     def hook(grad):
         seen.append((autograd.in_backward(), autograd.running_node_number(), autograd.current_backward()))

@@ -15,6 +15,7 @@ from safetensors.torch import load_model, save_model
 from support import data, error, llama, mlp, tokens
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict, set_model_state_dict
+from torch.distributed.fsdp import fully_shard
 
 import fp8bridge
 from fp8bridge.parallel.dtensors import local_part
@@ -194,6 +195,46 @@ def test_torchs_encoder_with_padding():
     encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 64, batch_first=True), 1)
     batch = {"src": data(2, 3, 16), "src_key_padding_mask": torch.tensor([[False] * 3, [False, True, True]])}
     assert scales(fp8bridge.prepare(encoder, **STATIC, calibration=[batch]))["layers.0.linear2.weight"] > 0
+
+
+class Reusing(nn.Module):
+    """Its first layer's weight also multiplies a far larger input."""
+
+    def __init__(self, way):
+        super().__init__()
+        torch.manual_seed(0)
+        self.way, self.first, self.second = way, nn.Linear(32, 32), nn.Linear(32, 32)
+        self.first.weight = self.second.weight if "tied" in way else self.first.weight
+
+    def forward(self, x):
+        small = self.first(x)
+        if self.way == "tied":
+            return self.second(64 * x) + small
+        if self.way == "tied, the larger first":
+            return self.second(x) + self.first(64 * x)
+        if self.way == "matmul":
+            return 64 * x @ self.first.weight.T + self.second(small)
+        return nn.functional.linear(64 * x, weight=self.first.weight[16:]) + self.second(small)[:, :16]
+
+
+@pytest.mark.parametrize("is_stored_first", [False, True])
+@pytest.mark.parametrize("way", ["tied", "tied, the larger first", "matmul", "slice"])
+def test_a_weights_scale_covers_all_that_it_multiplies(way, is_stored_first):
+    x, model = data(8, 32), fp8bridge.prepare(Reusing(way), **STATIC) if is_stored_first else Reusing(way)
+    fp8bridge.prepare(model, **STATIC, calibration=[x])
+    assert scales(model)["first.weight"] == float(64 * x.abs().max() / 448)
+    assert error(model(x), Reusing(way)(x)) < 0.05
+
+
+def reused_on_ranks():
+    x, model = data(8, 32), fp8bridge.prepare(Reusing("matmul"), **STATIC)
+    fully_shard(model, mesh=mesh())
+    fp8bridge.prepare(model, mesh=mesh(), calibration=[x])
+    assert scales(model)["first.weight"] == float(64 * x.abs().max() / 448)
+
+
+def test_so_does_that_of_a_weight_that_fsdp_gathers(two):
+    two.run(reused_on_ranks)
 
 
 class Routed(nn.Module):
