@@ -248,7 +248,7 @@ def _drop_idle_scales(tensors: dict[str, Any], key: str, declared: Layout, where
 
 
 def describe(block: Block) -> str:
-    return {PER_TENSOR: "tensor", PER_ROW: "row"}.get(block, f"block of {block[0]} x {block[1]}")
+    return {PER_TENSOR: "a whole tensor", PER_ROW: "a row"}.get(block, f"{block[0]} x {block[1]}")
 
 
 def _unpickled(path: Path) -> dict[str, Tensor]:

@@ -163,7 +163,7 @@ class Reader:
         if again:
             block, recipe = next(iter(again.values()))
             warn(
-                f"{where} has a scale for each {published.describe(block)}, so recipe='{recipe}' "
+                f"{where} has one scale for {published.describe(block)}, so recipe='{recipe}' "
                 f"rounds {listed(again)} a second time. Leave recipe unset to keep the file's values."
             )
 
