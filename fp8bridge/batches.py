@@ -10,10 +10,14 @@ from torch import Tensor, nn
 from fp8bridge._torch.pytree import tree_map_only
 
 
+def copied(batch: Any, device: torch.device | str | None = None) -> Any:
+    given = dict(batch) if isinstance(batch, Mapping) else batch
+    return tree_map_only(Tensor, lambda each: each.to(device or each.device, copy=True), given)
+
+
 def run(model: nn.Module, batch: Any, device: torch.device | str) -> Any:
     """A dict gives keyword arguments, a tuple or list positional ones, and anything else is the one argument."""
-    given = dict(batch) if isinstance(batch, Mapping) else batch
-    inputs = tree_map_only(Tensor, lambda each: each.to(device, copy=True), given)  # a forward may write to them
+    inputs = copied(batch, device)  # a forward may write to them
     if isinstance(inputs, dict):
         return model(**inputs)
     return model(*inputs if isinstance(inputs, (tuple, list)) else [inputs])

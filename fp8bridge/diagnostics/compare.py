@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fp8bridge import adapters, kernels
+from fp8bridge.batches import copied
 from fp8bridge.diagnostics import budget, effects
 from fp8bridge.diagnostics import speed as timing
 from fp8bridge.diagnostics.layer_errors import Comparison, LayerError, decibels
@@ -74,7 +75,8 @@ def _listed(batch: Any, batches: Any) -> list[Any]:
     if isinstance(batch, list) and len(batch) > 1:  # as arguments, the second batch would be the attention mask
         raise Error("batch is a list. Pass several batches as batches=, or the arguments of one call as a tuple.")
     feeding.check("batches", batches)
-    if callable(batches) or not (found := [batch] if batches is None else list(batches)):
+    given = [batch] if batches is None else batches
+    if callable(given) or not (found := [copied(each) for each in given]):  # a loader may refill its buffer
         raise Error("batches is empty. Pass at least one batch to every rank.")
     return found
 

@@ -213,6 +213,12 @@ def test_a_forward_that_writes_to_its_input_leaves_the_batch_as_it_is():
     assert torch.equal(x, data(8, 64))
 
 
+def test_a_loader_may_fill_one_buffer_again_and_again():
+    reference, given, buffer = mlp(64, 64, 64), [data(8, 64, seed=seed) for seed in range(3)], torch.empty(8, 64)
+    got = fp8bridge.compare(stored(reference), reference, batches=(buffer.copy_(each) for each in given))
+    assert got == fp8bridge.compare(stored(reference), reference, batches=given)
+
+
 def test_the_number_of_forwards_does_not_grow_with_the_layers():
     reference, calls = llama(num_hidden_layers=6), []
     model = stored(reference)
