@@ -96,7 +96,7 @@ def _measured(pair: Pair) -> dict[str | None, Sums]:
             sums[None].update(wanted.distance(pair.run(batch, hooks)))
             del wanted, gradients, hooks
     for name in (name for name in pair.originals if sums[name]):
-        for weight in pair.weights_of(name):
+        for weight in pair.weights_of(name, pair.offloaded_of(name)):
             for matrix in weight if weight.dim() == 3 else [weight]:
                 _count_losses(pair, name, sums[name], "weight", matrix)
     total = pair.summed(sums)

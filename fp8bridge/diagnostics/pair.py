@@ -65,7 +65,7 @@ class Pair:
     def in_float(self, name: str, args: Any, kwargs: Any) -> tuple[Tensor, Tensor]:
         """A layer's whole input, and what its original makes of that. Under tensor parallelism it is a collective."""
         x, *rest = list(args) + list(kwargs.values())
-        weight, offloaded = self.weights_of(name)[0], self._offloaded_of(name)
+        weight, offloaded = self.weights_of(name)[0], self.offloaded_of(name)
         device = x.device if offloaded else weight.device
         onloaded: dict[str, Tensor] = {key: nn.Parameter(each.to(device), False) for key, each in offloaded.items()}
         call = functools.partial(torch.func.functional_call, self.originals[name], onloaded)
@@ -78,7 +78,7 @@ class Pair:
         x = dtensors.whole_activation(x, weight.shape[1], self.splits[name])
         return x, first_of(call((moved(x), *rest)))
 
-    def _offloaded_of(self, name: str) -> dict[str, Tensor]:
+    def offloaded_of(self, name: str) -> dict[str, Tensor]:
         """The values of the original's placeholders. Their hook may be on a block around it, which does not run."""
         original = self.originals[name]
         return {
@@ -92,9 +92,12 @@ class Pair:
             return first_of(out)
         return dtensors.whole_activation(first_of(out), want.shape[-1], self.splits[name])
 
-    def weights_of(self, name: str) -> list[Tensor]:
-        """The original's, each with a row for each output. A stack has one such matrix for each expert."""
-        found, offloaded = [], self._offloaded_of(name)
+    def weights_of(self, name: str, offloaded: Mapping[str, Tensor] = {}) -> list[Tensor]:
+        """The original's, each with a row for each output. A stack has one such matrix for each expert.
+
+        An offloaded one is only a placeholder, unless `offloaded` has its values.
+        """
+        found = []
         for parameter, kind in kinds.claimed(self.state.modules[name]).items():
             weight = offloaded.get(parameter, getattr(self.originals[name], parameter)).detach()
             if kind.is_stack:

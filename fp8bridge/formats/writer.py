@@ -17,7 +17,6 @@ from fp8bridge.formats.convention import Convention, Layer
 from fp8bridge.formats.conversions import Group
 from fp8bridge.formats.origin import Origin
 from fp8bridge.kernels.formats import (
-    E4M3,
     MX,
     PER_GROUP,
     PER_ROW,
@@ -31,6 +30,7 @@ from fp8bridge.kernels.formats import (
 )
 from fp8bridge.layers import kinds
 from fp8bridge.parallel import agreement, dtensors
+from fp8bridge.planning.calibration import scale_for
 from fp8bridge.planning.state import State
 from fp8bridge.tensor import rounding, stacks
 from fp8bridge.tensor.native import Fp8Tensor
@@ -146,7 +146,7 @@ class Weight:
         self.cast = self._cast(local, self.recipe_name)
         input_scale = local.recipe.input_scale if type(local) is Fp8Tensor else None
         if input_scale is None and "input" in self.amaxes and self.recipe_name == "tensorwise":
-            input_scale = float(self.amaxes["input"].float().clamp(min=self.cast.least_amax) / torch.finfo(E4M3).max)
+            input_scale = scale_for(max(float(self.amaxes["input"]), self.cast.least_amax))
         activation = STORAGE.get(self.recipe_name, STORAGE["weight_only"]).activation
         self.recipe = StorageRecipe(self.cast, activation, input_scale)
         if self.recipe_name == "weight_only" and is_fp8(local) and not records.of(self.module).is_named_weight_only:

@@ -103,7 +103,7 @@ def _rounds_input(target: Target) -> bool:
 
 
 def _check_has_values(model: nn.Module, chosen: Sequence[Target]) -> None:
-    offloaded = offloading.values(model)
+    offloaded = offloading.stores(model)
     for target in chosen:
         if target.place in offloaded:
             raise Error(f"{target.name} is offloaded. Calibrate the model before you offload it.")
