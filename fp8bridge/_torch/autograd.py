@@ -53,8 +53,3 @@ def shows_saved_tensor_hooks() -> bool:
 def saved_tensor_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
     """The innermost pair, which is the only one that autograd calls."""
     return torch._C._autograd._top_saved_tensors_default_hooks(False)
-
-
-def view_base(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor that this one is a view of, or else itself."""
-    return tensor if tensor._base is None else tensor._base

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from fp8bridge._torch.pytree import tree_leaves
 
@@ -38,6 +39,22 @@ def written_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> l
     arguments = op._schema.arguments
     values = dict(zip((argument.name for argument in arguments), args, strict=False)) | kwargs
     return tree_leaves([values.get(each.name) for each in arguments if each.alias_info and each.alias_info.is_write])
+
+
+class ObservingOps(TorchDispatchMode):
+    """`observe` gets each op that runs, with its arguments, its keyword arguments and its result."""
+
+    def __init__(self, observe: Callable[[Any, Any, Any, Any], None]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.observe = observe
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.namespace == "aten" and is_composite(func):  # under inference_mode they arrive whole
+            with self:
+                return func.decompose(*args, **kwargs or {})
+        out = func(*args, **kwargs or {})
+        self.observe(func, args, kwargs, out)
+        return out
 
 
 def is_intercepted() -> bool:

@@ -36,7 +36,7 @@ def measured(model: nn.Module, plan: ConversionPlan) -> dict[Target, float]:
         stack.enter_context(_with_dynamic_scales(model))
         stack.callback(fsdp.reshard, model)
         stack.enter_context(batches.evaluating(model))
-        stack.enter_context(inputs.watching(chosen, amaxes))
+        stack.enter_context(inputs.watching(model, chosen, amaxes))
         agreement.together(mesh, lambda: feeding.feed(model, "calibration", plan.job.calibration, mesh))
     found = _for_all_experts(amaxes.shared("calibration", mesh), list(chosen))
     for tied in ties.by_identity((key, each.weight) for key, each in chosen.items()).values():

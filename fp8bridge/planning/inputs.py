@@ -8,29 +8,35 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
 
 from fp8bridge import ties
-from fp8bridge._torch import autograd
+from fp8bridge._torch import fsdp
+from fp8bridge._torch.dispatch import ObservingOps
 from fp8bridge._torch.pytree import tree_leaves
 from fp8bridge.functional import grouped, stored
 from fp8bridge.layers import transformers_experts
 from fp8bridge.parallel import feeding
 from fp8bridge.planning.targets import Target
 
+_WITH_BIAS_FIRST = (torch.addmm, Tensor.addmm, torch.ops.aten.addmm.default)
+# Those that round their input, if the weight is FP8.
+_PRODUCTS = {*stored.PRODUCTS, *grouped.FUNCTIONS, *_WITH_BIAS_FIRST, torch.ops.aten.mm.default} - {torch.einsum}
+
 
 @contextlib.contextmanager
-def watching(chosen: Mapping[str, Target], amaxes: feeding.Amaxes) -> Iterator[None]:
+def watching(model: nn.Module, chosen: Mapping[str, Target], amaxes: feeding.Amaxes) -> Iterator[None]:
     """Meanwhile `amaxes` gets their inputs, under the same keys."""
     with contextlib.ExitStack() as stack:
         for own in ties.by_identity((each, each.module) for each in chosen.values()).values():
             stacks = {each.parameter: each.shape for each in own if each.is_stack}
             stack.enter_context(_observing(own[0].module, stacks, functools.partial(_note, amaxes, own[0].paths[0])))
-        products = stack.enter_context(_DirectProducts(amaxes))
-        for key in (key for key, each in chosen.items() if not each.is_stack):
-            watch = functools.partial(products.watch, key, chosen[key])
-            watch()
-            stack.enter_context(chosen[key].module.register_forward_pre_hook(watch))  # FSDP gathers another object
-        yield
+        products = _DirectProducts({key: each for key, each in chosen.items() if not each.is_stack}, amaxes)
+        products.find_weights()
+        for unit in filter(fsdp.is_wrapped, model.modules()):  # FSDP gathers each weight as another object
+            stack.enter_context(unit.register_forward_pre_hook(products.find_weights))
+        with products:
+            yield
 
 
 def _note(amaxes: feeding.Amaxes, path: str, parameter: str, x: Tensor) -> None:
@@ -44,7 +50,7 @@ def _observing(
     """`observe` gets the name of each of the module's weights, and what that multiplies."""
 
     def note_input(module: nn.Module, args: Any, kwargs: Any) -> None:
-        observe("weight", next(each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)))
+        observe("weight", _tensors((args, kwargs))[0])
 
     def watch_products(*unused: object) -> None:
         running.enter_context(_Products(stacks, observe))
@@ -61,23 +67,41 @@ def _observing(
 
 
 class _DirectProducts(TorchFunctionMode):
-    """Those with a layer's weight outside its forward, as in a head that is `x @ weight`. They get its scale too."""
+    """Those with a layer's weight outside its forward, as in a head that is `x @ weight`. They get its scale too.
 
-    def __init__(self, amaxes: feeding.Amaxes) -> None:
+    So do those with a view or a copy, such as `weight.to(dtype)` or the `cat` of several, which stays FP8.
+    """
+
+    def __init__(self, layers: Mapping[str, Target], amaxes: feeding.Amaxes) -> None:
         super().__init__()
-        self.amaxes = amaxes
-        self.keys: dict[Tensor, str] = {}
+        self.layers, self.amaxes = layers, amaxes
+        self.keys = WeakIdKeyDictionary()  # for a tensor, those of the weights that it was made from
 
-    def watch(self, key: str, layer: Target, *unused: object) -> None:
-        self.keys[layer.weight] = key
+    def find_weights(self, *unused: object) -> None:
+        for key, layer in self.layers.items():
+            self.keys.setdefault(layer.weight, set()).add(key)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in stored.PRODUCTS and func is not torch.einsum:
-            operands = [each for each in (*args, *(kwargs or {}).values()) if isinstance(each, Tensor)]
-            factors = operands[1:3] if func in (torch.addmm, Tensor.addmm) else operands[:2]
-            if key := self.keys.get(autograd.view_base(factors[-1])):
+        may_multiply_inside = func not in _PRODUCTS and any(each in self.keys for each in _tensors((args, kwargs)))
+        with ObservingOps(self._observe) if may_multiply_inside else contextlib.nullcontext():
+            out = func(*args, **kwargs or {})
+        self._observe(func, args, kwargs, out)
+        return out
+
+    def _observe(self, func: Any, args: Any, kwargs: Any, out: Any) -> None:
+        operands = _tensors((args, kwargs))
+        is_unary = len(operands) == len(_tensors(args[:1]))  # as views, copies and `cat` are, and no lookup is
+        if func in _PRODUCTS:
+            factors = operands[1:3] if func in _WITH_BIAS_FIRST else operands[:2]
+            for key in self.keys.get(factors[-1], ()):
                 self.amaxes.note(key, factors[0])
-        return func(*args, **kwargs or {})
+        elif is_unary and (keys := {key for source in operands for key in self.keys.get(source, ())}):
+            for result in _tensors(out):
+                self.keys.setdefault(result, set()).update(keys)
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [each for each in tree_leaves(tree) if isinstance(each, Tensor)]
 
 
 class _Products(TorchFunctionMode):

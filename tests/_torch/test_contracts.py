@@ -68,8 +68,6 @@ def test_autograd():
     x, seen, before = torch.ones(2, requires_grad=True), [], autograd.next_node_number()
     y = x * 2
     assert autograd.next_node_number() == before + 1
-    with torch.no_grad():
-        assert autograd.view_base(x) is x and autograd.view_base(x[None].t()[1:]) is x
 
     def hook(grad):
         seen.append((autograd.in_backward(), autograd.running_node_number(), autograd.current_backward()))
@@ -148,6 +146,13 @@ def test_ops():
     with Mode():
         assert dispatch.is_intercepted()
     assert not dispatch.is_intercepted()
+    seen = []
+    with torch.inference_mode():
+        x = torch.ones(2, 2)
+        with dispatch.ObservingOps(lambda func, args, kwargs, out: seen.append((func, out))):
+            product = torch.nn.functional.linear(x, x)
+    assert [func for func, _ in seen] == [torch.ops.aten.t.default, torch.ops.aten.mm.default]
+    assert seen[-1][1] is product
 
 
 def test_the_compiler_and_scaled_mm():

@@ -190,11 +190,25 @@ def test_layers_that_stay_dynamic_are_exported_and_loaded_so(tmp_path):
     assert scales(loaded) == scales(model) and sum(map(bool, scales(model).values())) == 3
 
 
-@pytest.mark.expects_warning("did not reach")
 def test_torchs_encoder_with_padding():
     encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 64, batch_first=True), 1)
     batch = {"src": data(2, 3, 16), "src_key_padding_mask": torch.tensor([[False] * 3, [False, True, True]])}
-    assert scales(fp8bridge.prepare(encoder, **STATIC, calibration=[batch]))["layers.0.linear2.weight"] > 0
+    found = scales(fp8bridge.prepare(encoder, **STATIC, calibration=[batch]))
+    assert found["layers.0.linear2.weight"] > 0 and found["layers.0.self_attn.out_proj.weight"] > 0
+
+
+DIRECT = {
+    "matmul": lambda x, weight, other: x @ weight.T,
+    "slice": lambda x, weight, other: nn.functional.linear(x, weight=weight[16:]).repeat(1, 2),
+    "another dtype": lambda x, weight, other: nn.functional.linear(x, weight.bfloat16().type_as(x)),
+    "contiguous": lambda x, weight, other: x @ weight.T.contiguous(),
+    "data": lambda x, weight, other: x @ weight.data.T,
+    "cat": lambda x, weight, other: nn.functional.linear(x, torch.cat([other, weight]))[:, 32:],
+    "chunk": lambda x, weight, other: (x @ weight.chunk(2)[1].T).repeat(1, 2),
+    "bmm": lambda x, weight, other: torch.bmm(x[None], weight.T[None])[0],
+    "tensordot": lambda x, weight, other: torch.tensordot(x, weight, ([1], [1])),
+    "multi_dot": lambda x, weight, other: torch.linalg.multi_dot([x, weight.T]),
+}
 
 
 class Reusing(nn.Module):
@@ -207,23 +221,27 @@ class Reusing(nn.Module):
         self.first.weight = self.second.weight if "tied" in way else self.first.weight
 
     def forward(self, x):
-        small = self.first(x)
         if self.way == "tied":
-            return self.second(64 * x) + small
+            return self.first(x) + self.second(64 * x)
         if self.way == "tied, the larger first":
             return self.second(x) + self.first(64 * x)
-        if self.way == "matmul":
-            return 64 * x @ self.first.weight.T + self.second(small)
-        return nn.functional.linear(64 * x, weight=self.first.weight[16:]) + self.second(small)[:, :16]
+        return DIRECT[self.way](64 * x, self.first.weight, self.second.weight) + self.second(self.first(x))
 
 
 @pytest.mark.parametrize("is_stored_first", [False, True])
-@pytest.mark.parametrize("way", ["tied", "tied, the larger first", "matmul", "slice"])
+@pytest.mark.parametrize("way", ["tied", "tied, the larger first", *DIRECT])
 def test_a_weights_scale_covers_all_that_it_multiplies(way, is_stored_first):
     x, model = data(8, 32), fp8bridge.prepare(Reusing(way), **STATIC) if is_stored_first else Reusing(way)
     fp8bridge.prepare(model, **STATIC, calibration=[x])
     assert scales(model)["first.weight"] == float(64 * x.abs().max() / 448)
     assert error(model(x), Reusing(way)(x)) < 0.05
+
+
+@pytest.mark.parametrize("way", ["contiguous", "tensordot"])
+def test_so_it_does_under_inference_mode(way):
+    x = data(8, 32)
+    model = fp8bridge.prepare(Reusing(way), **STATIC, calibration=torch.inference_mode()(lambda model: model(x)))
+    assert scales(model)["first.weight"] == float(64 * x.abs().max() / 448)
 
 
 def reused_on_ranks():
