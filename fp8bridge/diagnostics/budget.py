@@ -17,6 +17,7 @@ from fp8bridge.parallel import agreement, dtensors
 
 _SINGLE_EXPERT = re.compile(r"(?<=experts)\.(expert_)?\d+\..*")
 _MARGIN = 0.98  # of the budget, for each try that has missed it
+_SECOND_CHOICES = 3  # groups that are each tried as the only one in FP8, before a budget is refused
 
 
 def kl_of(sums: Sums) -> float:
@@ -32,18 +33,29 @@ def layers_for(pair: Pair, effects: Mapping[str, float], present: float, budget:
     """`present` is the KL or the error with no more layers in float. On a sharded model every rank calls it."""
     groups, power = _groups(pair, effects), 1 if is_kl else 2  # the effects add up in that power
     shares = [sum(effects[name] for name in group) for group in groups]
-    count, tries, name = 0, 0, "KL" if is_kl else "error"
-    while not present <= budget:
-        if count == len(groups) - 1:
-            raise Error(
-                f"No choice of layers brings the {name} to {budget:.3g}: the least is {present:.3g}, with only "
-                f"{groups[-1][0]} in FP8. Raise the budget, or use a finer recipe, such as 'weight_only'."
-            )
+
+    def measured(names: list[str]) -> float:
+        return (kl_of if is_kl else error_of)(_measured(pair, names))
+
+    count, tries = 0, 0
+    while not present <= budget and count < len(groups) - 1:
         allowed = sum(shares[count:]) * (budget / present) ** power * _MARGIN ** (2**tries)
         count = next((each for each in range(count + 1, len(groups)) if sum(shares[each:]) <= allowed), len(groups) - 1)
-        sums = _measured(pair, [layer for group in groups[:count] for layer in group])
-        present, tries = kl_of(sums) if is_kl else error_of(sums), tries + 1
-    return [layer for group in groups[:count] for layer in group]
+        present, tries = measured([layer for group in groups[:count] for layer in group]), tries + 1
+    if present <= budget:
+        return [layer for group in groups[:count] for layer in group]
+    # No effect shows that the mildest group makes a router choose other experts, which the next one may not.
+    alone = {groups[-1][0]: present}
+    for _, kept in sorted(zip(shares[:-1], groups, strict=False))[:_SECOND_CHOICES]:
+        others = [layer for group in groups if group is not kept for layer in group]
+        alone[kept[0]] = measured(others)
+        if alone[kept[0]] <= budget:
+            return others
+    best = min(alone, key=lambda name: alone[name])
+    raise Error(
+        f"No choice of layers that was tried brings the {'KL' if is_kl else 'error'} to {budget:.3g}: the least is "
+        f"{alone[best]:.3g}, with only {best} in FP8. Raise the budget, or use a finer recipe, such as 'weight_only'."
+    )
 
 
 def _groups(pair: Pair, effects: Mapping[str, float]) -> list[list[str]]:

@@ -160,6 +160,13 @@ def test_the_list_meets_the_budget_in_whole_fused_groups(build):
     assert torch.equal(model(BATCHES[0]).logits, before) and result.skip_for(result.kl) == list(result.skipped)
 
 
+def test_a_budget_is_met_where_the_mildest_group_flips_a_router():
+    reference = moe("mixtral").eval()
+    batch = torch.randint(0, 60, (4, 32), generator=torch.Generator().manual_seed(6))
+    skip = fp8bridge.compare(stored(reference), reference, batch).skip_for(max_kl=6e-4)
+    assert fp8bridge.compare(stored(reference, skip=skip), reference, batch).kl <= 6e-4
+
+
 def test_a_budget_that_cannot_be_met_gives_the_least_that_can():
     reference = sharp()
     result = fp8bridge.compare(stored(reference), reference, batches=BATCHES)
