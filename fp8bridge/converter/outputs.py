@@ -46,8 +46,7 @@ class Folder:
             self.configs["config.json"]["architectures"] = source.origin.config["architectures"]
         if job.options.format == FLOAT:
             self.configs["config.json"].pop("expert_dtype", None)
-        if (generation := Path(source.origin.folder, "generation_config.json")).is_file():
-            self.configs[generation.name] = files.read_json(generation)
+        self.configs |= source.other_configs
         self._write_configs()
         self.place.check_config()
 

@@ -13,7 +13,7 @@ from fp8bridge.errors import Error
 from fp8bridge.formats import accounting, conversions, importing, origin, published
 from fp8bridge.formats.published import Published
 from fp8bridge.formats.reader import Reader
-from fp8bridge.io import folders, lookup
+from fp8bridge.io import files, folders, lookup
 
 _SAMPLES = 16  # pages of each file, in its digest
 
@@ -49,6 +49,9 @@ class Source:
         self._untie()
         self.origin = origin.described(self.reader) if self.has_config else origin.Origin()
         records.update(self.model, origin=self.origin)
+        generation = folder / "generation_config.json"
+        has_generation = self.has_config and generation.is_file()
+        self.other_configs = {generation.name: files.read_json(generation)} if has_generation else {}
 
     def _decoded_by_itself(self, folder: Path) -> Published:
         file = self.file

@@ -280,6 +280,9 @@ def test_refusals_come_before_anything_is_written(tmp_path):
     refuses("holds the source", source / "model.safetensors", source / "model.safetensors")
     with mock.patch.object(shutil, "disk_usage", return_value=mock.Mock(free=50_000)):
         refuses(r"needs 0\.000\d+ GB of space")
+    (source / "generation_config.json").write_text('{"do_sam')
+    refuses("generation_config.json is truncated")
+    (source / "generation_config.json").unlink()
     edit_config(source, intermediate_size=96)
     refuses("its config says")
     edit_config(source, intermediate_size=160, architectures=["UnheardOfModel"])
