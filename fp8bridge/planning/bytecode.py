@@ -4,8 +4,9 @@ import dis
 import functools
 import inspect
 import itertools
-from collections.abc import Iterator
-from types import CodeType
+from collections.abc import Iterable, Iterator
+from types import CodeType, FunctionType
+from typing import Any
 
 from torch import nn
 
@@ -14,6 +15,7 @@ from fp8bridge.layers.classes import own_forwards
 _METADATA = {"dtype", "device", "shape", "size", "ndim", "dim", "requires_grad", "is_cuda"}
 _TYPE_TESTS = ("isinstance", "hasattr", "type")
 _VARIABLES = ("LOAD_FAST", "LOAD_DEREF")
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 _UNSEEN_WRITES = {"data", "numpy", "data_ptr", "untyped_storage", "all_reduce", "broadcast", "recv"}
 _PRODUCTS = {"linear", "matmul", "mm", "addmm", "forward"}
 
@@ -44,52 +46,59 @@ def calls(parent: object, child: str) -> bool:
 
 @functools.cache
 def _children(cls: type) -> tuple[set[str | None], set[str | None]]:
-    """The attributes whose weight the forward reads, and those that it uses whole."""
+    """The attributes (and theirs, with a dot) whose weight the forward reads, and those that it uses whole."""
     read, used = set(), set()
     for code in _forward_code(cls, own=False):
-        ops = [op for op in dis.get_instructions(code) if op.opname != "EXTENDED_ARG"]
+        ops = _instructions(code)
         names = [op.argval if op.opname in ("LOAD_ATTR", "LOAD_METHOD") else None for op in ops] + [None, None]
         for index, (name, member, detail) in enumerate(zip(names, names[1:], names[2:], strict=False)):
             if member == "weight" and detail not in _METADATA and ops[index - 2].argval not in _TYPE_TESTS:
                 read.add(name)
+                if index and name and names[index - 1]:
+                    read.add(f"{names[index - 1]}.{name}")
             elif member in (None, "forward"):
                 used.add(name)
     return read, used
 
 
-def may_read_weight(parent: object, child: str) -> bool:
-    """Whether a forward puts the child in a variable, and computes with some variable's `.weight`."""
-    cls: type = type(parent)
-    return child in _held_beside_a_read(cls)
+def may_read_weight(ancestor: nn.Module, path: str) -> bool:
+    """Whether its forward may compute with the `.weight` of the layer at that path, in a way that does not prove it."""
+    cls: type = type(ancestor)
+    child, *below = path.split(".")
+    is_in_container = len(below) == 1 and isinstance(getattr(ancestor, child), _CONTAINERS)
+    if is_in_container or not below:
+        return child in _held_beside_a_read(cls)
+    return path in _children(cls)[0]  # as in `self.block.layer.weight`
 
 
 @functools.cache
 def _held_beside_a_read(cls: type) -> set[str]:
-    reading = filter(_reads_a_variables_weight, _forward_code(cls, own=False))
-    return {name for code in reading for name in _held_in_variables(list(dis.get_instructions(code)))}
+    """The attributes that a forward passes around, if it reads the weight of any layer that it does not name."""
+    codes = [_instructions(code) for code in _forward_code(cls, own=False, with_functions=True)]
+    if not any(map(_reads_unnamed_weight, codes)):
+        return set()
+    pairs = (pair for ops in codes for pair in itertools.pairwise(ops))
+    return {op.argval for op, following in pairs if _loads_value(op) and not _loads_value(following)}
 
 
-def _reads_a_variables_weight(code: CodeType) -> bool:
-    """In a method, or in a comprehension inside it."""
-    ops = [op for op in dis.get_instructions(code) if op.opname != "EXTENDED_ARG"]
-    for before, variable, member, detail in zip(ops, ops[1:], ops[2:], ops[3:], strict=False):
-        is_variable = variable.opname.startswith(_VARIABLES) and not variable.argrepr.endswith("self")
-        is_weight = member.opname == "LOAD_ATTR" and member.argval == "weight"
-        if is_variable and is_weight and detail.argrepr not in _METADATA and before.argval not in _TYPE_TESTS:
+def _reads_unnamed_weight(ops: list[dis.Instruction]) -> bool:
+    """That of a variable, or of a container's item."""
+    for before, layer, member, detail in zip(ops, ops[1:], ops[2:], ops[3:], strict=False):
+        is_variable = layer.opname.startswith(_VARIABLES) and not layer.argrepr.endswith("self")
+        is_item = layer.opname == "BINARY_SUBSCR" or layer.argrepr == "[]"
+        is_read = _loads_value(member) and member.argval == "weight" and detail.argrepr not in _METADATA
+        if (is_variable or is_item) and is_read and before.argval not in _TYPE_TESTS:
             return True
-    return any(_reads_a_variables_weight(each) for each in code.co_consts if isinstance(each, CodeType))
+    return False
 
 
-def _held_in_variables(ops: list[dis.Instruction]) -> set[str]:
-    """The attributes that are assigned to a variable, or put in a tuple or a list."""
-    held, loaded = set[str](), list[str]()
-    for op, following in itertools.pairwise(ops):
-        if op.opname == "LOAD_ATTR":
-            loaded += [] if following.opname == "LOAD_ATTR" else [op.argval]
-        elif not op.opname.startswith(_VARIABLES):
-            held |= set(loaded) if op.opname.startswith(("STORE_FAST", "BUILD_TUPLE", "BUILD_LIST")) else set()
-            loaded = []
-    return held
+def _loads_value(op: dis.Instruction) -> bool:
+    """An attribute, and not to call it at once, which from Python 3.12 is the same instruction."""
+    return op.opname == "LOAD_ATTR" and "NULL|self" not in op.argrepr
+
+
+def _instructions(code: CodeType) -> list[dis.Instruction]:
+    return [op for op in dis.get_instructions(code) if op.opname != "EXTENDED_ARG"]
 
 
 def may_write_unseen(module: nn.Module) -> bool:
@@ -105,15 +114,23 @@ def _names_unseen_write(cls: type) -> bool:
     return any(not _UNSEEN_WRITES.isdisjoint(code.co_names) for code in own)
 
 
-def _forward_code(cls: type, own: bool) -> Iterator[CodeType]:
-    """The code of `forward`, and of every method that it names."""
+def _forward_code(cls: type, own: bool, with_functions: bool = False) -> Iterator[CodeType]:
+    """The code of `forward`, and of every method that it names. `with_functions`: of every global function too."""
     forwards = own_forwards(cls) if own else [vars(base).get("forward") for base in cls.__mro__]
-    pending, seen = [getattr(inspect.unwrap(forward), "__code__", None) for forward in forwards if forward], set()
+    pending, seen = _with_globals(forwards), set()
     while pending:
-        code = pending.pop()
-        if isinstance(code, CodeType) and code not in seen:
+        code, namespace = pending.pop()
+        if code not in seen:
             seen.add(code)
             yield code
-            methods = [inspect.getattr_static(cls, name, None) for name in code.co_names if name != "forward"]
-            pending += [getattr(inspect.unwrap(m), "__code__", None) for m in methods if inspect.isfunction(m)]
-            pending += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+            names = [name for name in code.co_names if name != "forward"]
+            members = [inspect.getattr_static(cls, name, None) for name in names]
+            members += [namespace.get(name) for name in names if with_functions]
+            pending += _with_globals(each for each in members if isinstance(each, (FunctionType, staticmethod)))
+            pending += [(constant, namespace) for constant in code.co_consts if isinstance(constant, CodeType)]
+
+
+def _with_globals(functions: Iterable[Any]) -> list[tuple[CodeType, dict[str, Any]]]:
+    """Their code, without their decorators."""
+    unwrapped = map(inspect.unwrap, functions)
+    return [(each.__code__, each.__globals__) for each in unwrapped if isinstance(each, FunctionType)]

@@ -85,7 +85,7 @@ def convert(model: nn.Module, schemes: dict[Target, Scheme], need: object, ignor
         if scheme.mode == "train":
             if not target.is_stack:
                 adapters.convert(target.module, scheme)
-                _doubt_if_read_by_parent(target)
+                _doubt_if_read_from_above(model, target)
         elif not is_fp8(dtensors.local_part(original)):
             with zero.gathered(original):
                 stored = adapters.stored(target.module, target.parameter, original, scheme)
@@ -96,11 +96,15 @@ def convert(model: nn.Module, schemes: dict[Target, Scheme], need: object, ignor
         targets.mark(target, scheme, need)
 
 
-def _doubt_if_read_by_parent(target: Target) -> None:
+def _doubt_if_read_from_above(model: nn.Module, target: Target) -> None:
     """The bytecode cannot show whether such a layer is also called, so it is reported as float until it is."""
-    children = zip(target.parents, (path.rpartition(".")[2] for path in target.paths), strict=True)
-    if isinstance(target.module, classes.Fp8Layer) and any(bytecode.may_read_weight(*each) for each in children):
-        records.update(target.module, uncalled=True)
+    for path in target.paths if isinstance(target.module, classes.Fp8Layer) else ():
+        ancestor = model
+        while path:
+            if bytecode.may_read_weight(ancestor, path):
+                records.update(target.module, uncalled=True)
+            child, _, path = path.partition(".")
+            ancestor = ancestor.get_submodule(child)
 
 
 def quantize_on_load(module: nn.Module, state: dict[str, Any], prefix: str, *unused: object) -> None:

@@ -46,6 +46,43 @@ class InALoop(Pair):
         return self.b(x) @ torch.cat([layer.weight for layer in (self.a, self.a)], 1)
 
 
+def with_weight_of(layer, x):
+    return nn.functional.linear(x, layer.weight, layer.bias)
+
+
+class ThroughAFunction(Pair):
+    def forward(self, x):
+        return with_weight_of(self.a, self.b(x))
+
+
+class FromAList(Pair):
+    def __init__(self):
+        super().__init__()
+        self.a = nn.ModuleList([self.a])
+
+    def forward(self, x):
+        return self.b(x) @ self.a[0].weight.T
+
+
+class InALoopOverAList(FromAList):
+    def forward(self, x):
+        return sum(self.b(x) @ layer.weight.T for layer in self.a)
+
+
+class OfAGrandchild(Pair):
+    def __init__(self):
+        super().__init__()
+        self.a = nn.Module()
+        self.a.layer = nn.Linear(32, 32)
+
+    def forward(self, x):
+        return self.b(x) @ self.a.layer.weight.T
+
+
+BYPASSED = {ThroughAVariable: "a", InALoop: "a", ThroughAFunction: "a", OfAGrandchild: "a.layer"}
+BYPASSED |= {FromAList: "a.0", InALoopOverAList: "a.0"}
+
+
 def warned(step):
     with warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always")
@@ -61,14 +98,14 @@ def test_a_layer_whose_parent_multiplies_by_its_weight_is_skipped(backend):
 
 
 @backends
-@pytest.mark.parametrize("kind", [ThroughAVariable, InALoop])
+@pytest.mark.parametrize("kind", BYPASSED)
 @pytest.mark.expects_warning("runs in float")
-def test_a_layer_that_is_read_through_a_variable_counts_as_float_until_it_is_called(backend, kind):
-    model = fp8bridge.prepare(kind(), backend)
+def test_a_layer_whose_weight_may_be_read_counts_as_float_until_it_is_called(backend, kind):
+    model, name = fp8bridge.prepare(kind(), backend), BYPASSED[kind]
     model(X)
-    assert fp8bridge.report(model).converted == ["b"] and "has not called it" in fp8bridge.report(model).skipped["a"]
-    model.a(X)
-    assert fp8bridge.report(model).converted == ["a", "b"]
+    assert fp8bridge.report(model).converted == ["b"] and "has not called it" in fp8bridge.report(model).skipped[name]
+    model.get_submodule(name)(X)
+    assert fp8bridge.report(model).converted == [name, "b"]
 
 
 def test_threads_leave_the_parameters_as_they_are(tmp_path):
