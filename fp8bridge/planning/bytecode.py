@@ -110,7 +110,8 @@ def may_write_unseen(module: nn.Module) -> bool:
 @functools.cache
 def _names_unseen_write(cls: type) -> bool:
     """`x.to` in a forward also names `Module.to`, which is none of its code."""
-    own = (code for code in _forward_code(cls, False) if code.co_filename != inspect.getfile(nn.Module))
+    codes = _forward_code(cls, own=False, with_functions=True)
+    own = (code for code in codes if code.co_filename != inspect.getfile(nn.Module))
     return any(not _UNSEEN_WRITES.isdisjoint(code.co_names) for code in own)
 
 

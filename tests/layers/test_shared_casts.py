@@ -89,14 +89,26 @@ def test_a_write_is_seen(options, mode):
         assert torch.equal(model(x), unshared(model)(torch.ones(10, 64)))
 
 
-def test_a_forward_that_writes_past_autograd_shares_nothing():
-    class Doubling(Projections):
-        def forward(self, x):
-            first = self.layers[0](x)
-            x.data.mul_(2)
-            return first, self.layers[1](x)
+class Doubling(Projections):
+    def forward(self, x):
+        first = self.layers[0](x)
+        x.data.mul_(2)
+        return first, self.layers[1](x)
 
-    model = fp8bridge.prepare(Doubling())
+
+def doubled(x):
+    x.data.mul_(2)
+    return x
+
+
+class DoublingInAFunction(Projections):
+    def forward(self, x):
+        return self.layers[0](x), self.layers[1](doubled(x))
+
+
+@pytest.mark.parametrize("kind", [Doubling, DoublingInAFunction])
+def test_a_forward_that_writes_past_autograd_shares_nothing(kind):
+    model = fp8bridge.prepare(kind())
     assert torch.equal(model(data(10, 64))[1], model.layers[1](2 * data(10, 64)))
 
 
