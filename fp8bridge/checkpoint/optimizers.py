@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from fp8bridge._torch.pytree import tree_leaves
+from fp8bridge._torch.pytree import tree_tensors
 from fp8bridge.checkpoint import trees
 from fp8bridge.errors import Error, listed, warn
 from fp8bridge.planning.state import State
@@ -188,7 +188,7 @@ def _groups(optimizer: Any, names: dict[Any, str]) -> list[list[str]]:
 
 
 def _tensor_ids(tree: Any) -> set[int]:
-    return {id(each) for each in tree_leaves(tree) if isinstance(each, Tensor)}
+    return {id(each) for each in tree_tensors(tree)}
 
 
 def wrapped(optimizer: Any) -> dict[str, Any]:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from fp8bridge import adapters
-from fp8bridge._torch.pytree import tree_leaves, tree_map_only
+from fp8bridge._torch.pytree import tree_map_only, tree_tensors
 from fp8bridge.diagnostics.pair import Pair, first_of
 from fp8bridge.errors import Error
 from fp8bridge.layers import offloading
@@ -44,7 +44,7 @@ def speedups(pair: Pair) -> dict[str, float]:
     members: dict[object, dict[str, None]] = collections.defaultdict(dict)
 
     def note(name: str, layer: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-        tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
+        tensors = tree_tensors((args, kwargs))
         weights = [(each.shape, getattr(each, "recipe", ())[:2]) for each in layer.parameters()]
         form = repr((type(layer), pair.state.schemes[name], weights, [(each.shape, each.dtype) for each in tensors]))
         if tensors[0].numel():
@@ -82,7 +82,7 @@ def _seconds(pair: Pair, names: list[str], call: Call) -> tuple[float, float]:
         return each.detach().clone().requires_grad_(has_backward and each.is_floating_point())
 
     args, kwargs = tree_map_only(Tensor, as_input, call)
-    inputs = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor) and each.requires_grad]
+    inputs = [each for each in tree_tensors((args, kwargs)) if each.requires_grad]
 
     def step(layers: Sequence[nn.Module]) -> None:
         for layer in layers:

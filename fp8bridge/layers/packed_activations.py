@@ -17,7 +17,7 @@ from fp8bridge import kernels
 from fp8bridge._torch import autograd, modules
 from fp8bridge._torch.dispatch import constant_when_compiled
 from fp8bridge._torch.exporters import is_exporting
-from fp8bridge._torch.pytree import tree_leaves
+from fp8bridge._torch.pytree import tree_tensors
 from fp8bridge.errors import Error
 from fp8bridge.kernels.formats import FLOAT_DTYPES, MX, MX_WIDTH, Scaled
 
@@ -52,11 +52,11 @@ def _packing(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """Pickled models name it, and the next two."""
     if not _saves():
         return modules.original_call(module, *args, **kwargs)
-    packer = _Packer(_tensors((args, kwargs)))
+    packer = _Packer(tree_tensors((args, kwargs)))
     try:
         with saved_tensors_hooks(packer.note, _Saved.get):
             out = modules.original_call(module, *args, **kwargs)
-        packer.pack(_tensors(out))
+        packer.pack(tree_tensors(out))
         return out
     finally:
         packer.forget()
@@ -205,7 +205,3 @@ def _enclosing_hooks() -> _Hooks:
 
 def _saves() -> bool:
     return not torch.compiler.is_compiling() and torch.is_grad_enabled() and not is_exporting()
-
-
-def _tensors(values: Any) -> list[Tensor]:
-    return [each for each in tree_leaves(values) if isinstance(each, Tensor)]

@@ -98,7 +98,9 @@ def convert(model: nn.Module, schemes: dict[Target, Scheme], need: object, ignor
 
 def _doubt_if_read_from_above(model: nn.Module, target: Target) -> None:
     """The bytecode cannot show whether such a layer is also called, so it is reported as float until it is."""
-    for path in target.paths if isinstance(target.module, classes.Fp8Layer) else ():
+    if not isinstance(target.module, classes.Fp8Layer):
+        return
+    for path in target.paths:
         ancestor = model
         while path:
             if bytecode.may_read_weight(ancestor, path):

@@ -13,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from fp8bridge import ties
 from fp8bridge._torch import fsdp
 from fp8bridge._torch.dispatch import ObservingOps
-from fp8bridge._torch.pytree import tree_leaves
+from fp8bridge._torch.pytree import tree_tensors
 from fp8bridge.functional import grouped, stored
 from fp8bridge.layers import transformers_experts
 from fp8bridge.parallel import feeding
@@ -50,7 +50,7 @@ def _observing(
     """`observe` gets the name of each of the module's weights, and what that multiplies."""
 
     def note_input(module: nn.Module, args: Any, kwargs: Any) -> None:
-        observe("weight", _tensors((args, kwargs))[0])
+        observe("weight", tree_tensors((args, kwargs))[0])
 
     def watch_products(*unused: object) -> None:
         running.enter_context(_Products(stacks, observe))
@@ -82,26 +82,23 @@ class _DirectProducts(TorchFunctionMode):
             self.keys.setdefault(layer.weight, set()).add(key)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        may_multiply_inside = func not in _PRODUCTS and any(each in self.keys for each in _tensors((args, kwargs)))
+        may_multiply_inside = func not in _PRODUCTS and any(each in self.keys for each in tree_tensors((args, kwargs)))
         with ObservingOps(self._observe) if may_multiply_inside else contextlib.nullcontext():
             out = func(*args, **kwargs or {})
         self._observe(func, args, kwargs, out)
         return out
 
     def _observe(self, func: Any, args: Any, kwargs: Any, out: Any) -> None:
-        operands = _tensors((args, kwargs))
-        is_unary = len(operands) == len(_tensors(args[:1]))  # as views, copies and `cat` are, and no lookup is
+        operands = tree_tensors((args, kwargs))
         if func in _PRODUCTS:
             factors = operands[1:3] if func in _WITH_BIAS_FIRST else operands[:2]
             for key in self.keys.get(factors[-1], ()):
                 self.amaxes.note(key, factors[0])
-        elif is_unary and (keys := {key for source in operands for key in self.keys.get(source, ())}):
-            for result in _tensors(out):
-                self.keys.setdefault(result, set()).update(keys)
-
-
-def _tensors(tree: Any) -> list[Tensor]:
-    return [each for each in tree_leaves(tree) if isinstance(each, Tensor)]
+        elif keys := {key for source in operands for key in self.keys.get(source, ())}:
+            is_unary = len(operands) == len(tree_tensors(args[:1]))  # as views, copies and `cat` are, and no lookup is
+            if is_unary:
+                for result in tree_tensors(out):
+                    self.keys.setdefault(result, set()).update(keys)
 
 
 class _Products(TorchFunctionMode):

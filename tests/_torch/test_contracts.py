@@ -139,6 +139,7 @@ def test_ops():
         assert not a.view(1, 2)._is_view()
     assert str(dispatch.collective_ops.wait_tensor) == f"{dispatch.COLLECTIVES}.wait_tensor"
     assert pytree.tree_leaves(pytree.tree_map_only(int, str, pytree.tree_map(abs, {"a": [-1, -2.0]}))) == ["1", 2.0]
+    assert list(map(id, pytree.tree_tensors(((1, a), {"other": [b, None]})))) == [id(a), id(b)]
 
     class Mode(TorchDispatchMode):
         pass
