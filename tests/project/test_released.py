@@ -6,10 +6,12 @@ import shutil
 import subprocess
 import sys
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
+from published_files import written
 from ranks import Ranks, mesh, values
 from sharded_checks import warns_once
 from support import DATA, FP8_OUTPUT, data, error, mlp, tokens
@@ -20,7 +22,7 @@ import fp8bridge
 
 pytestmark = pytest.mark.expects_warning("of the weights are in FP8")
 
-FILES, MODELS = DATA / "release_1", DATA / "release_2" / "models"
+FILES, MODELS, THIRD = DATA / "release_1", DATA / "release_2" / "models", DATA / "release_3"
 SIGNATURES = {
     "prepare": "model, backend='auto', mesh=None, *, mode='train', recipe=None, tp_plan='auto', fsdp=None, skip=None, "
     "include=None, calibration=None, sparsity=None, fallback=True, "
@@ -162,21 +164,26 @@ def test_whole_pickles_of_the_second_release():
 
 
 @pytest.mark.parametrize(
-    ("name", "options"),
+    ("folder", "options"),
     [
-        ("experts_train", {}),
-        ("experts_inference", {"mode": "inference"}),
-        ("mxfp8_train", {"recipe": "mxfp8"}),
-        ("mxfp8_inference", {"mode": "inference", "recipe": "mxfp8"}),
-        ("config", {"mode": "inference", "recipe": "rowwise"}),
+        (MODELS / "experts_train", {}),
+        (MODELS / "experts_inference", {"mode": "inference"}),
+        (MODELS / "mxfp8_train", {"recipe": "mxfp8"}),
+        (MODELS / "mxfp8_inference", {"mode": "inference", "recipe": "mxfp8"}),
+        (MODELS / "config", {"mode": "inference", "recipe": "rowwise"}),
+        (THIRD / "config", {"mode": "inference", "recipe": "rowwise"}),
+        (THIRD / "calibrated", {"mode": "inference", "recipe": "tensorwise"}),
+        (THIRD / "gradients", {"mode": "inference", "recipe": "blockwise", "fp8_gradients": True}),
+        (THIRD / "trained", {"recipe": "rowwise", "fp8_activations": True}),
     ],
+    ids=lambda each: each.relative_to(DATA).as_posix() if isinstance(each, Path) else "",
 )
-def test_models_of_the_second_release(name, options, tmp_path):
-    saved = torch.load(MODELS / name / "state.pt", weights_only=True)
-    whole = torch.load(MODELS / name / "model.pt", weights_only=False)
+def test_models_of_the_later_releases(folder, options, tmp_path):
+    saved = torch.load(folder / "state.pt", weights_only=True)
+    whole = torch.load(folder / "model.pt", weights_only=False)
     from_state, from_checkpoint = (fp8bridge.prepare(type(whole)(whole.config).eval(), **options) for _ in range(2))
     from_state.load_state_dict(saved["state"])
-    fp8bridge.load(from_checkpoint, MODELS / name)
+    fp8bridge.load(from_checkpoint, folder)
     whole.load_state_dict(from_state.state_dict())  # through the hooks that were pickled
     torch.save(whole, tmp_path / "again.pt")
     again = torch.load(tmp_path / "again.pt", weights_only=False)
@@ -192,6 +199,43 @@ def test_other_libraries_models_of_the_second_release():
         got = model(*inputs)
         assert error(getattr(got, "sample", got), want) < 1e-6
     assert fp8bridge.report(models["flux"][0]).skipped["transformer_blocks.0.attn.to_q"] == "matched skip="
+
+
+def test_other_libraries_models_of_the_third_release():
+    from diffusers import FluxTransformer2DModel
+
+    models = torch.load(THIRD / "others.pt", weights_only=False)
+    saved = FluxTransformer2DModel.from_pretrained(THIRD / "diffusers", quantization_config=fp8bridge.Fp8Config())
+    for model, inputs, want in (*models.values(), (saved, *models["flux"][1:])):
+        got = model(*inputs)
+        assert error(getattr(got, "sample", got), want) < 1e-6
+    merged = fp8bridge.prepare(models["merged"][0])
+    merged[0].unmerge()
+    assert torch.equal(merged[0].base_layer.weight, fp8bridge.prepare(mlp(32, 32), mode="inference")[0].weight)
+
+
+@pytest.mark.parametrize("name", ["export", "converted", "save_pretrained", "single_file/model.safetensors"])
+def test_folders_of_the_third_release(name):
+    whole = torch.load(THIRD / "config" / "model.pt", weights_only=False)
+    model = fp8bridge.prepare(type(whole)(whole.config).eval(), mode="inference", recipe="rowwise")
+    fp8bridge.load(model, THIRD / name)
+    assert error(model(tokens(2, 5)).logits, torch.load(THIRD / "config" / "state.pt")["logits"]) < 1e-5
+
+
+def test_a_pickled_model_of_the_third_release_is_exported_as_its_source_was():
+    exported = dict(fp8bridge.export_tensors(torch.load(THIRD / "config" / "model.pt", weights_only=False)))
+    source, _ = written(THIRD / "export")
+    assert exported.keys() == source.keys()
+    assert all(torch.equal(exported[key].float(), source[key].float()) for key in source)
+
+
+def test_an_optimizer_and_results_of_the_third_release():
+    model = torch.load(THIRD / "trained" / "model.pt", weights_only=False)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+    want = fp8bridge.load(model, THIRD / "trained", optimizer=optimizer)["momentum"]["momentum_buffer"]
+    assert want.any() and torch.equal(optimizer.state[model.model.norm.weight]["momentum_buffer"], want)
+    report, comparison = torch.load(THIRD / "results.pt", weights_only=False)
+    assert set(report.converted) == {each.name for each in comparison.layers} and "5 layers in FP8" in str(report)
 
 
 def pickled_with_tensor_parallelism():
