@@ -9,7 +9,7 @@ from fp8bridge._torch.modules import own_buffers, own_parameters
 from fp8bridge.adapters import native
 from fp8bridge.adapters.protocol import MASK, Adapter, Description, Scheme
 from fp8bridge.errors import Error
-from fp8bridge.kernels.formats import PER_TILE
+from fp8bridge.kernels.scaling import PER_TILE
 from fp8bridge.layers import experts, kinds
 from fp8bridge.parallel.dtensors import local_part, local_weight, through_whole, with_local
 from fp8bridge.tensor import stacks

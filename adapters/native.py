@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from fp8bridge.adapters.protocol import Adapter, Description, Job, Scheme, Site, check_recipe
+from fp8bridge.adapters.protocol import Adapter, Description, PrepareJob, Scheme, Site, check_recipe
 from fp8bridge.errors import Error
-from fp8bridge.kernels.formats import E4M3
+from fp8bridge.kernels.scaling import E4M3
 from fp8bridge.layers import classes
 from fp8bridge.parallel import feeding
 from fp8bridge.parallel.dtensors import local_weight
@@ -26,7 +26,7 @@ class NativeAdapter(Adapter):
             return None
         return Scheme("native", "inference", name_of(weight.recipe), None, weight.recipe.rounds_gradients)
 
-    def check(self, job: Job) -> None:
+    def check(self, job: PrepareJob) -> None:
         feeding.check("calibration", job.calibration)
         if job.calibration is not None and (job.scheme.mode, job.scheme.recipe) != ("inference", "tensorwise"):
             raise Error(

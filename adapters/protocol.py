@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from fp8bridge import kernels
 from fp8bridge.errors import Error
 from fp8bridge.kernels import grouped
-from fp8bridge.kernels.formats import Cast, block_count
+from fp8bridge.kernels.scaling import Cast, block_count
 from fp8bridge.layers import classes, experts, kinds
 from fp8bridge.tensor.recipes import Product, TrainingRecipe
 from fp8bridge.tensor.splits import Split
@@ -71,7 +71,7 @@ class Site(NamedTuple):
         return Cast((height, width), cast.dtype, cast.rule)
 
 
-class Job(NamedTuple):
+class PrepareJob(NamedTuple):
     """One call of `prepare`, for a backend that works on a whole model."""
 
     model: nn.Module
@@ -131,7 +131,7 @@ class Adapter(ABC):
         """Stores a layer's whole weight, of shape (outputs, inputs), in FP8."""
         raise NotImplementedError
 
-    def check(self, job: Job) -> None:
+    def check(self, job: PrepareJob) -> None:
         """Refuses what the backend cannot honour. It changes nothing."""
         for name, backends in (("calibration", "'native' or 'modelopt'"), ("sparsity", "'modelopt'")):
             if getattr(job, name) is not None:
@@ -148,7 +148,7 @@ class Adapter(ABC):
         return None
 
     @contextlib.contextmanager
-    def starting(self, job: Job) -> Iterator[Collection[nn.Module]]:
+    def starting(self, job: PrepareJob) -> Iterator[Collection[nn.Module]]:
         """Work on the whole model, before any layer is converted. It yields the layers that it leaves in float.
 
         It may still refuse, on all ranks, and so may the body. Either leaves the model as it was.
@@ -159,7 +159,7 @@ class Adapter(ABC):
         """Sends a module's stacked experts to our grouped kernels. Stored ones go through `quantize` afterwards."""
         enter_experts(module, scheme, self.training_recipe(scheme) if scheme.mode == "train" else None, {})
 
-    def finish(self, job: Job, splits: Mapping[nn.Module, Split]) -> None:
+    def finish(self, job: PrepareJob, splits: Mapping[nn.Module, Split]) -> None:
         """After sharding. `splits` has the layers that are tensor parallel."""
 
     def revert(self, module: nn.Module, to_store: bool = False) -> None:

@@ -17,9 +17,9 @@ from timing import DEVICE, machine, paired, speedup
 
 from fp8bridge import kernels
 from fp8bridge.kernels import compiled, devices, group_casts, grouped, plans
-from fp8bridge.kernels.formats import PER_ROW, PER_STRIP, PER_TENSOR, PER_TILE, Cast
 from fp8bridge.kernels.gpu import tiles
 from fp8bridge.kernels.gpu.tiles import Tile
+from fp8bridge.kernels.scaling import PER_ROW, PER_STRIP, PER_TENSOR, PER_TILE, Cast
 
 WORTHWHILE = 0.97  # of the time of the tile in use. Less than that is noise.
 OUTPUTS = {"narrow": 1024, "medium": 4096, "wide": 14336}

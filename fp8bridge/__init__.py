@@ -6,7 +6,7 @@ from fp8bridge.converter.convert import convert
 from fp8bridge.diagnostics.compare import compare
 from fp8bridge.diagnostics.report import report
 from fp8bridge.errors import Error, Fp8Warning
-from fp8bridge.formats.export import export, export_tensors
+from fp8bridge.formats.write.export import export, export_tensors
 from fp8bridge.integrations import catalogue  # noqa: F401  it registers the patches
 from fp8bridge.integrations.config import Fp8Config
 from fp8bridge.migrations import pickles

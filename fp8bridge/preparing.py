@@ -9,7 +9,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from fp8bridge import patches, records
 from fp8bridge.errors import Error
-from fp8bridge.formats import adoption, origin, reader
+from fp8bridge.formats.read import adoption, reader
+from fp8bridge.formats.source import origin
 from fp8bridge.parallel import ep
 from fp8bridge.parallel.fsdp import gather_training
 from fp8bridge.planning import checks, conversion, offloaded

@@ -22,7 +22,7 @@ class Record:
     uncalled: bool = False  # its parent may use only its weight, and has not called it yet
     is_named_weight_only: bool = False  # and not by default, in place of a file's own recipe
     warned: bool = False  # that it runs in float after all
-    no_fallback: object = None  # while it lives, a kernel that fails its trial is an error
+    no_fallback: object = None  # while it lives, a kernel that fails its self-test is an error
     load_hooks: tuple[Callable[..., None], ...] = ()
     # Of a whole model.
     origin: Any = None  # the source that it was loaded from

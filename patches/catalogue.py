@@ -3,7 +3,7 @@
 "inference", "train", "ep": `prepare` in that mode, or with expert parallelism.
 "BACKEND MODE": that backend cannot do without it. "helps BACKEND MODE": it can.
 "any stored weight": one has been unpickled, and would be silently wrong without it.
-"Fp8Config": one has been made. These only cure wrong values.
+"Fp8Config": one has been made.
 """
 
 from fp8bridge.patches import (
@@ -24,8 +24,7 @@ from fp8bridge.patches.accelerate import (
     te_conversion,
     tp_replicas,
 )
-from fp8bridge.patches.diffusers import fp8_files as diffusers_files
-from fp8bridge.patches.diffusers import group_offload, modelopt_config, single_file
+from fp8bridge.patches.diffusers import group_offload, modelopt_config
 from fp8bridge.patches.modelopt import (
     amax_copy,
     amax_loading,
@@ -53,10 +52,8 @@ from fp8bridge.patches.torch import (
     ddp_broadcast,
     delayed_scales,
     fsdp1_stored,
-    fsdp_gather,
     fsdp_stored,
     full_state_dict,
-    input_scales,
     map_location,
     tp_stored,
 )
@@ -75,19 +72,18 @@ from fp8bridge.patches.torchao import (
     training_ops,
     zero_amax,
 )
-from fp8bridge.patches.transformers import compressed_ranks, fp8_files, fp8_precision, tp_mesh
+from fp8bridge.patches.transformers import fp8_precision, tp_mesh
 
 for _file in (tensor_ops, fsdp_hooks, zero_amax):
     register(_file.PATCH, "torchao inference")
 for _file in (offloading, peft_lora, storage):
     register(_file.PATCH, "helps torchao inference")
-for _file in (fsdp_stored, tp_stored, async_save, input_scales):
+for _file in (fsdp_stored, tp_stored, async_save):
     register(_file.PATCH, "inference", "any stored weight")
 for _file in (ddp_broadcast, fsdp1_stored, full_state_dict, map_location, efficient_loading):
     register(_file.PATCH, "inference")
 register(device_check.PATCH)
 register(sharded_weights.PATCH)
-register(fsdp_gather.PATCH, "train")
 for _file in (all_gather, stale_scale, ties, double_cast, token_count, training_ops):
     register(_file.PATCH)
 for _file in (
@@ -108,9 +104,6 @@ for _file in (delayed_scales, te_history):
     register(_file.PATCH, "helps te train")
 register(te_extra_state.PATCH)
 register(te_token_count.PATCH)
-for _file in (fp8_files, diffusers_files, single_file):
-    register(_file.PATCH, "Fp8Config")
-register(compressed_ranks.PATCH)
 register(disk_offload.PATCH, "inference")
 register(compressed_gradients.PATCH)
 register(peft_dtypes.PATCH, "inference")

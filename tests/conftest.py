@@ -1,8 +1,8 @@
-import time
 import weakref
 from importlib.metadata import version
 from importlib.util import find_spec
 
+import pairwise
 import pytest
 import rehearsal
 import results
@@ -18,13 +18,12 @@ from fp8bridge.kernels import plans, proofs
 pytest.register_assert_rewrite("aliasing", "op_checks", "kernel_checks", "gradient_checks")
 # `pytest -m gpu` also runs in a checkout that was never built, with nothing but torch, triton and pytest.
 collect_ignore = [] if find_spec("torchao") else ["upstream"]
-STARTED = time.monotonic()
 
 
 def pytest_addoption(parser):
     parser.addoption("--stack", choices=stacks.STACKS, help="fail unless this stack is installed and a test passes")
     parser.addoption("--results", help="a file that each test's outcome is appended to")
-    parser.addoption("--time-limit", type=float, help="skip the tests that would start after this many seconds")
+    parser.addoption("--exhaustive", action="store_true", help="run whole cross-products, not only every pair")
     parser.addoption("--update-docs", action="store_true", help="rewrite the generated parts of the docs")
 
 
@@ -59,10 +58,12 @@ def pytest_sessionfinish(session):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    marked = [(item, mark) for item in items for mark in item.iter_markers("covers")]
-    config.covered = [
-        (mark.kwargs.get("options") or item.callspec.params["options"], mark.args) for item, mark in marked
-    ]
+    pairwise.mark(items)
+    in_ci = [item for item in items if not item.get_closest_marker("exhaustive")]
+    config.covered = {cell for item in in_ci if not item.get_closest_marker("gpu") for cell in pairwise.claims(item)}
+    if not config.getoption("--exhaustive"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("exhaustive")])
+        items[:] = in_ci
     for item in items:
         if item.path.parent.name == "upstream":
             item.add_marker("upstream")
@@ -72,12 +73,6 @@ def pytest_collection_modifyitems(config, items):
         for item in items:
             if item.get_closest_marker("gpu") and not (rehearsal.IS_ON and item.path.parent.name == "gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_runtest_setup(item):
-    if (limit := item.config.getoption("--time-limit")) and time.monotonic() - STARTED > limit:
-        pytest.skip("past the time limit")
 
 
 def pytest_collection_finish():
@@ -96,8 +91,8 @@ def fresh_kernel_choices():
 
 
 @pytest.fixture
-def with_trials(monkeypatch):
-    """Any device's kernels must pass their trials, from the start."""
+def with_self_tests(monkeypatch):
+    """Any device's kernels must pass their self-tests, from the start."""
     monkeypatch.setattr(proofs, "is_required", lambda device: True)
     monkeypatch.setattr(proofs, "VERDICTS", {})
     monkeypatch.setattr(proofs, "_without_fallback", weakref.WeakSet())

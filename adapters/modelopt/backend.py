@@ -12,7 +12,16 @@ from torch import Tensor, nn
 from fp8bridge import records
 from fp8bridge._torch.modules import own_buffers, own_children, own_parameters
 from fp8bridge.adapters.modelopt import calibration, inserting, masks, quantizers
-from fp8bridge.adapters.protocol import MASK, Adapter, Description, Job, Scheme, Site, check_recipe, enter_experts
+from fp8bridge.adapters.protocol import (
+    MASK,
+    Adapter,
+    Description,
+    PrepareJob,
+    Scheme,
+    Site,
+    check_recipe,
+    enter_experts,
+)
 from fp8bridge.errors import Error, warn
 from fp8bridge.layers import kinds, transformers_experts
 from fp8bridge.parallel import agreement, dtensors, feeding, meshes
@@ -101,7 +110,7 @@ class ModeloptAdapter(Adapter):
             },
         )
 
-    def check(self, job: Job) -> None:
+    def check(self, job: PrepareJob) -> None:
         scheme, given = job.scheme, job.calibration
         if job.sparsity not in (None, "2:4"):
             raise Error(f"sparsity must be '2:4' or None, not {job.sparsity!r}.")
@@ -149,7 +158,7 @@ class ModeloptAdapter(Adapter):
             )
 
     @contextlib.contextmanager
-    def starting(self, job: Job) -> Iterator[Collection[nn.Module]]:
+    def starting(self, job: PrepareJob) -> Iterator[Collection[nn.Module]]:
         layers, is_new = job.new | job.present, bool(job.new or job.experts)
         with inserting.on_failure(job.model):
             # The masks come first: older versions cannot add them to a quantized model.
@@ -180,7 +189,7 @@ class ModeloptAdapter(Adapter):
         quantizers.switch_off(own)
         return Fp8Tensor(matrix, StorageRecipe(cast, None), weight.dtype)
 
-    def finish(self, job: Job, splits: Mapping[nn.Module, Split]) -> None:
+    def finish(self, job: PrepareJob, splits: Mapping[nn.Module, Split]) -> None:
         """Tells the quantizers that will be handed plain shards how those were cut."""
         for module, split in splits.items():
             quantizers.SPLITS[module.weight_quantizer] = [split]  # type: ignore[index]

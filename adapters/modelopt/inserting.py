@@ -12,7 +12,7 @@ from torch import nn
 
 from fp8bridge._torch.modules import Convolution, own_children
 from fp8bridge.adapters.modelopt import quantizers
-from fp8bridge.adapters.protocol import Job, Scheme
+from fp8bridge.adapters.protocol import PrepareJob, Scheme
 from fp8bridge.errors import Error
 
 
@@ -20,7 +20,7 @@ def config_of(scheme: Scheme) -> dict[str, Any]:
     return scheme.config or (quantizers.config_for(scheme.recipe) if scheme.recipe in quantizers.RECIPES else {})
 
 
-def insert_quantizers(job: Job) -> None:
+def insert_quantizers(job: PrepareJob) -> None:
     is_own_config, chosen = job.scheme.config is not None, {*job.new.values(), *job.experts}
     try:
         with contextlib.redirect_stdout(io.StringIO()):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fp8bridge import records
 from fp8bridge._torch.modules import own_buffers, own_parameters
 from fp8bridge.errors import Error
-from fp8bridge.kernels.formats import block_count
+from fp8bridge.kernels.scaling import block_count
 from fp8bridge.parallel import dtensors
 
 GROUP = 4

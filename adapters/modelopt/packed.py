@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from fp8bridge._torch.modules import own_buffers, own_children, own_parameters, replace_tables
-from fp8bridge.kernels.formats import WHOLE, Block
+from fp8bridge.kernels.scaling import WHOLE, Block
 
 
 def parts(layer: nn.Module) -> tuple[Tensor, Tensor, Block, Any] | None:

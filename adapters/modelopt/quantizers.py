@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from fp8bridge._torch.modules import own_buffers, own_children
 from fp8bridge.errors import Error
-from fp8bridge.kernels.formats import MX_WIDTH
+from fp8bridge.kernels.scaling import MX_WIDTH
 from fp8bridge.tensor.splits import Split
 
 E4M3 = (4, 3)

@@ -9,18 +9,18 @@ from torch import Tensor, nn
 
 from fp8bridge import records
 from fp8bridge._torch import autograd
-from fp8bridge.adapters.protocol import CARRIED, Adapter, Description, Job, Scheme, Site
+from fp8bridge.adapters.protocol import CARRIED, Adapter, Description, PrepareJob, Scheme, Site
 from fp8bridge.adapters.te import engine, package, recipes
-from fp8bridge.adapters.te.engine import Engine
+from fp8bridge.adapters.te.engine import LinearRunner
 from fp8bridge.errors import Error, warn
 from fp8bridge.functional.activations import as_tokens, shaped_like
-from fp8bridge.kernels.formats import ALIGNMENT, E4M3
+from fp8bridge.kernels.scaling import ALIGNMENT, E4M3
 from fp8bridge.layers import classes
 from fp8bridge.parallel import forwards, meshes
 from fp8bridge.tensor.splits import Split
 
 # Not attributes: neither can be copied or pickled with its layer.
-_engines: "weakref.WeakKeyDictionary[nn.Module, Engine]" = weakref.WeakKeyDictionary()
+_runners: "weakref.WeakKeyDictionary[nn.Module, LinearRunner]" = weakref.WeakKeyDictionary()
 _groups: "weakref.WeakKeyDictionary[nn.Module, Any]" = weakref.WeakKeyDictionary()
 
 
@@ -35,7 +35,7 @@ class TeLayer(classes.Fp8Layer):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy or a pickle takes the history along."""
-        history = ADAPTER.hidden_state(self) if self in _engines else records.of(self).te_history or {}
+        history = ADAPTER.hidden_state(self) if self in _runners else records.of(self).te_history or {}
         record = records.with_changes(self, te_history={key: each.clone() for key, each in history.items()})
         return super().__getstate__() | record  # type: ignore[no-untyped-call,no-any-return]
 
@@ -59,17 +59,17 @@ class TeLayer(classes.Fp8Layer):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _multiply(self, tokens: Tensor, weight: Tensor) -> Tensor:
-        return _engine(self).multiply(tokens, weight, recipes.theirs(self.te_scheme), _groups.get(self))
+        return _runner(self).multiply(tokens, weight, recipes.theirs(self.te_scheme), _groups.get(self))
 
 
-def _engine(layer: nn.Module) -> Engine:
-    if layer not in _engines:
+def _runner(layer: nn.Module) -> LinearRunner:
+    if layer not in _runners:
         with torch.inference_mode(False):
-            _engines[layer] = Engine()
+            _runners[layer] = LinearRunner()
             for key, values in (records.of(layer).te_history or {}).items():
                 ADAPTER.hidden_state(layer)[key].copy_(values)
         records.update(layer, te_history=None)
-    return _engines[layer]
+    return _runners[layer]
 
 
 def _checked_fallback_reason(scheme: Scheme, device: torch.device) -> str | None:
@@ -89,7 +89,7 @@ def _in_autocast(model: nn.Module, forward: Callable[..., Any], /, *args: Any, *
     with engine.begin(recipes.theirs(scheme), _groups.get(layers[0]), is_root=True):
         if package.state().is_fp8_enabled() and package.state().get_fp8_recipe().delayed():
             for layer in layers:  # even an expert that this rank will not use
-                _engine(layer).enlist()
+                _runner(layer).enlist()
         return forward(*args, **kwargs)
 
 
@@ -143,9 +143,9 @@ class TeAdapter(Adapter):
     def revert(self, module: nn.Module, to_store: bool = False) -> None:
         super().revert(module)
         vars(module).pop("te_scheme", None)
-        _engines.pop(module, None)
+        _runners.pop(module, None)
 
-    def finish(self, job: Job, splits: Mapping[nn.Module, Split]) -> None:
+    def finish(self, job: PrepareJob, splits: Mapping[nn.Module, Split]) -> None:
         layers: list[Any] = list((job.present | job.new).values())
         if job.mesh is not None and layers[0].te_scheme.recipe not in recipes.PORTABLE:
             _groups.update(dict.fromkeys(layers, meshes.group_of(job.mesh)))
@@ -156,7 +156,7 @@ class TeAdapter(Adapter):
     def hidden_state(self, module: Any) -> dict[str, Tensor]:
         if module.te_scheme.recipe != "delayed":
             return {}
-        return _engine(module).history(module.te_scheme.config, _groups.get(module))
+        return _runner(module).history(module.te_scheme.config, _groups.get(module))
 
 
 ADAPTER = TeAdapter()

@@ -15,7 +15,7 @@ from fp8bridge._torch.dtensor import arrived
 from fp8bridge._torch.modules import own_parameters
 from fp8bridge.adapters.te import package
 from fp8bridge.functional.activations import with_padding
-from fp8bridge.kernels.formats import ALIGNMENT
+from fp8bridge.kernels.scaling import ALIGNMENT
 
 _updated_by: list[int | None] = [None]
 _REMEMBERED = 256  # forwards that may wait for their backward, as a pipeline's microbatches do
@@ -71,7 +71,7 @@ class _Call(NamedTuple):
     scale: Tensor | None  # of delayed scaling, as it was then
 
 
-class Engine:
+class LinearRunner:
     def __init__(self) -> None:
         self.linear = package.module().Linear(ALIGNMENT, ALIGNMENT, bias=False, device="meta")
         self.calls: collections.deque[_Call] = collections.deque(maxlen=_REMEMBERED)

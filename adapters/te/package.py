@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from fp8bridge.kernels.formats import ALIGNMENT
+from fp8bridge.kernels.scaling import ALIGNMENT
 
 if find_spec("transformer_engine") is None:
     raise ImportError("No module named 'transformer_engine'")

@@ -6,7 +6,7 @@ from typing import Any
 from fp8bridge.adapters.protocol import Scheme, check_recipe
 from fp8bridge.adapters.te import package
 from fp8bridge.errors import Error
-from fp8bridge.kernels.formats import E4M3, E5M2, MX, PER_STRIP, PER_TENSOR, PER_TILE, POWER_OF_TWO, RECIPROCAL, Cast
+from fp8bridge.kernels.scaling import E4M3, E5M2, MX, PER_STRIP, PER_TENSOR, PER_TILE, POWER_OF_TWO, RECIPROCAL, Cast
 from fp8bridge.tensor.recipes import TRAINING, Product, TrainingRecipe
 
 _CLASSES = {

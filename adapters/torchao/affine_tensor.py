@@ -12,7 +12,7 @@ from torchao.quantization import quant_primitives
 from torchao.quantization.linear_activation_quantized_tensor import LinearActivationQuantizedTensor
 
 from fp8bridge.adapters.torchao.weights import WeightWrapper, block_of, remember_block, rounded_by, sizes_of
-from fp8bridge.kernels.formats import PER_ROW, PER_TENSOR, Scaled, block_count
+from fp8bridge.kernels.scaling import PER_ROW, PER_TENSOR, Scaled, block_count
 from fp8bridge.tensor.splits import Split
 from fp8bridge.tensor.wrappers import WRAPPERS, is_fp8
 

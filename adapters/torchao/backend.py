@@ -7,11 +7,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fp8bridge.adapters.protocol import Adapter, Description, Job, Scheme, Site
+from fp8bridge.adapters.protocol import Adapter, Description, PrepareJob, Scheme, Site
 from fp8bridge.adapters.torchao import weights
 from fp8bridge.errors import Error
 from fp8bridge.functional import grouped
-from fp8bridge.kernels.formats import MX, PER_TENSOR
+from fp8bridge.kernels.scaling import MX, PER_TENSOR
 from fp8bridge.parallel.dtensors import local_weight
 from fp8bridge.tensor.recipes import TrainingRecipe
 from fp8bridge.tensor.wrappers import is_fp8, unpack
@@ -54,7 +54,7 @@ class TorchaoAdapter(Adapter):
             return "stacked experts need a recipe with all three matmuls in FP8"
         return None
 
-    def check(self, job: Job) -> None:
+    def check(self, job: PrepareJob) -> None:
         super().check(job)
         for module in job.adopted:
             if (scheme := mx_training.existing_scheme(module)) is not None:
@@ -95,7 +95,7 @@ class TorchaoAdapter(Adapter):
         return (mx_tensor if scheme.recipe == "mxfp8" else inference).quantize(weight, scheme.config)  # type: ignore[no-any-return]
 
     @contextlib.contextmanager
-    def starting(self, job: Job) -> Iterator[Collection[nn.Module]]:
+    def starting(self, job: PrepareJob) -> Iterator[Collection[nn.Module]]:
         yield ()
         for module in job.adopted if job.scheme.mode == "inference" else ():
             inference.mend_zero_blocks(local_weight(module))  # type: ignore[arg-type]

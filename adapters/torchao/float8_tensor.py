@@ -21,7 +21,7 @@ from fp8bridge.adapters.torchao.weights import (
     sizes_of,
 )
 from fp8bridge.kernels import devices
-from fp8bridge.kernels.formats import (
+from fp8bridge.kernels.scaling import (
     ALIGNMENT,
     BLOCK_WIDTH,
     FLOAT_DTYPES,

@@ -20,7 +20,7 @@ from fp8bridge.adapters.protocol import Scheme, check_recipe
 from fp8bridge.adapters.torchao import mx_tensor
 from fp8bridge.adapters.torchao.float8_tensor import RECIPES, WRAPPER, block_for
 from fp8bridge.errors import Error
-from fp8bridge.kernels.formats import (
+from fp8bridge.kernels.scaling import (
     E4M3,
     MX_WIDTH,
     PER_STRIP,

@@ -16,7 +16,7 @@ from fp8bridge.adapters.protocol import Site
 from fp8bridge.adapters.torchao.weights import PER_SHARD, WeightWrapper
 from fp8bridge.errors import Error
 from fp8bridge.kernels import devices, swizzle
-from fp8bridge.kernels.formats import E4M3, E8M0, MX, MX_WIDTH, PER_GROUP, Scaled, block_count, round_up
+from fp8bridge.kernels.scaling import E4M3, E8M0, MX, MX_WIDTH, PER_GROUP, Scaled, block_count, round_up
 from fp8bridge.tensor import rounding, writes
 from fp8bridge.tensor.native import Fp8Tensor
 from fp8bridge.tensor.recipes import STORAGE, StorageRecipe

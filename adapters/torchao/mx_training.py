@@ -9,7 +9,7 @@ from torchao.prototype.moe_training.mxfp8_linear import MXFP8Linear, _to_mxfp8_t
 from fp8bridge.adapters.protocol import Scheme, Site
 from fp8bridge.adapters.torchao import mx_tensor
 from fp8bridge.functional.activations import as_tokens, shaped_like, with_padding
-from fp8bridge.kernels.formats import MX_WIDTH
+from fp8bridge.kernels.scaling import MX_WIDTH
 from fp8bridge.layers import classes
 from fp8bridge.tensor.recipes import TRAINING, Product, TrainingRecipe
 from fp8bridge.tensor.splits import Split

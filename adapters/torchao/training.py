@@ -22,7 +22,7 @@ from fp8bridge.adapters.torchao.training_tensor import TrainingTensor
 from fp8bridge.adapters.torchao.weights import NO_FP8_CORES, NO_ROW_SCALING, PER_SHARD
 from fp8bridge.functional.activations import as_tokens, shaped_like, with_padding
 from fp8bridge.kernels import devices
-from fp8bridge.kernels.formats import PER_ROW, PER_TENSOR, POWER_OF_TWO, RECIPROCAL, Cast
+from fp8bridge.kernels.scaling import PER_ROW, PER_TENSOR, POWER_OF_TWO, RECIPROCAL, Cast
 from fp8bridge.layers import classes
 from fp8bridge.parallel import zero
 from fp8bridge.tensor import training_weight

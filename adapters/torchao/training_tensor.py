@@ -8,7 +8,7 @@ from torch import Tensor
 from torchao.float8 import float8_ops
 
 from fp8bridge.errors import UnsupportedOpError
-from fp8bridge.kernels.formats import PER_ROW, PER_TENSOR, WHOLE, Scaled, element_scales
+from fp8bridge.kernels.scaling import PER_ROW, PER_TENSOR, WHOLE, Scaled, element_scales
 from fp8bridge.tensor.recipes import StorageRecipe
 from fp8bridge.tensor.wrappers import WRAPPERS, Wrapper, dequantized
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.torch_version import TorchVersion
 
-from fp8bridge.kernels.formats import PER_STRIP, PER_TENSOR, PER_TILE, QUOTIENT, WHOLE, Block, Cast, Scaled
+from fp8bridge.kernels.scaling import PER_STRIP, PER_TENSOR, PER_TILE, QUOTIENT, WHOLE, Block, Cast, Scaled
 from fp8bridge.tensor import serialization
 from fp8bridge.tensor.recipes import StorageRecipe
 from fp8bridge.tensor.splits import Split

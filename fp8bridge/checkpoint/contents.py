@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from fp8bridge.adapters import gather_weight, optimizer_states
 from fp8bridge.checkpoint import optimizers, pieces, trees, weights
 from fp8bridge.errors import Error
-from fp8bridge.formats import origin
+from fp8bridge.formats.source import origin
 from fp8bridge.io import files
-from fp8bridge.kernels.formats import has_nan_codes
+from fp8bridge.kernels.scaling import has_nan_codes
 from fp8bridge.parallel import dtensors
 from fp8bridge.planning.state import State
 from fp8bridge.tensor import stacks
@@ -25,7 +25,7 @@ class Contents:
     """The leader of the ranks describes the state for all. The others only show, by digests, that theirs is alike."""
 
     def __init__(self, state: State, optimizer: Any, extra: object, rank: int, ranks: list[int]) -> None:
-        self.rank, self.ranks, self.layouts = rank, ranks, pieces.Layouts(ranks[0])
+        self.rank, self.ranks, self.layouts = rank, ranks, pieces.ShardLayouts(ranks[0])
         model = {name: each for name, each in state.tensors.items() if name not in state.ties}
         for name, each in model.items():
             _check_weight(name, dtensors.local_part(each))
@@ -80,7 +80,7 @@ class Contents:
         self.tensors = {name: dtensors.settled(each) for name, each in self.tensors.items()}
 
     def manifest(self) -> dict[str, Any]:
-        numbers: dict[pieces.Layout, int] = {}
+        numbers: dict[pieces.ShardLayout, int] = {}
         known: dict[int, int] = {}
         entries = {}
         for name, each in self.tensors.items():

@@ -12,7 +12,7 @@ from torch import Tensor
 from fp8bridge.errors import Error
 from fp8bridge.io.files import as_bytes, dtype_name
 from fp8bridge.io.files import write as write_safetensors
-from fp8bridge.kernels.formats import block_count
+from fp8bridge.kernels.scaling import block_count
 
 CHUNK_BYTES = 2**22  # have a checksum each, so that a rank that needs a few rows checks little more than those
 _NOTES = "fp8bridge"

@@ -16,10 +16,11 @@ from fp8bridge.checkpoint.companions import Companions
 from fp8bridge.checkpoint.pieces import Checkpoint
 from fp8bridge.checkpoint.weights import Weights
 from fp8bridge.errors import Error, listed, warn
-from fp8bridge.formats import importing, origin
-from fp8bridge.formats.origin import Origin
+from fp8bridge.formats.read import importing
+from fp8bridge.formats.source import origin
+from fp8bridge.formats.source.origin import Origin
 from fp8bridge.io import folders, hub
-from fp8bridge.kernels.formats import Block
+from fp8bridge.kernels.scaling import Block
 from fp8bridge.layers import offloading, storing
 from fp8bridge.parallel.agreement import MeshChannel
 from fp8bridge.planning import conversion
@@ -136,7 +137,7 @@ class _Load:
             raise Error(f"{folder} holds the stages of a pipeline. Load each into its own model, as from {first}.")
         else:
             optimizers.check(self.optimizer, self.state, {})
-            self.published = importing.Import(self.state, folder, self.index, self.count)
+            self.published = importing.FileImport(self.state, folder, self.index, self.count)
             self.changes = self.published.changes
             found = found._replace(token=snapshot.commit if (snapshot := hub.snapshot_of(path)) else None)
         self.buffers = materializing.computed_buffers(self.state)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fp8bridge.checkpoint import files, manifest
 from fp8bridge.errors import Error
-from fp8bridge.kernels.formats import block_count
+from fp8bridge.kernels.scaling import block_count
 from fp8bridge.migrations.checkpoints import upgraded
 from fp8bridge.parallel import dtensors
 
@@ -22,7 +22,7 @@ SCALE = ":scale"  # ends the key of a piece's scales
 TABLE = ":table"  # and that of the values which an optimizer's codes stand for
 
 
-class Layout(NamedTuple):
+class ShardLayout(NamedTuple):
     cuts: Sequence[Sequence[int]]  # each a dimension and a number of chunks, which cuts what the last has left
     ranks: Sequence[int]  # the writer of each shard, with the last cut counting fastest
 
@@ -48,20 +48,20 @@ def cuts_of(tensor: Any) -> tuple[tuple[int, int], ...]:
     return tuple((dim, tensor.device_mesh.size(mesh_dim)) for mesh_dim, dim in dtensors.cuts(tensor))
 
 
-class Layouts:
+class ShardLayouts:
     """Of all replicas of a shard, the one in line with the leader writes it. Each rank can tell that by itself."""
 
     def __init__(self, leader: int) -> None:
         self.leader = leader
-        self.known: dict[Any, Layout] = {}
+        self.known: dict[Any, ShardLayout] = {}
 
-    def of(self, tensor: Any) -> Layout:
+    def of(self, tensor: Any) -> ShardLayout:
         """On a mesh that the leader is no part of, it has no ranks."""
         cuts = dtensors.cuts(tensor)
         key = (id(tensor.device_mesh), *cuts) if cuts else ()
         if key not in self.known:
             ranks = self._writers(tensor.device_mesh.mesh, [dim for dim, _ in cuts]) if cuts else (self.leader,)
-            self.known[key] = Layout(cuts_of(tensor), ranks)
+            self.known[key] = ShardLayout(cuts_of(tensor), ranks)
         return self.known[key]
 
     def _writers(self, grid: Any, cutting: list[int]) -> tuple[int, ...]:
@@ -94,7 +94,7 @@ class Checkpoint:
     def __init__(self, path: Path) -> None:
         self.path, self.folder, self.content = path, path.parent, upgraded(manifest.read(path))
         self.entries: dict[str, dict[str, Any]] = dict(self.content["tensors"])
-        self.layouts = [Layout(**each) for each in self.content.get("layouts", ())]
+        self.layouts = [ShardLayout(**each) for each in self.content.get("layouts", ())]
         self.listed, self.optimizers = self.content["files"], self.content["optimizers"]
         self.open_files: dict[str, files.File] = {}
         self.moments: dict[files.File, set[str]] = {}
@@ -129,7 +129,7 @@ class Checkpoint:
         if "has_extra" not in self.listed.get(name, ()):
             return extras[0], 0
         own = self.file(name).notes["extra"]
-        self.layouts.append(Layout((), [ranks[index]]))
+        self.layouts.append(ShardLayout((), [ranks[index]]))
         self.entries |= {key: entry | {"layout": len(self.layouts) - 1} for key, entry in own["tensors"].items()}
         return own["value"], 0
 

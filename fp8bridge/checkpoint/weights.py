@@ -16,7 +16,7 @@ from fp8bridge.adapters.protocol import MASK
 from fp8bridge.checkpoint.companions import Companions
 from fp8bridge.checkpoint.pieces import Box, Checkpoint, Piece
 from fp8bridge.errors import Error
-from fp8bridge.kernels.formats import (
+from fp8bridge.kernels.scaling import (
     FLOAT_DTYPES,
     MX,
     WHOLE,

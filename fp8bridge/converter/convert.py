@@ -10,14 +10,15 @@ from pathlib import Path
 import torch
 
 from fp8bridge.converter import outputs, pipeline, summary
-from fp8bridge.converter.job import Job
+from fp8bridge.converter.job import ConvertJob
 from fp8bridge.converter.options import SINGLE_FILE, Options
 from fp8bridge.converter.pipeline import Pipeline
 from fp8bridge.converter.shards import Shards
-from fp8bridge.converter.source import Source
+from fp8bridge.converter.source import SourceModel
 from fp8bridge.converter.summary import Summary
 from fp8bridge.errors import Error
-from fp8bridge.formats import importing, shipping
+from fp8bridge.formats.read import importing
+from fp8bridge.formats.source import carried_files
 from fp8bridge.io import folders, hub, lookup
 from fp8bridge.planning.selection import Patterns, as_list
 
@@ -56,7 +57,7 @@ def convert(
         if (path / lookup.PIPELINE_INDEX).is_file():
             result = _convert_pipeline(Pipeline(path, options), place)
         else:
-            result = _convert_model(Job(Source(path, options.is_single_file), options), place)
+            result = _convert_model(ConvertJob(SourceModel(path, options.is_single_file), options), place)
     print(result)
     return result
 
@@ -75,7 +76,7 @@ def _found(source: str | os.PathLike[str], revision: str | None) -> Path:
     return path
 
 
-def _convert_model(job: Job, target: Path) -> Summary:
+def _convert_model(job: ConvertJob, target: Path) -> Summary:
     is_file = job.options.is_single_file
     work = target.with_name(f".{target.name}{WORK}") if is_file else target / WORK
     outputs.check_is_free(target, job)
@@ -87,7 +88,7 @@ def _convert_model(job: Job, target: Path) -> Summary:
             publish = functools.partial(outputs.publish_file, job, target=target)
         else:
             folder = outputs.Folder(job, target, stack)
-            shipping.add_to_export(folder.place, job.source.model, job.source.origin, None)
+            carried_files.add_to_export(folder.place, job.source.model, job.source.origin, None)
             publish = folder.publish
         (written,) = _write(shards).values()
         size = _size_of(written)
@@ -113,7 +114,7 @@ def _convert_pipeline(source: Pipeline, target: Path) -> Summary:
         with contextlib.ExitStack() as stack:
             places = {name: outputs.Folder(job, draft / name, stack) for name, job in source.jobs.items()}
             for each in places.values():
-                shipping.add_to_component(each.place, each.job.source.origin)
+                carried_files.add_to_component(each.place, each.job.source.origin)
             written = _write(shards)
             size = sum(map(_size_of, written.values()))
             for name, original in source.files.items():
@@ -128,7 +129,7 @@ def _convert_pipeline(source: Pipeline, target: Path) -> Summary:
     return summary.of(str(target), source.jobs, source.copied, before + copied, size + copied)
 
 
-def _planned(jobs: Mapping[str, Job], work: Path, other_bytes: int) -> dict[str, Shards]:
+def _planned(jobs: Mapping[str, ConvertJob], work: Path, other_bytes: int) -> dict[str, Shards]:
     """It checks the free space. What an earlier run has left is used, or else removed."""
     needed = other_bytes + sum(job.size for job in jobs.values()) - _size_of(list(work.glob("*/*.safetensors")))
     nearest = next(each for each in (work, *work.parents) if each.exists())

@@ -11,17 +11,18 @@ from torch import Tensor
 from fp8bridge import adapters, kernels, preparing
 from fp8bridge.converter.options import COMFYUI, DIFFUSERS, FLOAT, Options
 from fp8bridge.converter.skeletons import Other
-from fp8bridge.converter.source import Source
+from fp8bridge.converter.source import SourceModel
 from fp8bridge.errors import Error, warn
-from fp8bridge.formats import conversions, format_choice
-from fp8bridge.formats.coded import Coded
-from fp8bridge.formats.comfyui import ComfyUi
-from fp8bridge.formats.conversions import Group
-from fp8bridge.formats.diffusers_folder import DiffusersFolder
-from fp8bridge.formats.loader import HUB
-from fp8bridge.formats.serving import Serving
-from fp8bridge.formats.writer import Writer
-from fp8bridge.kernels.formats import check_codes, grid, has_finite_scales
+from fp8bridge.formats import weight_conversions
+from fp8bridge.formats.conventions.comfyui import ComfyUi
+from fp8bridge.formats.conventions.diffusers_folder import DiffusersFolder
+from fp8bridge.formats.file_tensor import FileFp8Tensor
+from fp8bridge.formats.weight_conversions import SavedGroup
+from fp8bridge.formats.write import format_choice
+from fp8bridge.formats.write.serving import ServingWriter
+from fp8bridge.formats.write.transformers_preview import HUB
+from fp8bridge.formats.write.writer import FileWriter
+from fp8bridge.kernels.scaling import check_codes, grid, has_finite_scales
 from fp8bridge.planning import targets
 from fp8bridge.planning.plan import Request
 from fp8bridge.planning.state import State
@@ -34,16 +35,16 @@ _SAMPLE = 2**16  # elements of each matrix, in whole rows, on which its error is
 class Step(NamedTuple):
     """A group of the writer's, or one of its experts."""
 
-    group: Group
+    group: SavedGroup
     size: int  # of its output, in bytes
     expert: int | None = None
     keys: Mapping[str, str] = {}  # the expert's own, for those of the first
 
 
-class Job:
+class ConvertJob:
     """The constructor makes every decision and writes nothing."""
 
-    def __init__(self, source: Source, options: Options) -> None:
+    def __init__(self, source: SourceModel, options: Options) -> None:
         self.source, self.options, self.reader = source, options, source.reader
         self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         self.skipped: dict[str, str] = {}
@@ -83,7 +84,7 @@ class Job:
             is_unknown = isinstance(target.module, Other)
             self.skipped[target.name] = "not known to be a linear layer" if is_unknown else str(reason)
         for name, each in reader.found.items():
-            if isinstance(each, Coded) and is_fp8(reader.target(name)):
+            if isinstance(each, FileFp8Tensor) and is_fp8(reader.target(name)):
                 reader.replacer.replace(*reader.place(name), reader.as_stored(name, [each], "meta"))
 
     def _names_in_file(self) -> dict[str, str]:
@@ -96,21 +97,21 @@ class Job:
             if id(each) in tied
         }
 
-    def _writer(self) -> Writer:
+    def _writer(self) -> FileWriter:
         state, origin, format = self.state, self.source.origin, self.options.format
         if format == COMFYUI or not self.source.has_config:
-            return Writer(state, ComfyUi(), origin)
+            return FileWriter(state, ComfyUi(), origin)
         if self.source.is_diffusers:
-            return Writer(state, DiffusersFolder(), origin)
+            return FileWriter(state, DiffusersFolder(), origin)
         if format == FLOAT:
             return format_choice.chosen(state, origin, None, is_export=False)
         return format_choice.chosen(state, origin, format, is_export=True)
 
-    def _steps(self, group: Group) -> list[Step]:
+    def _steps(self, group: SavedGroup) -> list[Step]:
         """Experts that both files have one by one are converted so, because a stack can take many gigabytes."""
         size, name = sum(self._size(name, group.keys[0] in self.writer.served) for name in group.names), group.names[0]
         if group.is_converted and len(group.names) == 1 and self.reader.sources[self.names[name]].is_by_expert:
-            (written,) = conversions.sources(self.source.model, group.keys, group.names, self.writer.rules)
+            (written,) = weight_conversions.sources(self.source.model, group.keys, group.names, self.writer.rules)
             if written.is_by_expert:
                 first, count = written.expert(0).all_keys, len(self.state.tensors[name])
                 keys = (dict(zip(first, written.expert(index).all_keys, strict=True)) for index in range(count))
@@ -122,7 +123,7 @@ class Job:
         found = self.reader.found[self.names[name]]
         if is_served:
             return own.numel() + 4 * math.prod(grid(unpack(own).codes.shape, self.writer.weights[name].cast.block))
-        return own.numel() * (own if isinstance(found, Coded) else found).itemsize
+        return own.numel() * (own if isinstance(found, FileFp8Tensor) else found).itemsize
 
     @property
     def size(self) -> int:
@@ -132,7 +133,7 @@ class Job:
 
     def floats(self) -> dict[str, str]:
         """The layers that are written in float, with the reasons."""
-        unserved = self.writer.floats if isinstance(self.writer, Serving) else {}
+        unserved = self.writer.floats if isinstance(self.writer, ServingWriter) else {}
         return self.skipped | {name.rpartition(".")[0]: reason for name, reason in unserved.items()}
 
     @torch.no_grad()
@@ -149,14 +150,14 @@ class Job:
         else:
             parts = [reader.read(name)]
         for part in parts:
-            if isinstance(part, Coded):
+            if isinstance(part, FileFp8Tensor):
                 check_codes(part.matrix(), f"{name} in {reader.file.where}")
             yield part
 
     def _floats(self, name: str, expert: int | None) -> Tensor:
         """The source's values, never rounded to FP8 on the way. Floats keep the dtype that they have there."""
         dtype = self.reader.target(name).dtype
-        parts = [part.to(dtype) if isinstance(part, Coded) else part for part in self._parts(name, expert)]
+        parts = [part.to(dtype) if isinstance(part, FileFp8Tensor) else part for part in self._parts(name, expert)]
         return torch.cat(parts) if len(parts) > 1 else parts[0]
 
     def _stored(self, name: str, expert: int | None) -> Tensor:
@@ -185,7 +186,7 @@ def _error(stored: Tensor, source: Tensor) -> float:
     matrix = unpack(stored)
     width = matrix.codes.shape[1]
     step, height = max(_SAMPLE // width, 1), source.numel() // width
-    for start in range(0, 1 if isinstance(source, Coded) else height, step):
+    for start in range(0, 1 if isinstance(source, FileFp8Tensor) else height, step):
         stop = min(start + step, height)
         got = kernels.dequantize(blocks.cut(matrix, 0, start, stop), torch.float32).cpu()
         want = _rows(source, width, start, stop)
@@ -195,7 +196,7 @@ def _error(stored: Tensor, source: Tensor) -> float:
 
 
 def _rows(source: Tensor, width: int, start: int, stop: int) -> Tensor:
-    if isinstance(source, Coded):
+    if isinstance(source, FileFp8Tensor):
         return kernels.dequantize(blocks.cut(source.matrix(), 0, start, stop), torch.float32)
     each = source[0].numel() // width if source.dim() > 2 else 1  # so that a strided stack is not copied whole
     some = source[start // each : -(-stop // each)].reshape(-1, width)

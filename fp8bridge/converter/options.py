@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 from fp8bridge.errors import Error
-from fp8bridge.formats.coded import Coded
-from fp8bridge.formats.loader import COMPRESSED, HUB
-from fp8bridge.formats.published import Published
-from fp8bridge.kernels.formats import PER_GROUP, PER_TENSOR, PER_TILE
+from fp8bridge.formats.file_tensor import FileFp8Tensor
+from fp8bridge.formats.read.model_files import ModelFiles
+from fp8bridge.formats.write.transformers_preview import COMPRESSED, HUB
+from fp8bridge.kernels.scaling import PER_GROUP, PER_TENSOR, PER_TILE
 from fp8bridge.planning.selection import Patterns
 from fp8bridge.tensor import blocks
 from fp8bridge.tensor.recipes import STORAGE
@@ -39,9 +39,9 @@ class Options(NamedTuple):
             raise Error(f"format={format!r} holds only {' or '.join(_RECIPES[format])}. Leave recipe unset.")
         return self._replace(format=format)
 
-    def recipe_for(self, file: Published) -> str | None:
+    def recipe_for(self, file: ModelFiles) -> str | None:
         """None keeps an FP8 file's own codes and scheme."""
-        found = {each.recipe.weight.block for each in file.tensors.values() if isinstance(each, Coded)}
+        found = {each.recipe.weight.block for each in file.tensors.values() if isinstance(each, FileFp8Tensor)}
         if self.recipe is not None:
             return self.recipe
         if self.format == HUB and found in ({PER_TILE}, {PER_GROUP}):
@@ -50,9 +50,9 @@ class Options(NamedTuple):
             return _RECIPES[self.format][0]
         return None if found else "rowwise"
 
-    def keep_codes(self, file: Published) -> None:
+    def keep_codes(self, file: ModelFiles) -> None:
         """format="fp8" holds a weight that has one scale exactly, with that scale for each block."""
         for key, each in file.tensors.items() if (self.format, self.recipe) == (HUB, None) else ():
-            if isinstance(each, Coded) and each.recipe.weight.block == PER_TENSOR and each.dim() == 2:
+            if isinstance(each, FileFp8Tensor) and each.recipe.weight.block == PER_TENSOR and each.dim() == 2:
                 recipe = each.recipe._replace(weight=each.recipe.weight._replace(block=PER_TILE), input_scale=None)
-                file.tensors[key] = Coded(blocks.refine(each.parts, PER_TILE), recipe)
+                file.tensors[key] = FileFp8Tensor(blocks.refine(each.parts, PER_TILE), recipe)

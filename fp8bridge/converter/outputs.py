@@ -3,11 +3,12 @@
 import contextlib
 from pathlib import Path
 
-from fp8bridge.converter.job import Job
+from fp8bridge.converter.job import ConvertJob
 from fp8bridge.converter.options import FLOAT
 from fp8bridge.converter.shards import MARK
 from fp8bridge.errors import Error
-from fp8bridge.formats import export, saved_tensors
+from fp8bridge.formats.conventions import saved_tensors
+from fp8bridge.formats.write import export
 from fp8bridge.io import files, folders, lookup
 from fp8bridge.io.model_folder import ModelFolder
 
@@ -15,7 +16,7 @@ from fp8bridge.io.model_folder import ModelFolder
 _OUTDATED = ("_quantization_metadata", "modelspec.hash_sha256", "tensor_names", saved_tensors.HEADER)
 
 
-def check_is_free(target: Path, job: Job) -> None:
+def check_is_free(target: Path, job: ConvertJob) -> None:
     """Only an earlier conversion of the same source is replaced."""
     if target.exists() and target.is_dir() == job.options.is_single_file:
         raise Error(f"{target} is a {'folder' if target.is_dir() else 'file'}. Remove it, or choose another target.")
@@ -27,7 +28,7 @@ def check_is_free(target: Path, job: Job) -> None:
             raise Error(f"{target} holds another model ({path.name}). Remove it, or choose another target.")
 
 
-def _is_from(path: Path, job: Job) -> bool:
+def _is_from(path: Path, job: ConvertJob) -> bool:
     try:
         return files.mapped(path)[1].get(MARK) == job.source.digest
     except Error:
@@ -37,7 +38,7 @@ def _is_from(path: Path, job: Job) -> bool:
 class Folder:
     """It claims the folder and checks its config, so that these fail before the long work."""
 
-    def __init__(self, job: Job, folder: Path, stack: contextlib.ExitStack) -> None:
+    def __init__(self, job: ConvertJob, folder: Path, stack: contextlib.ExitStack) -> None:
         source, self.job = job.source, job
         self.place = stack.enter_context(ModelFolder(folder))
         self.configs = {"config.json": {**source.origin.config}}
@@ -69,7 +70,7 @@ class Folder:
         self.place.publish()
 
 
-def publish_file(job: Job, shards: list[Path], target: Path) -> None:
+def publish_file(job: ConvertJob, shards: list[Path], target: Path) -> None:
     """The tensors are mapped from the shards, and so take no memory."""
     header = job.source.file.header
     kept = {key: text for key, text in header.items() if key not in _OUTDATED and key not in job.source.file.tensors}

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from torch import nn
 
-from fp8bridge.converter.job import Job
+from fp8bridge.converter.job import ConvertJob
 from fp8bridge.converter.options import DIFFUSERS, FLOAT, Options
-from fp8bridge.converter.source import Source
+from fp8bridge.converter.source import SourceModel
 from fp8bridge.errors import Error, NothingToConvertError, listed, warn
-from fp8bridge.formats import importing
+from fp8bridge.formats.read import importing
 from fp8bridge.io import files, folders, hub, lookup, side_files
 from fp8bridge.planning import selection, targets
 from fp8bridge.planning.selection import Pattern, Way
@@ -81,13 +81,13 @@ class Pipeline:
             raise Error(f"{folder} lacks its component {absent[0]}. Download the pipeline again.")
         with_weights = [name for name in libraries if folders.model_weights(folder / name)]
         sources = {
-            name: Source(folder / name, False)
+            name: SourceModel(folder / name, False)
             for name in with_weights
             if libraries[name] in (DIFFUSERS, "transformers")
         }
         whole = nn.ModuleDict({name: each.model for name, each in sources.items()})
         selection.select(whole, targets.find(whole), Way.STORING, options.skip, options.include)  # it checks the globs
-        self.jobs: dict[str, Job] = {}
+        self.jobs: dict[str, ConvertJob] = {}
         self.copied = {
             name: "its class is not one of diffusers' or transformers' models"
             for name in with_weights
@@ -101,7 +101,7 @@ class Pipeline:
             )
         self.files = self._files(libraries)
 
-    def _decide(self, name: str, source: Source) -> None:
+    def _decide(self, name: str, source: SourceModel) -> None:
         options = self.options
         skip, include = (
             [_within(name, each) for each in selection.as_list(given)] for given in (options.skip, options.include)
@@ -109,16 +109,16 @@ class Pipeline:
         modules = list(source.model.named_modules())
         is_included = any(matches(*pair) for matches in include for pair in modules)
         if options.format == FLOAT:
-            self.jobs[name] = Job(source, options)
+            self.jobs[name] = ConvertJob(source, options)
         elif side_files.matches(name, _DECODERS) and not (is_included or source.reader.has_fp8):
             self.copied[name] = "a decoder, converted only if named in include="
         else:
             format = None if source.is_diffusers or options.format == DIFFUSERS else options.format
             try:
-                self.jobs[name] = Job(source, options._replace(format=format, skip=skip, include=include))
+                self.jobs[name] = ConvertJob(source, options._replace(format=format, skip=skip, include=include))
             except NothingToConvertError:
                 if source.reader.has_fp8:
-                    self.jobs[name] = Job(source, Options(None, FLOAT, None, None, False))
+                    self.jobs[name] = ConvertJob(source, Options(None, FLOAT, None, None, False))
                 else:
                     self.copied[name] = "every layer of it is skipped"
 

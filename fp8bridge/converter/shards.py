@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable
 from pathlib import Path
 
-from fp8bridge.converter.job import Job
+from fp8bridge.converter.job import ConvertJob
 from fp8bridge.io import files, folders
 from fp8bridge.versions import VERSION
 
@@ -15,7 +15,7 @@ _PROGRESS = "progress.json"
 
 
 class Shards:
-    def __init__(self, job: Job, folder: Path) -> None:
+    def __init__(self, job: ConvertJob, folder: Path) -> None:
         self.job, self.folder = job, folder
         self.plan = self._digest_of_plan()
         header = {MARK: job.source.digest}

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 
 from fp8bridge._torch.modules import own_children, own_parameters
 from fp8bridge.errors import Error
-from fp8bridge.formats.accounting import IN_A_LAYER
-from fp8bridge.formats.coded import Coded
+from fp8bridge.formats.file_tensor import FileFp8Tensor
+from fp8bridge.formats.source.accounting import IN_A_LAYER
 from fp8bridge.io import files
-from fp8bridge.kernels.formats import FLOAT_DTYPES
+from fp8bridge.kernels.scaling import FLOAT_DTYPES
 
 _LOOKED_UP = re.compile(r"emb(ed(ding)?s?)?(_tokens|_positions)?(\.\d+)?$|relative_attention_bias|norm|codebook")
 _DENOISER = "model.diffusion_model."  # in a file that holds a whole pipeline
@@ -87,7 +87,7 @@ def from_keys(tensors: Mapping[str, Tensor]) -> nn.Module:
                 layer = ".".join(path[:depth])
                 own_children(module)[name] = _linear(tensors[f"{layer}.weight"]) if layer in layers else Other()
             module = own_children(module)[name]
-        empty = torch.empty(each.shape, dtype=dtype if isinstance(each, Coded) else each.dtype, device="meta")
+        empty = torch.empty(each.shape, dtype=dtype if isinstance(each, FileFp8Tensor) else each.dtype, device="meta")
         own_parameters(module)[leaf] = nn.Parameter(empty, requires_grad=False)
     return model
 
@@ -104,7 +104,7 @@ def _is_linear(key: str, tensors: Mapping[str, Tensor], prefix: str) -> bool:
     layer = key.removesuffix(".weight")
     if layer == key or tensors[key].dim() != 2 or _LOOKED_UP.search(layer.rpartition(".")[2]):
         return False
-    if isinstance(tensors[key], Coded):
+    if isinstance(tensors[key], FileFp8Tensor):
         return True
     is_in_block = IN_A_LAYER.search(layer) is not None and not _LOOKED_UP.search(layer)
     return key.startswith(prefix) and (f"{layer}.bias" in tensors or is_in_block)

@@ -10,15 +10,17 @@ from torch import nn
 from fp8bridge import records, ties
 from fp8bridge.converter import skeletons
 from fp8bridge.errors import Error
-from fp8bridge.formats import accounting, conversions, importing, origin, published
-from fp8bridge.formats.published import Published
-from fp8bridge.formats.reader import Reader
+from fp8bridge.formats import weight_conversions
+from fp8bridge.formats.read import importing, model_files
+from fp8bridge.formats.read.model_files import ModelFiles
+from fp8bridge.formats.read.reader import FileReader
+from fp8bridge.formats.source import accounting, origin
 from fp8bridge.io import files, folders, lookup
 
 _SAMPLES = 16  # pages of each file, in its digest
 
 
-class Source:
+class SourceModel:
     """The constructor refuses files that do not fit their config. It reads hardly any values."""
 
     model: Any
@@ -27,7 +29,7 @@ class Source:
         """`as_single_file`: a file that is named by itself keeps its keys, whatever config lies beside it."""
         if path.is_dir() and folders.checkpoint_in(path):
             raise Error(f"{path} is a checkpoint, which has no config. Load it with fp8bridge.load, and export that.")
-        self.file = file = Published(lookup.weight_files(path))
+        self.file = file = ModelFiles(lookup.weight_files(path))
         folder = path if path.is_dir() else path.parent
         self.has_config = (folder / "config.json").is_file() and not (as_single_file and path.is_file())
         if path.is_dir() and (path / "adapter_config.json").is_file():
@@ -53,15 +55,15 @@ class Source:
         has_generation = self.has_config and generation.is_file()
         self.other_configs = {generation.name: files.read_json(generation)} if has_generation else {}
 
-    def _decoded_by_itself(self, folder: Path) -> Published:
+    def _decoded_by_itself(self, folder: Path) -> ModelFiles:
         file = self.file
-        if published.config_in(folder)[0] or not any(map(published.TEXT_ENCODER.match, file.raw)):
+        if model_files.config_in(folder)[0] or not any(map(model_files.TEXT_ENCODER.match, file.raw)):
             return file.decode()
-        file.tensors = published.decoded_components(file.raw, str(file.where), file.header)
+        file.tensors = model_files.decoded_components(file.raw, str(file.where), file.header)
         return file
 
-    def new_reader(self) -> Reader:
-        return Reader(self.model, self.file, conversions.loading_rules(self.model, self.file.tensors))
+    def new_reader(self) -> FileReader:
+        return FileReader(self.model, self.file, weight_conversions.loading_rules(self.model, self.file.tensors))
 
     @property
     def size(self) -> int:

@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Mapping
 
 from fp8bridge import tables
-from fp8bridge.converter.job import Job
+from fp8bridge.converter.job import ConvertJob
 from fp8bridge.errors import listed
-from fp8bridge.formats.diffusers_folder import DiffusersFolder
+from fp8bridge.formats.conventions.diffusers_folder import DiffusersFolder
 from fp8bridge.tables import without_indices
 
 
@@ -42,7 +42,7 @@ class Summary:
 
 
 def of(
-    target: str, jobs: Mapping[str, Job], copied: Mapping[str, str], source_bytes: int, target_bytes: int
+    target: str, jobs: Mapping[str, ConvertJob], copied: Mapping[str, str], source_bytes: int, target_bytes: int
 ) -> Summary:
     """`jobs` and `copied` are by a pipeline's components. A model by itself has no name."""
     converted, skipped, errors = list[str](), dict(copied), dict[str, float]()

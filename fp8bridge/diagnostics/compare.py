@@ -18,7 +18,7 @@ from fp8bridge.diagnostics.layer_errors import Comparison, LayerError, decibels
 from fp8bridge.diagnostics.outputs import Sums, energies
 from fp8bridge.diagnostics.pair import Pair
 from fp8bridge.errors import Error, warn
-from fp8bridge.kernels.formats import Cast
+from fp8bridge.kernels.scaling import Cast
 from fp8bridge.layers import experts, kinds
 from fp8bridge.parallel import agreement, feeding
 from fp8bridge.planning import targets

@@ -11,8 +11,8 @@ from fp8bridge import adapters, patches, tables
 from fp8bridge._torch import fsdp
 from fp8bridge.adapters.protocol import Scheme
 from fp8bridge.errors import Error, listed
-from fp8bridge.formats import origin
-from fp8bridge.formats.origin import Origin
+from fp8bridge.formats.source import origin
+from fp8bridge.formats.source.origin import Origin
 from fp8bridge.kernels import observed, proofs
 from fp8bridge.layers import packed_activations
 from fp8bridge.parallel import dtensors, ep, zero
@@ -86,8 +86,8 @@ def _report(model: nn.Module) -> Report:
     by_module: dict[nn.Module, Layer] = {}
     skipped: dict[str, str] = {}
     for target in found:
-        reason = targets.lapse(target) or targets.skip_reason(target) or "not prepared"
-        if (scheme := targets.scheme_of(target)) is not None and not targets.lapse(target):
+        reason = targets.float_reason(target) or targets.skip_reason(target) or "not prepared"
+        if (scheme := targets.scheme_of(target)) is not None and not targets.float_reason(target):
             in_fp8.append(target)
             layer = _describe(target, scheme, records)
             if (first := by_module.get(target.module)) is not None:  # another stack of the same experts

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from fp8bridge.kernels.formats import Block
+from fp8bridge.kernels.scaling import Block
 
 Matching = Callable[[str, str], bool]
 """Whether an entry in the list of float layers takes in the layer of that name."""

@@ -1,7 +1,7 @@
 """How SGLang reads FP8 files."""
 
 from fp8bridge.engines.rules import Engine
-from fp8bridge.kernels.formats import PER_GROUP, PER_ROW, PER_TILE
+from fp8bridge.kernels.scaling import PER_GROUP, PER_ROW, PER_TILE
 
 
 def _anywhere(entry: str, name: str) -> bool:

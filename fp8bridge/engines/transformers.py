@@ -1,7 +1,7 @@
 """How transformers reads FP8 files."""
 
 from fp8bridge.engines.rules import Engine, Limit
-from fp8bridge.kernels.formats import BLOCK_WIDTH, MX_WIDTH, PER_GROUP, PER_TILE
+from fp8bridge.kernels.scaling import BLOCK_WIDTH, MX_WIDTH, PER_GROUP, PER_TILE
 
 
 def _by_parent_or_ending(entry: str, name: str) -> bool:

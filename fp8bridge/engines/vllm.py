@@ -1,7 +1,7 @@
 """How vLLM reads FP8 files."""
 
 from fp8bridge.engines.rules import Engine, Limit
-from fp8bridge.kernels.formats import BLOCK_WIDTH, PER_ROW, PER_TILE
+from fp8bridge.kernels.scaling import BLOCK_WIDTH, PER_ROW, PER_TILE
 
 _PROJECTOR = r"multi_modal_projector\.linear(_\d)?"
 

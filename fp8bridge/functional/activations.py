@@ -6,8 +6,8 @@ from collections.abc import Callable
 from torch import Tensor, nn
 
 from fp8bridge.kernels import cast_cache
-from fp8bridge.kernels.formats import ALIGNMENT, Scaled, Stack, round_up
 from fp8bridge.kernels.reference import autocast_dtype
+from fp8bridge.kernels.scaling import ALIGNMENT, Scaled, Stack, round_up
 
 
 def as_tokens(x: Tensor) -> Tensor:

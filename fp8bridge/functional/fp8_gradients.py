@@ -13,7 +13,7 @@ from torch import Tensor
 from fp8bridge import kernels
 from fp8bridge.errors import Error
 from fp8bridge.kernels import casts, group_casts, grouped
-from fp8bridge.kernels.formats import MX, PER_ROW, PER_STRIP, WHOLE, Cast, Scaled, Stack, scales_as, spread
+from fp8bridge.kernels.scaling import MX, PER_ROW, PER_STRIP, WHOLE, Cast, Scaled, Stack, scales_as, spread
 from fp8bridge.tensor import splits
 from fp8bridge.tensor.recipes import StorageRecipe
 from fp8bridge.tensor.splits import Split

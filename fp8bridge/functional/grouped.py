@@ -16,8 +16,8 @@ from fp8bridge.errors import Error
 from fp8bridge.functional import dequantizing, fp8_gradients
 from fp8bridge.functional.activations import as_tokens, parts
 from fp8bridge.kernels import group_casts, grouped, observed, routes
-from fp8bridge.kernels.formats import PER_ROW, Scaled, Stack
 from fp8bridge.kernels.routes import Routes
+from fp8bridge.kernels.scaling import PER_ROW, Scaled, Stack
 from fp8bridge.tensor import stacks, training_weight
 from fp8bridge.tensor.recipes import STORAGE, StorageRecipe, TrainingRecipe
 from fp8bridge.tensor.wrappers import WRAPPERS, base_of, reads_fp8

@@ -14,9 +14,9 @@ from fp8bridge.errors import Error
 from fp8bridge.functional import dequantizing, fp8_gradients
 from fp8bridge.functional.activations import as_tokens, shaped_like
 from fp8bridge.kernels import choice, observed, panels
-from fp8bridge.kernels.formats import Scaled, check_float
 from fp8bridge.kernels.ops import is_plain_eager
 from fp8bridge.kernels.plans import KNOWN, layout, remember
+from fp8bridge.kernels.scaling import Scaled, check_float
 from fp8bridge.tensor import ops
 from fp8bridge.tensor.splits import Split
 from fp8bridge.tensor.wrappers import WRAPPERS, as_floats, is_fp8, reads_fp8, unpack

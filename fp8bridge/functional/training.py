@@ -10,9 +10,9 @@ from fp8bridge._torch.dtensor import arrived
 from fp8bridge.errors import Error
 from fp8bridge.functional.activations import as_tokens, parts, shaped_like
 from fp8bridge.kernels import cast_cache, casts
-from fp8bridge.kernels.formats import Scaled
 from fp8bridge.kernels.ops import PLAIN
 from fp8bridge.kernels.reference import float_matmul
+from fp8bridge.kernels.scaling import Scaled
 from fp8bridge.tensor import splits, training_weight
 from fp8bridge.tensor.recipes import TrainingRecipe
 from fp8bridge.tensor.splits import Split
@@ -32,11 +32,11 @@ def linear(
     for_input = torch.is_grad_enabled() and tokens.requires_grad
     for_weight = torch.is_grad_enabled() and weight.requires_grad
     keep = for_input and keep_weight
-    out = _Linear.apply(tokens, weight, bias, (recipe, split), keep, for_weight)  # type: ignore[no-untyped-call]
+    out = _TrainingLinear.apply(tokens, weight, bias, (recipe, split), keep, for_weight)  # type: ignore[no-untyped-call]
     return shaped_like(out, x)
 
 
-class _Linear(torch.autograd.Function):
+class _TrainingLinear(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, how: Any, keep: bool, for_weight: bool

@@ -5,17 +5,23 @@ from fp8bridge.integrations import (
     deepspeed_engine,
     dequantize,
     footprint,
-    frozen_training,
-    fusion,
     graphs,
     peft_merging,
     peft_tp,
-    resizing,
     safetensors_files,
     save_pretrained,
 )
+from fp8bridge.integrations.diffusers import fp8_files as diffusers_files
+from fp8bridge.integrations.diffusers import fusion, single_file
+from fp8bridge.integrations.torch import fsdp_gather, input_scales
+from fp8bridge.integrations.transformers import compressed_ranks, fp8_files, frozen_training, resizing
 from fp8bridge.patches import catalogue, register  # noqa: F401  its patches come first
 
+register(input_scales.PATCH, "inference", "any stored weight")
+register(fsdp_gather.PATCH, "train")
+for _file in (fp8_files, diffusers_files, single_file):
+    register(_file.PATCH, "Fp8Config")
+register(compressed_ranks.PATCH)
 register(config.TRANSFORMERS, "Fp8Config")
 register(config.DIFFUSERS, "Fp8Config")
 register(save_pretrained.TRANSFORMERS, "inference", "train")

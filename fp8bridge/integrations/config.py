@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from fp8bridge import patches
-from fp8bridge.formats import layout_of
-from fp8bridge.formats.diffusers_folder import METHOD
+from fp8bridge.formats.conventions import layout_of
+from fp8bridge.formats.conventions.diffusers_folder import METHOD
 from fp8bridge.patches.ledger import Edit, Patch
 from fp8bridge.planning import selection
 from fp8bridge.planning.plan import Request
@@ -114,17 +114,17 @@ def _registration(auto: Any, chooser: Any, quantizer: type) -> list[Edit]:
 def _transformers_edits() -> list[Edit]:
     from transformers.quantizers import auto
 
-    from fp8bridge.integrations import transformers_quantizer as ours
+    from fp8bridge.integrations.transformers import quantizer as ours
 
-    return _registration(auto, auto.AutoHfQuantizer, ours.Fp8Quantizer) + ours.edits()
+    return _registration(auto, auto.AutoHfQuantizer, ours.TransformersFp8Quantizer) + ours.edits()
 
 
 def _diffusers_edits() -> list[Edit]:
     from diffusers.quantizers import auto
 
-    from fp8bridge.integrations import diffusers_quantizer as ours
+    from fp8bridge.integrations.diffusers import quantizer as ours
 
-    return _registration(auto, auto.DiffusersAutoQuantizer, ours.Fp8Quantizer)
+    return _registration(auto, auto.DiffusersAutoQuantizer, ours.DiffusersFp8Quantizer)
 
 
 TRANSFORMERS = Patch(

@@ -4,7 +4,7 @@ import functools
 import importlib
 from typing import Any
 
-from fp8bridge.formats import conversions
+from fp8bridge.formats import weight_conversions
 from fp8bridge.integrations.save_pretrained import has_stored_weights
 from fp8bridge.patches.ledger import Edit, Patch
 from fp8bridge.planning.conversion import dequantize
@@ -18,7 +18,7 @@ def _edits(owner: Any) -> list[Edit]:
         if not has_stored_weights(model, only_ours=True):
             return upstream(model, *([] if dtype is None else [dtype]))
         dequantize(model, dtype)
-        conversions.forget_quantizer(model)
+        weight_conversions.forget_quantizer(model)
         return model
 
     return [Edit(owner, "dequantize", to_floats)]

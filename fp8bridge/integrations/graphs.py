@@ -16,7 +16,7 @@ from fp8bridge._torch import exporters
 from fp8bridge._torch.modules import own_buffers, own_parameters
 from fp8bridge.errors import Error
 from fp8bridge.kernels import portable
-from fp8bridge.kernels.formats import Block, with_float_scales
+from fp8bridge.kernels.scaling import Block, with_float_scales
 from fp8bridge.layers import classes
 from fp8bridge.patches.ledger import Edit, Patch
 from fp8bridge.planning import bytecode, checks, targets

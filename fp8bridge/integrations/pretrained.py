@@ -13,10 +13,10 @@ from torch import nn
 
 from fp8bridge import patches, preparing
 from fp8bridge.errors import Error, NothingToConvertError
-from fp8bridge.formats.coded import Coded
-from fp8bridge.formats.reader import Reader
+from fp8bridge.formats.file_tensor import FileFp8Tensor
+from fp8bridge.formats.read.reader import FileReader
 from fp8bridge.kernels import devices
-from fp8bridge.kernels.formats import has_finite_scales
+from fp8bridge.kernels.scaling import has_finite_scales
 from fp8bridge.layers.offloading import write_fp8
 from fp8bridge.parallel import agreement, dtensors
 from fp8bridge.planning import selection, targets
@@ -36,7 +36,7 @@ def prepare_for_training(model: nn.Module, config: Any) -> None:
     preparing.apply(model, preparing.planned(model, _request(config, None)))
 
 
-def stored_names(reader: Reader, config: Any) -> set[str]:
+def stored_names(reader: FileReader, config: Any) -> set[str]:
     """For planning a device map. It changes nothing."""
     model, by_file = reader.model, _request(config, reader).by_file
     chosen = selection.select(model, targets.find(model), selection.Way.STORING, config.skip, config.include, by_file)
@@ -46,7 +46,11 @@ def stored_names(reader: Reader, config: Any) -> set[str]:
 @torch.inference_mode(False)
 @torch.no_grad()
 def store(
-    reader: Reader, config: Any, device_of: Callable[[str], Any], offload_folder: Any, track: Callable[..., Any] = iter
+    reader: FileReader,
+    config: Any,
+    device_of: Callable[[str], Any],
+    offload_folder: Any,
+    track: Callable[..., Any] = iter,
 ) -> tuple[set[str], dict[str, Any], dict[str, Any]]:
     """Returns the names that are filled, the tensors that are left to the loader, and an index of those on disk."""
     model, request, where = reader.model, _request(config, reader), reader.file.where
@@ -79,7 +83,9 @@ def store(
             rest.pop(key, None)
         reader.fill(name, "cpu" if (device := device_of(name)) == "disk" else device)
         weight = reader.target(name)
-        if not isinstance(reader.found[name], Coded) and not has_finite_scales(unpack(dtensors.local_part(weight))):
+        if not isinstance(reader.found[name], FileFp8Tensor) and not has_finite_scales(
+            unpack(dtensors.local_part(weight))
+        ):
             broken.append(name)
         if device == "disk":
             on_disk[name] = write_fp8(weight, name, Path(offload_folder))
@@ -92,7 +98,7 @@ def store(
     return stored, rest, on_disk
 
 
-def _request(config: Any, reader: Reader | None) -> Request:
+def _request(config: Any, reader: FileReader | None) -> Request:
     by_file = reader.decisions(targets.find(reader.model), _NOT_IN_FILE) if reader else {}
     return Request(**config.options(), by_file=by_file)
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fp8bridge.adapters import gather_weight
 from fp8bridge.errors import Error
-from fp8bridge.formats import saved_tensors
+from fp8bridge.formats.conventions import saved_tensors
 from fp8bridge.patches.ledger import Edit, Patch
 from fp8bridge.tensor.wrappers import WRAPPERS, as_floats, is_fp8, unpack
 

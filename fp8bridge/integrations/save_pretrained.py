@@ -11,10 +11,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fp8bridge import records
-from fp8bridge.formats import carried, format_choice, origin, shipping
-from fp8bridge.formats.coded import Coded
-from fp8bridge.formats.diffusers_folder import DiffusersFolder
-from fp8bridge.formats.writer import Writer, check_is_exportable
+from fp8bridge.formats.conventions.diffusers_folder import DiffusersFolder
+from fp8bridge.formats.file_tensor import FileFp8Tensor
+from fp8bridge.formats.source import carried_files, carried_tensors, origin
+from fp8bridge.formats.write import format_choice
+from fp8bridge.formats.write.writer import FileWriter, check_is_exportable
 from fp8bridge.integrations import safetensors_files
 from fp8bridge.io.model_folder import ModelFolder
 from fp8bridge.parallel import agreement, dtensors, zero
@@ -42,20 +43,20 @@ def _writes_here(state: State, call: inspect.BoundArguments) -> bool:
     return bool(call.arguments.get("is_main_process", True)) and (state.mesh is None or dist.get_rank() == 0)
 
 
-def _save_safely(upstream: Callable[..., Any], call: inspect.BoundArguments, writer: Writer) -> None:
+def _save_safely(upstream: Callable[..., Any], call: inspect.BoundArguments, writer: FileWriter) -> None:
     """Upstream overwrites one file after another. Here it writes a draft, which then replaces the folder's model."""
     given = call.arguments
     folder = Path(given["save_directory"]).absolute()
     if given.get("push_to_hub"):  # it would name the repository after the draft
         given["kwargs"] = {"repo_id": folder.name} | given.get("kwargs", {})
     with ModelFolder(folder, given.get("variant")) as place:
-        shipping.add_to_saved(place, writer.origin)
+        carried_files.add_to_saved(place, writer.origin)
         given["save_directory"] = str(place.draft)
         upstream(*call.args, **call.kwargs)
         place.publish()
 
 
-def _all_tensors(writer: Writer, is_leader: bool) -> dict[str, Any]:
+def _all_tensors(writer: FileWriter, is_leader: bool) -> dict[str, Any]:
     tensors = {key: each.cpu() for group in writer.tensors(is_leader) for key, each in group.items()}
     rest = agreement.together(writer.state.mesh, lambda: list(writer.carried_tensors()) if is_leader else [])
     return tensors | {key: each for group in rest for key, each in group.items()}
@@ -69,12 +70,14 @@ def _add_carried_floats(model: Any, call: inspect.BoundArguments) -> None:
     given = call.arguments.get("state_dict")
     if not (tensors := dict(model.state_dict() if given is None else given)):
         return  # this rank writes nothing
-    rest = carried.Carried(model, source, tensors)
+    rest = carried_tensors.CarriedTensors(model, source, tensors)
     rest.lose(rest.cache_scales(), "a float model's folder has no scales")
     for key, each in tensors.items():
         if type(each) is Tensor and not each.is_meta:
             rest.compare(key, each)
-    floats = {key: each.to(model.dtype) if isinstance(each, Coded) else each.clone() for key, each in rest.tensors()}
+    floats = {
+        key: each.to(model.dtype) if isinstance(each, FileFp8Tensor) else each.clone() for key, each in rest.tensors()
+    }
     rest.warn(())
     call.arguments["state_dict"] = tensors | floats
 
@@ -105,7 +108,7 @@ def _transformers_edits() -> list[Edit]:
             state.use({plain(key): each for key, each in given.items()})
         plan, is_leader = format_choice.planned(state, None, is_export=False), _writes_here(state, call)
         tensors = _all_tensors(plan, is_leader)
-        unknown = carried.config_keys(model, plan.origin, {"model_type": model.config.model_type})
+        unknown = carried_tensors.config_keys(model, plan.origin, {"model_type": model.config.model_type})
         call.arguments |= {"state_dict": tensors}
         if "save_original_format" in signature.parameters:
             call.arguments["save_original_format"] = False  # they have those names already
@@ -134,7 +137,7 @@ def _diffusers_edits() -> list[Edit]:
         state = State(model)
         source = origin.agreed(state)
         agreement.together(state.mesh, lambda: check_is_exportable(state))
-        writer = agreement.together(state.mesh, lambda: Writer(state, DiffusersFolder(), source))
+        writer = agreement.together(state.mesh, lambda: FileWriter(state, DiffusersFolder(), source))
         writer.check_recipes(writer.weights)
         config = FrozenDict({**model.config, "quantization_config": writer.config()})
         is_leader = _writes_here(state, call)

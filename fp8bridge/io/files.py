@@ -111,7 +111,7 @@ def mapped(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
         raise Error(f"{path} is truncated, or no safetensors file ({error}). Copy or download it again.") from error
 
 
-class Reader:
+class SafetensorsReader:
     """Opens a file anew after every few megabytes, so that little stays mapped, and yet not for each small tensor."""
 
     def __init__(self) -> None:

@@ -10,9 +10,9 @@ from torch.nn import functional
 
 from fp8bridge._torch.exporters import is_exporting
 from fp8bridge.kernels import casts, devices
-from fp8bridge.kernels.formats import ALIGNMENT, E4M3, E8M0, PER_STRIP, PER_TILE, Scaled
 from fp8bridge.kernels.protocol import Kernel, Operands
 from fp8bridge.kernels.scaled_mm import dense
+from fp8bridge.kernels.scaling import ALIGNMENT, E4M3, E8M0, PER_STRIP, PER_TILE, Scaled
 
 _LEAST_ROWS = 1024  # in published timings, cuBLAS loses to Triton below this
 _ROW_MULTIPLE = _SCALE_MULTIPLE = 4

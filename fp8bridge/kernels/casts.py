@@ -6,8 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fp8bridge.kernels import devices, ops, plans, proofs, reference, trials
-from fp8bridge.kernels.formats import (
+from fp8bridge.kernels import devices, ops, plans, proofs, reference, self_tests
+from fp8bridge.kernels.plans import KNOWN
+from fp8bridge.kernels.scaling import (
     ALIGNMENT,
     E4M3,
     FAST_CODES,
@@ -27,7 +28,6 @@ from fp8bridge.kernels.formats import (
     pad_codes,
     round_up,
 )
-from fp8bridge.kernels.plans import KNOWN
 
 FAST_BLOCKS = (PER_TENSOR, PER_ROW, PER_STRIP, PER_TILE, PER_GROUP)
 
@@ -96,7 +96,7 @@ def encode(x: Tensor | Deferred, amax: Tensor, cast: Cast, align: int = 1) -> Sc
 def quantize_product(x: Tensor, factors: Tensor, cast: Cast) -> Scaled:
     """Of `x` times an fp32 factor for each column."""
     is_fused = reads_directly(x, cast) and ops.kernels_of("gpu").casts.takes_whole_rows(x, cast)
-    if is_fused and proofs.holds("cast", trials.quantize_product, x.device, cast, x.dtype):
+    if is_fused and proofs.passes_self_test("cast", self_tests.quantize_product, x.device, cast, x.dtype):
         out: Scaled = ops.kernels_of("gpu").quantize_product(x, factors.contiguous(), cast)
         return out
     return quantize(x.float() * factors, cast)
@@ -113,7 +113,9 @@ def dequantize(matrix: Scaled, dtype: torch.dtype) -> Tensor:
     codes, tier = matrix.codes, devices.tier(matrix.codes.device)
     if tier == "reference" or codes.numel() == 0 or codes.dtype not in FAST_CODES or dtype not in FLOAT_DTYPES:
         return reference.dequantize(matrix, dtype)
-    if tier == "gpu" and not proofs.holds("dequantize", trials.dequantize, codes.device, matrix.form(), dtype):
+    if tier == "gpu" and not proofs.passes_self_test(
+        "dequantize", self_tests.dequantize, codes.device, matrix.form(), dtype
+    ):
         return reference.dequantize(matrix, dtype)
     return ops.dequantize(tier, matrix, dtype)
 
@@ -123,7 +125,7 @@ def aligned(matrix: Scaled, align: int) -> Scaled:
     codes, width = matrix.codes, round_up(matrix.codes.shape[1], align)
     tier, is_ready = devices.tier(codes.device), width == codes.shape[1] and codes.is_contiguous()
     is_copied = tier == "gpu" and not is_ready and codes.numel() and ops.is_plain_eager(codes)
-    if is_copied and proofs.holds("transpose", trials.row_major, codes.device):
+    if is_copied and proofs.passes_self_test("transpose", self_tests.row_major, codes.device):
         return Scaled(ops.kernels_of(tier).row_major(codes, width), matrix.scale, matrix.block)
     codes = pad_codes(codes, codes.shape[0], width)
     return Scaled(codes if tier == "cpu" else codes.contiguous(), matrix.scale, matrix.block)
@@ -134,7 +136,9 @@ def measure(shards: Sequence[Shard], block: Block, dtype: torch.dtype, out: Tens
     is_plain = all(each.data.device == out.device and each.data.stride(1) == 1 for each in shards)
     first = shards[0].data
     is_fused = is_plain and reads_directly(first, Cast(block)) and ops.kernels_of("gpu").amax.takes_shards(block)
-    if is_fused and proofs.holds("amax of shards", trials.measure, out.device, block, first.dtype, dtype):
+    if is_fused and proofs.passes_self_test(
+        "amax of shards", self_tests.measure, out.device, block, first.dtype, dtype
+    ):
         ops.kernels_of("gpu").amax.of_shards(shards, block, dtype, out)
         return
     for shard in shards:
@@ -155,11 +159,11 @@ def reads_directly(x: Tensor | Deferred, cast: Cast) -> bool:
 
 
 def _can_encode(x: Tensor, cast: Cast, dtype: torch.dtype) -> bool:
-    return proofs.holds("encode", trials.encode, x.device, cast, x.dtype, dtype)
+    return proofs.passes_self_test("encode", self_tests.encode, x.device, cast, x.dtype, dtype)
 
 
 def _can_quantize(x: Tensor, cast: Cast, dtype: torch.dtype, plain: bool, transposed: bool) -> bool:
-    return proofs.holds("cast", trials.quantize, x.device, cast, x.dtype, dtype, plain, transposed)
+    return proofs.passes_self_test("cast", self_tests.quantize, x.device, cast, x.dtype, dtype, plain, transposed)
 
 
 def _tier(x: Tensor, cast: Cast) -> str:
@@ -210,7 +214,7 @@ def _fused(x: Deferred, cast: Cast, plain: bool, transposed: bool, align: int, s
 
 
 def _by_the_reference(x: Tensor, cast: Cast, sides: list[bool], align: int, shared: Shared | None) -> list[Scaled]:
-    """It makes the kernel's own exchange, because on other ranks the kernel may have passed its trial."""
+    """It makes the kernel's own exchange, because on other ranks the kernel may have passed its self-test."""
     results, amax = [], None
     for is_turned in sides:
         source = x.t() if is_turned else x

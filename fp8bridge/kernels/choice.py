@@ -17,11 +17,11 @@ from fp8bridge.kernels import (
     proofs,
     reference,
     scaled_mm,
-    trials,
+    self_tests,
 )
-from fp8bridge.kernels.formats import PER_TENSOR, Cast, Matmul, Scaled, check_float, check_scales
 from fp8bridge.kernels.plans import KNOWN, layout
 from fp8bridge.kernels.protocol import Kernel, Operands
+from fp8bridge.kernels.scaling import PER_TENSOR, Cast, Matmul, Scaled, check_float, check_scales
 
 KERNELS: list[Kernel] = [
     scaled_mm.ScaledMm(),
@@ -33,7 +33,7 @@ KERNELS: list[Kernel] = [
     reference.Reference(),
     panels.Panels(),
 ]
-"""The first that takes the operands and passes its trial runs. The last refuses none, and needs no trial."""
+"""The first that takes the operands and passes its self-test runs. The last refuses none, and needs no self-test."""
 
 
 class KernelPlan(NamedTuple):
@@ -42,7 +42,7 @@ class KernelPlan(NamedTuple):
 
 
 def choose(device: torch.device, a: Cast | None, b: Cast, dtype: torch.dtype = torch.bfloat16) -> Kernel:
-    """For the report, which knows no sizes and runs no trial. `a` is None if it is float."""
+    """For the report, which knows no sizes and runs no self-test. `a` is None if it is float."""
     operands = Operands(device, a, b, None, dtype)
     return next(each for each in KERNELS if each.refusal(operands) is None and not _has_failed(each, a, b))
 
@@ -106,26 +106,26 @@ def _checked_choice(
         check_float(bias.dtype)
     cast = a.form() if isinstance(a, Scaled) else None
     operands = Operands(device, cast, b.form(), call, dtype)
-    sizes = (trials.ROWS, trials.COLUMNS, trials.RAGGED_INNER)
+    sizes = (self_tests.ROWS, self_tests.COLUMNS, self_tests.RAGGED_INNER)
     if call is not None:
-        sizes = trials.sizes_like(rows, columns, inner, cast is None)
+        sizes = self_tests.sizes_like(rows, columns, inner, cast is None)
     form = (left.dtype if cast is None else cast, operands.b, None if bias is None else bias.dtype, dtype, fast, sizes)
     for index, kernel in enumerate(KERNELS):
         if kernel.refusal(operands) is None:
-            is_tried_here = kernel.needs_trial and not (call is None and kernel.is_opaque)
-            if not is_tried_here or proofs.holds(kernel.name, _trial, device, *form, index):
+            is_tried_here = kernel.needs_self_test and not (call is None and kernel.is_opaque)
+            if not is_tried_here or proofs.passes_self_test(kernel.name, _self_test, device, *form, index):
                 return kernel
     raise AssertionError("the last kernel refuses nothing")
 
 
-def _trial(device: torch.device, *form: Any) -> None:
+def _self_test(device: torch.device, *form: Any) -> None:
     """The form ends with the kernel's index, because older compilers take no object for a constant."""
-    trials.matmul(KERNELS[form[-1]], device, *form[:-1])
+    self_tests.matmul(KERNELS[form[-1]], device, *form[:-1])
 
 
 def _has_failed(kernel: Kernel, a: Cast | None, b: Cast) -> bool:
     """With such blocks and codes."""
-    for failure in proofs.failures() if kernel.needs_trial else ():
+    for failure in proofs.failures() if kernel.needs_self_test else ():
         if failure.kernel == kernel.name:
             left, right = failure.form[:2]
             if (left[:2] if isinstance(left, Cast) else None) == (a and a[:2]) and right[:2] == b[:2]:

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from fp8bridge.kernels import devices, ops
-from fp8bridge.kernels.formats import Matmul, Scaled
 from fp8bridge.kernels.protocol import DEQUANTIZING, Kernel, Operands, refusal_of_blocks, refusal_of_codes
+from fp8bridge.kernels.scaling import Matmul, Scaled
 
 
 class Compiled(Kernel):

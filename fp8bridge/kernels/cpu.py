@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fp8bridge._torch.dispatch import empty_on_cpu
 from fp8bridge.kernels import _cpu, panels
-from fp8bridge.kernels.formats import (
+from fp8bridge.kernels.scaling import (
     E4M3,
     E5M2,
     E8M0,

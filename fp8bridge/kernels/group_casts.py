@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fp8bridge.kernels import casts, devices, ops, plans, proofs, reference, trials
-from fp8bridge.kernels.formats import (
+from fp8bridge.kernels import casts, devices, ops, plans, proofs, reference, self_tests
+from fp8bridge.kernels.scaling import (
     BLOCK_WIDTH,
     PER_GROUP,
     PER_ROW,
@@ -26,7 +26,7 @@ from fp8bridge.kernels.formats import (
 TOKEN_BLOCKS = (PER_TENSOR, PER_ROW, PER_STRIP, PER_GROUP)
 
 
-class Operands(NamedTuple):
+class GroupedOperands(NamedTuple):
     rows: Scaled | None  # the tokens, with scales for each one. A scale that a group shares is repeated.
     columns: Scaled | None  # their transpose, with each group padded by zeros to whole strips, which have the scales
     padded_ends: Tensor | None  # of the groups in that
@@ -35,28 +35,30 @@ class Operands(NamedTuple):
 def operands(
     x: Tensor, plain: Cast | None, transposed: Cast | None, ends: Tensor, tokens: Tensor | None = None,
     factors: Tensor | None = None,
-) -> Operands:  # fmt: skip
+) -> GroupedOperands:  # fmt: skip
     """Of `x`, or of its rows `tokens`. `factors` has a row for each group, which its tokens are multiplied by."""
     if plain and transposed and plain != transposed:
         first = operands(x, plain, None, ends, tokens, factors)
         return operands(x, None, transposed, ends, tokens, factors)._replace(rows=first.rows)
     cast, sides = plain or transposed, (plain is not None, transposed is not None)
     if cast is None:
-        return Operands(None, None, None)
+        return GroupedOperands(None, None, None)
     options = tokens is not None, factors is not None
     is_dense = cast.block[0] == 1 and not (transposed or any(options))  # the groups make no difference
     is_fused = not is_dense and cast.block in TOKEN_BLOCKS and casts.reads_directly(x, cast) and x.numel()
-    if is_fused and proofs.holds("grouped cast", trials.quantize_groups, x.device, cast, x.dtype, *sides, *options):
+    if is_fused and proofs.passes_self_test(
+        "grouped cast", self_tests.quantize_groups, x.device, cast, x.dtype, *sides, *options
+    ):
         inputs = ends.to(torch.int32).contiguous(), tokens, None if factors is None else factors.contiguous()
-        return Operands(*ops.kernels_of("gpu").quantize_groups(x, *inputs, cast, *sides))
+        return GroupedOperands(*ops.kernels_of("gpu").quantize_groups(x, *inputs, cast, *sides))
     x = x.detach() if tokens is None else x.detach().index_select(0, tokens)
     if factors is not None:
         x = x.float() * factors[_groups(ends, len(x)).clamp(max=len(ends) - 1)]
     rows = _rows(x, cast, ends) if plain else None
     if transposed is None:
-        return Operands(rows, None, None)
+        return GroupedOperands(rows, None, None)
     padded = _padded_ends(ends)
-    return Operands(rows, _columns(x, cast, ends, padded), padded)
+    return GroupedOperands(rows, _columns(x, cast, ends, padded), padded)
 
 
 def stacks(weights: Tensor, plain: Cast | None, transposed: Cast | None) -> tuple[Stack | None, Stack | None]:
@@ -66,7 +68,9 @@ def stacks(weights: Tensor, plain: Cast | None, transposed: Cast | None) -> tupl
     cast, sides = plain or transposed, (plain is not None, transposed is not None)
     assert cast is not None
     is_fused = cast.block in casts.FAST_BLOCKS and casts.reads_directly(weights, cast) and weights.numel()
-    if is_fused and proofs.holds("stacked cast", trials.quantize_stack, weights.device, cast, weights.dtype, *sides):
+    if is_fused and proofs.passes_self_test(
+        "stacked cast", self_tests.quantize_stack, weights.device, cast, weights.dtype, *sides
+    ):
         key, plan = (plans.layout(weights), cast, sides), ops.kernels_of("gpu").plan_quantize
         results = (plans.KNOWN.get(key) or plans.remember(key, plan(weights, cast, *sides, 1)))(weights)
         return results[0] if sides[0] else None, results[-1] if sides[1] else None

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from fp8bridge.errors import Error
-from fp8bridge.kernels import choice, devices, ops, proofs, scaled_grouped_mm, trials
-from fp8bridge.kernels.formats import (
+from fp8bridge.kernels import choice, devices, ops, proofs, scaled_grouped_mm, self_tests
+from fp8bridge.kernels.scaling import (
     ALIGNMENT,
     E8M0,
     FAST_CODES,
@@ -41,7 +41,7 @@ def kernel_name(device: torch.device, a: Cast | None, weight: Cast) -> str:
 
 
 def gpu_kernels(device: torch.device, a: Cast | None, b: Cast, dtype: torch.dtype) -> list[Any]:
-    """Modules with a `NAME`, a `matmul` and an `outer`. The first to pass its trial runs, or else a loop does."""
+    """Modules with a `NAME`, a `matmul` and an `outer`. The first to pass its self-test runs, or else a loop does."""
     ours = ops.kernels_of("gpu").grouped
     return [scaled_grouped_mm, ours] if scaled_grouped_mm.takes(device, a, b, dtype) else [ours]
 
@@ -116,7 +116,7 @@ def _matmul(
         kernels = gpu_kernels(a.device, cast, stack.form(), dtype)
         form = cast or a.dtype, stack.form(), dtype, b.stride(2) != 1, has_many
         for kernel in kernels if has_many and scaled_grouped_mm.fits(a, b, len(b)) else kernels[-1:]:
-            if proofs.holds(kernel.NAME, trials.grouped_matmul, a.device, *form, kernel.matmul):
+            if proofs.passes_self_test(kernel.NAME, self_tests.grouped_matmul, a.device, *form, kernel.matmul):
                 return kernel.matmul(left, stack, ends, dtype)  # type: ignore[no-any-return]
     out, edges = a.new_zeros((a.shape[0], b.shape[1]), dtype=dtype), _edges(ends, a.shape[0])
     # C reads along the inner dimension. Bytes that lie the other way are turned, an expert at a time.
@@ -141,7 +141,9 @@ def _outer(
         kernels = gpu_kernels(a.device, first, second, dtype)
         is_aligned = len(a) % ALIGNMENT == 0 and scaled_grouped_mm.fits(a, b, len(ends))
         for kernel in kernels if is_aligned else kernels[-1:]:
-            if proofs.holds(kernel.NAME, trials.grouped_outer, a.device, first, second, dtype, kernel.outer):
+            if proofs.passes_self_test(
+                kernel.NAME, self_tests.grouped_outer, a.device, first, second, dtype, kernel.outer
+            ):
                 return kernel.outer(*operands, ends, dtype)  # type: ignore[no-any-return]
     out, edges = a.new_zeros((len(ends), a.shape[0], b.shape[0]), dtype=dtype), _edges(ends, a.shape[1])
     if tier == "cpu":

@@ -14,7 +14,7 @@ from torch.compiler import is_compiling
 
 from fp8bridge._torch.dispatch import is_intercepted
 from fp8bridge.kernels import plans
-from fp8bridge.kernels.formats import Cast, Scaled, allocate
+from fp8bridge.kernels.scaling import Cast, Scaled, allocate
 
 _SCHEMAS = {
     "quantize": "(Tensor x, int[] block, ScalarType dtype, int rule, float least_amax, bool plain, bool transposed, "

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from fp8bridge.kernels import casts
-from fp8bridge.kernels.formats import BLOCK_WIDTH, Scaled, round_up
 from fp8bridge.kernels.protocol import DEQUANTIZING, Kernel, Operands
 from fp8bridge.kernels.reference import float_matmul
+from fp8bridge.kernels.scaling import BLOCK_WIDTH, Scaled, round_up
 
 # Of a panel. On a CPU it stays in the cache. On a GPU each costs three launches, so it holds any weight of Llama-8B.
 CPU_ELEMENTS, GPU_ELEMENTS = 2**21, 2**26
@@ -16,7 +16,7 @@ CPU_ELEMENTS, GPU_ELEMENTS = 2**21, 2**26
 
 class Panels(Kernel):
     name = DEQUANTIZING
-    needs_trial = False
+    needs_self_test = False
 
     def refusal(self, operands: Operands) -> None:
         return None

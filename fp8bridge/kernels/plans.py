@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from fp8bridge.kernels.formats import Scaled
+from fp8bridge.kernels.scaling import Scaled
 
 _Plan = TypeVar("_Plan")
 _MOST = 8192  # each new token count adds some

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fp8bridge.kernels import reference
-from fp8bridge.kernels.formats import (
+from fp8bridge.kernels.scaling import (
     E4M3,
     E5M2,
     PER_ROW,

@@ -1,4 +1,4 @@
-"""A GPU kernel is trusted only once it has passed its trial, in this process, on this card and in this form."""
+"""A GPU kernel is trusted only once it has passed its self-test, in this process, on this card and in this form."""
 
 import re
 import threading
@@ -11,9 +11,9 @@ import torch
 from fp8bridge._torch.dispatch import constant_when_compiled
 from fp8bridge.errors import Error, warn
 from fp8bridge.kernels import plans
-from fp8bridge.kernels.formats import Cast
+from fp8bridge.kernels.scaling import Cast
 
-Trial = Callable[..., None]
+SelfTest = Callable[..., None]
 """Takes a device and a form. It raises if the kernel fails to compile, to launch, or to agree with the reference."""
 
 
@@ -29,7 +29,7 @@ class Failure(NamedTuple):
 
 
 class NoFallback:
-    """While one is alive, a failed trial is an error. The layers of a model with `fallback=False` hold one."""
+    """While one is alive, a failed self-test is an error. The layers of a model with `fallback=False` hold one."""
 
     def __init__(self) -> None:
         _without_fallback.add(self)
@@ -60,23 +60,23 @@ def is_required(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_available()
 
 
-def holds(kernel: str, trial: Trial, device: torch.device, *form: Any) -> bool:
-    """Whether the kernel may run. The first call for a form runs the trial, and waits for it."""
+def passes_self_test(kernel: str, self_test: SelfTest, device: torch.device, *form: Any) -> bool:
+    """Whether the kernel may run. The first call for a form runs the self-test, and waits for it."""
     if not is_required(device):
         return True
     # The compiler hands on a named tuple that it has built without its fields.
     plain = [(_CAST, each.block, each.dtype, each.rule) if isinstance(each, Cast) else each for each in form]
-    return _holds(kernel, trial, device, *plain)
+    return _passes_self_test(kernel, self_test, device, *plain)
 
 
 @constant_when_compiled
-def _holds(kernel: str, trial: Trial, device: torch.device, *plain: Any) -> bool:
+def _passes_self_test(kernel: str, self_test: SelfTest, device: torch.device, *plain: Any) -> bool:
     form = tuple(Cast(*each[1:]) if isinstance(each, tuple) and each[0] == _CAST else each for each in plain)
-    key, is_news = (kernel, trial, device, form), False
+    key, is_news = (kernel, self_test, device, form), False
     if key not in VERDICTS:
         _refuse_capture(kernel, device)
         is_news = not has_failed(kernel)
-        VERDICTS[key] = attempt(kernel, trial, device, *form)
+        VERDICTS[key] = attempt(kernel, self_test, device, *form)
     if (failure := VERDICTS[key]) is None:
         return True
     if _without_fallback:
@@ -87,7 +87,7 @@ def _holds(kernel: str, trial: Trial, device: torch.device, *plain: Any) -> bool
     return False
 
 
-def attempt(kernel: str, trial: Trial, device: torch.device, *form: Any) -> Failure | None:
+def attempt(kernel: str, self_test: SelfTest, device: torch.device, *form: Any) -> Failure | None:
     """In a thread of its own, which has none of the caller's state: no autocast, dispatch mode, hook or compiler."""
 
     errors: list[Exception] = []
@@ -96,8 +96,8 @@ def attempt(kernel: str, trial: Trial, device: torch.device, *form: Any) -> Fail
         try:
             # The default tensor type is the whole process's, and may be a GPU's.
             with torch.cuda.device(device if device.type == "cuda" else -1), torch.device("cpu"), torch.no_grad():
-                trial(device, *form)
-        except Exception as error:  # whatever a kernel raises is what a trial is there to find
+                self_test(device, *form)
+        except Exception as error:  # whatever a kernel raises is what a self-test is there to find
             errors.append(error)
 
     thread = threading.Thread(target=run)  # a pool takes no work once the main thread has returned

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fp8bridge.kernels.formats import FAST_CODES, MATMUL_WIDTHS, Cast, Matmul, Scaled
+from fp8bridge.kernels.scaling import FAST_CODES, MATMUL_WIDTHS, Cast, Matmul, Scaled
 
 DEQUANTIZING = "torch, on a dequantized weight"
 
@@ -22,7 +22,7 @@ class Operands(NamedTuple):
 
 
 class Kernel(ABC):
-    needs_trial = True  # on a GPU, before it is trusted
+    needs_self_test = True  # on a GPU, before it is trusted
     is_opaque = False  # to a compiler, whose graph then makes the choice as it runs, when the sizes are known
 
     @property

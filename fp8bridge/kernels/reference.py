@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8bridge.kernels.formats import (
+from fp8bridge.kernels.protocol import Kernel, Operands, refusal_of_blocks
+from fp8bridge.kernels.scaling import (
     E8M0,
     POWER_OF_TWO,
     QUOTIENT,
@@ -26,7 +27,6 @@ from fp8bridge.kernels.formats import (
     spread,
     with_float_scales,
 )
-from fp8bridge.kernels.protocol import Kernel, Operands, refusal_of_blocks
 
 
 def quantize(x: Tensor, cast: Cast, align: int = 1, amax: Tensor | None = None) -> Scaled:
@@ -102,7 +102,7 @@ def matmul(a: Tensor | Scaled, b: Scaled, bias: Tensor | None, dtype: torch.dtyp
 
 class Reference(Kernel):
     name = "reference"
-    needs_trial = False
+    needs_self_test = False
 
     def refusal(self, operands: Operands) -> str | None:
         return refusal_of_blocks(operands)

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fp8bridge.kernels import devices, ops, proofs, trials
-from fp8bridge.kernels.formats import FLOAT_DTYPES
+from fp8bridge.kernels import devices, ops, proofs, self_tests
+from fp8bridge.kernels.scaling import FLOAT_DTYPES
 
 
 class Routes(NamedTuple):
@@ -36,7 +36,7 @@ def _is_fused(x: Tensor, weights: Tensor | None, dtype: torch.dtype) -> bool:
     if devices.tier(x.device) != "gpu" or not (ops.is_plain_eager(x, weights) and x.numel()):
         return False
     form = x.dtype, None if weights is None else weights.dtype, dtype
-    return {*form} <= {*FLOAT_DTYPES, None} and proofs.holds("combine", trials.combine, x.device, *form)
+    return {*form} <= {*FLOAT_DTYPES, None} and proofs.passes_self_test("combine", self_tests.combine, x.device, *form)
 
 
 def combine(x: Tensor, places: Tensor, weights: Tensor | None, dtype: torch.dtype) -> Tensor:

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from fp8bridge._torch.dispatch import scaled_grouped_mm
 from fp8bridge.kernels import devices, ops
-from fp8bridge.kernels.formats import ALIGNMENT, BLOCK_WIDTH, E4M3, E8M0, PER_ROW, Cast, Scaled, Stack
 from fp8bridge.kernels.scaled_mm import dense
+from fp8bridge.kernels.scaling import ALIGNMENT, BLOCK_WIDTH, E4M3, E8M0, PER_ROW, Cast, Scaled, Stack
 
 NAME = "scaled_grouped_mm"
 _MOST_GROUPS = 1023

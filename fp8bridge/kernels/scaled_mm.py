@@ -7,7 +7,8 @@ from torch import Tensor
 
 from fp8bridge._torch.dispatch import scaled_mm
 from fp8bridge.kernels import devices, swizzle
-from fp8bridge.kernels.formats import (
+from fp8bridge.kernels.protocol import Kernel, Operands, refusal_of_codes
+from fp8bridge.kernels.scaling import (
     ALIGNMENT,
     E5M2,
     MX,
@@ -23,7 +24,6 @@ from fp8bridge.kernels.formats import (
     spread,
     with_float_scales,
 )
-from fp8bridge.kernels.protocol import Kernel, Operands, refusal_of_codes
 
 
 class ScaledMm(Kernel):

@@ -7,7 +7,7 @@ scales of the rows r, r + 32, r + 64 and r + 96.
 import torch
 from torch import Tensor
 
-from fp8bridge.kernels.formats import round_up
+from fp8bridge.kernels.scaling import round_up
 
 
 def size(rows: int, columns: int) -> int:

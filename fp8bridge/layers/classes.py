@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fp8bridge import records
 from fp8bridge.functional import training
-from fp8bridge.kernels.formats import Cast
+from fp8bridge.kernels.scaling import Cast
 from fp8bridge.layers import interception
 from fp8bridge.layers.kinds.transposed import is_conv1d
 from fp8bridge.parallel import dtensors, forwards, sharded

@@ -70,7 +70,7 @@ def _intercepted(module: nn.Module, forward: Callable[..., Any], /, *args: Any, 
     converted = record(module)
     if converted is None or converted.recipe is None:
         return forward(*args, **kwargs)
-    catcher = _Catcher(converted.recipe, [sorted(shape[1:]) for shape in converted.shapes.values()])
+    catcher = _GroupedProductMode(converted.recipe, [sorted(shape[1:]) for shape in converted.shapes.values()])
     with catcher:
         out = forward(*args, **kwargs)
     if not catcher.caught:
@@ -81,7 +81,7 @@ def _intercepted(module: nn.Module, forward: Callable[..., Any], /, *args: Any, 
     return out
 
 
-class _Catcher(TorchFunctionMode):
+class _GroupedProductMode(TorchFunctionMode):
     """Goes by shape, so that a stack that has been cast or transposed counts, and so does one rank's part of it."""
 
     def __init__(self, recipe: TrainingRecipe, sizes: list[list[int]]) -> None:

@@ -17,7 +17,7 @@ from fp8bridge.parallel import dtensors, sharded
 def run(
     layer: Any, multiply: sharded.Multiply, forward: Callable[..., Any], args: Any, kwargs: Any, insist: bool = True
 ) -> Any:
-    catcher = _Catcher(
+    catcher = _LinearMode(
         layer.weight,
         multiply,
         [p for name, child in layer.named_children() if name != "parametrizations" for p in child.parameters()],
@@ -33,10 +33,10 @@ def run(
 
 
 def is_catching() -> bool:
-    return isinstance(innermost_function_mode(), _Catcher)
+    return isinstance(innermost_function_mode(), _LinearMode)
 
 
-class _Catcher(TorchFunctionMode):
+class _LinearMode(TorchFunctionMode):
     """Goes by shape, so that a masked, scaled or cast weight counts. What is made from a child's weight does not."""
 
     def __init__(self, weight: Tensor, multiply: sharded.Multiply, foreign: list[Tensor]) -> None:

@@ -19,7 +19,7 @@ from fp8bridge._torch.dispatch import constant_when_compiled
 from fp8bridge._torch.exporters import is_exporting
 from fp8bridge._torch.pytree import tree_tensors
 from fp8bridge.errors import Error
-from fp8bridge.kernels.formats import FLOAT_DTYPES, MX, MX_WIDTH, Scaled
+from fp8bridge.kernels.scaling import FLOAT_DTYPES, MX, MX_WIDTH, Scaled
 
 _Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 # The ops whose backward bears a rounded operand. Others do not: `amax` looks for its result among its input, a loss

@@ -12,7 +12,8 @@ from fp8bridge.tensor.native import Fp8Tensor
 from fp8bridge.tensor.recipes import STORAGE
 
 _RETIRED, _QUANTIZE_ON_LOAD = f"{__name__}:retired_hook", "fp8bridge.planning.conversion:quantize_on_load"
-_MOVED = {
+# For each old module, its new name, or where each of its names is now.
+_MOVED: dict[str, str | dict[str, str]] = {
     "fp8bridge.scaled": {},
     "fp8bridge.scaled.tensor": {"Fp8Tensor": f"{__name__}:TensorWithRecipeName"},
     "fp8bridge.scaled.recipes": {name: f"fp8bridge.tensor.recipes:{name}" for name in ("Product", "TrainingRecipe")},
@@ -25,12 +26,18 @@ _MOVED = {
         name: f"fp8bridge.integrations.config:{name}" for name in ("Fp8Config", "_Method")
     },
     **{
-        f"fp8bridge.patches.{name}.quantizer": {"Fp8Quantizer": f"fp8bridge.integrations.{name}_quantizer:Fp8Quantizer"}
+        old: {"Fp8Quantizer": f"fp8bridge.integrations.{name}.quantizer:{name.title()}Fp8Quantizer"}
         for name in ("transformers", "diffusers")
+        for old in (f"fp8bridge.patches.{name}.quantizer", f"fp8bridge.integrations.{name}_quantizer")
     },
-    "fp8bridge.patches.diffusers.fusion": {"Concatenated": "fp8bridge.integrations.fusion:Concatenated"},
+    "fp8bridge.patches.diffusers.fusion": "fp8bridge.integrations.diffusers.fusion",
+    "fp8bridge.integrations.fusion": "fp8bridge.integrations.diffusers.fusion",
+    "fp8bridge.kernels.formats": "fp8bridge.kernels.scaling",
+    "fp8bridge.formats.origin": "fp8bridge.formats.source.origin",
+    "fp8bridge.formats.reader": "fp8bridge.formats.read.reader",
+    "fp8bridge.formats.convention": {"Layout": "fp8bridge.formats.conventions.protocol:ScaleLayout"},
     "fp8bridge.patches.peft_merging": {"Unmerged": "fp8bridge.integrations.peft_merging:Unmerged"},
-    "fp8bridge.formats.state_dicts": {"_before_load": "fp8bridge.formats.reader:decode_on_load"},
+    "fp8bridge.formats.state_dicts": {"_before_load": "fp8bridge.formats.read.reader:decode_on_load"},
     "fp8bridge.planning.applying": {"quantize_on_load": _QUANTIZE_ON_LOAD},
     "fp8bridge.planning.float_experts": {"_before_load": _RETIRED},
     "fp8bridge.planning.stored_heads": {"_before_load": _RETIRED},
@@ -57,9 +64,12 @@ class TensorWithRecipeName(Fp8Tensor):
 
 class _MovedModule(types.ModuleType):
     def __getattr__(self, name: str) -> Any:
-        if name not in _MOVED[self.__name__]:
-            raise AttributeError(name)
-        return pkgutil.resolve_name(_MOVED[self.__name__][name])
+        moved = _MOVED[self.__name__]
+        if isinstance(moved, str) and not name.startswith("__"):
+            return pkgutil.resolve_name(f"{moved}:{name}")
+        if isinstance(moved, dict) and name in moved:
+            return pkgutil.resolve_name(moved[name])
+        raise AttributeError(name)
 
 
 def install() -> None:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fp8bridge._torch.dtensor import all_reduce, local_shard, with_local_shard
 from fp8bridge._torch.modules import own_parameters
 from fp8bridge.errors import Error
-from fp8bridge.kernels.formats import block_count
+from fp8bridge.kernels.scaling import block_count
 from fp8bridge.tensor.splits import Split
 
 

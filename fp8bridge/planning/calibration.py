@@ -11,7 +11,7 @@ from torch import nn
 from fp8bridge import adapters, batches, ties
 from fp8bridge._torch import fsdp
 from fp8bridge.errors import Error, listed, warn
-from fp8bridge.kernels.formats import E4M3
+from fp8bridge.kernels.scaling import E4M3
 from fp8bridge.layers import offloading, storing
 from fp8bridge.parallel import agreement, dtensors, feeding
 from fp8bridge.planning import inputs, targets

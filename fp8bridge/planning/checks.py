@@ -13,14 +13,7 @@ from fp8bridge._torch import fsdp
 from fp8bridge._torch.modules import forward_pre_hooks, remove_forward_hook
 from fp8bridge.errors import Error, NothingToConvertError, warn
 from fp8bridge.kernels import devices
-from fp8bridge.kernels.formats import (
-    BLOCK_WIDTH,
-    MX_WIDTH,
-    block_count,
-    check_codes,
-    has_finite_scales,
-    is_finite,
-)
+from fp8bridge.kernels.scaling import BLOCK_WIDTH, MX_WIDTH, block_count, check_codes, has_finite_scales, is_finite
 from fp8bridge.layers import kinds
 from fp8bridge.parallel import agreement, dtensors, meshes, zero
 from fp8bridge.planning import blocks, targets
@@ -233,7 +226,7 @@ def warn_of_float_layers(model: nn.Module) -> None:
     fresh = [
         (target, reason)
         for target in targets.find(model)
-        if not records.of(target.module).warned and (reason := targets.lapse(target))
+        if not records.of(target.module).warned and (reason := targets.float_reason(target))
     ]
     for target, _ in fresh:
         records.update(target.module, warned=True)

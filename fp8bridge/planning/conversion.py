@@ -46,7 +46,7 @@ def _apply(model: nn.Module, plan: ConversionPlan, need: object) -> None:
     convert(model, schemes, need, plan.sharding.ignored)
     calibration.set_scales(model, input_scales)
     for target, reason in plan.skipped:
-        if not targets.lapse(target):
+        if not targets.float_reason(target):
             targets.mark(target, reason)
     _close_fast_paths(model, {target.module for target in schemes})
     _set_options(model, plan)

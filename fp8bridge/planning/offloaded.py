@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from fp8bridge.errors import Error
-from fp8bridge.kernels.formats import is_finite
+from fp8bridge.kernels.scaling import is_finite
 from fp8bridge.layers import offloading
 from fp8bridge.layers.offloading import AccelerateStore
 from fp8bridge.planning.targets import Target

@@ -11,7 +11,7 @@ from fp8bridge import adapters
 from fp8bridge._torch import fsdp
 from fp8bridge._torch.modules import has_fsdp1
 from fp8bridge.adapters import WEIGHT_ONLY
-from fp8bridge.adapters.protocol import DEFAULT_RECIPES, Job, Scheme
+from fp8bridge.adapters.protocol import DEFAULT_RECIPES, PrepareJob, Scheme
 from fp8bridge.errors import Error
 from fp8bridge.layers import classes
 from fp8bridge.parallel import dtensors
@@ -77,7 +77,7 @@ class ConversionPlan:
     trained: list[Target] = field(default_factory=list)  # to be reverted first, and then converted or skipped
     skipped: list[tuple[Target, str]] = field(default_factory=list)
     sharding: Sharding = field(default_factory=Sharding)
-    job: Job = field(init=False)
+    job: PrepareJob = field(init=False)
 
     @property
     def in_fp8(self) -> list[Target]:
@@ -142,8 +142,8 @@ def make(model: nn.Module, request: Request, mesh: object) -> ConversionPlan:
             raise Error(f"{target.name} is in FP8 already, so skip= cannot leave it out. {_START_OVER}")
         if target in existing:
             (plan.kept if targets.decision_on(target) else plan.adopt).append(target)
-        elif existing and target not in included and (lapse := targets.lapse(target)):
-            plan.skipped.append((target, lapse))  # whoever gave it a float weight meant to
+        elif existing and target not in included and (why_float := targets.float_reason(target)):
+            plan.skipped.append((target, why_float))  # whoever gave it a float weight meant to
         elif earlier and reselected and reason is None and (earlier != Skip.EXPERTS or target in included):
             raise Error(f"An earlier prepare skipped {target.name} ({earlier}), and this one would not. {_START_OVER}")
         elif earlier or reason or (by_hand and (target.takes_recipe or not stores)):
@@ -155,7 +155,7 @@ def make(model: nn.Module, request: Request, mesh: object) -> ConversionPlan:
     return plan
 
 
-def _job(model: nn.Module, plan: ConversionPlan, request: Request, mesh: object) -> Job:
+def _job(model: nn.Module, plan: ConversionPlan, request: Request, mesh: object) -> PrepareJob:
     new, present = (
         {target.name: target.module for target in plan.for_backend(each)}
         for each in (plan.convert, plan.adopt + plan.kept)
@@ -167,7 +167,7 @@ def _job(model: nn.Module, plan: ConversionPlan, request: Request, mesh: object)
     unwanted = {target.module for target, reason in plan.skipped if reason == Skip.BY_USER}
     sites = {target.name: plan.sharding.site(target) for target in plan.for_backend(plan.in_fp8)}
     by_inputs = {name: site.tp_size for name, site in sites.items() if site.tp_dim == 1}
-    return Job(
+    return PrepareJob(
         model,
         plan.scheme,
         new,

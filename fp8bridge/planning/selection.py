@@ -14,7 +14,7 @@ from fp8bridge import adapters, ties
 from fp8bridge._torch.modules import own_buffers, own_children, own_parameters
 from fp8bridge.adapters.protocol import MASK, Scheme
 from fp8bridge.errors import Error
-from fp8bridge.kernels.formats import FLOAT_DTYPES
+from fp8bridge.kernels.scaling import FLOAT_DTYPES
 from fp8bridge.layers import experts, kinds
 from fp8bridge.parallel.dtensors import is_sharded, local_part
 from fp8bridge.parallel.forwards import is_opaque

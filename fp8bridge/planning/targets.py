@@ -17,7 +17,7 @@ from fp8bridge import adapters, records
 from fp8bridge._torch import fsdp
 from fp8bridge._torch.modules import own_parameters
 from fp8bridge.adapters.protocol import Scheme, Site
-from fp8bridge.kernels.formats import Cast, block_count
+from fp8bridge.kernels.scaling import Cast, block_count
 from fp8bridge.layers import kinds
 from fp8bridge.parallel import dtensors, meshes
 from fp8bridge.tensor import stacks
@@ -179,7 +179,7 @@ def scheme_of(target: Target) -> Scheme | None:
     return decision._replace(recipe=found.recipe, fp8_gradients=found.fp8_gradients) if is_decided else found
 
 
-def lapse(target: Target) -> str | None:
+def float_reason(target: Target) -> str | None:
     """Why a weight that `prepare` converted does not run in FP8 after all."""
     if not isinstance(decision_on(target), Scheme):
         return None

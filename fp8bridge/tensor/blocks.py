@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fp8bridge.kernels.formats import E8M0, WHOLE, Block, Scaled, block_count, grid, pad_codes
+from fp8bridge.kernels.scaling import E8M0, WHOLE, Block, Scaled, block_count, grid, pad_codes
 
 
 def refine(matrix: Scaled, block: Block) -> Scaled:

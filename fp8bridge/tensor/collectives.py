@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fp8bridge._torch.dispatch import COLLECTIVES, collective_ops
 from fp8bridge.errors import UnsupportedOpError
-from fp8bridge.kernels.formats import WHOLE, Block, Scaled
+from fp8bridge.kernels.scaling import WHOLE, Block, Scaled
 from fp8bridge.tensor import blocks, views, writes
 from fp8bridge.tensor.ops import implements
 from fp8bridge.tensor.wrappers import is_fp8, repack, unpack

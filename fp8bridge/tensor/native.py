@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fp8bridge._torch.dispatch import shell
 from fp8bridge.errors import Error
-from fp8bridge.kernels.formats import Block, Scaled, check_scales
+from fp8bridge.kernels.scaling import Block, Scaled, check_scales
 from fp8bridge.tensor import collectives, ops, recipes, serialization  # noqa: F401  it adds its rules to the table
 from fp8bridge.tensor.recipes import STORAGE, StorageRecipe
 from fp8bridge.tensor.subclass import Subclass

@@ -13,7 +13,7 @@ from torch import Tensor
 from fp8bridge._torch.dispatch import below_autograd, is_composite, written_arguments
 from fp8bridge._torch.pytree import tree_leaves, tree_map
 from fp8bridge.errors import UnsupportedOpError
-from fp8bridge.kernels.formats import Scaled
+from fp8bridge.kernels.scaling import Scaled
 from fp8bridge.tensor import blocks, geometry, padding, subclass, views, writes
 from fp8bridge.tensor.wrappers import (
     WRAPPERS,

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from fp8bridge.kernels.formats import E4M3, E5M2, E8M0, MX, PER_ROW, PER_STRIP, PER_TENSOR, PER_TILE, POWER_OF_TWO, Cast
+from fp8bridge.kernels.scaling import E4M3, E5M2, E8M0, MX, PER_ROW, PER_STRIP, PER_TENSOR, PER_TILE, POWER_OF_TWO, Cast
 
 
 class Product(NamedTuple):

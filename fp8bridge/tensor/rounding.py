@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fp8bridge import kernels
 from fp8bridge.kernels import reference
-from fp8bridge.kernels.formats import E8M0, ROUND_UP, Cast, Scaled, block_count, scales_as, spread
+from fp8bridge.kernels.scaling import E8M0, ROUND_UP, Cast, Scaled, block_count, scales_as, spread
 from fp8bridge.tensor import blocks
 
 _SAMPLE_SIZE, _SAMPLE_ROWS = 2**14, 512

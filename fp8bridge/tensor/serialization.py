@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fp8bridge._torch.dispatch import shell
-from fp8bridge.kernels.formats import Scaled, check_codes, check_scales
+from fp8bridge.kernels.scaling import Scaled, check_codes, check_scales
 from fp8bridge.tensor import geometry, recipes, writes
 from fp8bridge.tensor.wrappers import base_of, is_fp8, reads_fp8, unpack
 

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from fp8bridge import kernels
 from fp8bridge.kernels import casts, reference
-from fp8bridge.kernels.formats import ALIGNMENT, MATMUL_WIDTHS, WHOLE, Block, Cast, Scaled, block_count
+from fp8bridge.kernels.scaling import ALIGNMENT, MATMUL_WIDTHS, WHOLE, Block, Cast, Scaled, block_count
 
 
-class Peers(Protocol):
+class AmaxReducer(Protocol):
     def maximum(self, amax: Tensor) -> Tensor: ...
 
     def maximum_of_bits(self, bits: Tensor) -> None: ...
@@ -24,7 +24,7 @@ class Split(NamedTuple):
     start: int
     step: int
     size: int
-    peers: Peers
+    peers: AmaxReducer
 
     def t(self) -> "Split":
         return Split(1 - self.dim, self.start, self.step, self.size, self.peers)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fp8bridge._torch.dispatch import without_torch_function
-from fp8bridge.kernels.formats import PER_GROUP, PER_TILE, WHOLE, Block, Cast, Scaled, Stack, block_count
+from fp8bridge.kernels.scaling import PER_GROUP, PER_TILE, WHOLE, Block, Cast, Scaled, Stack, block_count
 from fp8bridge.tensor import blocks, geometry, rounding
 from fp8bridge.tensor.wrappers import base_of, is_fp8, is_view, unpack
 

@@ -11,7 +11,7 @@ from fp8bridge._torch.dispatch import no_torch_function, shell, written_argument
 from fp8bridge._torch.pytree import tree_map_only
 from fp8bridge.errors import Error
 from fp8bridge.kernels import group_casts
-from fp8bridge.kernels.formats import Block, Scaled, Stack
+from fp8bridge.kernels.scaling import Block, Scaled, Stack
 
 aten = torch.ops.aten
 

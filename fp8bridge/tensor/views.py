@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fp8bridge._torch.dispatch import shell
 from fp8bridge.errors import UnsupportedOpError
-from fp8bridge.kernels.formats import Scaled
+from fp8bridge.kernels.scaling import Scaled
 from fp8bridge.tensor import blocks, geometry, padding, writes
 from fp8bridge.tensor.geometry import offset_of
 from fp8bridge.tensor.subclass import Subclass

@@ -16,8 +16,8 @@ from fp8bridge import kernels
 from fp8bridge._torch.dispatch import shell
 from fp8bridge._torch.exporters import is_exporting
 from fp8bridge.kernels import cast_cache, choice, observed
-from fp8bridge.kernels.formats import Scaled
 from fp8bridge.kernels.reference import float_matmul
+from fp8bridge.kernels.scaling import Scaled
 from fp8bridge.tensor import geometry, splits
 from fp8bridge.tensor.recipes import StorageRecipe
 from fp8bridge.tensor.splits import Split

@@ -8,7 +8,7 @@ from torch import Tensor
 from fp8bridge import kernels
 from fp8bridge._torch.storages import WeakStorage, revived
 from fp8bridge.kernels import reference
-from fp8bridge.kernels.formats import (
+from fp8bridge.kernels.scaling import (
     E8M0,
     FLOAT_DTYPES,
     ROUND_UP,

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fp8bridge import kernels
-from fp8bridge.kernels.formats import PER_ROW, PER_TENSOR, Cast
+from fp8bridge.kernels.scaling import PER_ROW, PER_TENSOR, Cast
 from fp8bridge.patches.ledger import Edit, Patch
 
 

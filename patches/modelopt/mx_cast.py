@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fp8bridge import kernels
 from fp8bridge.errors import Error
-from fp8bridge.kernels.formats import MX, MX_WIDTH
+from fp8bridge.kernels.scaling import MX, MX_WIDTH
 from fp8bridge.patches.ledger import Edit, Patch
 from fp8bridge.tensor import splits
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8bridge.kernels.formats import block_count
+from fp8bridge.kernels.scaling import block_count
 from fp8bridge.patches.ledger import Edit, Patch
 
 

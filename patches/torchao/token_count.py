@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fp8bridge.kernels.formats import ALIGNMENT, pad_codes, round_up
+from fp8bridge.kernels.scaling import ALIGNMENT, pad_codes, round_up
 from fp8bridge.patches.ledger import Edit, Patch
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8bridge.kernels.formats import least_quotient
+from fp8bridge.kernels.scaling import least_quotient
 from fp8bridge.patches.ledger import Edit, Patch
 
 _CALLERS = ("torchao.quantization.quantize_.workflows.float8.float8_tensor", "torchao.dtypes.affine_quantized_tensor")

@@ -83,7 +83,8 @@ dist.destroy_process_group()
 """
 
 
-@pytest.mark.parametrize("how", ["works", pytest.param("fails", marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("how", ["works", "fails"])
+@pytest.mark.sweep
 def test_a_script_that_ends_without_waiting(tmp_path, how):
     commands = ([sys.executable, "-c", SCRIPT, tmp_path, rank, how] for rank in "01")
     for process in [subprocess.Popen(each, stderr=subprocess.PIPE, text=True) for each in commands]:

@@ -14,14 +14,15 @@ import torch.distributed as dist
 from checkpoint_checks import assert_identical, memory, resumes, saves, snapshot
 from ranks import mesh, values
 from sharded_checks import warns_once
-from support import DATA, EVERY, STORED, TRAINED, data, error, label, llama, mlp, sampled, tokens
+from support import DATA, EVERY, STORED, TRAINED, data, error, label, llama, mlp, tokens
 
 import fp8bridge
 
 pytestmark = pytest.mark.expects_warning("The same recipe runs on fp8bridge's", "cut its blocks")
 
 
-@pytest.mark.parametrize("options", sampled([*TRAINED[:1], TRAINED[4], *STORED]), ids=label)
+@pytest.mark.parametrize("options", [*TRAINED[:1], TRAINED[4], *STORED], ids=label)
+@pytest.mark.pairwise(quick=1)
 def test_saved_on_2x2_and_loaded_on_other_meshes(three, four, options, tmp_path):
     four.run(saves, options, tmp_path)
     resumes(options, tmp_path, None)
@@ -58,6 +59,7 @@ def odd_shards(options, folder):
 
 
 @pytest.mark.parametrize("options", [STORED[0], STORED[1], STORED[3], STORED[7]], ids=label)
+@pytest.mark.pairwise(quick=1)
 def test_uneven_and_empty_shards_and_scales_that_differ_by_shard(four, options, tmp_path):
     four.run(odd_shards, options, tmp_path)
 
@@ -88,9 +90,10 @@ def under_wrappers(folder):
         assert fp8bridge.load(other, folder) == 0
     assert_identical(snapshot(other), snapshot(model.module))
     dist.barrier()
-    fp8bridge.save(other, folder)  # with no mesh, each rank saves by itself
+    fp8bridge.save(later := fp8bridge.prepare(mlp(16, 16, seed=2)), folder)  # with no mesh, each rank saves by itself
     dist.barrier()
     fp8bridge.load(other, folder)
+    assert_identical(snapshot(other), snapshot(later))
 
 
 def test_ddp_and_an_extra_for_each_rank(two, tmp_path):
@@ -107,6 +110,7 @@ def with_a_pending_sum(folder):
     with pytest.raises(fp8bridge.Error, match="must be a torch optimizer"):
         fp8bridge.save(model, folder, optimizer=optimizer if dist.get_rank() else "AdamW")
     fp8bridge.save(model, folder, optimizer=optimizer)
+    optimizer.state.clear()
     fp8bridge.load(model, folder, optimizer=optimizer)
     assert optimizer.state[model[0].weight]["norm"] == 3
 
@@ -126,6 +130,7 @@ def with_torchs_own_checkpoints(options, folder):
 
 
 @pytest.mark.parametrize("options", [TRAINED[0], STORED[0], STORED[3], STORED[5]], ids=label)
+@pytest.mark.pairwise(quick=2)
 def test_torch_distributed_checkpoint_still_works(four, options, tmp_path):
     four.run(with_torchs_own_checkpoints, options, tmp_path)
 
@@ -196,6 +201,7 @@ def from_a_float_folder(options, sizes, folder):
 
 
 @pytest.mark.parametrize("options", [TRAINED[0], *EVERY[5:9], STORED[5]], ids=label)
+@pytest.mark.pairwise(quick=2)
 def test_a_hugging_face_folder_into_a_meta_model(four, options, tmp_path):
     llama().save_pretrained(tmp_path / "one")
     llama().save_pretrained(tmp_path / "several", max_shard_size="50KB")
@@ -253,8 +259,8 @@ def test_format_1_still_loads():
 
 def as_pipeline_stages(folder):
     over, rank = mesh(pp=2, dp_shard=1), dist.get_rank()
-    for sliced in (over, over["dp_shard"]):
-        fp8bridge.save(source := fp8bridge.prepare(mlp(16, 16, seed=rank), mesh=sliced), folder)
+    for seed, sliced in ((rank, over), (rank + 2, over["dp_shard"])):
+        fp8bridge.save(source := fp8bridge.prepare(mlp(16, 16, seed=seed), mesh=sliced), folder)
         fp8bridge.load(target := fp8bridge.prepare(mlp(16, 16, seed=9), mesh=sliced), folder)
         assert_identical(snapshot(target), snapshot(source))
     if rank == 0:

@@ -140,19 +140,15 @@ WRITERS = {
     ("first", "second", "recipe"),
     [
         ("shards", "shards", "weight_only"),
-        *(
-            pytest.param(*each, marks=pytest.mark.sweep)
-            for each in [
-                ("single", "single", "weight_only"),
-                ("single", "shards", "weight_only"),
-                ("shards", "single", "weight_only"),
-                ("shards", "shards", "tensorwise"),
-                ("export", "single", "tensorwise"),
-                ("single", "export", "tensorwise"),
-            ]
-        ),
+        ("single", "single", "weight_only"),
+        ("single", "shards", "weight_only"),
+        ("shards", "single", "weight_only"),
+        ("shards", "shards", "tensorwise"),
+        ("export", "single", "tensorwise"),
+        ("single", "export", "tensorwise"),
     ],
 )
+@pytest.mark.sweep
 @pytest.mark.expects_warning("has no tokenizer")
 def test_save_pretrained_is_killed_at_every_step(tmp_path, first, second, recipe):
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "vocab_size": 32}
@@ -261,6 +257,31 @@ def stops_between_the_stages(folder, sizes):
     dist.barrier()
     with pytest.raises(fp8bridge.Error, match="different saves"):
         fp8bridge.load(models[2], folder)
+
+
+def fails_after_stopping_between_the_stages(folder):
+    stages = mesh(pp=2)
+    models = [fp8bridge.prepare(mlp(16, 16 + dist.get_rank(), seed=seed), mesh=stages) for seed in range(3)]
+    commit, write_draft = manifest.commit, manifest.write_draft
+    with mock.patch.object(manifest, "commit", lambda each: commit(each) if each.name == "stage0" else None):
+        fp8bridge.save(models[0], folder, extra=0)
+
+    def fill_the_disk_with_the_last_draft(stage, content):
+        write_draft(stage, content)
+        if stage.name == "stage1":
+            raise OSError("No space left on device")
+
+    with (
+        mock.patch.object(manifest, "write_draft", fill_the_disk_with_the_last_draft),
+        pytest.raises(fp8bridge.Error, match="Make room"),
+    ):
+        fp8bridge.save(models[1], folder, extra=1)
+    assert fp8bridge.load(models[2], folder) == 0
+    assert_identical(snapshot(models[2]), snapshot(models[0]))
+
+
+def test_a_failed_save_keeps_one_that_was_stopped_between_its_stages(two, tmp_path):
+    two.run(fails_after_stopping_between_the_stages, tmp_path)
 
 
 def test_the_first_stage_commits_for_all(two, four, tmp_path):

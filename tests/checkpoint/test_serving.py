@@ -9,7 +9,7 @@ import torch.distributed as dist
 from checkpoint_checks import assert_identical, snapshot
 from ranks import mesh
 from sharded_checks import gathered_bytes
-from support import STORED, TRAINED, error, label, llama, mlp, sampled, tokens
+from support import STORED, TRAINED, error, label, llama, mlp, tokens
 from torch import nn
 
 import fp8bridge
@@ -49,8 +49,9 @@ def through_a_checkpoint(options, sizes, folder):
     assert_serves(target, fp8bridge.prepare(floats, **options), sizes)
 
 
-@pytest.mark.parametrize("options", sampled(STORED, every=3), ids=label)
+@pytest.mark.parametrize("options", STORED, ids=label)
 @pytest.mark.expects_warning("cut its blocks")
+@pytest.mark.pairwise(quick=1)
 def test_a_training_checkpoint_loads_into_a_float_model_or_a_stored_one(four, options, tmp_path):
     through_a_checkpoint(options, None, tmp_path / "one")
     four.run(through_a_checkpoint, options, {"dp_shard": 2, "tp": 2}, tmp_path / "four")
@@ -93,7 +94,7 @@ def stores_in_place(options, sizes, serving):
             with gathered_bytes() as sent, torch.no_grad():
                 each(X)
             sizes_sent.append(sum(sent))
-        assert sizes_sent[0] == sizes_sent[1]
+        assert sizes_sent[0] == sizes_sent[1] > 0
 
 
 @pytest.mark.parametrize("options", TRAINED, ids=label)
@@ -103,8 +104,9 @@ def test_a_second_prepare_stores_a_trained_model(options, serving):
 
 
 @pytest.mark.parametrize("sizes", [{"dp_shard": 4}, {"dp_shard": 2, "tp": 2}], ids=str)
-@pytest.mark.parametrize("options", sampled(TRAINED, every=3), ids=label)
+@pytest.mark.parametrize("options", TRAINED, ids=label)
 @pytest.mark.expects_warning("cut its blocks")
+@pytest.mark.pairwise(quick=2)
 def test_a_second_prepare_stores_a_sharded_model(four, options, sizes):
     four.run(stores_in_place, options, sizes, {})
 

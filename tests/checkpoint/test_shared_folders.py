@@ -60,7 +60,9 @@ def test_a_checkpoint_beside_later_weights_is_resumed_by_its_manifests_path(tmp_
     llama(1).save_pretrained(tmp_path)
     with pytest.raises(fp8bridge.Error, match="pass that file's path"):
         fp8bridge.load(model, tmp_path, optimizer=optimizer)
-    assert fp8bridge.load(model, tmp_path / "fp8bridge.json", optimizer=optimizer) == 7
+    optimizer = torch.optim.SGD((fresh := llama(2)).parameters(), 0.1)
+    assert fp8bridge.load(fresh, tmp_path / "fp8bridge.json", optimizer=optimizer) == 7
+    assert torch.equal(logits(fresh), logits(model))
 
 
 @pytest.mark.parametrize("has_record", [True, False], ids=["recorded", "from an older release"])

@@ -245,6 +245,7 @@ def on_a_part_of_the_world(folder):
     folder, sliced = folder / str(job := over["job"].get_local_rank()), over["dp_shard"]
     source, target = (fp8bridge.prepare(mlp(16, 16, seed=job + seed), mesh=sliced) for seed in (0, 5))
     for wait in (True, False):
+        source[0].bias.detach().add_(1)
         future = fp8bridge.save(source, folder, extra=dist.get_rank(), wait=wait)
         assert wait or future.result() is None
         assert fp8bridge.load(target, folder) == dist.get_rank()

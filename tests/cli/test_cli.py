@@ -35,6 +35,7 @@ def run(*command, cwd=None, **env):
     return subprocess.run(list(map(str, command)), cwd=cwd, env=os.environ | env, capture_output=True, text=True)
 
 
+@pytest.mark.sweep
 def test_doctor_reports_a_broken_package_as_a_finding(tmp_path):
     for name in ("peft", "modelopt", "diffusers"):
         (tmp_path / f"{name}.py").write_text("print('noise'); raise OSError('libcudart.so is missing')")

@@ -15,7 +15,7 @@ import transformers
 from expert_checks import moe
 from published_files import CONVENTIONS, FLOAT_LAYER, build, edit, edit_config, logits, pretrained, write, written
 from ranks import CONTEXT
-from support import error, llama, sampled
+from support import error, llama
 
 import fp8bridge
 from fp8bridge import Fp8Config
@@ -46,9 +46,8 @@ def assert_as_an_export(source, root, format=None, named=None, **options):
     return summary
 
 
-@pytest.mark.parametrize(
-    "case", sampled([" ".join(each) for each in itertools.product(("llama", "qwen3_moe"), CONVENTIONS)], 5)
-)
+@pytest.mark.parametrize("convention", CONVENTIONS)
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
 @pytest.mark.expects_warning(
     "will be float",
     "will have the recipe",
@@ -57,8 +56,8 @@ def assert_as_an_export(source, root, format=None, named=None, **options):
     "is not written",
     "cannot load",
 )
-def test_every_convention_is_converted_as_it_is_exported_and_to_its_own_values(case, tmp_path):
-    family, convention = case.split()
+@pytest.mark.pairwise(quick=2)
+def test_every_convention_is_converted_as_it_is_exported_and_to_its_own_values(family, convention, tmp_path):
     source = write(build(family, 128), convention, tmp_path)
     summary = assert_as_an_export(source, tmp_path)
     assert summary.worst_layer is None and "file keeps it in float" in summary.skipped[FLOAT_LAYER]
@@ -80,6 +79,7 @@ def test_every_convention_is_converted_as_it_is_exported_and_to_its_own_values(c
     ],
     ids=str,
 )
+@pytest.mark.pairwise(quick=2)
 def test_floats_are_converted_as_they_are_exported(family, options, tmp_path):
     source = saved(build(family, 128).bfloat16(), tmp_path / "source", max_shard_size="100KB")
     with mock.patch.object(shards, "SHARD_BYTES", 2**16):
@@ -104,13 +104,13 @@ def test_experts_that_are_saved_as_stacks_and_what_no_engine_reads_is_not_rounde
 
 
 def test_experts_are_held_one_at_a_time(tmp_path):
-    source, largest, run = saved(moe(num_experts=16), tmp_path / "source"), [], job.Job.run
+    source, largest, run = saved(moe(num_experts=16), tmp_path / "source"), [], job.ConvertJob.run
 
     def noting(self, step):
         largest.append(sum(each.numel() for key, each in run(self, step).items() if "experts" in key))
         return run(self, step)
 
-    with mock.patch.object(job.Job, "run", noting):
+    with mock.patch.object(job.ConvertJob, "run", noting):
         fp8bridge.convert(source, tmp_path / "target")
     assert max(largest) == 2 * (48 * 64 + 48)
 
@@ -190,21 +190,21 @@ def test_encoders_and_ties_under_other_names(name, tmp_path):
 
 
 def dies_in(step, source, target):
-    run, count = job.Job.run, itertools.count()
+    run, count = job.ConvertJob.run, itertools.count()
 
     def running(self, each):
         if next(count) == step:
             os.kill(os.getpid(), signal.SIGKILL)
         return run(self, each)
 
-    shards.SHARD_BYTES, job.Job.run = 2**15, running
+    shards.SHARD_BYTES, job.ConvertJob.run = 2**15, running
     fp8bridge.convert(source, target)
 
 
 def steps_of(source, target, **options):
     with (
         mock.patch.object(shards, "SHARD_BYTES", 2**15),
-        mock.patch.object(job.Job, "run", autospec=True, side_effect=job.Job.run) as run,
+        mock.patch.object(job.ConvertJob, "run", autospec=True, side_effect=job.ConvertJob.run) as run,
     ):
         summary = fp8bridge.convert(source, target, **options)
     return run.call_count, summary

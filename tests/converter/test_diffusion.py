@@ -59,6 +59,7 @@ def picture(folder):
 
 
 @pytest.mark.expects_warning("of the weights are in FP8", "no part of the pipeline")
+@pytest.mark.sweep
 def test_a_pipeline_with_a_variant_and_a_strangers_weights_that_was_stopped_at_its_end(pipeline, tmp_path):
     source, commit = shutil.copytree(pipeline, tmp_path / "source"), folders.commit
     for path in source.glob("*/*.safetensors"):
@@ -92,6 +93,7 @@ def test_a_whole_pipeline(pipeline, tmp_path):
     assert 0 < error(got, picture(pipeline)[1]) < 0.08 and fp8bridge.report(loaded.transformer).share > 0.9
     fp8bridge.convert(tmp_path / "fp8", tmp_path / "floats", format="float")
     assert error(picture(tmp_path / "floats")[1], got) < 0.08
+    assert "quantization_config" not in (tmp_path / "floats" / "transformer" / "config.json").read_text()
     for target, options, message in (
         ("fp8", {}, "holds another model"),
         ("new", {"skip": "unet"}, "matches no module"),

@@ -10,6 +10,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 import transformers
 from expert_checks import EXPERTS, moe
 from ranks import mesh
@@ -252,8 +253,9 @@ def on_ranks(sizes):
         with pytest.raises(fp8bridge.Error, match="tensor or expert parallelism"):
             fp8bridge.compare(model, reference, BATCHES[0], speed=True)
     else:
-        with mock.patch.object(speed, "_ROUND_SECONDS", 0):
-            assert all(each.speedup > 0 for each in fp8bridge.compare(model, reference, BATCHES[0], speed=True).layers)
+        with Clock(reference, float_seconds=1 + dist.get_rank()).running():
+            timed = fp8bridge.compare(model, reference, BATCHES[0], speed=True)
+        assert [each.speedup for each in timed.layers] == pytest.approx([(1 + 2) / (0.5 + 0.5)] * 14), "both ranks' sum"
 
 
 @pytest.mark.parametrize("dimension", ["dp_shard", "tp"])
@@ -264,14 +266,18 @@ def test_ranks_choose_what_one_process_does(two, dimension):
 class Clock:
     """It moves only when a layer runs: a narrow one is slow in FP8, and any is slow in an FP8 backward."""
 
-    def __init__(self, *models):
-        self.now, self.tokens = 0.0, set()
-        for each in (each for model in models for each in model.modules() if isinstance(each, nn.Linear)):
-            each.register_forward_hook(lambda *call: self.tick(*call))
+    def __init__(self, *models, float_seconds=1):
+        self.now, self.tokens, self.float_seconds = 0.0, set(), float_seconds
+        for name, each in (pair for model in models for pair in model.named_modules()):
+            if isinstance(each, nn.Linear) or name == EXPERTS:
+                each.register_forward_hook(lambda *call: self.tick(*call))
+
+    def running(self):
+        return mock.patch.object(speed, "time", mock.Mock(perf_counter=lambda: self.now))
 
     def tick(self, layer, args, out):
         is_fp8 = bool(fp8bridge.report(layer).converted)
-        self.now += (2 if layer.out_features < 32 else 0.5) if is_fp8 else 1
+        self.now += (2 if out.shape[-1] < 32 else 0.5) if is_fp8 else self.float_seconds
         self.tokens.add(args[0].shape[:-1])
         if out.requires_grad:
             out.register_hook(lambda grad: setattr(self, "now", self.now + (7.5 if is_fp8 else 1)))
@@ -282,7 +288,7 @@ def test_each_distinct_layer_is_timed_with_its_real_tokens(mode, wanted):
     reference = mlp(64, 64, 64, 16)
     clock = Clock(model := stored(reference, mode=mode), reference)
     with (
-        mock.patch.object(speed, "time", mock.Mock(perf_counter=lambda: clock.now)),
+        clock.running(),
         mock.patch.object(speed, "_paired", wraps=speed._paired) as timed,
     ):
         result = fp8bridge.compare(model, reference, data(3, 5, 64), speed=True)
@@ -292,8 +298,8 @@ def test_each_distinct_layer_is_timed_with_its_real_tokens(mode, wanted):
     assert all(each.grad is None for each in (*model.parameters(), *reference.parameters()))
 
 
-@pytest.mark.parametrize("mode", ["inference", "train"])
-def test_experts_are_timed_too(mode):
-    with mock.patch.object(speed, "_ROUND_SECONDS", 0):
-        result = fp8bridge.compare(stored(moe(), mode=mode), moe(), BATCHES[0], speed=True)
-    assert {each.name: each.speedup for each in result.layers}[EXPERTS] > 0
+@pytest.mark.parametrize(("mode", "wanted"), [("inference", 2), ("train", 0.25)])
+def test_experts_are_timed_too(mode, wanted):
+    with Clock(model := stored(moe(), mode=mode), reference := moe()).running():
+        result = fp8bridge.compare(model, reference, BATCHES[0], speed=True)
+    assert {each.name: each.speedup for each in result.layers}[EXPERTS] == pytest.approx(wanted)

@@ -1,24 +1,19 @@
 """Every published convention, dense and with experts, whole and on ranks, against the file's own codes and values."""
 
-import itertools
-
 import pytest
 import torch
 import torch.distributed as dist
 from published_files import CONVENTIONS, FLOAT_LAYER, build, logits, on_meta, pretrained, write
 from ranks import mesh, values
-from support import error, sampled, tokens
+from support import error, tokens
 
 import fp8bridge
 from fp8bridge.tensor.wrappers import is_fp8, unpack
 
-CASES = ["-".join(map(str, each)) for each in itertools.product((128, 192, 576), ("llama", "qwen3_moe"), CONVENTIONS)]
-
 
 @pytest.fixture
-def root(request, tmp_path):
-    width, family, convention = request.param.split("-", 2)
-    write(build(family, int(width)), convention, tmp_path)
+def root(tmp_path, width, family, convention):
+    write(build(family, width), convention, tmp_path)
     return tmp_path
 
 
@@ -72,18 +67,21 @@ def on_ranks(root):
     assert error(lora_gradients(model), lora_gradients(seeded_lora(twin))) < 1e-3
 
 
-@pytest.mark.parametrize("root", sampled(CASES, 13), indirect=True)
+@pytest.mark.parametrize("ranks", ["two", "three"])
+@pytest.mark.parametrize("convention", CONVENTIONS)
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+@pytest.mark.parametrize("width", [128, 192, 576])
+@pytest.mark.pairwise(quick=3)
 @pytest.mark.expects_warning("will be float")
-def test_a_file_keeps_its_codes_and_its_values(root, two, three):
+def test_a_file_keeps_its_codes_and_its_values(request, root, ranks):
     model, twin = pretrained(root / "fp8", quantization_config=fp8bridge.Fp8Config()), pretrained(root / "twin")
     is_the_twin(model, root)
     fp8bridge.save(model, root / "checkpoint1")
     model.save_pretrained(root / "saved1")
     assert error(lora_gradients(seeded_lora(model)), lora_gradients(seeded_lora(pretrained(root / "twin")))) < 1e-3
 
-    for ranks in (two, three):
-        ranks.run(on_ranks, root)
-    for size in (1, 2, 3):
+    (group := request.getfixturevalue(ranks)).run(on_ranks, root)
+    for size in (1, group.size):
         model = fp8bridge.prepare(on_meta(root / "twin"), mode="inference", skip=FLOAT_LAYER)
         fp8bridge.load(model, root / f"checkpoint{size}")
         assert all(torch.equal(values(each), twin.get_parameter(name)) for name, each in model.named_parameters())

@@ -11,7 +11,7 @@ from expert_checks import twin_of
 from published_files import E4M3, quantized
 from ranks import mesh
 from safetensors.torch import load_file, save_file
-from support import STORED, data, error, flux, flux_loss, label, sampled, unet, unet_loss
+from support import STORED, data, error, flux, flux_loss, label, unet, unet_loss
 
 import fp8bridge
 from fp8bridge import Fp8Config
@@ -26,8 +26,9 @@ def output(model):
     return model(*(each.to(model.proj_out.bias.dtype) for each in inputs)).sample
 
 
-@pytest.mark.parametrize("options", sampled(STORED, 3), ids=label)
+@pytest.mark.parametrize("options", STORED, ids=label)
 @pytest.mark.expects_warning("The same recipe runs on fp8bridge's")
+@pytest.mark.pairwise(quick=2)
 def test_a_float_folder_in_and_an_fp8_folder_out(tmp_path, options):
     flux().save_pretrained(tmp_path / "floats", max_shard_size="100KB")
     model = Flux.from_pretrained(

@@ -1,18 +1,28 @@
 """An export of each family in transformers, read by transformers alone: as on a CPU, and as on a GPU."""
 
 import collections
+import copy
+import csv
 import shutil
 import warnings
+from pathlib import Path
 from unittest import mock
 
 import families
 import pytest
 import torch
 from expert_checks import twin_of
+from generated_docs import DOCS
 from support import FP8_OUTPUT, error, tokens
 
 import fp8bridge
 from fp8bridge import Fp8Warning
+
+RECIPES = {"compressed-tensors": "weight_only", "fp8": "blockwise"}
+# For each format: "whole", "warned" of layers in float, or "refused". "unbuilt" ones do not shrink, or do not then run.
+LISTED = Path(__file__).with_name("families.csv").read_text(encoding="utf-8").splitlines()
+EXPECTED = {row["family"]: row for row in csv.DictReader(LISTED)}
+BUILT = [name for name, row in EXPECTED.items() if row["fp8"] != "unbuilt"]
 
 
 def loaded_as_on_a_gpu(cls, folder):
@@ -35,47 +45,53 @@ def first_call(model):
     return families.logits(model, model.forward)
 
 
-def outcome(task, name, recipe, format, folder):
-    if (floats := families.build(task, name)) is None:
-        return "not built"
-    model = fp8bridge.prepare(families.build(task, name), mode="inference", recipe=recipe)
-    with warnings.catch_warnings(record=True) as seen:
-        warnings.simplefilter("always", Fp8Warning)
-        try:
-            fp8bridge.export(model, folder, format)
-        except fp8bridge.Error as refusal:
-            return "no FP8 left" if "this has none" in str(refusal) else "refused"
-    said = [
-        str(each.message) for each in seen if each.category is Fp8Warning and "no tokenizer" not in str(each.message)
-    ]
+@pytest.fixture
+def transformers_alone():
+    fp8bridge.patches.disable(["transformers-fp8-files"])
+
+
+def assert_read_right(model, floats, folder, format, said):
     loaded, info = type(model).from_pretrained(folder, output_loading_info=True, dtype=torch.float32)
     # transformers runs Llama 4's experts as linear layers, which round their inputs as the export has warned.
-    limit = FP8_OUTPUT if name.startswith("llama4") and any("'rowwise'" in each for each in said) else 1e-4
-    twin = twin_of(model, floats)
-    try:
-        want = first_call(twin)
-    except Exception:  # a few cannot generate at this size, in float either
-        want = None
-    if want is not None and not error(first_call(loaded), want) < limit:
-        return "wrong"
-    if any(info.values()) or not error(families.logits(loaded), families.logits(twin)) < limit:
-        return "wrong"
-    if format == "fp8" and any(keys := loaded_as_on_a_gpu(type(model), folder)[1].values()):
-        print(name, [sorted(each)[:3] for each in keys])
-        return "wrong"
-    return "warned" if said else "right"
+    rounds_inputs = model.config.model_type.startswith("llama4") and any("'rowwise'" in each for each in said)
+    limit, twin = FP8_OUTPUT if rounds_inputs else 1e-4, twin_of(model, floats)
+    assert error(first_call(loaded), first_call(twin)) < limit
+    assert error(families.logits(loaded), families.logits(twin)) < limit
+    assert not any(info.values())
+    if format == "fp8":
+        assert not any(loaded_as_on_a_gpu(type(model), folder)[1].values())
 
 
 @pytest.mark.sweep
 @pytest.mark.expects_warning("of the weights are in FP8")
-@pytest.mark.parametrize(("recipe", "format"), [("weight_only", "compressed-tensors"), ("blockwise", "fp8")])
-def test_no_family_fails_silently(tmp_path, recipe, format):
-    fp8bridge.patches.disable(["transformers-fp8-files"])  # transformers alone must read them
-    outcomes = collections.defaultdict(list)
-    tasks = {name: task for task in reversed(families.TASKS) for name in families.names(task)}
-    for name, task in tasks.items():
-        outcomes[outcome(task, name, recipe, format, tmp_path / name)].append(name)
-        shutil.rmtree(tmp_path / name, ignore_errors=True)
-    print({each: len(names) for each, names in outcomes.items()}, outcomes["no FP8 left"])
-    assert outcomes["wrong"] == [] and len(outcomes["right"]) > 120 and len(outcomes["refused"]) < 5
-    assert len(outcomes["no FP8 left"]) < 20
+@pytest.mark.parametrize("name", BUILT)
+def test_a_family_is_exported_as_listed_and_read_right(tmp_path, transformers_alone, name):
+    floats = families.build(name)
+    assert 1e-10 < families.logits(floats).abs().max() < 1e10
+    for format, recipe in RECIPES.items():
+        model, folder = fp8bridge.prepare(copy.deepcopy(floats), mode="inference", recipe=recipe), tmp_path / format
+        with warnings.catch_warnings(record=True) as seen:
+            warnings.simplefilter("always", Fp8Warning)
+            if EXPECTED[name][format] == "refused":
+                with pytest.raises(fp8bridge.Error, match="this has none"):
+                    fp8bridge.export(model, folder, format)
+                continue
+            fp8bridge.export(model, folder, format)
+        said = [str(each.message) for each in seen if each.category is Fp8Warning]
+        said = [each for each in said if "no tokenizer" not in each]
+        assert ("warned" if said else "whole") == EXPECTED[name][format], said
+        assert_read_right(model, floats, folder, format, said)
+        shutil.rmtree(folder)
+
+
+@pytest.mark.sweep
+def test_the_list_has_every_family_of_transformers():
+    assert sorted(EXPECTED) == sorted(families.auto_classes())
+
+
+def test_the_manual_counts_what_the_list_holds():
+    page = (DOCS / "exports.md").read_text(encoding="utf-8")
+    assert f"the {len(BUILT)} of {len(EXPECTED)} architectures" in page
+    for format in RECIPES:
+        counts = collections.Counter(row[format] for row in EXPECTED.values())
+        assert f"| `{format}` | {counts['whole']} | {counts['warned']} | {counts['refused']} |" in page

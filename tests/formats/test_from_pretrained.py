@@ -17,7 +17,7 @@ from expert_checks import FAMILIES, moe, twin_of
 from published_files import FLOAT_LAYER, build, edit_config, logits, on_meta, pretrained, write
 from ranks import mesh, values
 from safetensors.torch import load_file, save_file
-from support import SMOLLM, STORED, error, held_bytes, label, llama, sampled, tokens, with_lora
+from support import SMOLLM, STORED, error, held_bytes, label, llama, tokens, with_lora
 
 import fp8bridge
 from fp8bridge import Fp8Config, Fp8Warning
@@ -37,8 +37,9 @@ def has_values_of(model, twin):
     return all(torch.equal(values(ours[name]), values(each)) for name, each in twin.state_dict().items())
 
 
-@pytest.mark.parametrize("options", sampled(STORED, 3), ids=label)
+@pytest.mark.parametrize("options", STORED, ids=label)
 @pytest.mark.parametrize("family", [*FAMILIES, "llama"])
+@pytest.mark.pairwise(quick=6)
 def test_a_float_file_gives_what_prepare_gives(tmp_path, family, options):
     (llama() if family == "llama" else moe(family)).bfloat16().save_pretrained(tmp_path)
     model, want = (
@@ -183,17 +184,15 @@ def distributed(root, sizes, options):
 
 @pytest.mark.parametrize(
     "case",
-    sampled(
-        [
-            ("llama", {"tp_size": 2}),
-            ("qwen3_moe", {"fsdp_size": 2}),
-            ("qwen3_moe", {"tp_size": 2, "ep_size": 2}),
-            ("qwen3_moe", {"fsdp_size": 2, "ep_size": 2}),
-        ],
-        3,
-    ),
+    [
+        ("llama", {"tp_size": 2}),
+        ("qwen3_moe", {"fsdp_size": 2}),
+        ("qwen3_moe", {"tp_size": 2, "ep_size": 2}),
+        ("qwen3_moe", {"fsdp_size": 2, "ep_size": 2}),
+    ],
     ids=str,
 )
+@pytest.mark.pairwise(quick=1)
 def test_a_distributed_config(tmp_path, two, case):
     folder, _ = files(tmp_path, "hub-block", case[0], 384)  # a shard cuts a block
     two.run(distributed, folder, case[1], {"quantization_config": Fp8Config()})
@@ -203,6 +202,7 @@ def test_a_distributed_config(tmp_path, two, case):
     two.stop()  # each load has opened process groups
 
 
+@pytest.mark.sweep
 def test_a_pipeline_on_a_model_from_the_hub():
     options = {"model_kwargs": {"quantization_config": Fp8Config()}, "dtype": torch.float32}
     pipeline = transformers.pipeline("text-generation", SMOLLM, **options)
@@ -212,6 +212,7 @@ def test_a_pipeline_on_a_model_from_the_hub():
     assert torch.equal(logits(pipeline.model), logits(loaded))
 
 
+@pytest.mark.sweep
 def test_the_config_imports_neither_library_and_works_where_it_is_unpickled(tmp_path):
     folder, _ = files(tmp_path, "hub-static")
     script = f"""
@@ -373,11 +374,12 @@ def test_a_saved_folder_loads_under_another_prefix(tmp_path):
 def test_a_given_state_dict_is_saved_as_it_is(tmp_path):
     folder, twin = files(tmp_path, "hub-block", width=256)
     model = pretrained(folder, quantization_config=Fp8Config())
-    given = {name: values(each) if "mlp" in name else each for name, each in model.state_dict().items()}
+    given = {name: 2 * values(each) if "mlp" in name else each for name, each in model.state_dict().items()}
+    twin.load_state_dict({name: 2 * each for name, each in twin.state_dict().items() if "mlp" in name}, strict=False)
     model.save_pretrained(tmp_path / "saved", state_dict=given | {"v_head.weight": torch.ones(2, 2)})
     assert has_values_of(pretrained(tmp_path / "saved"), twin)
     assert "v_head.weight" in load_file(tmp_path / "saved" / "model.safetensors")
-    assert has_values_of(pretrained(folder, config=model.config), twin)
+    assert has_values_of(pretrained(folder, config=model.config), pretrained(tmp_path / "twin"))
 
 
 @pytest.mark.expects_warning("has no tokenizer")

@@ -127,12 +127,14 @@ def test_a_float_model_gets_an_fp8_files_values(tmp_path, mode):
 def test_scales_that_are_exponents(tmp_path):
     folder = write(build("llama", 192), "hub-block", tmp_path)
     tensors = {key: each.clone() for key, each in load_file(folder / "model.safetensors").items()}
-    results = []
+    results, key = [], "model.layers.0.mlp.up_proj.weight"
     for form in (torch.exp2, lambda n: (n + 127).byte(), lambda n: n.exp2().to(torch.float8_e8m0fnu)):
         scales = {key: form(each.log2().ceil()) for key, each in tensors.items() if key.endswith("_scale_inv")}
         renamed = {key.replace("weight_scale_inv", "scale"): each for key, each in (tensors | scales).items()}
         save_file(renamed, folder / "model.safetensors")
-        results.append(logits(loaded(build("llama", 192), folder)))
+        results.append(logits(model := loaded(build("llama", 192), folder)))
+        corner = tensors[key][:128, :128].float() * tensors[f"{key}_scale_inv"][0, 0].log2().ceil().exp2()
+        assert torch.equal(values(model.get_parameter(key))[:128, :128], corner)
     assert torch.equal(results[0], results[1]) and torch.equal(results[0], results[2])
 
 

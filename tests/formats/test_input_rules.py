@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from support import data, error, mlp
 
 import fp8bridge
-from fp8bridge.formats.published import Published
+from fp8bridge.formats.read.model_files import ModelFiles
 
 
 def stored(recipe, backend="native"):
@@ -68,7 +68,7 @@ def test_fbgemms_bound_keeps_an_outlier_from_setting_the_scale(tmp_path):
 
 def test_the_shards_of_an_embedding_share_one_scale():
     shards = {f"table.shard_{index}.weight": data(4, 8, seed=index).to(E4M3) for index in range(3)}
-    layout = fp8bridge.formats.layout_of({"quant_method": "fp8", "weight_block_size": [128, 128]}, "here")
-    found = Published((), shards | {"table.weight_scale": torch.tensor([0.25])}).decode(layout).tensors
+    layout = fp8bridge.formats.conventions.layout_of({"quant_method": "fp8", "weight_block_size": [128, 128]}, "here")
+    found = ModelFiles((), shards | {"table.weight_scale": torch.tensor([0.25])}).decode(layout).tensors
     assert found.keys() == shards.keys()
     assert all(torch.equal(found[key].to(torch.float32), each.float() / 4) for key, each in shards.items())

@@ -99,6 +99,7 @@ def test_ranks_find_the_same(two, dimension, tmp_path):
     two.run(on_ranks, tmp_path / "sharded", {dimension: 2})
     fp8bridge.export(fp8bridge.prepare(llama(), mode="inference"), tmp_path / "whole", kv_cache=BATCHES)
     assert scales_in(tmp_path / "sharded") == pytest.approx(scales_in(tmp_path / "whole"), rel=1e-5)
+    assert len(scales_in(tmp_path / "whole")) == 4
 
 
 def test_modelopts_quantizers_are_exported_as_they_are(tmp_path):

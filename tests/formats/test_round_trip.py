@@ -27,13 +27,12 @@ from published_files import (
 )
 from ranks import mesh
 from safetensors.torch import load_file
-from support import data, error, llama, sampled, with_lora
+from support import data, error, llama, with_lora
 
 import fp8bridge
 from fp8bridge import Fp8Config, Fp8Warning
 
 pytestmark = pytest.mark.expects_warning("has no tokenizer", "of the weights are in FP8")
-CASES = [f"{family}-{convention}" for convention in CONVENTIONS for family in ("llama", "qwen3_moe")]
 ATTENTION = "model.layers.0.self_attn"
 
 
@@ -72,12 +71,13 @@ def add_unknowns(folder, generator):
 
 
 @pytest.mark.expects_warning("activation_scale_ub", "will have the recipe", "expands MXFP8", "will be float")
-@pytest.mark.parametrize("way", [by_config, pytest.param(by_load, marks=pytest.mark.sweep)])
-@pytest.mark.parametrize("case", sampled(CASES, 5))
-def test_all_that_a_folder_holds_comes_back(tmp_path, case, way):
-    family, convention = case.split("-", 1)
+@pytest.mark.parametrize("way", [by_config, by_load])
+@pytest.mark.parametrize("convention", CONVENTIONS)
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+@pytest.mark.pairwise(quick=4)
+def test_all_that_a_folder_holds_comes_back(tmp_path, family, convention, way):
     folder = write(build(family, 128), convention, tmp_path)
-    word, tensors, files, has_config = add_unknowns(folder, random.Random(case))
+    word, tensors, files, has_config = add_unknowns(folder, random.Random(f"{family}-{convention}"))
     model = way(folder)
     assert set(tensors) <= set(fp8bridge.report(model).carried["tensors"])
     assert set(files) == set(fp8bridge.report(model).carried["files"])
@@ -107,14 +107,15 @@ def plainly(folder):
 
 
 @pytest.mark.parametrize("way", [by_config, by_load, plainly])
-@pytest.mark.parametrize("case", sampled(CASES, 9))
-def test_a_tensor_that_is_removed_or_renamed_is_missed_by_name_or_changes_nothing(tmp_path, case, way):
-    family, convention = case.split("-", 1)
+@pytest.mark.parametrize("convention", CONVENTIONS)
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+@pytest.mark.pairwise(quick=6)
+def test_a_tensor_that_is_removed_or_renamed_is_missed_by_name_or_changes_nothing(tmp_path, family, convention, way):
     folder = write(build(family, 128), convention, tmp_path)
     if way is plainly and convention in ("fbgemm", "quark", "torchao"):
         pytest.skip("transformers leaves this convention to another package")
     want, whole = logits(way(folder)), (folder / "model.safetensors").read_bytes()
-    keys, generator = sorted(load_file(folder / "model.safetensors")), random.Random(case)
+    keys, generator = sorted(load_file(folder / "model.safetensors")), random.Random(f"{family}-{convention}")
     # One of each kind: the experts and the projections of a block differ only in a number or a letter.
     kinds = {
         (key.rpartition(".")[2], "experts" in key, "proj" in key, "layers" in key, "lm_" in key): key
@@ -370,8 +371,9 @@ def test_single_experts_that_transformers_has_no_rule_for_are_stacked(tmp_path, 
     model = way(folder)
     assert error(logits(model), logits(twin)) < 1e-5
     if way is not plainly:
-        with pytest.warns(Fp8Warning, match="written one by one|will have the recipe"):
+        with pytest.warns(Fp8Warning, match="written one by one|will have the recipe") as said:
             found = dict(fp8bridge.export_tensors(model))
+        assert any("written one by one" in str(each.message) for each in said)
         assert all(bits(found[key]) == bits(each) for key, each in singles.items())
         with pytest.warns(Fp8Warning, match="experts will be float"):
             model.save_pretrained(tmp_path / "saved")

@@ -17,7 +17,6 @@ from support import (
     label,
     llama,
     mlp,
-    sampled,
     tokens,
     unet,
     unet_loss,
@@ -31,8 +30,9 @@ pytestmark = pytest.mark.expects_warning("The same recipe runs on fp8bridge's")
 X = tokens(2, 9)
 
 
-@pytest.mark.parametrize("options", sampled(STORED), ids=label)
+@pytest.mark.parametrize("options", STORED, ids=label)
 @pytest.mark.parametrize("build", [llama, lambda seed: moe(seed=seed)], ids=["dense", "experts"])
+@pytest.mark.pairwise(quick=4)
 def test_codes_come_back_exactly(build, options, tmp_path):
     def stored(seed):
         return fp8bridge.prepare(build(seed).bfloat16(), **options, include="lm_head")

@@ -84,10 +84,11 @@ def test_the_users_tokenizer_in_the_folder_is_never_lost(tmp_path):
     assert "w1" in vocabulary(out) and "u199" in json.loads(kept.read_text())["model"]["vocab"]
 
 
+@pytest.mark.expects_warning("has no tokenizer")
 def test_a_tokenizer_that_has_changed_since_the_load_is_not_shipped(tmp_path):
     model = stored(publish(tmp_path / "source"))
     publish(tmp_path / "source", "x", 1)
-    with pytest.warns(Fp8Warning, match="tokenizer.json.* has changed since|has no tokenizer"):
+    with pytest.warns(Fp8Warning, match="tokenizer.json.* has changed since"):
         fp8bridge.export(model, tmp_path / "out")
     assert not list((tmp_path / "out").glob("tokenizer*"))
 

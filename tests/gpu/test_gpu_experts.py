@@ -1,4 +1,4 @@
-"""The kernels of experts and of FP8 gradients, and the trials that every GPU kernel must pass."""
+"""The kernels of experts and of FP8 gradients, and the self-tests that every GPU kernel must pass."""
 
 import contextlib
 import copy
@@ -27,9 +27,9 @@ from fp8bridge.kernels import (
     proofs,
     reference,
     scaled_grouped_mm,
-    trials,
+    self_tests,
 )
-from fp8bridge.kernels.formats import E4M3, E5M2, MX, PER_ROW, PER_STRIP, PER_TENSOR, PER_TILE, POWER_OF_TWO, Cast
+from fp8bridge.kernels.scaling import E4M3, E5M2, MX, PER_ROW, PER_STRIP, PER_TENSOR, PER_TILE, POWER_OF_TWO, Cast
 from fp8bridge.tensor.recipes import TRAINING
 
 pytestmark = pytest.mark.gpu
@@ -39,26 +39,26 @@ CASTS = [Cast(PER_TENSOR, E5M2), Cast(PER_ROW, rule=POWER_OF_TWO), Cast(PER_STRI
 
 @pytest.mark.parametrize("cast", CASTS, ids=lambda cast: str(cast.block))
 def test_the_casts_of_experts(cast):
-    trials.quantize_groups(DEVICE, cast, HALF, True, True, True, False)
-    trials.quantize_groups(DEVICE, cast, torch.float32, False, True, False, False)
-    trials.quantize_groups(DEVICE, cast, HALF, True, False, False, True)
-    trials.quantize_stack(DEVICE, Cast(PER_TILE) if cast.block == PER_STRIP else cast, HALF, True, True)
+    self_tests.quantize_groups(DEVICE, cast, HALF, True, True, True, False)
+    self_tests.quantize_groups(DEVICE, cast, torch.float32, False, True, False, False)
+    self_tests.quantize_groups(DEVICE, cast, HALF, True, False, False, True)
+    self_tests.quantize_stack(DEVICE, Cast(PER_TILE) if cast.block == PER_STRIP else cast, HALF, True, True)
 
 
-def test_the_other_trials_pass():
-    trials.quantize(DEVICE, Cast(PER_ROW), E4M3, HALF, False, True)
-    trials.quantize(DEVICE, Cast(PER_TENSOR), torch.float32, HALF, True, False)
-    trials.quantize_product(DEVICE, Cast(PER_ROW), HALF)
-    trials.encode(DEVICE, Cast((64, 128)), torch.float32, HALF)
-    trials.dequantize(DEVICE, MX, HALF)
-    trials.row_major(DEVICE)
+def test_the_other_self_tests_pass():
+    self_tests.quantize(DEVICE, Cast(PER_ROW), E4M3, HALF, False, True)
+    self_tests.quantize(DEVICE, Cast(PER_TENSOR), torch.float32, HALF, True, False)
+    self_tests.quantize_product(DEVICE, Cast(PER_ROW), HALF)
+    self_tests.encode(DEVICE, Cast((64, 128)), torch.float32, HALF)
+    self_tests.dequantize(DEVICE, MX, HALF)
+    self_tests.row_major(DEVICE)
     for block in (PER_TENSOR, PER_TILE):
-        trials.measure(DEVICE, block, torch.float32, HALF)
+        self_tests.measure(DEVICE, block, torch.float32, HALF)
     for weights in (None, HALF, torch.float32):
-        trials.combine(DEVICE, HALF, weights, HALF)
+        self_tests.combine(DEVICE, HALF, weights, HALF)
     ours = ops.kernels_of("gpu").grouped
-    trials.grouped_matmul(DEVICE, HALF, Cast((0, 1)), HALF, True, False, ours.matmul)
-    trials.grouped_outer(DEVICE, MX, MX, HALF, ours.outer)
+    self_tests.grouped_matmul(DEVICE, HALF, Cast((0, 1)), HALF, True, False, ours.matmul)
+    self_tests.grouped_outer(DEVICE, MX, MX, HALF, ours.outer)
 
 
 def step(experts, device, dtype=torch.float32):
@@ -89,7 +89,7 @@ def prepared(family="qwen3_moe", **options):
 def assert_near(got, want):
     """On a card, other sums flip roundings in the second matmul's input."""
     errors = [error(*pair) for pair in zip(got, want, strict=True)]
-    assert max(errors) < (1e-4 if rehearsal.IS_ON else 0.02), errors
+    assert all(each < (1e-4 if rehearsal.IS_ON else 0.02) for each in errors), errors  # max() would miss a NaN
 
 
 @pytest.mark.parametrize(
@@ -129,18 +129,18 @@ def test_torchs_grouped_matmul(monkeypatch):
     if not (is_stand_in or scaled_grouped_mm.takes(DEVICE, rows, rows, torch.bfloat16)):
         pytest.skip("it needs sm90")
     with strict_scaled_grouped_mm() if is_stand_in else contextlib.nullcontext() as calls:
-        trials.grouped_matmul(DEVICE, rows, rows, torch.bfloat16, False, True, scaled_grouped_mm.matmul)
-        trials.grouped_outer(DEVICE, rows, rows, torch.bfloat16, scaled_grouped_mm.outer)
+        self_tests.grouped_matmul(DEVICE, rows, rows, torch.bfloat16, False, True, scaled_grouped_mm.matmul)
+        self_tests.grouped_outer(DEVICE, rows, rows, torch.bfloat16, scaled_grouped_mm.outer)
         monkeypatch.setattr(devices, "has_grouped_row_scaling", lambda device: True)
         ends, x = torch.tensor([3, 3, 140], dtype=torch.int32, device=GPU), uneven(150, 64, 0).to(GPU)
         _, columns, padded = group_casts.operands(x, None, rows, ends)
         got = grouped.outer(columns, columns, padded, torch.bfloat16, by_rows=True)
-    assert not is_stand_in or calls == [3, 2, 2], "the two trials, and then the call that chose it"
+    assert not is_stand_in or calls == [3, 2, 2], "the two self-tests, and then the call that chose it"
     want = ops.kernels_of("gpu").grouped.outer(columns, columns, padded, torch.float32)
     assert 0 < error(got, want) < ROUNDING[torch.bfloat16] and not got[1].any()
 
 
-@pytest.mark.usefixtures("with_trials")
+@pytest.mark.usefixtures("with_self_tests")
 def test_where_no_triton_kernel_compiles_the_results_are_still_right(monkeypatch):
     def fails(*args):
         raise RuntimeError("ptxas exited with 1")
@@ -154,7 +154,7 @@ def test_where_no_triton_kernel_compiles_the_results_are_still_right(monkeypatch
     assert "an expert at a time" in fp8bridge.report(experts).layers[0].kernel
 
 
-@pytest.mark.usefixtures("with_trials")
+@pytest.mark.usefixtures("with_self_tests")
 @pytest.mark.parametrize("block", [PER_TENSOR, PER_ROW], ids=str)
 @pytest.mark.parametrize("dim", [0, 1])
 def test_a_rank_whose_cast_has_failed_exchanges_what_the_others_do(block, dim, monkeypatch):

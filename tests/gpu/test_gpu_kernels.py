@@ -10,7 +10,7 @@ from support import ROUNDING, data, error
 
 from fp8bridge import kernels
 from fp8bridge.kernels import compiled, devices, reference
-from fp8bridge.kernels.formats import E4M3, E5M2, PER_GROUP, PER_ROW, PER_TENSOR, PER_TILE, Cast
+from fp8bridge.kernels.scaling import E4M3, E5M2, PER_GROUP, PER_ROW, PER_TENSOR, PER_TILE, Cast
 
 pytestmark = pytest.mark.gpu
 

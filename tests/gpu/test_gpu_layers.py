@@ -3,6 +3,7 @@
 import pytest
 import rehearsal
 import torch
+from cuda_graphs import captured
 from ranks import device, mesh, values
 from rehearsal import COMPILER, GPU, HALF
 from sharded_checks import assert_same_step, both
@@ -53,7 +54,7 @@ def test_a_cuda_graph_captures_forward_and_backward(options, widths):
         out = model(x)
         return out.detach(), *torch.autograd.grad(out.square().mean(), leaves)
 
-    replay = rehearsal.as_graph(step)
+    replay = captured(step)
     x.data.copy_(data(21, widths[0], seed=5) * 30)
     assert all(torch.equal(got, want) for got, want in zip(replay(), step(), strict=True))
 
@@ -109,9 +110,9 @@ def test_a_checkpoint_over_a_group_without_a_cpu_backend(one_card, tmp_path):
     one_card.run(saves_and_loads, tmp_path / "checkpoint")
 
 
-@pytest.mark.usefixtures("with_trials")
+@pytest.mark.usefixtures("with_self_tests")
 @pytest.mark.parametrize("dynamic", [None, True])
-def test_kernels_pass_their_trials_when_a_compiled_step_is_their_first_use(dynamic):
+def test_kernels_pass_their_self_tests_when_a_compiled_step_is_their_first_use(dynamic):
     torch.compiler.reset()
     model, x = fp8bridge.prepare(Block(nn.Linear(128, 144)).to(GPU), recipe="blockwise"), data(21, 128, device=GPU)
     got = forward_backward(torch.compile(model, backend=COMPILER, fullgraph=True, dynamic=dynamic), x)

@@ -3,6 +3,7 @@
 import pytest
 import rehearsal
 import torch
+from cuda_graphs import captured
 from expert_checks import moe
 from rehearsal import COMPILER, GPU, HALF
 from support import FP8_GRADIENT, FP8_OUTPUT, error, llama, tokens
@@ -34,7 +35,7 @@ def step_of(model, ids, mode):
 def test_as_a_cuda_graph(name, mode, recipe):
     model, ids = fp8bridge.prepare(BUILDS[name]().to(GPU, HALF), mode=mode, recipe=recipe), tokens(2, 8).to(GPU)
     step = step_of(model, ids, mode)
-    replay = rehearsal.as_graph(step)
+    replay = captured(step)
     ids.copy_(tokens(2, 8, seed=1))
     (got_logits, got), (want_logits, want) = replay(), step()
     assert torch.equal(got_logits, want_logits) and error(got, want) < 0.01  # torch's backward adds with atomics

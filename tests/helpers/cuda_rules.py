@@ -9,7 +9,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_map_only
 
 from fp8bridge.kernels import devices
-from fp8bridge.kernels.formats import E4M3, E5M2
+from fp8bridge.kernels.scaling import E4M3, E5M2
 
 
 def _with_mx_scales(codes, scale):

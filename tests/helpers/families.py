@@ -1,6 +1,6 @@
 """A small model of each family in transformers, where its config can be shrunk by the names of its sizes."""
 
-import contextlib
+import functools
 import re
 
 import torch
@@ -23,10 +23,13 @@ _COUNTS = {
 TASKS = ("CausalLM", "MaskedLM", "Seq2SeqLM", "ImageClassification")
 
 
-def names(task):
+@functools.cache
+def auto_classes():
+    """Returns, for the name of each family, the auto class of the first task that it has."""
     import transformers
 
-    return sorted(config.model_type for config in getattr(transformers, f"AutoModelFor{task}")._model_mapping)
+    classes = [getattr(transformers, f"AutoModelFor{task}") for task in reversed(TASKS)]
+    return {config.model_type: auto for auto in classes for config in auto._model_mapping}
 
 
 def _options(config, width):
@@ -45,21 +48,15 @@ def _options(config, width):
     return options
 
 
-def build(task, name, width=128):
-    """None if it does not shrink, or does not run."""
+def build(name, width=128):
     import transformers
 
-    auto = getattr(transformers, f"AutoModelFor{task}")
-    with contextlib.suppress(Exception):
-        default = transformers.AutoConfig.for_model(name)
-        config = type(default)(**_options(default, width))
-        with torch.device("meta"):
-            if sum(each.numel() for each in auto.from_config(config).parameters()) > 2 * 10**7:
-                return None
-        torch.manual_seed(0)
-        model = auto.from_config(config, dtype=torch.float32).eval()
-        return model if 1e-10 < logits(model).abs().max() < 1e10 else None
-    return None
+    default, auto = transformers.AutoConfig.for_model(name), auto_classes()[name]
+    config = type(default)(**_options(default, width))
+    with torch.device("meta"):
+        assert sum(each.numel() for each in auto.from_config(config).parameters()) < 2 * 10**7, "it has not shrunk"
+    torch.manual_seed(0)
+    return auto.from_config(config, dtype=torch.float32).eval()
 
 
 @torch.no_grad()

@@ -8,7 +8,7 @@ from support import FP8_OUTPUT, ROUNDING, data, error
 
 from fp8bridge.functional import grouped
 from fp8bridge.kernels import reference
-from fp8bridge.kernels.formats import MX, PER_ROW, PER_STRIP, Cast
+from fp8bridge.kernels.scaling import MX, PER_ROW, PER_STRIP, Cast
 from fp8bridge.tensor import stacks
 from fp8bridge.tensor.native import Fp8Tensor
 from fp8bridge.tensor.recipes import STORAGE

@@ -8,7 +8,7 @@ from support import ROUNDING, data, error
 
 from fp8bridge import kernels
 from fp8bridge.kernels import casts, reference
-from fp8bridge.kernels.formats import (
+from fp8bridge.kernels.scaling import (
     E4M3,
     E5M2,
     FLOAT_DTYPES,

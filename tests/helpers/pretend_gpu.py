@@ -13,7 +13,7 @@ import fp8bridge
 from fp8bridge.kernels import devices, ops, plans
 from fp8bridge.kernels.gpu.launch import Launch
 
-PACKAGE = os.path.dirname(fp8bridge.__file__)
+OUR_FOLDERS = tuple(os.path.dirname(each.__file__) for each in (fp8bridge, fp8bridge.adapters, fp8bridge.patches))
 ALLOCATIONS = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
 WITHOUT_A_KERNEL = (*ALLOCATIONS, "_unsafe_view", "lift_fresh", "wait_tensor", "_wrap_tensor_autograd", "device")
 HOST_SYNCS = ("_local_scalar_dense", "item", "nonzero", "equal", "masked_select", "_unique2", "bincount")
@@ -33,7 +33,7 @@ def _is_ours():
     frame = sys._getframe()
     while any(part in frame.f_code.co_filename for part in (*_IN_BETWEEN, "nn/functional.py", "_functional_coll")):
         frame = frame.f_back
-    return frame.f_code.co_filename.startswith(PACKAGE)
+    return frame.f_code.co_filename.startswith(OUR_FOLDERS)
 
 
 class Watcher(TorchDispatchMode):

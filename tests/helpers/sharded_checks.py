@@ -40,6 +40,11 @@ def assert_same_step(sharded, whole, x, tolerance=ONE_LAYER):
         assert error(sharded(x), want["output"]) <= tolerance
 
 
+def assert_as_far_from_float(sharded, whole, floats):
+    """A model that is much nearer than one process is has not run in FP8."""
+    assert error(whole, floats) / 2 <= error(sharded, floats) <= NO_WORSE * error(whole, floats)
+
+
 def replica(sizes):
     """This rank's index among the data-parallel replicas, and their number. TP ranks share their data."""
     over, index, count = mesh(**sizes), 0, 1
@@ -82,7 +87,7 @@ def assert_llama_matches(sharded, options, sizes, build=llama, clips=True):
         for name, parameter in exact.named_parameters():
             parameter.requires_grad_(name in want_gradients)
         for a, b, c in zip(got, want, flat(llama_step(exact, range(count)), index)[0], strict=True):
-            assert error(a, c) <= NO_WORSE * error(b, c)
+            assert_as_far_from_float(a, b, c)
     for module in sharded.modules():  # a forward without grad can leave weights gathered
         if hasattr(module, "reshard"):
             module.reshard()
@@ -98,7 +103,7 @@ def assert_each_parameter_trains(model, optimizer, step):
     assert trainable and sorted(map(id, held)) == sorted(map(id, trainable))
     before = [values(each.detach()).clone() for each in trainable]
     step()
-    assert all(not torch.equal(values(each.detach()), old) for each, old in zip(trainable, before, strict=True))
+    assert all(0 < error(values(each.detach()), old) < math.inf for each, old in zip(trainable, before, strict=True))
 
 
 @contextlib.contextmanager

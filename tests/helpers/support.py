@@ -5,7 +5,6 @@ import itertools
 from pathlib import Path
 from unittest import mock
 
-import pytest
 import torch
 from torch import nn
 
@@ -32,14 +31,6 @@ ROUNDING = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 6e-3}
 
 def label(options):
     return "-".join(options.values())
-
-
-def sampled(options, every=4):
-    """All of them run in `make sweep` or in `make test`, which takes this sample."""
-    return [
-        each if index % every == 0 else pytest.param(each, marks=pytest.mark.sweep)
-        for index, each in enumerate(options)
-    ]
 
 
 def data(*shape, seed=0, dtype=torch.float32, device="cpu"):

@@ -7,8 +7,8 @@ from support import data, error, mlp
 
 import fp8bridge
 from fp8bridge.kernels import choice, devices, reference
-from fp8bridge.kernels.formats import PER_ROW, PER_TENSOR, Cast
 from fp8bridge.kernels.protocol import DEQUANTIZING, Kernel, Operands
+from fp8bridge.kernels.scaling import PER_ROW, PER_TENSOR, Cast
 
 BF16 = torch.bfloat16
 

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import fp8bridge
 from fp8bridge import Error, kernels
 from fp8bridge.kernels import choice, panels, plans, reference
-from fp8bridge.kernels.formats import E4M3, E5M2, FLOAT_DTYPES, PER_ROW, PER_TENSOR, PER_TILE, Cast, Scaled
+from fp8bridge.kernels.scaling import E4M3, E5M2, FLOAT_DTYPES, PER_ROW, PER_TENSOR, PER_TILE, Cast, Scaled
 
 _cpu = pytest.importorskip("fp8bridge.kernels._cpu", reason="the C kernels are not built")
 

@@ -8,7 +8,7 @@ from support import data
 from fp8bridge import Error
 from fp8bridge.functional import grouped as products
 from fp8bridge.kernels import devices, group_casts, grouped
-from fp8bridge.kernels.formats import FLOAT_DTYPES, PER_ROW, Cast
+from fp8bridge.kernels.scaling import FLOAT_DTYPES, PER_ROW, Cast
 from fp8bridge.tensor.recipes import TRAINING
 
 

@@ -16,7 +16,7 @@ from fp8bridge.kernels import choice, proofs, reference
 from fp8bridge.kernels.protocol import Kernel
 
 STORED = {"mode": "inference", "recipe": "blockwise"}
-pytestmark = pytest.mark.usefixtures("with_trials")
+pytestmark = pytest.mark.usefixtures("with_self_tests")
 
 
 class Planted(Kernel):
@@ -108,7 +108,7 @@ def test_without_fallback_it_is_an_error_while_that_model_lives(plant):
 
 
 @pytest.mark.parametrize("is_opaque", [False, True])
-def test_the_trial_stays_out_of_a_compiled_graph(plant, is_opaque, monkeypatch):
+def test_the_self_test_stays_out_of_a_compiled_graph(plant, is_opaque, monkeypatch):
     monkeypatch.setattr(Planted, "is_opaque", is_opaque)
     model, x = fp8bridge.prepare(Block(mlp(64, 160)), recipe="rowwise"), data(3, 64)
     want = forward_backward(model, x)
@@ -121,17 +121,17 @@ def test_the_trial_stays_out_of_a_compiled_graph(plant, is_opaque, monkeypatch):
     assert error(got["output"], want["output"]) < 1e-6 > error(got["input"], want["input"])
 
 
-def test_no_trial_runs_during_a_capture(monkeypatch):
+def test_no_self_test_runs_during_a_capture(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
     with pytest.raises(Error, match="Run the step once before you capture it"):
-        proofs.holds("kernel", pytest.fail, torch.device("cuda", 0))
+        proofs.passes_self_test("kernel", pytest.fail, torch.device("cuda", 0))
     assert not proofs.VERDICTS
 
 
 def test_a_full_card_is_not_held_against_the_kernel():
-    def trial(device):
+    def self_test(device):
         raise torch.OutOfMemoryError
 
     with pytest.raises(torch.OutOfMemoryError):
-        proofs.holds("kernel", trial, torch.device("cpu"))
+        proofs.passes_self_test("kernel", self_test, torch.device("cpu"))
     assert not proofs.VERDICTS

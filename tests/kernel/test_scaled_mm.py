@@ -10,7 +10,7 @@ import fp8bridge
 from fp8bridge import kernels
 from fp8bridge.cli import self_check
 from fp8bridge.kernels import devices, reference, scaled_mm
-from fp8bridge.kernels.formats import E4M3, FLOAT_DTYPES, PER_ROW, PER_STRIP, PER_TENSOR, PER_TILE, Cast
+from fp8bridge.kernels.scaling import E4M3, FLOAT_DTYPES, PER_ROW, PER_STRIP, PER_TENSOR, PER_TILE, Cast
 
 
 @pytest.fixture
@@ -55,6 +55,7 @@ def test_layers_with_odd_widths_and_token_counts(calls, options, dtype, count, w
 
 
 @pytest.mark.parametrize("options", [o for o in EVERY if o["recipe"] in ("tensorwise", "rowwise")], ids=label)
+@pytest.mark.pairwise(quick=2)
 def test_the_gpu_path_traces_whole(options, monkeypatch):
     """On torch's CPU `_scaled_mm`, because the compiler cannot trace the strict one."""
     monkeypatch.setattr(devices, "capability", lambda device: 90)
@@ -91,8 +92,8 @@ def test_block_scales_go_to_cublas_for_many_tokens(calls, dtype, block, rows, in
     assert error(got, reference.matmul(a, b, bias, torch.float32)) < ROUNDING[dtype] and len(seen) == is_taken
 
 
-@pytest.mark.usefixtures("with_trials")
-def test_torchs_kernels_pass_their_trials_and_a_compiled_step_chooses_as_it_runs(calls):
+@pytest.mark.usefixtures("with_self_tests")
+def test_torchs_kernels_pass_their_self_tests_and_a_compiled_step_chooses_as_it_runs(calls):
     model, x = fp8bridge.prepare(Block(mlp(1024, 1024)), recipe="blockwise"), data(1024, 1024)
     torch.compiler.reset()
     with strict_block_scaled_mm() as seen:

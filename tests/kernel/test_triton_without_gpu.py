@@ -8,7 +8,7 @@ import torch
 
 from fp8bridge import kernels
 from fp8bridge.kernels import casts, devices, group_casts, grouped
-from fp8bridge.kernels.formats import (
+from fp8bridge.kernels.scaling import (
     E4M3,
     E5M2,
     FLOAT_DTYPES,
@@ -25,14 +25,23 @@ from fp8bridge.kernels.formats import (
 )
 
 pytest.importorskip("triton", reason="Triton is built for Linux only")
+import triton
 from stand_in_gpu import passing_for
 
 from fp8bridge.kernels import gpu
 from fp8bridge.kernels.gpu import tiles, weight_only
 from fp8bridge.kernels.gpu.cast import BLOCKS
 
-generations = pytest.mark.parametrize("capability", [80, 89, 90])
 BF16 = torch.bfloat16
+CAPABILITIES = (80, 89, 90)
+TRITON_TURN = {"3.1.0": 1, "3.6.0": 2}.get(triton.__version__, 0)
+
+
+def generations(first):
+    """CI compiles a test's kernels for one capability on each Triton, in turns, so every two of the three meet."""
+    in_ci = CAPABILITIES[(CAPABILITIES.index(first) + TRITON_TURN) % 3]
+    cases = [pytest.param(each, marks=[] if each == in_ci else pytest.mark.exhaustive) for each in CAPABILITIES]
+    return pytest.mark.parametrize("capability", cases)
 
 
 def floats(rows, columns, dtype=BF16):
@@ -53,7 +62,7 @@ def ptx(launches):
     return [each.kernel.asm["ptx"] for each in launches]
 
 
-@generations
+@generations(first=89)
 @pytest.mark.sweep
 def test_the_casts_compile_and_round_once(capability):
     variants = itertools.cycle(zip((BF16, torch.float32, torch.float16), (E4M3, E5M2, E4M3), range(3), strict=True))
@@ -76,7 +85,7 @@ def test_the_casts_compile_and_round_once(capability):
     assert sources == ({"f32"} if devices.gpu(capability).rounds_once else set()), "never by way of fp16"
 
 
-@generations
+@generations(first=90)
 @pytest.mark.sweep
 def test_every_tile_of_the_block_matmul_compiles(capability):
     with passing_for(capability) as launches:
@@ -89,7 +98,7 @@ def test_every_tile_of_the_block_matmul_compiles(capability):
     assert all(("!tt.ptr<f8E4M3" in each.kernel.asm["ttir"]) == (capability >= 89) for each in launches)
 
 
-@generations
+@generations(first=80)
 @pytest.mark.sweep
 def test_every_tile_of_the_weight_only_matmul_compiles(capability):
     cases = {}
@@ -105,7 +114,7 @@ def test_every_tile_of_the_weight_only_matmul_compiles(capability):
     assert len(ptx(launches)) >= len(cases) > 10
 
 
-@generations
+@generations(first=90)
 @pytest.mark.sweep
 def test_the_grouped_matmuls_compile(capability):
     def stack(block):
@@ -129,7 +138,7 @@ def test_the_grouped_matmuls_compile(capability):
     assert len(ptx(launches)) == 14
 
 
-@generations
+@generations(first=90)
 @pytest.mark.sweep
 def test_the_casts_and_sums_of_experts_compile(capability):
     ends, tokens, x = torch.empty(4, dtype=torch.int32), torch.empty(512, dtype=torch.int64), floats(256, 512)

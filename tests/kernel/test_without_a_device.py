@@ -21,7 +21,7 @@ import fp8bridge
 from fp8bridge import Fp8Warning
 from fp8bridge._torch import fsdp
 from fp8bridge.kernels import devices
-from fp8bridge.kernels.formats import PER_ROW, PER_TENSOR, Cast
+from fp8bridge.kernels.scaling import PER_ROW, PER_TENSOR, Cast
 from fp8bridge.parallel import agreement, dtensors
 from fp8bridge.planning.state import State
 
@@ -164,7 +164,7 @@ def test_the_watcher_has_teeth(mesh):
     for mistake, message in (
         (lambda: x * torch.ones(4), "mixes devices"),
         (lambda: peers.maximum_of_bits(torch.zeros(1, dtype=torch.int32)), "got a CPU tensor"),
-        (lambda: fp8bridge.kernels.formats.has_nan_codes(x.to(torch.float8_e4m3fn)), "waits for the device"),
+        (lambda: fp8bridge.kernels.scaling.has_nan_codes(x.to(torch.float8_e4m3fn)), "waits for the device"),
     ):
         with pytest.raises(AssertionError, match=message), watching():
             mistake()

@@ -123,7 +123,7 @@ def trainer_trains_resumes_and_saves(backend, layout, folder):
         saved = transformers.AutoModelForCausalLM.from_pretrained(folder / "model")
         assert_same_run(trained(saved) - trained(model_of()), moved, "the weights")
         first = torch.stack([each["input_ids"] for each in whole.eval_dataset])
-        assert evaluated == pytest.approx(saved(first, labels=first).loss.item(), rel=0.01)
+        assert evaluated == pytest.approx(saved(first, labels=first).loss.item(), rel=0.002)
 
         (resumed := start("resumed")).train(resume_from_checkpoint=str(folder / "whole" / f"checkpoint-{STEPS - 2}"))
         assert torch.equal(losses_of(resumed), losses_of(whole))

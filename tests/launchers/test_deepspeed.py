@@ -11,7 +11,7 @@ import torch.distributed as dist
 import transformers
 from expert_checks import moe
 from published_files import pretrained
-from support import FP8_OUTPUT, data, error, held_bytes, llama, mlp, tokens, with_lora
+from support import FP8_OUTPUT, ROUNDING, data, error, held_bytes, llama, mlp, tokens, with_lora
 from training_runs import (
     BATCH,
     STEPS,
@@ -147,7 +147,7 @@ def experts_run_in_bf16(mode):
     want = fp8bridge.prepare(moe(), mode=mode).bfloat16()(batch(0)).logits
     engine = engine_for(model, 3, bf16={"enabled": True})
     with torch.no_grad():
-        assert error(engine(batch(0)).logits, want) < FP8_OUTPUT
+        assert error(engine(batch(0)).logits, want) < ROUNDING[torch.bfloat16]
     assert step(engine, 0) > step(engine, 0)
     assert any("experts" in name for name in fp8bridge.report(model).converted)
 

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 from expert_checks import moe, twin_of
-from support import STORED, data, error, label, llama, mlp, sampled, tokens
+from support import STORED, data, error, label, llama, mlp, tokens
 from torch import nn
 from torchao.quantization import Float8WeightOnlyConfig, quantize_
 
@@ -41,7 +41,8 @@ def namespaces(program):
     return {getattr(node.target, "namespace", "aten") for node in program.graph.nodes}
 
 
-@pytest.mark.parametrize("options", sampled(STORED), ids=label)
+@pytest.mark.parametrize("options", STORED, ids=label)
+@pytest.mark.pairwise(quick=2)
 def test_a_graph_has_the_models_values_and_leaves_it_as_it_was(options):
     model = stored(**options)
     want, layers, parameters = model(OTHER), fp8bridge.report(model).layers, list(model.parameters())

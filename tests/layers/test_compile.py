@@ -12,15 +12,14 @@ from support import (
     label,
     llama,
     mlp,
-    sampled,
     tokens,
 )
 from torch import nn
 
 import fp8bridge
 from fp8bridge.kernels import devices
-from fp8bridge.kernels.formats import E4M3, PER_ROW, PER_STRIP, Cast
 from fp8bridge.kernels.reference import quantize
+from fp8bridge.kernels.scaling import E4M3, PER_ROW, PER_STRIP, Cast
 
 
 @pytest.fixture(autouse=True)
@@ -28,8 +27,9 @@ def fresh_compiler():
     torch.compiler.reset()
 
 
-@pytest.mark.parametrize("options", sampled(EVERY), ids=label)
+@pytest.mark.parametrize("options", EVERY, ids=label)
 @pytest.mark.expects_warning("The same recipe runs on fp8bridge's")
+@pytest.mark.pairwise(quick=2)
 def test_traced_graphs_match_for_changing_token_counts(options):
     model = fp8bridge.prepare(Block(mlp(40, 136, 24)), **options)
     assert_compiles(model, "aot_eager", [data(2, 5, 40), data(2, 9, 40), data(2, 16, 40)], ROUNDING[torch.float32])
@@ -43,6 +43,7 @@ def test_inductor_on_the_cpu(options):
 
 
 @pytest.mark.parametrize("mode", ["train", "inference"])
+@pytest.mark.pairwise(quick=1)
 def test_a_llama(mode):
     model, ids = fp8bridge.prepare(llama(num_hidden_layers=1), mode=mode), tokens(2, 9)
     got = torch.compile(model, backend="aot_eager", fullgraph=True)(ids, use_cache=False).logits

@@ -24,6 +24,13 @@ SIZES = {
     r"(num_(local_|routed_)?experts|n_routed_experts)$": 4,
     r"(num_experts_per_tok(en)?|moe_topk|moe_k|top_k)$": 2,
 }
+NOT_AS_STACKS = {
+    "bailing_hybrid": "not built",
+    "dbrx": "float",
+    "jetmoe": "float",
+    "nllb_moe": "linear layers",
+    "switch_transformers": "linear layers",
+}
 
 
 def classes():
@@ -87,16 +94,13 @@ def outcome(floats):
 @pytest.mark.sweep
 def test_each_family_works_or_is_listed():
     warnings.simplefilter("ignore")
-    outcomes = {}
+    others, stacks = {}, 0
     for family, file, name in classes():
         experts = build(importlib.import_module(f"transformers.models.{family}.{file}"), name)
-        try:
-            outcomes[family, name] = "not built" if experts is None else outcome(experts.eval())
-        except Exception as failure:
-            outcomes[family, name] = repr(failure)
-    by_outcome = {each: [key for key in outcomes if outcomes[key] == each] for each in set(outcomes.values())}
-    print({each: len(keys) if len(keys) > 9 else keys for each, keys in by_outcome.items()})
-    assert by_outcome.keys() <= {"stacks", "linear layers", "float", "not built"}
+        found = "not built" if experts is None else outcome(experts.eval())
+        stacks += found == "stacks"
+        if found != "stacks":
+            others[family] = found
+    assert others == NOT_AS_STACKS and stacks == 75
     page = (DOCS / "experts.md").read_text(encoding="utf-8")
-    assert [family for family, _ in by_outcome["float"] if f"`{family}`" not in page] == []
-    assert len(by_outcome["stacks"]) >= 0.9 * (len(outcomes) - len(by_outcome.get("linear layers", ())))
+    assert all(f"`{family}`" in page for family, found in others.items() if found == "float")

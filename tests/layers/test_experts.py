@@ -8,7 +8,7 @@ import warnings
 import pytest
 import torch
 from expert_checks import EXPERTS, OwnExperts, moe, twin_of
-from support import EVERY, FP8_GRADIENT, FP8_OUTPUT, STORED, TRAINED, data, error, held_bytes, label, sampled, tokens
+from support import EVERY, FP8_GRADIENT, FP8_OUTPUT, STORED, TRAINED, data, error, held_bytes, label, tokens
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -75,6 +75,8 @@ class LargestFloat(TorchDispatchMode):
     size = 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if any(cls is not torch.Tensor and issubclass(cls, torch.Tensor) for cls in types):
+            return NotImplemented  # look inside tensor subclasses
         out = func(*args, **kwargs or {})
         if type(out) is torch.Tensor and out.itemsize > 1 and not out.is_meta:
             self.size = max(self.size, out.numel())
@@ -96,9 +98,10 @@ def test_stored_experts_equal_their_twin_and_are_never_dequantized_whole(family,
     assert model.config._experts_implementation == implementation
 
 
-@pytest.mark.parametrize("options", sampled([TRAINED[0], TRAINED[3], STORED[3], STORED[4]], every=3), ids=label)
+@pytest.mark.parametrize("options", [TRAINED[0], TRAINED[3], STORED[3], STORED[4]], ids=label)
 @pytest.mark.parametrize("family", LAYOUTS)
 @pytest.mark.expects_warning("will have the recipe", "will be float", "has no tokenizer")
+@pytest.mark.pairwise(quick=4)
 def test_what_users_do_next(family, options, tmp_path):
     # With block scales on a width of 64, no layer of the export could stay FP8.
     sizes = {"hidden_size": 128, "head_dim": 32} if options["recipe"] == "blockwise" else {}
@@ -261,8 +264,9 @@ def test_lora_on_a_stored_model(backend, on_experts):
     assert is_fp8(experts.gate_up_proj) and is_fp8(experts.down_proj)
 
 
-@pytest.mark.parametrize("options", sampled([STORED[0], TRAINED[0], STORED[5]]), ids=label)
-@pytest.mark.parametrize("family", ["qwen3_moe", pytest.param("llama4_text", marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("options", [STORED[0], TRAINED[0], STORED[5]], ids=label)
+@pytest.mark.parametrize("family", ["qwen3_moe", "llama4_text"])
+@pytest.mark.pairwise(quick=1)
 def test_they_compile_into_one_graph(family, options):
     torch.compiler.reset()
     experts = experts_of(fp8bridge.prepare(moe(family), **options))

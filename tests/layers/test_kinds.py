@@ -128,7 +128,7 @@ def test_a_unet_is_nearly_all_fp8_and_equals_its_twin():
     assert fp8bridge.report(model).share == 1
     assert sum(each.numel() for each in model.parameters() if is_fp8(each)) > 0.95 * model.num_parameters()
     assert error(model(*inputs).sample, twin_of(model, unet(1))(*inputs).sample) < 1e-5
-    assert min(layer.snr_db for layer in fp8bridge.compare(model, unet(), inputs).layers) > 20
+    assert {layer.snr_db > 20 for layer in fp8bridge.compare(model, unet(), inputs).layers} == {True}
 
 
 def test_an_included_embedding_takes_its_tied_head_along(tmp_path):

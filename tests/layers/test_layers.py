@@ -62,6 +62,7 @@ def test_empty_batches_and_single_tokens(options, shape, device):
     model, reference = pair(options, 128, 128, dtype=torch.bfloat16, device=device)
     x = data(*shape, dtype=torch.bfloat16, device=device)
     got, want = forward_backward(model, x), forward_backward(reference, x)
+    assert "0.bias" in got and ("0.weight" in got) == (options["mode"] == "train")
     assert all(error(got[name], want[name]) < FP8_GRADIENT for name in got)
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import io
+from unittest import mock
 
 import kernel_checks as checks
 import pytest
@@ -21,7 +22,7 @@ from torchao.quantization.quantize_.common import KernelPreference
 import fp8bridge
 from fp8bridge import kernels, patches
 from fp8bridge.kernels import devices, reference, scaled_mm, swizzle
-from fp8bridge.kernels.formats import E4M3, FLOAT_DTYPES, MX
+from fp8bridge.kernels.scaling import E4M3, FLOAT_DTYPES, MX
 from fp8bridge.migrations.checkpoints import recipe_names
 
 pytestmark = pytest.mark.expects_warning("The same recipe runs on fp8bridge's")
@@ -122,7 +123,9 @@ def test_torchaos_own_training_equals_our_stand_in(in_float):
         config = MXFP8TrainingOpConfig(kernel_preference=preference, wgrad_with_hp=in_float)
         model = fp8bridge.prepare(mlp(70, 40), "torchao", recipe=config)
         assert isinstance(model[0], MXFP8Linear)
-        results.append((forward_backward(model, x), fp8bridge.report(model).layers[0].kernel))
+        with mock.patch.object(model[0], "_on_torchao", wraps=model[0]._on_torchao) as on_torchao:
+            results.append((forward_backward(model, x), fp8bridge.report(model).layers[0].kernel))
+        assert on_torchao.called == (preference is KernelPreference.EMULATED)
     (theirs, emulated), (ours, fallback) = results
     assert all(error(ours[name], theirs[name]) < 1e-5 for name in theirs)
     assert emulated == "torchao (emulated)" and "as a fallback" in fallback and "sm100" in fallback

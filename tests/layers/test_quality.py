@@ -18,6 +18,7 @@ TEXT = (ROOT / "examples" / "sample.txt").read_text(encoding="utf-8")
 
 
 @torch.no_grad()
+@pytest.mark.sweep
 def test_smollm_is_as_good_as_with_torchao_alone():
     from torchao.quantization import Float8WeightOnlyConfig, quantize_
 

@@ -65,7 +65,7 @@ def test_one_cast_serves_all_with_the_same_values(options, autocast, casts_of_in
         leaves = [x, *(each for each in model.parameters() if each.requires_grad)]
         results.append([out, *torch.autograd.grad(out.square().sum(), leaves)])
         counts.append(len(casts_of_inputs))
-    assert all(map(torch.equal, *results)) and counts[1] == 3 * counts[0]
+    assert all(map(torch.equal, *results)) and counts[1] == 3 * counts[0] > 0
 
 
 @every

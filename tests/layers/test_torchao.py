@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from support import FP8_OUTPUT, data, error, forward_backward, mlp
 
 import fp8bridge
 from fp8bridge import patches
+from fp8bridge.adapters.torchao.training import TorchaoLayer
 from fp8bridge.kernels import devices
 
 float8 = pytest.importorskip("torchao.float8")
@@ -59,8 +61,9 @@ def test_a_model_on_the_meta_device_is_judged_by_the_machines_gpu(monkeypatch):
 def test_emulation_runs_torchaos_own_code():
     config, model, x = float8.Float8LinearConfig(emulate=True), mlp(70, 50), data(21, 70)
     want = forward_backward(by_hand(model, config), x)
-    got = forward_backward(fp8bridge.prepare(model, "torchao", recipe=config, fallback=False), x)
-    assert all(error(got[key], want[key]) < 1e-6 for key in want)
+    with mock.patch.object(TorchaoLayer, "_on_torchao", autospec=True, side_effect=TorchaoLayer._on_torchao) as theirs:
+        got = forward_backward(fp8bridge.prepare(model, "torchao", recipe=config, fallback=False), x)
+    assert theirs.call_count == 1 and all(error(got[key], want[key]) < 1e-6 for key in want)
     assert fp8bridge.report(model).layers[0].kernel == "torchao (emulated)"
 
 

@@ -9,8 +9,16 @@ import torch.distributed as dist
 from checkpoint_checks import assert_identical, snapshot
 from expert_checks import EXPERTS, moe
 from ranks import mesh, values
-from sharded_checks import NO_WORSE, WHOLE_MODEL, assert_llama_matches, gathered_bytes, llama_step, refused, replica
-from support import EVERY, MX_TRAINED, STORED, TRAINED, error, held_bytes, label, llama, sampled, tokens
+from sharded_checks import (
+    WHOLE_MODEL,
+    assert_as_far_from_float,
+    assert_llama_matches,
+    gathered_bytes,
+    llama_step,
+    refused,
+    replica,
+)
+from support import EVERY, MX_TRAINED, STORED, TRAINED, error, held_bytes, label, llama, tokens
 
 import fp8bridge
 from fp8bridge._torch import fsdp
@@ -41,6 +49,7 @@ def under_fsdp(options, family, overrides):
     fsdp.reshard(model)
     floats = 4 * sum(len(each.chunk(size)[0].flatten()) for each in build().parameters())
     stacks = sum(each.chunk(size)[0].numel() for each in build().parameters() if each.dim() == 3)
+    assert sum(sent) > stacks
     if options in MX_TRAINED:
         assert sum(sent) <= floats and {layer.gathered for layer in fp8bridge.report(model).layers} == {"float"}
         return
@@ -48,8 +57,9 @@ def under_fsdp(options, family, overrides):
     assert {layer.gathered for layer in fp8bridge.report(model).layers} == {"fp8"}
 
 
-@pytest.mark.parametrize("options", sampled(EVERY, every=8), ids=label)
+@pytest.mark.parametrize("options", EVERY, ids=label)
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+@pytest.mark.pairwise(quick=3)
 def test_fsdp2(two, options, family):
     two.run(under_fsdp, options, family, {})
 
@@ -90,7 +100,7 @@ def assert_matches(model, options, sizes, build):
     exact, stacks = results(build(), range(count)), [name for name in want if "experts" in name]
     for names in filter(None, (["logits"], ["plain"], stacks, want.keys() - {"logits", "plain"})):
         a, b, c = (torch.cat([each[name].flatten() for name in sorted(names)]) for each in (got, want, exact))
-        assert error(a, c) <= NO_WORSE * error(b, c), names
+        assert_as_far_from_float(a, b, c)
 
 
 def under_ep(options, sizes, family, builder=moe):
@@ -109,10 +119,11 @@ def under_ep(options, sizes, family, builder=moe):
     assert fp8bridge.report(fp8bridge.prepare(model, mesh=mesh(**sizes))).converted.count(EXPERTS) == 1
 
 
-@pytest.mark.parametrize("options", sampled(EVERY, every=5), ids=label)
-def test_ep_alone(two, options):
-    two.run(under_ep, options, {"ep": 2}, "qwen3_moe")
-    two.run(under_ep, options, {"ep": 2}, "gpt_oss")
+@pytest.mark.parametrize("options", EVERY, ids=label)
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+@pytest.mark.pairwise(quick=3)
+def test_ep_alone(two, options, family):
+    two.run(under_ep, options, {"ep": 2}, family)
 
 
 @pytest.mark.parametrize("options", BOTH, ids=label)

@@ -42,15 +42,16 @@ def layers_match(options):
 
 @pytest.mark.parametrize("options", EVERY, ids=label)
 @pytest.mark.covers("FSDP2")
+@pytest.mark.pairwise(quick=8)
 def test_one_layer_matches_one_process(two, options):
     two.run(layers_match, options)
 
 
 @pytest.mark.parametrize("options", EVERY, ids=label)
-@pytest.mark.sweep
-def test_one_layer_on_three_and_four_ranks(three, four, options):
-    three.run(layers_match, options)
-    four.run(layers_match, options)
+@pytest.mark.parametrize("ranks", ["three", "four"])
+@pytest.mark.pairwise(quick=0)
+def test_one_layer_on_three_and_four_ranks(request, options, ranks):
+    request.getfixturevalue(ranks).run(layers_match, options)
 
 
 def stays_fp8(options):
@@ -147,6 +148,7 @@ def in_either_order(options):
 
 
 @pytest.mark.parametrize("options", EVERY, ids=label)
+@pytest.mark.pairwise(quick=4)
 def test_sharding_before_or_after(two, options):
     two.run(in_either_order, options)
 

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from ranks import device, mesh, values
 from sharded_checks import WHOLE_MODEL, assert_each_parameter_trains, assert_llama_matches, both, replica
-from support import EVERY, STORED, TRAINED, error, flux, flux_loss, label, llama, sampled, tokens
+from support import EVERY, STORED, TRAINED, error, flux, flux_loss, label, llama, tokens
 
 import fp8bridge
 
@@ -29,20 +29,22 @@ def llama_matches(options, sizes, build=llama):
 
 @pytest.mark.parametrize("sizes", [{"dp_shard": 2}, {"tp": 2}], ids=str)
 @pytest.mark.parametrize("options", EVERY, ids=label)
+@pytest.mark.pairwise(quick=6)
 def test_a_llama_on_two_ranks(two, options, sizes):
     two.run(llama_matches, options, sizes)
 
 
-@pytest.mark.parametrize("options", sampled(EVERY), ids=label)
+@pytest.mark.parametrize("options", EVERY, ids=label)
+@pytest.mark.pairwise(quick=2)
 def test_a_llama_on_fsdp_and_tp(four, options):
     four.run(llama_matches, options, {"dp_shard": 2, "tp": 2})
 
 
 @pytest.mark.parametrize("name", ["dp_shard", "dp_replicate", "cp", "tp"])
-@pytest.mark.sweep
-def test_a_llama_on_three_ranks(three, name):
-    for options in FEW:
-        three.run(llama_matches, options, {name: 3}, SIX_HEADS)
+@pytest.mark.parametrize("options", FEW, ids=label)
+@pytest.mark.pairwise(quick=0)
+def test_a_llama_on_three_ranks(three, options, name):
+    three.run(llama_matches, options, {name: 3}, SIX_HEADS)
 
 
 @pytest.mark.parametrize(
@@ -62,7 +64,8 @@ def test_a_llama_on_the_other_meshes(four, sizes):
 
 
 @pytest.mark.covers("HSDP")
-@pytest.mark.parametrize("options", sampled(EVERY), ids=label)
+@pytest.mark.parametrize("options", EVERY, ids=label)
+@pytest.mark.pairwise(quick=2)
 def test_a_llama_on_hsdp(four, options):
     four.run(llama_matches, options, {"dp_replicate": 2, "dp_shard": 2})
 
@@ -120,7 +123,8 @@ def flux_matches(options):
         assert error(flux_loss(sharded, 7), flux_loss(whole, 7)) < WHOLE_MODEL
 
 
-@pytest.mark.parametrize("options", sampled(EVERY), ids=label)
+@pytest.mark.parametrize("options", EVERY, ids=label)
+@pytest.mark.pairwise(quick=2)
 def test_a_diffusers_transformer(two, options):
     two.run(flux_matches, options)
 
@@ -139,10 +143,11 @@ def from_meta(options, sizes):
     assert_llama_matches(model, options, sizes, build)
 
 
-@pytest.mark.parametrize("options", sampled([*FEW, STORED[1], STORED[3]]), ids=label)
-def test_preparing_on_the_meta_device(four, options):
-    four.run(from_meta, options, {"dp_shard": 4})
-    four.run(from_meta, options, {"dp_shard": 2, "tp": 2})
+@pytest.mark.parametrize("options", [*FEW, STORED[1], STORED[3]], ids=label)
+@pytest.mark.parametrize("sizes", [{"dp_shard": 4}, {"dp_shard": 2, "tp": 2}], ids=str)
+@pytest.mark.pairwise(quick=2)
+def test_preparing_on_the_meta_device(four, options, sizes):
+    four.run(from_meta, options, sizes)
 
 
 def with_everything(options, sizes, extra):
@@ -169,7 +174,7 @@ def with_everything(options, sizes, extra):
 
 @pytest.mark.parametrize("extra", ["checkpoint", "reentrant checkpoint"])
 @pytest.mark.parametrize("options", FEW, ids=label)
-@pytest.mark.sweep
+@pytest.mark.pairwise(quick=0)
 def test_checkpointing_with_accumulation(four, options, extra):
     four.run(with_everything, options, {"dp_shard": 2, "tp": 2}, extra)
 

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from ranks import device, mesh, values
 from sharded_checks import assert_same_step, both, refused, warns_once
-from support import EVERY, STORED, data, error, forward_backward, held_bytes, label, llama, mlp, sampled
+from support import EVERY, STORED, data, error, forward_backward, held_bytes, label, llama, mlp
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Replicate, Shard
@@ -40,12 +40,18 @@ def layers_match(options, sizes):
             assert_same_step(sharded, whole, x)
 
 
-@pytest.mark.parametrize("options", sampled(EVERY), ids=label)
-@pytest.mark.covers("TP", "TP + FSDP2")
-def test_one_layer_matches_one_process(two, three, four, options):
-    two.run(layers_match, options, {"tp": 2})
-    three.run(layers_match, options, {"tp": 3})
-    four.run(layers_match, options, {"dp_shard": 2, "tp": 2})
+@pytest.mark.parametrize("options", EVERY, ids=label)
+@pytest.mark.parametrize(
+    ("ranks", "sizes"),
+    [
+        pytest.param("two", {"tp": 2}, marks=pytest.mark.covers("TP")),
+        pytest.param("three", {"tp": 3}),
+        pytest.param("four", {"dp_shard": 2, "tp": 2}, marks=pytest.mark.covers("TP + FSDP2")),
+    ],
+)
+@pytest.mark.pairwise(quick=5)
+def test_one_layer_matches_one_process(request, options, ranks, sizes):
+    request.getfixturevalue(ranks).run(layers_match, options, sizes)
 
 
 def by_hand(options, sizes):
@@ -68,10 +74,11 @@ def by_hand(options, sizes):
         assert_same_step(prepare(prepare(split(copies[2], style), mesh=over), mesh=over), whole, x)
 
 
-@pytest.mark.parametrize("options", sampled(EVERY), ids=label)
-def test_sharding_by_hand_before_or_after(two, four, options):
-    two.run(by_hand, options, {"tp": 2})
-    four.run(by_hand, options, {"dp_shard": 2, "tp": 2})
+@pytest.mark.parametrize("options", EVERY, ids=label)
+@pytest.mark.parametrize(("ranks", "sizes"), [("two", {"tp": 2}), ("four", {"dp_shard": 2, "tp": 2})])
+@pytest.mark.pairwise(quick=3)
+def test_sharding_by_hand_before_or_after(request, options, ranks, sizes):
+    request.getfixturevalue(ranks).run(by_hand, options, sizes)
 
 
 @pytest.mark.gpu

@@ -73,10 +73,12 @@ def wrapped_matches(options, wrap):
         assert held_bytes(model.model.layers[0].mlp.up_proj.weight) <= 1.1 * 160 * 64
 
 
-@pytest.mark.parametrize("wrap", WRAPS)
+@pytest.mark.parametrize(
+    "wrap", [pytest.param(each, marks=pytest.mark.covers("DDP" if each == "ddp" else "FSDP1")) for each in WRAPS]
+)
 @pytest.mark.parametrize("options", EVERY, ids=label)
-@pytest.mark.covers("DDP", "FSDP1")
 @pytest.mark.expects_warning("FSDP1 cannot shard")
+@pytest.mark.pairwise(quick=8)
 def test_ddp_and_fsdp1(two, options, wrap):
     two.run(wrapped_matches, options, wrap)
 
@@ -125,6 +127,7 @@ def lora_trains_and_merges(options, first, wrap):
 @pytest.mark.parametrize("wrap", ["fsdp2", "ddp"])
 @pytest.mark.parametrize("first", ["lora", "prepare"])
 @pytest.mark.parametrize("options", [STORED[0], STORED[3], STORED[4], STORED[5]], ids=label)
+@pytest.mark.pairwise(quick=3)
 def test_lora_on_a_stored_base(two, options, first, wrap):
     two.run(lora_trains_and_merges, options, first, wrap)
 
@@ -141,6 +144,7 @@ def through_accelerate(options, sharded, efficient=False):
 
 @pytest.mark.parametrize("how", [(False,), (True,), (True, True)], ids=["ddp", "fsdp2", "efficient-loading"])
 @pytest.mark.parametrize("options", FEW, ids=label)
+@pytest.mark.pairwise(quick=3)
 def test_accelerator_prepare(two, options, how):
     two.run(through_accelerate, options, *how)
 
@@ -172,12 +176,13 @@ def through_trainer(options, sharded, folder):
     after = {name: each for name, each in model.named_parameters() if each.requires_grad}
     held = [each for group in trainer.optimizer.param_groups for each in group["params"]]
     assert sorted(map(id, held)) == sorted(map(id, after.values())) and bool(sent) >= sharded
-    assert all(not torch.equal(values(after[name].detach()), before[name]) for name in before)
+    assert all(0 < error(values(after[name].detach()), before[name]) < 1 for name in before)
     assert {layer.gathered for layer in fp8bridge.report(model).layers} == {"fp8" if sharded else None}
 
 
 @pytest.mark.parametrize("sharded", [False, True], ids=["ddp", "fsdp2"])
 @pytest.mark.parametrize("options", FEW, ids=label)
 @pytest.mark.expects_warning("and the model has no adapter")
+@pytest.mark.pairwise(quick=2)
 def test_trainer(two, options, sharded, tmp_path):
     two.run(through_trainer, options, sharded, str(tmp_path))

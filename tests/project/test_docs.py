@@ -26,10 +26,10 @@ def test_the_page_of_errors(request):
 
 
 def test_the_table_of_what_is_supported(request):
-    """conftest.py has noted what the `covers` marks say, even on tests that this run leaves out."""
+    """conftest.py has noted what the `covers` marks of CI's tests say, even of those that this run leaves out."""
     tested = collections.defaultdict(set)
-    for options, parallelisms in request.config.covered:
-        tested[options["backend"], options["mode"], options["recipe"]].update(parallelisms)
+    for backend, mode, recipe, parallelism in request.config.covered:
+        tested[backend, mode, recipe].add(parallelism)
     if request.config.args != request.config.getini("testpaths"):
         pytest.skip("only some test files were collected")
     rows = [

@@ -41,6 +41,7 @@ def fine_tunes(model, folder, steps):
     runs("finetune_fsdp.py", model, *QUICKLY, "--steps", steps, *folders, shows=shows, falls_by=0.1)
 
 
+@pytest.mark.sweep
 def test_fine_tuning_resumes_on_more_ranks_and_exports(two, four, tiny_model, tmp_path):
     from transformers import AutoModelForCausalLM
 
@@ -55,6 +56,7 @@ def on_two_dimensions(model):
     runs("train_2d.py", model, *QUICKLY, "--tp", 2, shows="over 2, Shard(dim=1) over 2; gathered as fp8", falls_by=1)
 
 
+@pytest.mark.sweep
 def test_training_on_two_dimensions(four, tiny_model):
     four.run(on_two_dimensions, tiny_model)
 
@@ -63,6 +65,7 @@ def with_experts(model):
     runs("moe.py", model, *QUICKLY, shows="grouped", falls_by=1)
 
 
+@pytest.mark.sweep
 def test_a_mixture_of_experts(two, tiny_model):
     two.run(with_experts, tiny_model)
 

@@ -93,13 +93,25 @@ def test_no_modules_import_each_other_in_a_circle():
     graph = collections.defaultdict(set)
     for importer, imported, _ in own_imports():
         graph[importer].add(imported)
-    assert "fp8bridge.integrations.transformers_quantizer" in graph["fp8bridge.integrations.config"], "in a function"
+    assert "fp8bridge.integrations.transformers.quantizer" in graph["fp8bridge.integrations.config"], "in a function"
     order = list(graphlib.TopologicalSorter(graph).static_order())  # it raises on a cycle, and names it
-    assert order.index("fp8bridge.formats.published") < order.index("fp8bridge.formats.reader")
+    assert order.index("fp8bridge.formats.read.model_files") < order.index("fp8bridge.formats.read.reader")
+
+
+def test_conventions_know_no_other_part_of_formats_and_none_knows_the_writer():
+    own = [(a.split("."), b.split(".")) for a, b, _ in own_imports()]
+    parts = {(a[2], b[2]) for a, b in own if a[1:2] == b[1:2] == ["formats"] and a[2] != b[2]}
+    assert {b for a, b in parts if a == "conventions"} == {"file_tensor"}
+    assert [a for a, b in parts if b == "write"] == []
+
+
+def test_no_two_classes_share_a_name():
+    names = collections.Counter(node.name for _, node in nodes() if isinstance(node, ast.ClassDef))
+    assert names["Fp8Tensor"] == 1 and [name for name, count in names.items() if count > 1] == []
 
 
 def test_an_import_in_a_function_is_for_an_optional_package():
-    optional = re.compile(r"fp8bridge\.(adapters\.(torchao|modelopt|te)\b|integrations\.\w+_quantizer$)")
+    optional = re.compile(r"fp8bridge\.(adapters\.(torchao|modelopt|te)\b|integrations\.\w+\.quantizer$)")
     assert [(a, b) for a, b, is_late in own_imports() if is_late and not optional.match(b)] == []
 
 
@@ -113,21 +125,23 @@ def test_nothing_else_names_a_backend_or_its_keys():
     found = {module for module, word in words() if named.search(word)}
     others = {each for each in found if each.split(".")[1] not in ("adapters", "patches", "integrations", "migrations")}
     # A convention may name the tool that writes it, and these know what transformers notes on a model.
-    in_formats = ("__init__", "modelopt", "torchao", "published", "adoption", "conversions")
+    in_formats = ("conventions.__init__", "conventions.modelopt", "conventions.torchao")
+    in_formats += ("read.model_files", "read.adoption", "weight_conversions")
     assert others == {"fp8bridge.engines.transformers", *(f"fp8bridge.formats.{name}" for name in in_formats)}
 
 
 def test_a_module_has_one_attribute_of_ours():
     """The others are on tensors, whose pickles depend on them, or on objects of torch and the other libraries."""
     naming = {module for module, word in words() if word.startswith("_fp8bridge")}
-    assert not [each for each in naming if each.split(".")[1] in ("layers", "planning", "formats", "integrations")]
+    found = [each for each in naming if each.split(".")[1] in ("layers", "planning", "formats", "integrations")]
+    assert found == ["fp8bridge.integrations.transformers.fp8_files"], "it marks transformers' quantizers"
 
 
 def test_private_torch_names_live_in_one_package(edges):
-    """But for those that a patch for torch replaces: its scenario in tests/upstream holds them."""
+    """But for those that a patch or an integration for torch replaces: its scenario in tests/upstream holds them."""
 
     def may_use_them(module):
-        return module.startswith(("fp8bridge._torch.", "fp8bridge.patches.torch."))
+        return module.startswith(("fp8bridge._torch.", "fp8bridge.patches.torch.", "fp8bridge.integrations.torch."))
 
     private = {word for module, word in words() if module.startswith("fp8bridge._torch.")}
     private = {word for word in private if re.fullmatch(r"_[A-Za-z]\w*", word) and not word.startswith("_fp8bridge")}

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from support import error, flux, flux_loss, llama, tokens
 
 import fp8bridge
-from fp8bridge.patches.transformers import fp8_files
+from fp8bridge.integrations.transformers import fp8_files
 
 WIDE = {"hidden_size": 128, "intermediate_size": 128, "num_key_value_heads": 4}
 
@@ -48,11 +48,12 @@ def test_scales_that_a_file_types_as_e8m0(tmp_path):
 def test_a_checkpoint_of_an_adapter_and_its_merge(tmp_path):
     from peft import LoraConfig, get_peft_model
 
-    config = LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+    config = LoraConfig(target_modules=["q_proj", "down_proj"], init_lora_weights=False)
     model, loaded = (get_peft_model(fp8bridge.prepare(llama(seed), mode="inference"), config) for seed in range(2))
     fp8bridge.save(model, tmp_path, wait=False).result()
     fp8bridge.load(loaded, tmp_path)
     assert torch.equal(logits(loaded), logits(model)) and error(logits(loaded.merge_and_unload()), logits(model)) < 0.05
+    assert error(logits(fp8bridge.prepare(llama(), mode="inference")), logits(model)) > 0.1, "the adapter matters"
 
 
 def test_a_diffusers_folder(tmp_path):

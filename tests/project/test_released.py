@@ -184,6 +184,7 @@ def test_models_of_the_later_releases(folder, options, tmp_path):
     from_state, from_checkpoint = (fp8bridge.prepare(type(whole)(whole.config).eval(), **options) for _ in range(2))
     from_state.load_state_dict(saved["state"])
     fp8bridge.load(from_checkpoint, folder)
+    assert error(whole(tokens(2, 5)).logits, saved["logits"]) < 1e-5
     whole.load_state_dict(from_state.state_dict())  # through the hooks that were pickled
     torch.save(whole, tmp_path / "again.pt")
     again = torch.load(tmp_path / "again.pt", weights_only=False)
@@ -257,6 +258,7 @@ def test_folders_of_the_second_release(tmp_path):
     assert fp8bridge.load(model, tmp_path / "both") == "the checkpoint"
     assert torch.equal(model(data(3, 16)), wanted[1])
     for name in ("export", "without_stored_weights"):
+        model[0].bias.data.zero_()
         fp8bridge.load(model, tmp_path / name)
         assert torch.equal(model(data(3, 16)), wanted[0])
     fp8bridge.export(models[1], tmp_path / "export")

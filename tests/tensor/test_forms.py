@@ -14,17 +14,24 @@ from torch import nn
 import fp8bridge
 from fp8bridge import kernels
 from fp8bridge.kernels import choice, observed, protocol
-from fp8bridge.kernels.formats import (
+from fp8bridge.kernels.scaling import (
+    E4M3,
+    E5M2,
     E8M0,
+    FLOAT_DTYPES,
+    MX,
     PER_ROW,
     PER_TENSOR,
     PER_TILE,
     POWER_OF_TWO,
+    QUOTIENT,
     Cast,
     Scaled,
+    has_nan_codes,
     scales_as,
     with_float_scales,
 )
+from fp8bridge.tensor import blocks
 from fp8bridge.tensor.native import Fp8Tensor
 from fp8bridge.tensor.recipes import StorageRecipe
 from fp8bridge.tensor.wrappers import is_fp8, unpack
@@ -53,6 +60,28 @@ def test_every_e8m0_scale():
     floats = with_float_scales(Scaled(torch.empty(256, 1), scale, PER_ROW)).scale
     assert floats[:255, 0].tolist() == [2.0 ** (byte - 127) for byte in range(255)] and floats[255].isnan()
     assert torch.equal(scales_as(floats, E8M0), scale)
+
+
+@pytest.mark.parametrize("cast", [MX, Cast(PER_ROW)], ids=["e8m0", "fp32"])
+def test_blank_rows_have_scales_of_one(cast):
+    weight = stored(uneven(4, 64, 0), cast)
+    matrix = unpack(weight)
+    for blank in (unpack(torch.empty_like(weight)), blocks.zeros(matrix, 4, 64), blocks.pad_rows(matrix, 8)):
+        assert scales_as(blank.scale[-4:], torch.float32).unique().tolist() == [1.0]
+
+
+@pytest.mark.parametrize("dtype", [E4M3, E5M2])
+def test_every_nan_code_is_found_and_no_other(dtype):
+    codes = torch.arange(256, dtype=torch.uint8).view(dtype)
+    assert [has_nan_codes(each) for each in codes.split(1)] == codes.float().isnan().tolist()
+
+
+@pytest.mark.parametrize("dtype", FLOAT_DTYPES)
+def test_the_scale_of_a_row_of_zeros_can_be_divided_by_in_the_weights_dtype(dtype):
+    """torchao divides in that dtype, where a smaller scale would be zero and the codes NaN."""
+    zeros = torch.zeros(2, 32, dtype=dtype)
+    scale = kernels.quantize(zeros, Cast(PER_ROW, rule=QUOTIENT)).scale
+    assert torch.equal(zeros / scale.to(dtype), zeros)
 
 
 def test_e8m0_scales_stay_bytes_and_give_the_values_of_float_ones(tmp_path):

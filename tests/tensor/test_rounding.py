@@ -5,7 +5,7 @@ import torch
 from support import data
 
 from fp8bridge import kernels
-from fp8bridge.kernels.formats import E5M2, PER_ROW, PER_TILE, POWER_OF_TWO, QUOTIENT, Cast
+from fp8bridge.kernels.scaling import E5M2, PER_ROW, PER_TILE, POWER_OF_TWO, QUOTIENT, Cast
 from fp8bridge.tensor import rounding
 from fp8bridge.tensor.native import Fp8Tensor
 from fp8bridge.tensor.recipes import STORAGE

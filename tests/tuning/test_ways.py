@@ -9,7 +9,7 @@ import torch
 import tuning
 from expert_checks import moe
 from ranks import mesh, values
-from support import STORED, label, llama, sampled, tokens
+from support import STORED, label, llama, tokens
 
 import fp8bridge
 from fp8bridge import Fp8Warning
@@ -50,9 +50,8 @@ def assert_is_kept(result, base, tuned, size, what):
 
 @pytest.mark.parametrize("size", FULL)
 @pytest.mark.parametrize("build", [dense, experts])
-@pytest.mark.parametrize(
-    "options", sampled([*STORED[:4], STORED[8], *STORED[4:8], STORED[9], *MODELOPT], 13), ids=label
-)
+@pytest.mark.parametrize("options", [*STORED, *MODELOPT], ids=label)
+@pytest.mark.pairwise(quick=2)
 def test_full_tuning_by_every_way(tmp_path, options, build, size):
     base, tuned = tuned_in_full(build, options, size)
     for way in tuning.WAYS:
@@ -62,7 +61,8 @@ def test_full_tuning_by_every_way(tmp_path, options, build, size):
 
 @pytest.mark.parametrize("size", LORA)
 @pytest.mark.parametrize("build", [dense, experts])
-@pytest.mark.parametrize("options", sampled([*STORED, *MODELOPT], 3), ids=label)
+@pytest.mark.parametrize("options", [*STORED, *MODELOPT], ids=label)
+@pytest.mark.pairwise(quick=4)
 def test_lora_by_a_merge_and_by_prepare(options, build, size):
     base = base_of(build, options["backend"], options["recipe"])
     adapted = tuning.train(tuning.with_lora(copy.deepcopy(base)), IDS, *LORA[size])
@@ -75,11 +75,13 @@ def test_lora_by_a_merge_and_by_prepare(options, build, size):
     assert_is_kept(tuning.by_prepare(tuned, None, options), base, tuned, size, "prepare")
 
 
-@pytest.mark.parametrize("options", sampled([STORED[0], *STORED[1:4], STORED[8]], 3), ids=label)
+@pytest.mark.parametrize("options", [*STORED[:4], STORED[8]], ids=label)
+@pytest.mark.pairwise(quick=1)
 def test_untuned_values_come_back_by_every_way(tmp_path, options):
     base = base_of(dense, options["backend"], options["recipe"])
     for way in tuning.WAYS:
         result = way(base, tmp_path / way.__name__, options)
+        assert any(map(is_fp8, result.parameters()))
         pairs = zip(result.parameters(), base.parameters(), strict=True)
         assert all(torch.allclose(values(got), want, rtol=1e-6, atol=0) for got, want in pairs), way.__name__
 
@@ -135,10 +137,11 @@ def same_codes_as_one_process(build, options, sizes, folder):
 
 @pytest.mark.parametrize(
     ("ranks", "sizes"),
-    [pytest.param("two", {"dp_shard": 2}, marks=pytest.mark.sweep), ("three", {"dp_shard": 3}), ("two", {"tp": 2})],
+    [("two", {"dp_shard": 2}), ("three", {"dp_shard": 3}), ("two", {"tp": 2})],
 )
 @pytest.mark.parametrize("build", [dense, experts])
-@pytest.mark.parametrize("options", sampled(STORED, 7), ids=label)
+@pytest.mark.parametrize("options", STORED, ids=label)
 @pytest.mark.expects_warning("cut its blocks", "expands MXFP8")
+@pytest.mark.pairwise(quick=2)
 def test_the_codes_do_not_depend_on_the_mesh(request, tmp_path, options, build, ranks, sizes):
     request.getfixturevalue(ranks).run(same_codes_as_one_process, build, options, sizes, tmp_path)

@@ -14,7 +14,7 @@ from scripts import cures
 from support import data, error, flux, flux_loss, llama, mlp, tokens
 
 import fp8bridge
-from fp8bridge.patches.transformers import fp8_files
+from fp8bridge.integrations.transformers import fp8_files
 
 
 def in_a_folder(scenario):

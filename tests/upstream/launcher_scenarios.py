@@ -139,7 +139,7 @@ def deepspeed_takes_stored_weights():
     assert torch.equal(engine(X), stored()(X))
 
 
-@cures("torch-export-stored", "needs fp8bridge|fp8bridge|Fp8Tensor|subclass")
+@cures("torch-export-stored", "needs fp8bridge|Fp8Tensor|subclass")
 def an_exported_program_has_plain_tensors():
     program = torch.export.export(stored(), (X,))
     assert {type(each) for each in program.state_dict.values()} <= {torch.Tensor, torch.nn.Parameter}, "needs fp8bridge"

@@ -55,7 +55,7 @@ def resuming_from_a_distributed_checkpoint():
         except dcp.CheckpointException as failure:  # which is no Exception
             raise RuntimeError(str(failure)) from None
     fresh.load_state_dict(state)
-    assert error(gradient(fresh), gradient(trained)) < 1e-6
+    assert (want := gradient(trained)).any() and error(gradient(fresh), want) < 1e-6
 
 
 @cures("te-extra-state", ranks="te_two")
@@ -63,7 +63,7 @@ def resuming_from_a_state_dict():
     trained, fresh = trained_and_fresh(own_layers)
     torch.save(trained.state_dict(), file := io.BytesIO())
     fresh.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
-    assert error(gradient(fresh), gradient(trained)) < 1e-6
+    assert (want := gradient(trained)).any() and error(gradient(fresh), want) < 1e-6
 
 
 @cures("te-token-count", ranks="te_two")

@@ -20,7 +20,7 @@ from wrapped_checks import WAYS, trains_alike
 
 import fp8bridge
 from fp8bridge import kernels
-from fp8bridge.kernels.formats import MX
+from fp8bridge.kernels.scaling import MX
 
 pytestmark = pytest.mark.skipif(not find_spec("modelopt"), reason="this stack has no ModelOpt")
 exact_gradients = pytest.mark.skipif(SUMS_GRADIENTS, reason="this torch's FSDP2 sums gradients on gloo")

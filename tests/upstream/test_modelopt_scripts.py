@@ -70,13 +70,13 @@ def test_the_loss_of_a_unet_falls(way):
             and model.mid_block.attentions[0].transformer_blocks[0].attn1.q_bmm_quantizer.amax
         )
         assert "conv_in" in fp8bridge.report(model).converted
-        optimizer, losses = torch.optim.AdamW(model.parameters(), 1e-3), []
-        for _ in range(50):
-            losses.append(unet_loss(model))
-            optimizer.zero_grad()
-            losses[-1].backward()
-            optimizer.step()
-        assert losses[-1] < losses[0] / 2
+    optimizer, losses = torch.optim.AdamW(model.parameters(), 1e-3), []
+    for _ in range(50):
+        losses.append(unet_loss(model))
+        optimizer.zero_grad()
+        losses[-1].backward()
+        optimizer.step()
+    assert losses[-1] < losses[0] / 2
 
 
 def mixed(seed=0):

@@ -108,10 +108,10 @@ def history_advances_once():
         with autocast(True, recipe) if step == 3 else contextlib.nullcontext():
             out = model(x)
         out.sum().backward()
-        for side in ("fwd", "bwd") if step < 3 else ():
-            assert all(
-                history(layer)[f"scaling_{side}.amax_history"][:, 0].count_nonzero() == step for layer in model[::2]
-            )
+        for side in ("fwd", "bwd"):
+            for layer in model[::2]:
+                filled = history(layer)[f"scaling_{side}.amax_history"][:, 0].nonzero().flatten()
+                assert filled.tolist() == list(range(8 - step, 8)), "a second advance would leave a gap"
     assert history(model[0])["scaling_fwd.amax_history"].max() == 2 * data(16, 32).abs().max(), "that of both ranks"
 
 

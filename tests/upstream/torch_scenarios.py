@@ -99,6 +99,9 @@ def clipping_over_two_meshes():
     for grad, over in zip(grads, (mesh(), mesh(other=1, ep=2)), strict=True):
         parameters.append(torch.nn.Parameter(distribute_tensor(grad, over, [Shard(0)] * over.ndim)))
         parameters[-1].grad = parameters[-1].detach().clone()
-    want = torch.cat([each.flatten() for each in grads]).norm()
+    joined = torch.cat([each.flatten() for each in grads])
+    for order in (1.0, float("inf")):
+        assert error(torch.nn.utils.clip_grad_norm_(parameters, 1e9, order, foreach=True), joined.norm(order)) < 1e-6
+    want = joined.norm()
     assert error(torch.nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True), want) < 1e-6
     assert all(error(p.grad.full_tensor(), grad / want) < 1e-5 for p, grad in zip(parameters, grads, strict=True))

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from ranks import mesh, values
 from scripts import cures
-from support import data, error, flux, flux_loss, llama, mlp, tokens, with_lora
+from support import FP8_OUTPUT, data, error, flux, flux_inputs, flux_loss, llama, mlp, tokens, with_lora
 from torch import nn
 
 import fp8bridge
@@ -19,7 +19,7 @@ from fp8bridge.tensor.wrappers import is_fp8
 
 @cures(
     "peft-tensor-parallel",
-    "another adapter|mixed torch.Tensor and DTensor|size|DID NOT RAISE",
+    "another adapter|mixed torch.Tensor and DTensor|size of tensor|DID NOT RAISE",
     ranks="two",
     needs="transformers",
 )
@@ -132,6 +132,7 @@ def diffusers_own_modelopt_config():
         )
     assert model.x_embedder._parameters["weight"].element_size() == 1
     assert error(flux_loss(model, 0), flux_loss(flux(), 0)) < 0.02
+    assert 0.001 < error(model(*flux_inputs(0)).sample, flux()(*flux_inputs(0)).sample) < FP8_OUTPUT
 
 
 @cures("modelopt-idle-amax", "mixes up", ranks="two")

@@ -9,7 +9,7 @@ import transformers
 from expert_checks import twin_of
 from peft import LoHaConfig, LoraConfig, PeftModel, get_peft_model
 from ranks import mesh, values
-from support import error, flux, flux_loss, llama, sampled, tokens
+from support import error, flux, flux_loss, llama, tokens
 
 import fp8bridge
 from fp8bridge.tensor.wrappers import is_fp8
@@ -59,8 +59,9 @@ def trains_as_one_process(sizes, adapter_first, folder):
 
 @pytest.mark.parametrize("adapter_first", [False, True])
 @pytest.mark.parametrize(
-    "sizes", sampled([{"tp": 2}, {"data_parallel": 2, "tensor_parallel": 2}, {"dp_shard": 2, "tp": 2}], 2), ids="+".join
+    "sizes", [{"tp": 2}, {"data_parallel": 2, "tensor_parallel": 2}, {"dp_shard": 2, "tp": 2}], ids="+".join
 )
+@pytest.mark.pairwise(quick=1)
 def test_lora_under_tensor_parallelism(request, tmp_path, sizes, adapter_first):
     request.getfixturevalue("two" if len(sizes) == 1 else "four").run(
         trains_as_one_process, sizes, adapter_first, tmp_path
@@ -168,7 +169,10 @@ def knows_its_base(folder, saved_on, loaded_on):
     fp8bridge.save(model, folder, stored_weights=False)
     folder = folder if saved_on else folder.parent / "0"
     dist.barrier()
-    fp8bridge.load(same := base(loaded_on), folder)
+    for name, each in (same := base(loaded_on)).named_parameters():
+        if "lora_" in name:
+            each.detach().zero_()
+    fp8bridge.load(same, folder)
     assert error(logits(same), logits(model)) < 1e-5
     merged = stored(
         adapted(train(adapted(stored(llama())), 1).merge_and_unload()), mesh=loaded_on and mesh(**loaded_on)
@@ -229,6 +233,7 @@ def attached_after_fsdp(sizes, mode, options, folder):
     ],
     ids=str,
 )
+@pytest.mark.pairwise(quick=2)
 def test_an_adapter_after_fsdp_trains_as_one_process(request, tmp_path, sizes, mode, options):
     request.getfixturevalue("two" if len(sizes) == 1 else "four").run(
         attached_after_fsdp, sizes, mode, options, tmp_path

@@ -9,7 +9,7 @@ from diffusers.training_utils import EMAModel
 from expert_checks import moe
 from published_files import logits, pretrained
 from ranks import values
-from support import TRAINED, error, flux, flux_loss, label, llama, sampled, tokens
+from support import TRAINED, error, flux, flux_loss, label, llama, tokens
 
 import fp8bridge
 from fp8bridge.tensor.wrappers import is_fp8
@@ -50,8 +50,9 @@ def test_offloading_to_the_float_file_itself_is_refused(tmp_path):
     assert torch.equal(logits(model), logits(llama()))
 
 
-@pytest.mark.parametrize("options", sampled(TRAINED, 3), ids=label)
+@pytest.mark.parametrize("options", TRAINED, ids=label)
 @pytest.mark.expects_warning("The same recipe runs on fp8bridge's")
+@pytest.mark.pairwise(quick=3)
 def test_training_under_accelerates_hooks_and_after_their_removal(options):
     hooked = accelerate.dispatch_model(llama(), {"model.layers.0.mlp.up_proj": "cpu", "": "cpu"}, force_hooks=True)
     model, want = (fp8bridge.prepare(each, **options) for each in (hooked, llama()))

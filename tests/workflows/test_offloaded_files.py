@@ -8,7 +8,7 @@ import pytest
 import torch
 from expert_checks import moe
 from published_files import logits, pretrained
-from support import flux, flux_inputs, flux_loss, llama, sampled, tokens
+from support import flux, flux_inputs, flux_loss, llama, tokens
 
 import fp8bridge
 
@@ -86,11 +86,10 @@ def test_an_offloaded_reference_gives_the_same_comparison(tmp_path, build, way):
             fp8bridge.compare(model, reference, batch, speed=True)
 
 
-@pytest.mark.parametrize(
-    "options", sampled([{"mode": "inference"}, {"mode": "inference", "backend": "torchao"}, {}], 2), ids=str
-)
+@pytest.mark.parametrize("options", [{"mode": "inference"}, {"mode": "inference", "backend": "torchao"}, {}], ids=str)
 @pytest.mark.parametrize(("build", "way"), CASES)
 @pytest.mark.expects_warning("will have the recipe", "diffusers cannot load an export", "has no tokenizer")
+@pytest.mark.pairwise(quick=4)
 def test_save_load_and_export(tmp_path, build, way, options):
     def prepared(seed):
         return fp8bridge.prepare(build(seed=seed).eval(), **options)

@@ -64,6 +64,8 @@ def compile(model):
 def save_and_load(model):
     with tempfile.TemporaryDirectory() as folder:
         fp8bridge.save(model, folder)
+        for each in (each for each in model.parameters() if each.dim() == 1):
+            each.data.add_(1)
         fp8bridge.load(model, folder)
     return model
 
@@ -139,7 +141,9 @@ def outcome(build, order):
     return "works"
 
 
-@pytest.mark.parametrize("count", [12, pytest.param(100, marks=pytest.mark.sweep)])
+@pytest.mark.parametrize(
+    "count", [pytest.param(30, marks=pytest.mark.sweep), pytest.param(100, marks=pytest.mark.exhaustive)]
+)
 @pytest.mark.parametrize("build", [llama, flux])
 def test_any_order(build, count):
     fp8bridge.patch()
@@ -159,4 +163,5 @@ def test_any_order(build, count):
         {result: len(orders) if result == "works" else sorted(orders, key=len) for result, orders in outcomes.items()}
     )
     assert outcomes.keys() <= {"works", "refused", "not possible in float"}
-    assert count < 100 or len(outcomes["works"]) > 9 * len(outcomes["refused"])
+    assert len(outcomes["works"]) > len(outcomes["refused"]) + len(outcomes["not possible in float"])
+    assert len(outcomes["works"]) > 9 * len(outcomes["refused"])

@@ -233,7 +233,7 @@ def run_orders(folder, seeds, ranks):
     assert {step for step, is_spread in taken if is_spread} >= wanted
 
 
-COUNTS = [6, pytest.param(60, marks=pytest.mark.sweep)]
+COUNTS = [6, pytest.param(24, marks=pytest.mark.sweep), pytest.param(60, marks=pytest.mark.exhaustive)]
 
 
 @pytest.mark.parametrize("count", COUNTS)

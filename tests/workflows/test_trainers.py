@@ -38,9 +38,9 @@ def resumes(make, folder):
 
 
 MODELS = {
-    "train": lambda: fp8bridge.prepare(llama()),
-    "stored": lambda: fp8bridge.prepare(llama(), mode="inference"),  # its norms and its embedding train
-    "lora": lambda: with_lora(fp8bridge.prepare(llama(), mode="inference")),
+    "train": lambda is_resumed: fp8bridge.prepare(llama(int(is_resumed))),
+    "stored": lambda is_resumed: fp8bridge.prepare(llama(int(is_resumed)), mode="inference"),  # its norms train
+    "lora": lambda _: with_lora(fp8bridge.prepare(llama(), mode="inference")),  # Trainer saves only the adapter
 }
 
 
@@ -50,7 +50,7 @@ def test_trainer(tmp_path, name):
     rows = [{"input_ids": each, "labels": each} for each in tokens(8, 9)]
     resumes(
         lambda to: transformers.Trainer(
-            MODELS[name](), transformers.TrainingArguments(to, **ARGUMENTS), train_dataset=rows
+            MODELS[name](to.name == "resumed"), transformers.TrainingArguments(to, **ARGUMENTS), train_dataset=rows
         ),
         tmp_path,
     )
@@ -102,9 +102,9 @@ def test_lightning(tmp_path, name):
     import lightning
 
     class Task(lightning.LightningModule):
-        def __init__(self):
+        def __init__(self, is_resumed):
             super().__init__()
-            self.model = MODELS[name]()
+            self.model = MODELS[name](is_resumed)
 
         def training_step(self, batch):
             return self.model(batch, labels=batch).loss
@@ -114,7 +114,7 @@ def test_lightning(tmp_path, name):
 
     def fit(epochs, **options):
         trainer = lightning.Trainer(accelerator="cpu", max_epochs=epochs, logger=False, enable_checkpointing=False)
-        trainer.fit(task := Task(), torch.utils.data.DataLoader(tokens(4, 9), batch_size=2), **options)
+        trainer.fit(task := Task(bool(options)), torch.utils.data.DataLoader(tokens(4, 9), batch_size=2), **options)
         trainer.save_checkpoint(tmp_path / f"{epochs}.ckpt")
         return flat(task)
 

@@ -8,7 +8,7 @@
 #include <string.h>
 
 enum { F32, BF16, F16, E4M3, E5M2, E8M0 };             /* as in cpu.py */
-enum { RECIPROCAL, POWER_OF_TWO, QUOTIENT, ROUND_UP }; /* as in formats.py */
+enum { RECIPROCAL, POWER_OF_TWO, QUOTIENT, ROUND_UP }; /* as in scaling.py */
 enum { WHOLE };
 
 static inline int item_size(int type) { return type == F32 ? 4 : type < E4M3 ? 2 : 1; }

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from fp8bridge.kernels import devices, plans, reference
-from fp8bridge.kernels.formats import PER_TENSOR, Block, Cast, Matmul, Scaled, with_contiguous_rows
 from fp8bridge.kernels.gpu import amax, block_matmul, elementwise, group_cast, grouped, routes, weight_only
 from fp8bridge.kernels.gpu import cast as casts
 from fp8bridge.kernels.gpu.elementwise import dequantize, row_major
+from fp8bridge.kernels.scaling import PER_TENSOR, Block, Cast, Matmul, Scaled, with_contiguous_rows
 
 __all__ = ["amax", "casts", "dequantize", "grouped", "routes", "row_major"]  # beside what it defines
 

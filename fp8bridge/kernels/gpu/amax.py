@@ -14,10 +14,10 @@ from torch import Tensor
 
 from fp8bridge.kernels import plans
 from fp8bridge.kernels.devices import Gpu
-from fp8bridge.kernels.formats import BLOCK_WIDTH, PER_TENSOR, Block, Shard, block_count
 from fp8bridge.kernels.gpu import tiles
 from fp8bridge.kernels.gpu.codes import load_floats, magnitude_bits
 from fp8bridge.kernels.gpu.launch import FLOATS, PACKED, Launch
+from fp8bridge.kernels.scaling import BLOCK_WIDTH, PER_TENSOR, Block, Shard, block_count
 
 TENSOR_PARTS, AXIS_PARTS = tl.constexpr(512), tl.constexpr(16)
 _FIELDS = tl.constexpr(8)  # in a row of the table of shards

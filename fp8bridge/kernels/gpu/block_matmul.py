@@ -6,10 +6,10 @@ import triton.language as tl
 from torch import Tensor
 
 from fp8bridge.kernels.devices import Gpu
-from fp8bridge.kernels.formats import BLOCK_WIDTH, E5M2, Matmul, Scaled, block_count
 from fp8bridge.kernels.gpu import tiles
 from fp8bridge.kernels.gpu.codes import as_float, decode
 from fp8bridge.kernels.gpu.launch import PACKED, Launch, scale_layout
+from fp8bridge.kernels.scaling import BLOCK_WIDTH, E5M2, Matmul, Scaled, block_count
 
 _GROUP = tl.constexpr(16)  # rows of tiles that run together, and so share their operands in the L2 cache
 

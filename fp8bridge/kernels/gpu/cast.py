@@ -13,9 +13,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fp8bridge.kernels import formats
+from fp8bridge.kernels import scaling
 from fp8bridge.kernels.devices import Gpu
-from fp8bridge.kernels.formats import (
+from fp8bridge.kernels.gpu import amax as amaxes
+from fp8bridge.kernels.gpu import tiles
+from fp8bridge.kernels.gpu.amax import AXIS_PARTS, TENSOR_PARTS
+from fp8bridge.kernels.gpu.codes import factor_and_scale, load_floats, magnitude_bits, scaled_codes
+from fp8bridge.kernels.gpu.launch import FLOATS, PACKED, Launch
+from fp8bridge.kernels.scaling import (
     PER_GROUP,
     PER_ROW,
     PER_STRIP,
@@ -26,15 +31,10 @@ from fp8bridge.kernels.formats import (
     allocator,
     block_count,
 )
-from fp8bridge.kernels.gpu import amax as amaxes
-from fp8bridge.kernels.gpu import tiles
-from fp8bridge.kernels.gpu.amax import AXIS_PARTS, TENSOR_PARTS
-from fp8bridge.kernels.gpu.codes import load_floats, magnitude_bits, scaled_codes, scaling
-from fp8bridge.kernels.gpu.launch import FLOATS, PACKED, Launch
 
 BLOCKS = (PER_TENSOR, PER_ROW, PER_STRIP, PER_TILE, PER_GROUP)
 TENSOR, ROW, STRIP, TILE, GROUP = (tl.constexpr(index) for index in range(len(BLOCKS)))
-_MX = tl.constexpr(formats.MX_WIDTH)
+_MX = tl.constexpr(scaling.MX_WIDTH)
 _LONGEST_ROW = 32768  # that one program holds in registers
 
 
@@ -68,7 +68,7 @@ def cast_mx_groups(
     HEIGHT: tl.constexpr = values.shape[0]
     WIDTH: tl.constexpr = values.shape[1]
     groups = tl.reshape(values, (HEIGHT, WIDTH // _MX, _MX))
-    factor, scale = scaling(tl.max(magnitude_bits(groups), 2), least_amax, DTYPE, E5M2, RULE)
+    factor, scale = factor_and_scale(tl.max(magnitude_bits(groups), 2), least_amax, DTYPE, E5M2, RULE)
     encoded = tl.reshape(scaled_codes(groups, factor[:, :, None], E5M2, RULE, HARDWARE), (HEIGHT, WIDTH))
     r, c, g = r[:, None], left + tl.arange(0, WIDTH)[None, :], left // _MX + tl.arange(0, WIDTH // _MX)[None, :]
     tl.store(codes + r.to(tl.int64) * width + c, encoded, mask=(r < rows) & (c < width))
@@ -108,7 +108,7 @@ def _cast_tiles(
             most = tl.max(tl.load(amax + index, mask=index < parts, other=0))
         else:
             most = tl.max(magnitude_bits(values))
-        factor, scale = scaling(most, least_amax, DTYPE, E5M2, RULE)
+        factor, scale = factor_and_scale(most, least_amax, DTYPE, E5M2, RULE)
         encoded = scaled_codes(values, factor, E5M2, RULE, HARDWARE)
 
     if codes is not None and BLOCK == GROUP:
@@ -119,7 +119,7 @@ def _cast_tiles(
     elif codes is not None:
         if BLOCK == ROW or BLOCK == STRIP:
             most = _largest_part(amax, parts, r, rows) if BLOCK == ROW else tl.max(magnitude_bits(values), 1)
-            factor, scale = scaling(most, least_amax, DTYPE, E5M2, RULE)
+            factor, scale = factor_and_scale(most, least_amax, DTYPE, E5M2, RULE)
             encoded = scaled_codes(values, factor[:, None], E5M2, RULE, HARDWARE)
         inside = (r[:, None] < rows) & (c[None, :] < width)
         tl.store(codes + r[:, None].to(tl.int64) * width + c[None, :], encoded, mask=inside)
@@ -133,7 +133,7 @@ def _cast_tiles(
     elif codes_t is not None:
         if BLOCK == ROW or BLOCK == STRIP:
             most = _largest_part(amax_t, parts_t, c, columns) if BLOCK == ROW else tl.max(magnitude_bits(values), 0)
-            factor, scale = scaling(most, least_amax, DTYPE, E5M2, RULE)
+            factor, scale = factor_and_scale(most, least_amax, DTYPE, E5M2, RULE)
             encoded = scaled_codes(values, factor[None, :], E5M2, RULE, HARDWARE)
         inside = (r[:, None] < width_t) & (c[None, :] < columns)
         tl.store(codes_t + c[None, :].to(tl.int64) * width_t + r[:, None], encoded, mask=inside)
@@ -149,7 +149,7 @@ def _cast_rows(
     values = tl.load(x + row * down + c, mask=c < columns, other=0).to(DTYPE).to(tl.float32)
     if factors is not None:
         values *= tl.load(factors + c, mask=c < columns, other=0)
-    factor, scale = scaling(tl.max(magnitude_bits(values)), least_amax, DTYPE, E5M2, RULE)
+    factor, scale = factor_and_scale(tl.max(magnitude_bits(values)), least_amax, DTYPE, E5M2, RULE)
     tl.store(codes + row * width + c, scaled_codes(values, factor, E5M2, RULE, HARDWARE), mask=c < width)
     tl.store(scales + row, scale)
 
@@ -217,4 +217,4 @@ def plan_rows(x: Tensor, dtype: torch.dtype, cast: Cast, align: int, gpu: Gpu) -
 
 
 def _constants(dtype: torch.dtype, cast: Cast, gpu: Gpu) -> dict[str, Any]:
-    return {"DTYPE": FLOATS[dtype], "E5M2": cast.dtype == formats.E5M2, "RULE": cast.rule, "HARDWARE": gpu.rounds_once}
+    return {"DTYPE": FLOATS[dtype], "E5M2": cast.dtype == scaling.E5M2, "RULE": cast.rule, "HARDWARE": gpu.rounds_once}

@@ -7,10 +7,10 @@ that inline PTX may be used, which Triton's interpreter cannot run.
 import triton
 import triton.language as tl
 
-from fp8bridge.kernels import formats
+from fp8bridge.kernels import scaling
 
-_POWER_OF_TWO, _QUOTIENT = tl.constexpr(formats.POWER_OF_TWO), tl.constexpr(formats.QUOTIENT)
-_ROUND_UP = tl.constexpr(formats.ROUND_UP)
+_POWER_OF_TWO, _QUOTIENT = tl.constexpr(scaling.POWER_OF_TWO), tl.constexpr(scaling.QUOTIENT)
+_ROUND_UP = tl.constexpr(scaling.ROUND_UP)
 
 
 @triton.jit
@@ -121,7 +121,7 @@ def load_floats(x, row_scales, r, c, rows, columns, down, across, DTYPE: tl.cons
 
 
 @triton.jit
-def scaling(amax_bits, least_amax, dtype: tl.constexpr, E5M2: tl.constexpr, RULE: tl.constexpr):
+def factor_and_scale(amax_bits, least_amax, dtype: tl.constexpr, E5M2: tl.constexpr, RULE: tl.constexpr):
     """The factor that `scaled_codes` takes, and the scale."""
     amax = amax_bits.to(tl.float32, bitcast=True)
     amax = tl.where(amax < least_amax, least_amax, amax)

@@ -8,11 +8,19 @@ import triton.language as tl
 from torch import Tensor
 
 from fp8bridge.kernels.devices import Gpu
-from fp8bridge.kernels.formats import E5M2, Block, Cast, Scaled, allocate, block_count
 from fp8bridge.kernels.gpu import tiles
-from fp8bridge.kernels.gpu.codes import as_float, decode, load_floats, load_tile, magnitude_bits, scaled_codes, scaling
+from fp8bridge.kernels.gpu.codes import (
+    as_float,
+    decode,
+    factor_and_scale,
+    load_floats,
+    load_tile,
+    magnitude_bits,
+    scaled_codes,
+)
 from fp8bridge.kernels.gpu.launch import FLOATS, PACKED, launch
 from fp8bridge.kernels.gpu.tiles import Tile
+from fp8bridge.kernels.scaling import E5M2, Block, Cast, Scaled, allocate, block_count
 
 
 @triton.jit
@@ -34,7 +42,7 @@ def _encode(
     c = left + tl.arange(0, WIDTH)
     block_r, block_c = r // BLOCK_HEIGHT if BLOCK_HEIGHT else r * 0, left // BLOCK_WIDTH if BLOCK_WIDTH else 0
     most = tl.load(amax + block_r * amax_down + block_c * amax_across, mask=r < rows, other=0)
-    factor, scale = scaling(magnitude_bits(most), least_amax, DTYPE, E5M2, RULE)
+    factor, scale = factor_and_scale(magnitude_bits(most), least_amax, DTYPE, E5M2, RULE)
     values = load_floats(x, None, r, c, rows, columns, down, across, DTYPE, False)
     encoded = scaled_codes(values, factor[:, None], E5M2, RULE, HARDWARE)
     inside = (r[:, None] < rows) & (c[None, :] < width)

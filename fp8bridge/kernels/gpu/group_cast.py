@@ -10,15 +10,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fp8bridge.kernels import formats
+from fp8bridge.kernels import scaling
 from fp8bridge.kernels.devices import Gpu
-from fp8bridge.kernels.formats import PER_STRIP, WHOLE, Cast, Scaled, allocate, block_count
 from fp8bridge.kernels.gpu import tiles
 from fp8bridge.kernels.gpu.cast import BLOCKS, GROUP, ROW, TENSOR, cast_mx_groups
-from fp8bridge.kernels.gpu.codes import magnitude_bits, scaled_codes, scaling
+from fp8bridge.kernels.gpu.codes import factor_and_scale, magnitude_bits, scaled_codes
 from fp8bridge.kernels.gpu.launch import FLOATS, launch
+from fp8bridge.kernels.scaling import PER_STRIP, WHOLE, Cast, Scaled, allocate, block_count
 
-_SIDE = tl.constexpr(formats.BLOCK_WIDTH)  # of a tile
+_SIDE = tl.constexpr(scaling.BLOCK_WIDTH)  # of a tile
 
 
 @triton.jit
@@ -98,7 +98,7 @@ def _cast_groups(
                 most = tl.load(amax + r, mask=r < stop, other=0)
             else:
                 most = tl.max(magnitude_bits(values), 1)
-            factor, scale = scaling(most, least_amax, DTYPE, E5M2, RULE)
+            factor, scale = factor_and_scale(most, least_amax, DTYPE, E5M2, RULE)
             encoded = scaled_codes(values, factor[:, None], E5M2, RULE, HARDWARE)
             inside = (r[:, None] < stop) & (c[None, :] < columns)
             tl.store(codes + r[:, None].to(tl.int64) * columns + c[None, :], encoded, mask=inside)
@@ -119,7 +119,7 @@ def _cast_groups(
                 most = tl.load(amax + rows + group * columns + c, mask=c < columns, other=0)
             else:
                 most = tl.max(magnitude_bits(values), 0)
-            factor, scale = scaling(most, least_amax, DTYPE, E5M2, RULE)
+            factor, scale = factor_and_scale(most, least_amax, DTYPE, E5M2, RULE)
             encoded = scaled_codes(values, factor[None, :], E5M2, RULE, HARDWARE)
             places = c[None, :].to(tl.int64) * length + (strip * _SIDE + tl.arange(0, _SIDE))[:, None]
             tl.store(codes_t + places, encoded, mask=c[None, :] < columns)
@@ -156,7 +156,7 @@ def quantize(
         *(*sizes, cast.least_amax, length, *strides),
         **constants,
         DTYPE=FLOATS[x.dtype if factors is None else torch.float32],
-        E5M2=cast.dtype == formats.E5M2,
+        E5M2=cast.dtype == scaling.E5M2,
         RULE=cast.rule,
         HARDWARE=gpu.rounds_once,
     )

@@ -6,7 +6,11 @@ import triton.language as tl
 from torch import Tensor
 
 from fp8bridge.kernels import devices
-from fp8bridge.kernels.formats import (
+from fp8bridge.kernels.gpu import elementwise, tiles
+from fp8bridge.kernels.gpu.block_matmul import operand
+from fp8bridge.kernels.gpu.codes import as_float, decode
+from fp8bridge.kernels.gpu.launch import PACKED, launch
+from fp8bridge.kernels.scaling import (
     BLOCK_WIDTH,
     E5M2,
     FEW_TOKENS,
@@ -16,10 +20,6 @@ from fp8bridge.kernels.formats import (
     block_count,
     with_contiguous_rows,
 )
-from fp8bridge.kernels.gpu import elementwise, tiles
-from fp8bridge.kernels.gpu.block_matmul import operand
-from fp8bridge.kernels.gpu.codes import as_float, decode
-from fp8bridge.kernels.gpu.launch import PACKED, launch
 
 NAME = "triton, grouped"
 _TAIL_PROGRAMS = 1024

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fp8bridge.kernels import plans
-from fp8bridge.kernels.formats import FAST_CODES, Scaled
+from fp8bridge.kernels.scaling import FAST_CODES, Scaled
 
 PACKED = os.environ.get("TRITON_INTERPRET") != "1"
 FLOATS = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from fp8bridge.kernels import reference
 from fp8bridge.kernels.devices import Gpu
-from fp8bridge.kernels.formats import E5M2, Matmul, Scaled, block_count, round_up
 from fp8bridge.kernels.gpu import elementwise, tiles
 from fp8bridge.kernels.gpu.codes import as_float, decode
 from fp8bridge.kernels.gpu.launch import PACKED, Launch, scale_layout
 from fp8bridge.kernels.gpu.tiles import Tile
+from fp8bridge.kernels.scaling import E5M2, Matmul, Scaled, block_count, round_up
 
 _MOST_SPLITS, _LEAST_STEPS = 8, 4  # fewer steps than that would not fill a program's pipeline
 _SUMMED = 1024  # results per program of `_sum_splits`

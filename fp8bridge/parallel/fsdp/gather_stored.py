@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fp8bridge.errors import Error
-from fp8bridge.kernels.formats import FLOAT_DTYPES
+from fp8bridge.kernels.scaling import FLOAT_DTYPES
 from fp8bridge.parallel import dtensors
 from fp8bridge.tensor import collectives
 from fp8bridge.tensor.padding import GATHERED_DTYPE, PADDED_ROWS

@@ -16,7 +16,7 @@ from fp8bridge import kernels
 from fp8bridge._torch import autograd, fsdp
 from fp8bridge._torch.modules import forward_pre_hooks
 from fp8bridge.kernels import casts, group_casts
-from fp8bridge.kernels.formats import PER_TENSOR, Block, Cast, Scaled, Shard, Stack, block_count, pad_codes, round_up
+from fp8bridge.kernels.scaling import PER_TENSOR, Block, Cast, Scaled, Shard, Stack, block_count, pad_codes, round_up
 from fp8bridge.parallel import dtensors
 from fp8bridge.parallel.dtensors import Peers
 from fp8bridge.tensor.splits import Split

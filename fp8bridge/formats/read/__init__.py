@@ -1,0 +1,1 @@
+"""Reading a published model's files into a model."""

@@ -1,0 +1,258 @@
+"""The one way from a model to a published file's tensors: for `export`, and for `save_pretrained` of both libraries."""
+
+import functools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp8bridge import adapters, records
+from fp8bridge.adapters.protocol import MASK
+from fp8bridge.errors import Error, listed
+from fp8bridge.formats import conventions, weight_conversions
+from fp8bridge.formats.conventions.protocol import Convention, ExportedLayer
+from fp8bridge.formats.file_tensor import FileFp8Tensor
+from fp8bridge.formats.source.carried_tensors import CarriedTensors
+from fp8bridge.formats.source.origin import Origin
+from fp8bridge.formats.weight_conversions import SavedGroup
+from fp8bridge.kernels.scaling import (
+    MX,
+    PER_GROUP,
+    PER_ROW,
+    PER_TENSOR,
+    PER_TILE,
+    POWER_OF_TWO,
+    RECIPROCAL,
+    Cast,
+    Scaled,
+    grid,
+)
+from fp8bridge.layers import kinds
+from fp8bridge.parallel import agreement, dtensors
+from fp8bridge.planning.calibration import scale_for
+from fp8bridge.planning.state import State
+from fp8bridge.tensor import rounding, stacks
+from fp8bridge.tensor.native import Fp8Tensor
+from fp8bridge.tensor.recipes import STORAGE, StorageRecipe
+from fp8bridge.tensor.wrappers import as_floats, is_fp8, unpack
+
+_RECIPE_OF_BLOCK = {each.weight.block: name for name, each in STORAGE.items() if each.activation}
+
+
+class FileWriter:
+    """Writes every tensor under its own name, and every FP8 weight in FP8. `ServingWriter` decides otherwise."""
+
+    def __init__(self, state: State, convention: Convention, origin: Origin) -> None:
+        """Finds the weights that run in FP8. It may refuse, and makes no collective."""
+        self.state, self.convention, self.origin = state, convention, origin
+        self.weights = {name: Weight(state, name, origin) for name in state.tensors if _runs_in_fp8(state, name)}
+        self.groups = [SavedGroup([name], [name], False) for name in state.tensors if not state.is_bookkeeping(name)]
+        self.rules: Sequence[Any] = ()  # that turn a group's names into its keys
+        self.served = {name: each.declared for name, each in self.weights.items()}  # by key
+        self.input_scales: set[str] = set()  # the keys of those from the source that have been written
+        self.has_only_powers_of_two = True  # among the scales that have been
+
+    @functools.cached_property
+    def carried(self) -> CarriedTensors:
+        return CarriedTensors(self.state.model, self.origin, {key for group in self.groups for key in group.keys})
+
+    def check_recipes(self, names: Iterable[str]) -> None:
+        weights = {name.removesuffix(".weight"): self.weights[name] for name in names}
+        for name, each in weights.items():
+            if each.recipe_name not in STORAGE:
+                raise Error(
+                    f"No serving format holds the recipe {each.recipe_name!r} of {name}. "
+                    "Use fp8bridge.save, or a named recipe."
+                )
+        self.convention.check({name: each.declared for name, each in weights.items()})
+
+    def config(self) -> dict[str, Any] | None:
+        """Returns the `quantization_config`, or None if no layer is in FP8. It is final once all is written."""
+        layers = {
+            ExportedLayer((name,)): each.declared for name, each in self.weights.items() if each.kind.takes_recipe
+        }
+        unknown = conventions.unknown_keys(self.origin.quantization)
+        return unknown | self.convention.config(layers, ()) if self.weights else None
+
+    def tensors(self, is_wanted: bool = True) -> Iterator[dict[str, Tensor]]:
+        """Yields the tensors a few at a time. On a mesh this is a collective, and only ranks that want them get any."""
+        return (self._gathered(group, is_wanted) for group in self.groups)
+
+    def carried_tensors(self) -> Iterator[dict[str, Tensor]]:
+        """Yields the source's unused tensors, after `tensors` and with no collective.
+
+        At its end, it warns of what is lost or out of date.
+        """
+        dtype = next(self.state.model.parameters()).dtype
+        for key, each in self.carried.tensors():
+            yield self._entries(key, each, dtype) if isinstance(each, FileFp8Tensor) else {key: each.clone()}
+        unwritten = self.origin.input_scales.keys() - self.input_scales - self.origin.left.keys()
+        self.carried.lose(_input_scale_keys(unwritten), "the recipe takes no static input scales from a file")
+        self.carried.warn(_input_scale_keys(self.input_scales))
+
+    @torch.no_grad()
+    def _gathered(self, group: SavedGroup, is_wanted: bool) -> dict[str, Tensor]:
+        wholes = {name: _masked(self.state, name) for name in group.names}
+        return agreement.together(self.state.mesh, lambda: self.encoded(group, wholes) if is_wanted else {})
+
+    def encoded(self, group: SavedGroup, wholes: dict[str, Tensor], keys: Mapping[str, str] = {}) -> dict[str, Tensor]:
+        """Returns a group's tensors as the file holds them.
+
+        For one expert, as a stack of one, `keys` has its own key for each of the first expert's.
+        """
+        is_served = group.keys[0] in self.served
+        own = {name: self.weights[name].coded(each) if is_served else as_floats(each) for name, each in wholes.items()}
+        if group.is_converted:
+            saved = weight_conversions.as_saved(self.state.model, own, self.rules)
+            assert saved.keys() == set(keys or group.keys), "the conversion is the one that ran on the meta device"
+            saved = {keys.get(key, key): each for key, each in saved.items()}
+        else:
+            saved = dict(zip(group.keys, own.values(), strict=True))
+        entries: dict[str, Tensor] = {}
+        for key, each in saved.items():
+            self.carried.compare(key, each)
+            if isinstance(each, FileFp8Tensor):
+                entries |= self._entries(key, each, wholes[group.names[0]].dtype)
+            else:
+                is_shared = group.is_converted or group.names[0] in self.state.ties
+                entries[key] = each.clone(memory_format=torch.contiguous_format) if is_shared else each
+        return entries
+
+    def _entries(self, key: str, coded: FileFp8Tensor, dtype: torch.dtype) -> dict[str, Tensor]:
+        recipe = self.served.get(key)
+        if recipe is None or (parts := self.convention.in_own_blocks(key, coded.parts, recipe)) is None:
+            return {key: coded.dequantized(dtype)}
+        static = recipe.input_scale and coded.recipe.input_scale
+        if static and key in self.origin.input_scales and static in self._scales_of_source:
+            static = self.origin.input_scales[key]  # its own, where a stack has run on the largest
+            self.input_scales.add(key)
+        self.has_only_powers_of_two &= bool((torch.frexp(parts.scale)[0] == 0.5).all())
+        return self.convention.encode(key, parts, recipe._replace(input_scale=static))
+
+    @functools.cached_property
+    def _scales_of_source(self) -> set[float]:
+        return set(self.origin.input_scales.values())
+
+
+def _input_scale_keys(weights: Iterable[str]) -> list[str]:
+    return [f"{key.removesuffix('.weight')}.input_scale" for key in weights]
+
+
+class Weight:
+    """Gives the codes and scales that the model multiplies by, for a weight that is stored or trains in FP8."""
+
+    def __init__(self, state: State, name: str, origin: Origin) -> None:
+        self.name, self.module, self.parameter = name, state.owner(name), name.rpartition(".")[2]
+        scheme: Any = adapters.existing_scheme(self.module, self.parameter)
+        self.kind = kinds.claimed(self.module)[self.parameter]
+        self.is_transposed = getattr(self.kind, "is_transposed", False) or bool(self.kind.matrix_dim(0))
+        self.shape, local = state.tensors[name].shape, dtensors.local_part(state.tensors[name])
+        description = adapters.describe(self.module, self.parameter)
+        self.recipe_name = description.served_recipe or scheme.recipe
+        self.amaxes = {} if description.scales == "delayed" else description.amaxes
+        self.cast = self._cast(local, self.recipe_name)
+        input_scale = local.recipe.input_scale if type(local) is Fp8Tensor else None
+        if input_scale is None and "input" in self.amaxes and self.recipe_name == "tensorwise":
+            input_scale = scale_for(max(float(self.amaxes["input"]), self.cast.least_amax))
+        activation = STORAGE.get(self.recipe_name, STORAGE["weight_only"]).activation
+        self.recipe = StorageRecipe(self.cast, activation, input_scale)
+        if self.recipe_name == "weight_only" and is_fp8(local) and not records.of(self.module).is_named_weight_only:
+            self._take_scheme_of(origin, local)
+
+    def _take_scheme_of(self, origin: Origin, local: Tensor) -> None:
+        """Takes the source's recipe for inputs, which by default stay float here and are rounded when served."""
+        block = local.recipe.weight.block if type(local) is Fp8Tensor else self.cast.block
+        block = PER_TENSOR if type(local) is not Fp8Tensor and unpack(local).block == PER_TENSOR else block
+        static = origin.largest_input_scales.get(self.name) if block in (PER_TENSOR, PER_ROW) else None
+        name = "tensorwise" if static else _RECIPE_OF_BLOCK.get(block)
+        if name and self.kind.takes_recipe and (static or block in origin.layout.rounding_inputs):
+            self.cast, self.recipe_name = self.cast._replace(block=block), name
+            self.recipe = StorageRecipe(self.cast, STORAGE[name].activation, static)
+
+    @property
+    def declared(self) -> StorageRecipe:
+        """Returns as much of the recipe as a config says, so that two which are declared alike are equal."""
+        activation, input_scale = self.recipe.activation, self.recipe.input_scale
+        return StorageRecipe(MX if self.recipe.is_mx else Cast(self.cast.block), activation, input_scale and 1.0)
+
+    def _cast(self, local: Tensor, recipe: str) -> Cast:
+        """Returns the weight's cast, with the recipe's blocks, however sharding has cut them since."""
+        cast = STORAGE.get(recipe, STORAGE["weight_only"]).weight
+        if type(local) is Fp8Tensor and (
+            recipe != "weight_only" or local.recipe.weight.block not in (PER_ROW, PER_TENSOR)
+        ):
+            return local.recipe.weight
+        if is_fp8(local) and recipe == "weight_only" and unpack(local).block == PER_GROUP:
+            return Cast(PER_GROUP, unpack(local).codes.dtype)  # from an MXFP8 file, in a class that has float scales
+        if is_fp8(local):
+            is_tiled = (
+                recipe == "weight_only"
+                and unpack(local).block[not self.is_transposed] > 1
+                and type(local) is not Fp8Tensor
+            )
+            return cast._replace(block=PER_TILE if is_tiled else cast.block, dtype=unpack(local).codes.dtype)
+        own = getattr(self.module, "fp8_recipe", None) and self.module.fp8_recipe.output.b
+        return own if own and (own.block, own.dtype) == (cast.block, cast.dtype) else cast
+
+    def _cast_for(self, matrix: Tensor) -> Cast:
+        """Returns the cast that fits a training weight's grid.
+
+        Training may round scales to powers of two, but a weight that came from an FP8 file keeps that file's grid.
+        """
+        if self.cast.rule != POWER_OF_TWO:
+            return self.cast
+        casts = (self.cast, self.cast._replace(rule=RECIPROCAL))
+        return max(casts, key=lambda cast: rounding.closeness(matrix, cast, matrix.dtype))
+
+    def on_meta(self) -> FileFp8Tensor:
+        """Returns a linear layer's or a stack's weight as it will be written, on the meta device."""
+        block = self.cast.block[::-1] if self.is_transposed else self.cast.block
+        block = (1, *block) if self.kind.is_stack else block
+        codes = torch.empty(self.shape, dtype=self.cast.dtype, device="meta")
+        return FileFp8Tensor(Scaled(codes, torch.empty(grid(self.shape, block), device="meta"), block), self.recipe)
+
+    def coded(self, whole: Tensor) -> FileFp8Tensor:
+        if is_fp8(whole):
+            coded = FileFp8Tensor.of(whole, self.recipe)
+        elif self.kind.is_stack:
+            matrix = stacks.quantize(
+                whole, self._cast_for(whole[0].t() if self.is_transposed else whole[0]), self.is_transposed
+            )
+            coded = FileFp8Tensor.of(Fp8Tensor(matrix, shape=whole.shape), self.recipe)
+        elif "weight" in self.amaxes:
+            amax = self.amaxes["weight"].to(whole.device, torch.float32).reshape(-1, 1)
+            coded = FileFp8Tensor(rounding.quantize(whole, self.cast, amax=amax), self.recipe)
+        else:
+            coded = FileFp8Tensor(rounding.quantize(whole, self._cast_for(whole)), self.recipe)
+        if not coded.parts.scale.isfinite().all():
+            layer = self.name.removesuffix(".weight")
+            raise Error(f"The weight of {layer} holds NaN or inf. Export a checkpoint from before the run diverged.")
+        return coded
+
+
+def _runs_in_fp8(state: State, name: str) -> bool:
+    path, _, parameter = name.rpartition(".")
+    if path not in state.modules or parameter not in kinds.claimed(state.modules[path]):
+        return False
+    scheme = adapters.existing_scheme(state.modules[path], parameter)
+    # A state dict that the caller gives may have floats for a stored weight.
+    return scheme is not None and (scheme.mode == "train" or is_fp8(dtensors.local_part(state.tensors[name])))
+
+
+def check_is_exportable(state: State) -> None:
+    """Refuses a model that cannot be written, with no collective. It reads offloaded weights into `state`."""
+    state.read_offloaded()
+    if unmerged := [name for name in state.tensors if ".lora_" in name or ".base_layer." in name]:
+        raise Error(
+            f"The model has unmerged LoRA or other adapters ({listed(unmerged)}). Merge them, or serve them apart."
+        )
+    if empty := [name for name, each in state.tensors.items() if each.is_meta]:
+        raise Error(f"{listed(empty)} is on the meta device. Load the model's weights first.")
+    if state.stage is not None:
+        raise Error("This is one stage of a pipeline. Load the whole model, and export that.")
+
+
+def _masked(state: State, name: str) -> Tensor:
+    whole, mask = dtensors.whole(state.tensors[name]), state.tensors.get(name.removesuffix("weight") + MASK)
+    return whole if mask is None else whole * dtensors.whole(mask).to(whole.device)

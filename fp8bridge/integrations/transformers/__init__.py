@@ -1,0 +1,1 @@
+"""Our features inside transformers."""
