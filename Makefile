@@ -1,14 +1,15 @@
 PYTHON ?= python3
 VENV ?= .venv
 RESULTS ?= gpu-results.jsonl
+WORKERS ?= 2
 BIN := $(VENV)/bin
-# Threads that spin while they wait would starve the other worker.
-PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n 2 --dist loadfile
+# More threads, or ones that spin while they wait, would starve the other worker.
+PYTEST := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n $(WORKERS) --dist loadfile
 # The tests start many Pythons, and each would compile torch's and transformers' source again.
 unexport PYTHONDONTWRITEBYTECODE
 KERNEL_SOURCES := $(wildcard fp8bridge/kernels/csrc/*)
 
-.PHONY: demo test sweep launchers lint matrix bench gpu gpu-rehearsal
+.PHONY: demo test sweep launchers lint matrix upstream exhaustive bench gpu gpu-rehearsal
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/quickstart.py
@@ -17,7 +18,7 @@ test: $(VENV)/installed
 	$(PYTEST) -m "not upstream and not sweep and not launchers"
 
 sweep: $(VENV)/installed
-	$(PYTEST) -m sweep $(SWEEP_ARGS)
+	$(PYTEST) -m sweep
 
 launchers: $(VENV)/launchers/installed
 	PYTHONPATH=$(abspath $(VENV))/launchers $(PYTEST) -m launchers tests/launchers tests/upstream/test_patches.py
@@ -27,9 +28,18 @@ lint: $(VENV)/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# A target for each session of nox, so that `make -j` runs them side by side.
 matrix: $(VENV)/installed
+	$(MAKE) $$($(BIN)/nox --list | awk '$$1 == "*" {print "nox-" $$2}') upstream
+
+nox-%: $(VENV)/installed
+	$(BIN)/nox --session $*
+
+upstream: $(VENV)/installed
 	$(PYTEST) --stack pinned tests/upstream
-	$(BIN)/nox $(NOX_ARGS)
+
+exhaustive:
+	PYTEST_ADDOPTS=--exhaustive $(MAKE) test sweep launchers matrix
 
 bench: $(VENV)/installed
 	$(BIN)/python benchmarks/run.py

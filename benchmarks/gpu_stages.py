@@ -23,7 +23,7 @@ KERNELS, EXPERTS, MODELS = (f"tests/gpu/test_gpu_{name}.py" for name in ("kernel
 
 def stages(rehearse, table):
     """Each step is a command line for Python."""
-    workers = ["-n", str(min(os.cpu_count(), 12))] if importlib.util.find_spec("xdist") else []
+    workers = ["-n", str(min(os.cpu_count(), 12))] if importlib.util.find_spec("xdist") and not rehearse else []
     pytest, benchmark = ["-m", "pytest", "-q", "-m", "gpu", *workers], ["benchmarks/run.py", *["--quick"] * rehearse]
     others = ["tests/gpu" if rehearse else "tests"]
     return {

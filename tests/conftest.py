@@ -90,6 +90,16 @@ def fresh_kernel_choices():
     plans.KNOWN.clear()
 
 
+@pytest.fixture(autouse=True)
+def threads_for_kernels(request):
+    """The Makefile gives each process one thread, under which the kernels would never split their work."""
+    before = torch.get_num_threads()
+    if request.path.parent.name == "kernel":
+        torch.set_num_threads(max(before, 2))
+    yield
+    torch.set_num_threads(before)
+
+
 @pytest.fixture
 def with_self_tests(monkeypatch):
     """Any device's kernels must pass their self-tests, from the start."""
@@ -128,29 +138,29 @@ def _te_ranks(device, tmp_path_factory, size):
     ranks.stop()
 
 
-@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def te_device(request):
     if not te_stand_in.IS_PRESENT or (request.param == "cuda") != te_stand_in.IS_COMPILED:
         pytest.skip(f"no {'compiled ' * (request.param == 'cuda')}Transformer Engine")
     return request.param
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def te_one(te_device, tmp_path_factory):
     yield from _te_ranks(te_device, tmp_path_factory, 1)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def te_two(te_device, tmp_path_factory):
     yield from _te_ranks(te_device, tmp_path_factory, 2)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def te_three(te_device, tmp_path_factory):
     yield from _te_ranks(te_device, tmp_path_factory, 3)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def te_four(te_device, tmp_path_factory):
     yield from _te_ranks(te_device, tmp_path_factory, 4)
 

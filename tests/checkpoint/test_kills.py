@@ -24,20 +24,26 @@ from fp8bridge.io import files, model_folder, swapping
 
 INDEX = "model.safetensors.index.json"
 USERS = ("notes.txt", "rank0-0-0123abcd.safetensors", "rank0-0123456789ab.safetensors", "logs/run.txt")
-CHANGES = ("open", "os.rename", "os.remove", "os.link", "os.mkdir", "os.rmdir")
+FILE_EVENTS = ("open", "os.rename", "os.remove", "os.link", "os.mkdir", "os.rmdir")
 
 
-def is_killed(work, step=None, size=None):
-    """In a child, which dies at a step that touches the file system, or when a file reaches a size."""
+def on_disk(root):
+    paths = [os.path.join(folder, name) for folder, folders, names in os.walk(root) for name in folders + names]
+    return {(path, (about := os.lstat(path)).st_ino, about.st_size, about.st_mtime_ns) for path in paths}
+
+
+def is_killed(work, root, step=None, size=None):
+    """Works in a child, which dies when it has changed the files under `root` so often, or when one reaches a size."""
     if (child := os.fork()) == 0:
         try:
             torch.set_num_threads(1)
-            steps = itertools.count()
+            states = []
 
             def count(event, args):
-                is_change = event in CHANGES and "site-packages" not in str(args[0])
-                if is_change and next(steps) == step:
-                    os.kill(os.getpid(), signal.SIGKILL)
+                if event in FILE_EVENTS and [state := on_disk(root)] != states[-1:]:
+                    if len(states) == step:
+                        os.kill(os.getpid(), signal.SIGKILL)
+                    states.append(state)
 
             sys.addaudithook(count)
             if size is not None:
@@ -54,7 +60,7 @@ def is_killed(work, step=None, size=None):
 
 
 def every_kill(folder, first, second):
-    """Yields after each death of `second`: at some seeded sizes, and then at each of its steps."""
+    """Yields after each death of `second`: at some seeded sizes, and then at each state of its files."""
     sizes = [{"size": size} for size in (1, 30, *random.Random(0).sample(range(4000), 4))]
     for moment in itertools.chain(sizes, ({"step": step} for step in itertools.count())):
         shutil.rmtree(folder.parent)
@@ -62,8 +68,8 @@ def every_kill(folder, first, second):
         for name in USERS:
             (folder / name).write_text(name)
         first()
-        if not is_killed(second, **moment):
-            assert moment.get("step", 0) > 10
+        if not is_killed(second, folder.parent, **moment):
+            assert moment.get("step", 0) > 5, "the simplest save passes through six states"
             return
         yield
         second()

@@ -201,7 +201,7 @@ def tensor_parallel_afterwards():
         assert all(error(values(got[name]), want[name]) < 1e-5 for name in want)
 
 
-@cures("modelopt-sharded-amax", "scaled by shard", ranks="two")
+@cures("modelopt-sharded-amax", "scaled by shard|sharding strategy", ranks="two")  # older versions fail sooner
 def dynamic_scales_under_tensor_parallel():
     sharded, whole = (quantize(mlp(32, 64, 32), None, algorithm=None) for _ in range(2))
     assert error(split(sharded)(X), whole(X)) < 1e-5, "scaled by shard"

@@ -24,6 +24,11 @@ pytestmark = [
 EXPERTS, IDS = "model.layers.0.mlp.experts", tokens(4, 8)
 
 
+@pytest.fixture(autouse=True)
+def importable():
+    fp8bridge.patches.enable_before_import("modelopt")
+
+
 def mixtral(seed=0):
     from transformers import MixtralConfig, MixtralForCausalLM
 
