@@ -29,7 +29,9 @@ def auto_classes():
     import transformers
 
     classes = [getattr(transformers, f"AutoModelFor{task}") for task in reversed(TASKS)]
-    return {config.model_type: auto for auto in classes for config in auto._model_mapping}
+    pairs = ((config, auto) for auto in classes for config in auto._model_mapping)
+    # Other packages register families of their own as they are imported.
+    return {config.model_type: auto for config, auto in pairs if config.__module__.startswith("transformers.")}
 
 
 def _options(config, width):
