@@ -46,6 +46,12 @@ def number_of(node: Any) -> int:
     return int(node._sequence_nr())
 
 
+def exponent_of(node: Any) -> float:
+    """Returns the number that the node of a `pow` has raised its tensor to."""
+    exponent: float = node._saved_exponent
+    return exponent
+
+
 def shows_saved_tensor_hooks() -> bool:
     return hasattr(torch._C._autograd, "_top_saved_tensors_default_hooks")
 

@@ -4,6 +4,7 @@ It works through autograd's hooks for saved tensors, so it needs to know nothing
 """
 
 import contextlib
+import enum
 import math
 import re
 from collections.abc import Callable, Sequence
@@ -22,12 +23,43 @@ from fp8bridge.errors import Error
 from fp8bridge.kernels.scaling import FLOAT_DTYPES, MX, MX_WIDTH, Scaled
 
 _Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
-# The ops whose backward bears a rounded operand. Others do not: `amax` looks for its result among its input, a loss
-# subtracts near values, and `softmax` and `sigmoid` need the last bits of a result that is close to one.
-_TOLERANT = re.compile(
-    r"(Mul|Pow|Clamp\w*|Erf|Gelu|Silu|Relu|LeakyRelu|Elu|Mish|Softplus|Hardswish|Glu|NativeLayerNorm|FusedRmsNorm|"
-    r"Mm|Addmm|GroupedMm|_Linear|_Combine|matmul_with_hp_or_float8_args)Backward\d*"
+# The ops whose backward bears a rounded operand. Others do not: `amax` looks for its result among its input, `clamp`
+# compares with its limits, a loss subtracts near values, and `sigmoid` needs the last bits of a result close to one.
+_SMOOTH = re.compile(
+    r"(Mul|Erf|Gelu|Silu|Mish|Glu|FusedRmsNorm|Mm|Addmm|GroupedMm|_Linear|_Combine|matmul_with_hp_or_float8_args)"
+    r"Backward\d*"
 )
+_BY_SIGN = re.compile(r"(Relu|LeakyRelu)Backward\d*")
+
+
+class _Need(enum.Enum):
+    """What an op's backward needs of a tensor."""
+
+    VALUES = enum.auto()  # to within a few percent
+    SIGNS = enum.auto()  # and that nothing is rounded to zero
+    DEVIATIONS = enum.auto()  # from the mean of each row, however large that is
+
+
+def _need_of(node: Any) -> _Need | None:
+    """Returns None for an op that needs its tensors as they are."""
+    name = node.name()
+    if _SMOOTH.fullmatch(name) or (name == "PowBackward0" and autograd.exponent_of(node) in (2, 3)):
+        return _Need.VALUES
+    return _Need.SIGNS if _BY_SIGN.fullmatch(name) else _Need.DEVIATIONS if name == "NativeLayerNormBackward0" else None
+
+
+def _packed(tensor: Tensor, needs: set[_Need | None]) -> list[Tensor] | None:
+    """Returns the codes, the scales and perhaps each row's mean, if those meet all needs."""
+    if None in needs or (_Need.DEVIATIONS in needs and len(needs) > 1):
+        return None
+    tokens = tensor.detach().reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
+    if _Need.DEVIATIONS in needs:
+        mean = tokens.mean(1, keepdim=True)
+        return [*kernels.quantize(tokens - mean, MX)[:2], mean]
+    codes, scale, _ = kernels.quantize(tokens, MX)
+    if _Need.SIGNS in needs:  # the least code stands for whatever is positive, and has rounded to zero
+        torch.maximum(codes.view(torch.uint8), tokens > 0, out=codes.view(torch.uint8))
+    return [codes, scale]
 
 
 def enter(module: nn.Module, packs: bool) -> None:
@@ -114,7 +146,8 @@ class _Saved:
         parts = [self.restore(each) for each in self.parts]
         if self.form is None:
             return parts[0]
-        return kernels.dequantize(Scaled(parts[0], parts[1], MX.block), self.form[1]).view(self.form[0])
+        values = kernels.dequantize(Scaled(parts[0], parts[1], MX.block), self.form[1])
+        return (values.add_(parts[2]) if parts[2:] else values).view(self.form[0])
 
 
 class _Candidate(NamedTuple):
@@ -146,18 +179,16 @@ class _Packer:
     def pack(self, outputs: list[Tensor]) -> None:
         nodes = self._nodes_before(outputs)
         activations = self._activations(nodes)
-        tolerant = {number for number, node in nodes.items() if _TOLERANT.fullmatch(node.name())}
+        needs = {number: _need_of(node) for number, node in nodes.items()}
         for uses in self.candidates.values():
             tensor = uses[0].tensor
             # One that has been written to since is left as it is, so that the backward refuses it.
             uses = [each for each in uses if each.version == autograd.version_of(tensor)]
-            parts, form = [tensor], None
-            if uses and tensor.grad_fn in activations and all(each.saver in tolerant for each in uses):
-                tokens = tensor.detach().reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
-                parts, form = [*kernels.quantize(tokens, MX)[:2]], (tensor.shape, tensor.dtype)
+            is_activation = uses and tensor.grad_fn in activations
+            parts = _packed(tensor, {needs.get(each.saver) for each in uses}) if is_activation else None
             for each in uses:
-                each.saved.hold(parts, self.hooks)
-                each.saved.form = form
+                each.saved.hold(parts or [tensor], self.hooks)
+                each.saved.form = (tensor.shape, tensor.dtype) if parts else None
 
     def forget(self) -> None:
         """The graph holds this object, so this must not go on holding the graph."""

@@ -88,6 +88,7 @@ def test_what_autograd_saves():
     assert autograd.number_of(y.grad_fn) == number < autograd.number_of(y.grad_fn.next_functions[0][0])
     y.detach()[:1].zero_()
     assert (autograd.version_of(x), autograd.version_of(y)) == (0, 1)
+    assert autograd.exponent_of(x.pow(3).grad_fn) == 3
     assert autograd.shows_saved_tensor_hooks() or torch.__version__ < "2.8"
     if autograd.shows_saved_tensor_hooks():
         with torch.autograd.graph.saved_tensors_hooks(repr, str), torch.autograd.graph.saved_tensors_hooks(id, print):

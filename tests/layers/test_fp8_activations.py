@@ -17,6 +17,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import fp8bridge
 from fp8bridge import Error, Fp8Config, Fp8Warning
+from fp8bridge.layers import packed_activations
 
 ON = {"fp8_activations": True}
 
@@ -85,6 +86,66 @@ def test_an_op_that_needs_exact_values_gets_them(head):
     models = fp8bridge.prepare(Headed(head), **ON), fp8bridge.prepare(Headed(head))
     got, want = (gradients(each, lambda model: model(data(2, 40, 64)).square().sum())[1] for each in models)
     assert 0 < error(got, want) < FP8_OUTPUT
+
+
+F = nn.functional
+PACKED = {
+    "mul": lambda h: h * h.flip(0),
+    "square": lambda h: h.pow(2),
+    "cube": lambda h: h.pow(3),
+    "erf": torch.erf,
+    "gelu": F.gelu,
+    "silu": F.silu,
+    "mish": F.mish,
+    "glu": F.glu,
+    "relu": F.relu,
+    "leaky_relu": F.leaky_relu,
+    "layer_norm": lambda h: F.layer_norm(h, h.shape[-1:], eps=1e-30),
+    "rms_norm": lambda h: F.rms_norm(h, h.shape[-1:], eps=1e-20),
+    "mm": lambda h: h @ h.t().contiguous(),
+    "addmm": lambda h: torch.addmm(data(128), h, h.flip(0)),
+}
+EXACT = {
+    "clamp": lambda h: h.clamp(-3, 7),
+    "root": lambda h: h.abs().pow(0.5),
+    "inverse": lambda h: h.pow(-1),
+    "hardswish": F.hardswish,
+    "elu": lambda h: F.elu(h, alpha=2),
+    "softplus": lambda h: F.softplus(h, threshold=7),
+}
+INPUTS = {
+    "signed": lambda x: x,
+    "offset": lambda x: x + 30,
+    "offset below": lambda x: x - 30,
+    "tiny": lambda x: x * 1e-6,
+    "tiny beside large": lambda x: x * torch.tensor([1e-7, 1.0]).repeat(64),
+    "at thresholds": lambda x: x * 0.02 + torch.tensor([0.0, -3.0, 3.0, 7.0]).repeat(32),
+}
+
+
+class Applying(nn.Module):
+    def __init__(self, op):
+        super().__init__()
+        self.op = op
+
+    def forward(self, x):
+        return self.op(x + 0) + 0
+
+
+@pytest.mark.parametrize("inputs", INPUTS)
+@pytest.mark.parametrize("op", PACKED | EXACT)
+def test_each_op_keeps_its_gradient_on_hard_inputs(op, inputs):
+    plain, packing = Applying((PACKED | EXACT)[op]), Applying((PACKED | EXACT)[op])
+    packed_activations.enter(packing, packs=True)
+    x = INPUTS[inputs](data(128, 128)).requires_grad_()
+    upstream = data(*plain(x).shape, seed=1)
+    got, want = (torch.autograd.grad(each(x), x, upstream)[0] for each in (packing, plain))
+    if op in EXACT:
+        assert torch.equal(got, want)
+    else:
+        assert torch.uint8 in {each.dtype for each in saved_by(packing, lambda model: model(x))}
+        # Far out, where an activation is flat, what is left of the gradient is below fp32's rounding of its source.
+        assert (got - want).norm() <= FP8_OUTPUT * want.norm() + 1e-7 * upstream.norm() * (inputs != "tiny")
 
 
 def test_a_deleted_model_is_freed_without_the_collector():
