@@ -134,10 +134,11 @@ def _on_host(weight: Tensor) -> Tensor:
 def _through(way: Callable[[Any, Callable[[], Any]], None], upstream: Any) -> Any:
     @functools.wraps(upstream)
     def method(layer: Any, *args: Any, **kwargs: Any) -> Any:
-        if not _places(layer):
-            return upstream(layer, *args, **kwargs)
-        with offloading.onloaded(offloading.with_groups_around(layer)):
-            return way(layer, lambda: upstream(layer, *args, **kwargs))
+        step, around = functools.partial(upstream, layer, *args, **kwargs), offloading.with_groups_around(layer)
+        if not (_places(layer) or offloading.stores(around)):
+            return step()
+        with offloading.onloaded(around):  # PEFT would merge into the placeholder of a float layer too
+            return way(layer, step) if _places(layer) else step()
 
     return method
 

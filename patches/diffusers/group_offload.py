@@ -5,11 +5,12 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-from fp8bridge.layers.offloading import OFFLOADED_GROUPS, as_parts, from_parts
+from fp8bridge.layers.offloading import OFFLOADED_GROUPS, GroupStore, as_parts, from_parts, update_groups
 from fp8bridge.patches.ledger import Edit, Patch
 from fp8bridge.tensor.wrappers import is_fp8
 
 _MODULE = "diffusers.hooks.group_offloading"
+_OUTDATED_FOLDERS: set[str] = set()  # whose files may no longer hold what their names say
 
 
 def _has_defect() -> bool:
@@ -39,9 +40,23 @@ def _edits() -> list[Edit]:
             if each.grad is not None:
                 each.grad.data = each.grad.data.to(group.offload_device)
 
+    def restore(hook: Any, module: Any) -> Any:
+        """Around each LoRA, diffusers makes its groups anew, from placeholders and from the first files."""
+        if hook.group.offload_to_disk_path and hook.group in OFFLOADED_GROUPS:
+            _OUTDATED_FOLDERS.add(hook.group.offload_to_disk_path)
+            for each in hook.group.tensor_to_key:
+                each.data = GroupStore(hook.group, each).read()
+        return module
+
+    def to_disk(group: Any) -> None:
+        if group not in OFFLOADED_GROUPS and group.offload_to_disk_path in _OUTDATED_FOLDERS:
+            update_groups([group], {})
+        _by_parts(upstream_to_disk)(group)
+
     edits = [
+        Edit(group_offloading.GroupOffloadingHook, "deinitalize_hook", restore),
         Edit(group_class, "_offload_to_memory", offload),
-        Edit(group_class, "_offload_to_disk", _by_parts(upstream_to_disk)),
+        Edit(group_class, "_offload_to_disk", to_disk),
         Edit(group_class, "_onload_from_disk", _by_parts(upstream_from_disk)),
     ]
     if is_torchaos := getattr(group_offloading, "_is_torchao_tensor", None):  # the op table takes `.data =`

@@ -8,7 +8,7 @@ import pytest
 import torch
 from expert_checks import moe
 from published_files import logits, pretrained
-from support import flux, flux_inputs, flux_loss, llama, tokens
+from support import data, error, flux, flux_inputs, flux_loss, llama, tokens
 
 import fp8bridge
 
@@ -193,3 +193,21 @@ def test_quantize_refuses_float_copies_before_it_changes_a_layer(tmp_path):
     with pytest.raises(fp8bridge.Error, match="Group offloading"):
         quantize_(model, Float8WeightOnlyConfig())
     assert all(type(each) is torch.nn.Parameter for each in model.parameters())
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("skip", [None, "*.to_v"], ids=["fp8", "float"])
+@pytest.mark.parametrize("way", ["disk", *(each for each in BY_DIFFUSERS if "disk" in each)])
+def test_a_fused_lora_stays_in_a_model_on_disk(tmp_path, way, skip):
+    def outputs(offload):
+        model, layer = fp8bridge.prepare(flux().eval(), mode="inference", skip=skip), "transformer_blocks.0.attn.to_v"
+        width = model.get_submodule(layer).in_features
+        lora = {f"{layer}.lora_A.weight": data(8, width) * 0.3, f"{layer}.lora_B.weight": data(width, 8) * 0.3}
+        steps = [lambda: offload(model, tmp_path), lambda: model.load_lora_adapter(lora, prefix=None)]
+        steps = steps[::-1] if way == "disk" else steps  # diffusers takes Accelerate's hooks off for a LoRA
+        for step in (*steps, model.fuse_lora, model.unload_lora):
+            step()
+            yield model(*flux_inputs(0)).sample
+
+    on_disk, in_memory = outputs((BY_ACCELERATE | BY_DIFFUSERS)[way]), outputs(lambda *unused: None)
+    assert all(error(got, want) < 1e-5 for got, want in zip(on_disk, in_memory, strict=True))
