@@ -13,7 +13,8 @@ from fp8bridge.kernels.scaling import PER_TILE
 from fp8bridge.layers import experts, kinds
 from fp8bridge.parallel.dtensors import local_part, local_weight, through_whole, with_local
 from fp8bridge.tensor import stacks
-from fp8bridge.tensor.wrappers import WRAPPERS, is_fp8
+from fp8bridge.tensor.dither import ForwardCast
+from fp8bridge.tensor.wrappers import WRAPPERS, is_fp8, repack
 
 _MODULES = {"native": "native", "torchao": "torchao.backend", "modelopt": "modelopt.backend", "te": "te.backend"}
 NAMES = tuple(_MODULES)
@@ -72,17 +73,20 @@ def convert(module: nn.Module, scheme: Scheme) -> None:
         vars(module).pop("gathered_cast", None)
 
 
-def stored(module: nn.Module, parameter: str, weight: Tensor, scheme: Scheme) -> Tensor:
+def stored(module: nn.Module, parameter: str, weight: Tensor, scheme: Scheme, trained: ForwardCast | None) -> Tensor:
     """A layer's weight in FP8. A sharded one gets the codes and scales that it would get whole, by a collective."""
     kind = kinds.claimed(module)[parameter]
     if isinstance(kind, kinds.Experts):  # they are sharded by experts, which share no scale
         local = local_part(weight).detach()
         like = load(scheme.backend).quantize(local.new_ones(PER_TILE), scheme, module)
-        matrix = stacks.quantize(local, WRAPPERS[type(like)].recipe(like).weight, kind.is_transposed)
+        matrix = stacks.quantize(local, WRAPPERS[type(like)].recipe(like).weight, kind.is_transposed, trained=trained)
         return with_local(weight, WRAPPERS[type(like)].pack_stack(matrix, like, local.shape))
 
     def quantize(whole: Tensor) -> Tensor:
-        return kind.from_matrix(load(scheme.backend).quantize(kind.as_matrix(whole), scheme, module), whole.shape)
+        out = load(scheme.backend).quantize(matrix := kind.as_matrix(whole), scheme, module)
+        if trained is not None and trained.fits(WRAPPERS[type(out)].recipe(out).weight):
+            out = repack(trained.quantize(matrix), out)
+        return kind.from_matrix(out, whole.shape)
 
     return through_whole(weight, quantize)
 

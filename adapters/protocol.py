@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from fp8bridge import kernels
 from fp8bridge.errors import Error
 from fp8bridge.kernels import grouped
-from fp8bridge.kernels.scaling import Cast, block_count
+from fp8bridge.kernels.scaling import POWER_OF_TWO, RECIPROCAL, ROUND_UP, Cast, block_count
 from fp8bridge.layers import classes, experts, kinds
 from fp8bridge.tensor.recipes import Product, TrainingRecipe
 from fp8bridge.tensor.splits import Split
@@ -126,6 +126,29 @@ class Adapter(ABC):
     def training_recipe(self, scheme: Scheme) -> TrainingRecipe:
         """The same casts, for our kernels."""
         raise NotImplementedError
+
+    def weight_casts(self, module: nn.Module, scheme: Scheme) -> list[Cast]:
+        """Returns the cast that a training forward gives the weight, and after it any that it could give instead.
+
+        A file's scales may be powers of two where the recipe's are not, or the other way round.
+        """
+        cast = self.training_recipe(scheme).output.b
+        if cast is None or cast.rule == ROUND_UP:
+            return [cast] if cast else []
+        return [cast, cast._replace(rule=RECIPROCAL if cast.rule == POWER_OF_TWO else POWER_OF_TWO)]
+
+    def set_dither(self, module: nn.Module, cast: Cast | None) -> None:
+        """Has the forward dither the weights by one of `weight_casts`, or with None take the nearest codes."""
+        vars(module).pop("fp8_dither", None)
+        if cast is not None:
+            vars(module)["fp8_dither"] = cast
+
+    def static_scales(self, module: nn.Module) -> dict[str, Tensor]:
+        """Returns what the backend has calibrated for the inputs of a stored layer, and keeps beside its weights."""
+        return {}
+
+    def drop_static_scales(self, module: nn.Module) -> None:
+        """Makes all that a module of a stored model has calibrated dynamic."""
 
     def quantize(self, weight: Tensor, scheme: Scheme, module: nn.Module) -> Tensor:
         """Stores a layer's whole weight, of shape (outputs, inputs), in FP8."""

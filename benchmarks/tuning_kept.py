@@ -1,6 +1,8 @@
 """How much of a tuning of an FP8 model survives each way back into FP8."""
 
+import contextlib
 import copy
+import itertools
 import sys
 import tempfile
 from pathlib import Path
@@ -8,10 +10,11 @@ from unittest import mock
 
 import torch
 from storing import llama
-from timing import DEVICE
+from suites import DTYPE, linears, training_step
+from timing import DEVICE, ON_GPU, paired, speedup
 
 import fp8bridge
-from fp8bridge.tensor import rounding
+from fp8bridge.tensor import grids
 
 sys.path.append(str(Path(__file__).parents[1] / "tests" / "helpers"))
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -43,6 +46,11 @@ def source(quick):
     return AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32).to(DEVICE), *ids
 
 
+def as_never_rounded():
+    """Hides every grid, so that all weights get the nearest codes."""
+    return mock.patch.object(grids, "_of_rows", lambda *_: grids.Positions(0.0, False))
+
+
 def tuning_kept(quick):
     import tuning
     from transformers.utils import logging
@@ -60,7 +68,7 @@ def tuning_kept(quick):
             adapted = tuning.with_lora(copy.deepcopy(stored))
             adapted.load_state_dict({k: each for k, each in tuned.state_dict().items() if "lora_" in k}, strict=False)
             tuned, ways["merge_and_unload"] = tuned.merge_and_unload(), lambda *_, m=adapted: m.merge_and_unload()
-        ways["nearest code"] = mock.patch.object(rounding, "_of_sample", lambda *_: 0.0)(tuning.by_prepare)
+        ways["nearest code"] = as_never_rounded()(tuning.by_prepare)
         with torch.no_grad():
             losses = [f"{tuning.loss(each, ids):.2f}" for each in (base, tuned)]
         for name, way in ways.items():
@@ -69,4 +77,52 @@ def tuning_kept(quick):
             yield title, name, *losses, f"{share:.1%}", f"{kl:.4f}"
 
 
-SUITES = {"tuning_kept": tuning_kept}
+def tuning_in_fp8(quick):
+    import tuning
+
+    columns = ("recipe" + " " * 4, "the forward's codes", "share of float's fall", "KL, once stored")
+    yield "SmolLM2-135M, stored in a recipe, and its last eight blocks tuned in that recipe", columns
+    release, ids, other_ids = source(quick)
+    for recipe in ("blockwise", "mxfp8")[: 1 if quick else None]:
+        stored = {"mode": "inference", "recipe": recipe}
+        base = tuning.twin_for_tuning(fp8bridge.prepare(copy.deepcopy(release), **stored), release)
+        base.model.layers[:-8].requires_grad_(False)
+
+        def fall(model):
+            return tuning.loss(model, ids).item() - tuning.loss(tuning.train(model, ids, 8, 2e-5), ids).item()
+
+        in_float = fall(copy.deepcopy(base))
+        for name, deciding in (("dithered", contextlib.nullcontext()), ("nearest", as_never_rounded())):
+            with deciding:
+                model = fp8bridge.prepare(copy.deepcopy(base), recipe=recipe)
+            share = fall(model) / in_float
+            with torch.no_grad():
+                want = model(other_ids).logits.log_softmax(-1)
+                got = fp8bridge.prepare(model, **stored)(other_ids).logits.log_softmax(-1)
+            yield recipe, name, f"{share:.0%}", f"{(want.exp() * (want - got)).sum(-1).mean():.4f}"
+
+
+def dithering(quick):
+    yield (
+        "Linear, forward and backward, eager",
+        ("tokens x inputs x outputs", "recipe" + " " * 4, "dithered, vs nearest"),
+    )
+    shapes = [(8192, 4096, 14336)] if ON_GPU else [(512, 1024, 1024), (4096, 1024, 1024)]
+    for (tokens, inputs, outputs), recipe in itertools.product(
+        [(64, 128, 128)] if quick else shapes, ("blockwise", "mxfp8")
+    ):
+        floats = torch.nn.Sequential(*linears(1, outputs, inputs))
+        expanded = copy.deepcopy(floats)
+        expanded[0].weight.data = fp8bridge.prepare(copy.deepcopy(floats), mode="inference", recipe=recipe)[
+            0
+        ].weight.dequantize()
+        x = torch.randn(tokens, inputs, device=DEVICE, dtype=DTYPE, requires_grad=True)
+        gradient = torch.randn(tokens, outputs, device=DEVICE, dtype=DTYPE)
+        models = {"nearest": floats, "dithered": expanded}
+        samples = paired(
+            {name: training_step(fp8bridge.prepare(each, recipe=recipe), x, gradient) for name, each in models.items()}
+        )
+        yield f"{tokens} x {inputs} x {outputs}", recipe, speedup(samples, "dithered", "nearest")
+
+
+SUITES = {"tuning_kept": tuning_kept, "tuning_in_fp8": tuning_in_fp8, "dithering": dithering}

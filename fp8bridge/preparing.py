@@ -13,9 +13,10 @@ from fp8bridge.formats.read import adoption, reader
 from fp8bridge.formats.source import origin
 from fp8bridge.parallel import ep
 from fp8bridge.parallel.fsdp import gather_training
-from fp8bridge.planning import checks, conversion, offloaded
+from fp8bridge.planning import checks, conversion, offloaded, static_scales
 from fp8bridge.planning.plan import ConversionPlan, Default, Request
 from fp8bridge.planning.selection import Patterns
+from fp8bridge.planning.state import has_adapter
 from fp8bridge.planning.targets import Target
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -70,7 +71,8 @@ def prepare(
         raise Error("A scripted model cannot be changed. Pass the model before torch.jit.script.")
     flags = fallback, fp8_gradients, fp8_activations
     request = Request(backend, mesh, mode, recipe, tp_plan, fsdp, skip, include, calibration, sparsity, *flags)
-    with adoption.published_layers(model, request) as adopted:
+    rewriting = static_scales.rewriting(model, is_calibrating=calibration is not None)
+    with rewriting, adoption.published_layers(model, request) as adopted:
 
         def check(plan: ConversionPlan) -> None:
             offloaded.check(model, _to_store(plan))
@@ -80,6 +82,8 @@ def prepare(
         origin.pin_all(model)
         apply(model, plan, recipe)
         offloaded.store(model, _to_store(plan))
+    if adopted.weights and calibration is None and has_adapter(model) and static_scales.accept(model):
+        static_scales.drop(model, "an adapter has been added")
     return model
 
 

@@ -23,6 +23,8 @@ class Record:
     is_named_weight_only: bool = False  # and not by default, in place of a file's own recipe
     warned: bool = False  # that it runs in float after all
     no_fallback: object = None  # while it lives, a kernel that fails its self-test is an error
+    seen: Any = None  # how its parameters were when the model got its static scales
+    seen_adapter: Any = None  # and how PEFT's layer around it was set
     load_hooks: tuple[Callable[..., None], ...] = ()
     # Of a whole model.
     origin: Any = None  # the source that it was loaded from

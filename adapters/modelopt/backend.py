@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fp8bridge import records
-from fp8bridge._torch.modules import own_buffers, own_children, own_parameters
+from fp8bridge._torch.modules import own_buffers, own_children, own_parameters, remove_forward_hook
 from fp8bridge.adapters.modelopt import calibration, inserting, masks, quantizers
 from fp8bridge.adapters.protocol import (
     MASK,
@@ -23,6 +23,7 @@ from fp8bridge.adapters.protocol import (
     enter_experts,
 )
 from fp8bridge.errors import Error, warn
+from fp8bridge.kernels.scaling import Cast
 from fp8bridge.layers import kinds, transformers_experts
 from fp8bridge.parallel import agreement, dtensors, feeding, meshes
 from fp8bridge.tensor import rounding
@@ -110,6 +111,26 @@ class ModeloptAdapter(Adapter):
             },
         )
 
+    def weight_casts(self, module: nn.Module, scheme: Scheme) -> list[Cast]:
+        own = [each for each in quantizers.own(module, "weight_") if each.is_enabled]
+        return [cast] if own and (cast := quantizers.cast_of(own[0])) else []
+
+    def set_dither(self, module: nn.Module, cast: Cast | None) -> None:
+        super().set_dither(module, cast)
+        for each in quantizers.own(module, "weight_"):
+            remove_forward_hook(each, quantizers.dither_weight)
+            if cast is not None:
+                each.register_forward_pre_hook(quantizers.dither_weight)
+
+    def static_scales(self, module: nn.Module) -> dict[str, Tensor]:
+        own = enumerate(quantizers.own(module, "input_"))
+        return {f"input amax {n}": each._amax for n, each in own if each.is_enabled and hasattr(each, "_amax")}
+
+    def drop_static_scales(self, module: nn.Module) -> None:
+        for each in () if _rounds(module) else quantizers.own(module):
+            if each.num_bits == quantizers.E4M3:
+                own_buffers(each).pop("_amax", None)
+
     def check(self, job: PrepareJob) -> None:
         scheme, given = job.scheme, job.calibration
         if job.sparsity not in (None, "2:4"):
@@ -177,6 +198,7 @@ class ModeloptAdapter(Adapter):
                 masks.prune_for_good(module)
 
     def revert(self, module: nn.Module, to_store: bool = False) -> None:
+        self.set_dither(module, None)
         if not (to_store and (kinds.of(module) or kinds.EMBEDDING).is_linear):
             quantizers.switch_off(quantizers.own(module))
 

@@ -12,7 +12,10 @@ from torch import Tensor, nn
 
 from fp8bridge._torch.modules import own_buffers, own_children
 from fp8bridge.errors import Error
-from fp8bridge.kernels.scaling import MX_WIDTH
+from fp8bridge.kernels import scaling
+from fp8bridge.kernels.scaling import MX_WIDTH, Cast
+from fp8bridge.parallel import dtensors
+from fp8bridge.tensor import dither
 from fp8bridge.tensor.splits import Split
 
 E4M3 = (4, 3)
@@ -65,6 +68,31 @@ def switch_off(chosen: list[Any]) -> None:
 
 def is_mx(quantizer: Any) -> bool:
     return bool(quantizer.num_bits == E4M3 and quantizer.block_sizes == MX["block_sizes"])
+
+
+def cast_of(quantizer: Any) -> Cast | None:
+    """Returns the cast that a weight's quantizer simulates, if it is one of ours."""
+    if is_mx(quantizer):
+        return scaling.MX
+    if quantizer.num_bits != E4M3 or quantizer.block_sizes or quantizer.axis not in (None, 0, (0,)):
+        return None
+    return Cast(scaling.PER_TENSOR if quantizer.axis is None else scaling.PER_ROW)
+
+
+def dither_weight(quantizer: Any, args: tuple[Any, ...]) -> tuple[Tensor] | None:
+    """Dithers a weight on its way into its quantizer. Pickled models name this hook."""
+    weight, cast = args[0], cast_of(quantizer)
+    if cast is None or not quantizer.is_enabled or weight.dim() != 2:
+        return None
+    split = dtensors.split_of(weight) or next(iter(SPLITS.get(quantizer, ())), None)
+
+    def dithered(local: Tensor) -> Tensor:
+        amax = getattr(quantizer, "_amax", None)
+        if amax is not None and split is not None and split.dim == 0 and amax.numel() == split.size:
+            amax = amax.narrow(0, split.start, len(local))
+        return dither.straight_through(local, cast, split, amax)
+
+    return (dtensors.on_local(weight, dithered),)
 
 
 def cache_amax(quantizer: Any) -> Tensor | None:

@@ -14,9 +14,10 @@ from fp8bridge.adapters.te import engine, package, recipes
 from fp8bridge.adapters.te.engine import LinearRunner
 from fp8bridge.errors import Error, warn
 from fp8bridge.functional.activations import as_tokens, shaped_like
-from fp8bridge.kernels.scaling import ALIGNMENT, E4M3
+from fp8bridge.kernels.scaling import ALIGNMENT, E4M3, Cast
 from fp8bridge.layers import classes
 from fp8bridge.parallel import forwards, meshes
+from fp8bridge.tensor import dither
 from fp8bridge.tensor.splits import Split
 
 # Not attributes: neither can be copied or pickled with its layer.
@@ -30,7 +31,7 @@ class TeLayer(classes.Fp8Layer):
     def local_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, split: Split | None) -> Tensor:
         if _checked_fallback_reason(self.te_scheme, x.device) or x.shape[-1] != weight.shape[1]:
             return super().local_linear(x, weight, bias, None)  # it too scales each shard by itself
-        out = shaped_like(self._multiply(as_tokens(x), weight), x)
+        out = shaped_like(dither.around(self._multiply, as_tokens(x), weight, self.fp8_dither, None), x)
         return out if bias is None else out + bias.to(out.dtype)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -126,6 +127,10 @@ class TeAdapter(Adapter):
         if reason and scheme.recipe in recipes.PORTABLE:
             return f"{site.kernel(recipes.ours(scheme).output)}, as a fallback: {reason}"
         return "Transformer Engine"
+
+    def weight_casts(self, module: nn.Module, scheme: Scheme) -> list[Cast]:
+        cast = recipes.ours(scheme).output.b
+        return [cast] if cast and scheme.recipe in (*recipes.PORTABLE, "delayed") else []
 
     def describe(self, module: Any, parameter: str = "weight") -> Description:
         if module.te_scheme.recipe != "delayed":

@@ -80,7 +80,11 @@ class TorchaoAdapter(Adapter):
 
     def describe(self, module: nn.Module, parameter: str = "weight") -> Description:
         scheme = training.existing_scheme(module) or mx_training.existing_scheme(module)
-        return Description(served_recipe=scheme and scheme.recipe.removesuffix("_with_gw_hp"))
+        is_theirs = isinstance(module, training.TorchaoLayer) and issubclass(module.fp8_origin[0], module.linear_base)
+        return Description(
+            served_recipe=scheme and scheme.recipe.removesuffix("_with_gw_hp"),
+            irreversible_reason="torchao has converted it" if is_theirs else None,
+        )
 
     def convert(self, module: nn.Module, scheme: Scheme) -> None:
         _trainer(scheme.config).convert(module, scheme.config)

@@ -1,5 +1,6 @@
 """Training with an `MXFP8TrainingOpConfig`, as torchao's `MXFP8Linear` does."""
 
+import functools
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,6 +12,7 @@ from fp8bridge.adapters.torchao import mx_tensor
 from fp8bridge.functional.activations import as_tokens, shaped_like, with_padding
 from fp8bridge.kernels.scaling import MX_WIDTH
 from fp8bridge.layers import classes
+from fp8bridge.tensor import dither
 from fp8bridge.tensor.recipes import TRAINING, Product, TrainingRecipe
 from fp8bridge.tensor.splits import Split
 
@@ -61,7 +63,8 @@ class TorchaoMxLayer(classes.Fp8Layer):
         if not is_fit or mx_tensor.fallback_reason(self.kernel_preference, Site(x.device, tokens.dtype, (0, 0))):
             out = super().local_linear(x, weight, None, split)
         else:
-            out = shaped_like(with_padding(self._on_torchao, tokens, weight, MX_WIDTH), x)
+            padded = functools.partial(with_padding, self._on_torchao, multiple=MX_WIDTH)
+            out = shaped_like(dither.around(padded, tokens, weight, self.fp8_dither, split), x)
         return out if bias is None else out + bias.to(out.dtype)  # after the rounding, as torchao adds it
 
     def _on_torchao(self, tokens: Tensor, weight: Tensor) -> Tensor:

@@ -25,7 +25,7 @@ from fp8bridge.kernels import devices
 from fp8bridge.kernels.scaling import PER_ROW, PER_TENSOR, POWER_OF_TWO, RECIPROCAL, Cast
 from fp8bridge.layers import classes
 from fp8bridge.parallel import zero
-from fp8bridge.tensor import training_weight
+from fp8bridge.tensor import dither, training_weight
 from fp8bridge.tensor.recipes import Product, TrainingRecipe
 from fp8bridge.tensor.splits import Split
 from fp8bridge.tensor.training_weight import GatheredWeight
@@ -111,8 +111,8 @@ class TorchaoLayer(classes.Fp8Layer):
 
     def _on_torchao(self, tokens: Tensor, weight: Tensor) -> Tensor:
         configs = self.linear_mm_config, self.config
-        if isinstance(weight, GatheredWeight) or zero.is_managed(weight):
-            return Matmul.apply(tokens, weight, *configs)  # type: ignore[no-any-return,no-untyped-call]
+        if isinstance(weight, GatheredWeight) or zero.is_managed(weight) or self.fp8_dither:
+            return Matmul.apply(tokens, weight, *configs, self.fp8_dither)  # type: ignore[no-any-return,no-untyped-call]
         return upstream.apply(tokens, weight.t(), *configs)  # type: ignore[no-any-return]
 
 
@@ -127,10 +127,14 @@ class Matmul(torch.autograd.Function):
     """It saves the gathered weight itself, which FSDP or ZeRO-3 frees and fills again. A view would keep its memory."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Any, mm_config: Any, config: Any) -> Any:
+    def forward(ctx: Any, x: Tensor, weight: Any, mm_config: Any, config: Any, dithered: Cast | None) -> Any:
         ctx.save_for_backward(x, weight)
         ctx.configs = {"linear_mm_config": mm_config, "config": config}
         unsaved = SimpleNamespace(save_for_backward=lambda *tensors: None)
+        if dithered is not None:
+            weight = GatheredWeight(dither.quantize(weight, dithered), weight.dtype)
+            if dithered.rule == RECIPROCAL:  # as in `TrainingRecipe.input_cast`
+                config = dataclasses.replace(config, round_scales_to_power_of_2=False)
         weight_t = _as_theirs(weight.t(), mm_config) if isinstance(weight, GatheredWeight) else weight.t()
         return upstream.forward(unsaved, x, weight_t, mm_config, config)
 
@@ -144,7 +148,7 @@ class Matmul(torch.autograd.Function):
         else:  # the backward scales the other axis
             weight_t = training_weight.dequantized(weight).t()
         grad_x, grad_weight_t, *_ = upstream.backward(SimpleNamespace(saved_tensors=(x, weight_t), **ctx.configs), grad)
-        return grad_x, grad_weight_t.t(), None, None
+        return grad_x, grad_weight_t.t(), None, None, None
 
 
 def _as_theirs(weight_t: Any, mm_config: Any) -> Any:

@@ -30,11 +30,12 @@ class Contents:
         for name, each in model.items():
             _check_weight(name, dtensors.local_part(each))
         encoder = trees.Encoder(state)
-        self.description = {"layers": state.layers(), "model": list(model), "ties": state.ties}
+        self.description: dict[str, Any] = {"layers": state.layers(), "model": list(model), "ties": state.ties}
         self.description["float_experts"] = []  # release 0.1 reads this key
         if (source := origin.known_in(state.model)) is not None:
             self.description["origin"] = dataclasses.asdict(source)
         self.description["scalings"] = weights.scalings(model)
+        self.description["weight_casts"] = weights.weight_casts(state)
         self.description["objects"] = {name: encoder.encode(each, name) for name, each in state.objects.items()}
         objects = len(encoder.tensors)
         self.description["optimizers"] = optimizers.describe(optimizer, encoder)

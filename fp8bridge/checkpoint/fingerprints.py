@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fp8bridge.parallel import dtensors
-from fp8bridge.tensor import rounding
+from fp8bridge.tensor import dither
 from fp8bridge.tensor.wrappers import as_floats
 
 Fingerprints = dict[str, list[float]]
@@ -55,4 +55,4 @@ def of_shard(weight: Tensor) -> list[float]:
 
 def _signs(span: range, dim: int, device: torch.device) -> Tensor:
     places = torch.arange(span.start * _COUNT, span.stop * _COUNT, device=device).view(-1, _COUNT)
-    return (rounding.uniform(places, dim + 1) < 0.5).double() * 2 - 1
+    return (dither.uniform(places, dim + 1) < 0.5).double() * 2 - 1

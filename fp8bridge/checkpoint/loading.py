@@ -23,7 +23,7 @@ from fp8bridge.io import folders, hub
 from fp8bridge.kernels.scaling import Block
 from fp8bridge.layers import offloading, storing
 from fp8bridge.parallel.agreement import MeshChannel
-from fp8bridge.planning import conversion
+from fp8bridge.planning import conversion, dithering, static_scales
 from fp8bridge.planning.state import State, plain
 from fp8bridge.tensor import blocks
 
@@ -53,7 +53,7 @@ def load(
     state = State(model)
     channel = MeshChannel(state.mesh, state.stage)
     job = _Load(state, optimizer, channel)
-    with torch.inference_mode(False), torch.no_grad(), job.offloaded:
+    with torch.inference_mode(False), torch.no_grad(), static_scales.rewriting(state.model), job.offloaded:
         channel.agree(lambda: job.check(path, revision, token), _compare)
         finer = channel.agree(job.make_ready, _common_blocks)
         channel.agree(lambda: job.read(finer.get(job.stage, {})))
@@ -223,4 +223,7 @@ class _Load:
         # The values are in place. This is for the hooks of FSDP, of the backend and of the model itself.
         with writing, torch.no_grad():
             load_state_dict(state.model, {key: objects.get(plain(key), value) for key, value in state.raw.items()})
+        if self.checkpoint is not None:
+            casts = self.weights.casts.items()
+            dithering.restore(state.model, {state.place(name): each for name, each in casts if name in state.tensors})
         self.offloaded.close()

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from fp8bridge.checkpoint import background, committing, files, fingerprints, manifest
+from fp8bridge.checkpoint import background, committing, files, fingerprints, manifest, weights
 from fp8bridge.checkpoint.background import PrivateChannel
 from fp8bridge.checkpoint.contents import Contents
 from fp8bridge.errors import Error, warn
@@ -145,6 +145,7 @@ class _Save:
         self.folder = manifest.stage_folder(folders.local_path(path), self.stage)
         self.contents = Contents(self.state, optimizer, extra, self.rank, self.stage_ranks)
         self.contents.description["left_out"] = list(left_out)
+        self.contents.description["scalings"] |= weights.scalings(left_out)
         if self.stage is not None and not isinstance(self.state.stage, meshes.Stage):
             warn("This pipeline stage was unpickled, and is saved apart from the others. Pass prepare its mesh again.")
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fp8bridge import adapters
+from fp8bridge._torch import fsdp
 from fp8bridge._torch.modules import own_buffers
 from fp8bridge.adapters.protocol import MASK
 from fp8bridge.checkpoint.companions import Companions
@@ -28,10 +29,12 @@ from fp8bridge.kernels.scaling import (
     is_finite,
     scales_as,
 )
-from fp8bridge.layers import storing
+from fp8bridge.layers import kinds, storing
 from fp8bridge.parallel import dtensors, meshes
+from fp8bridge.planning import dithering, static_scales
 from fp8bridge.planning.state import State
 from fp8bridge.tensor import blocks, stacks
+from fp8bridge.tensor.dither import ForwardCast
 from fp8bridge.tensor.native import Fp8Tensor
 from fp8bridge.tensor.recipes import STORAGE, StorageRecipe, name_of
 from fp8bridge.tensor.wrappers import is_fp8, repack, unpack
@@ -42,6 +45,9 @@ class Weights:
     def __init__(self, checkpoint: Checkpoint, state: State) -> None:
         self.checkpoint, self.state, self.ties = checkpoint, state, checkpoint.content["ties"]
         self.scalings = checkpoint.content.get("scalings", {})
+        self.casts = {name: _forward_cast(*each) for name, each in checkpoint.content.get("weight_casts", {}).items()}
+        # Older checkpoints say nothing of the scales of the weights that they leave out.
+        self.has_all_scalings = "weight_casts" in checkpoint.content
         self.saved = set(checkpoint.content["model"])
         self.calibrated = {name for name in self.saved | state.tensors.keys() if state.is_calibrated(name)}
 
@@ -59,6 +65,8 @@ class Weights:
         """Returns the stored weights whose saved scales need other blocks than they have."""
         for name in self.calibrated & self.saved:
             companions.check(name)
+        for name in self.checkpoint.content.get("left_out", ()):
+            _check_takes_scaling(name, self.scalings.get(name), dtensors.local_part(self.state.tensors[name]))
         finer: dict[str, Block] = {}
         for name, key, target in self._targets():
             box, local = dtensors.box(target), dtensors.local_part(target)
@@ -81,10 +89,7 @@ class Weights:
                 piece.values()
             if is_fp8(local) and is_stored:
                 scaling = self.scalings.get(key)
-                if scaling and (scaling["input_scale"] or scaling.get("input_bound")) and type(local) is not Fp8Tensor:
-                    raise Error(
-                        f"{key} has a static input scale or bound. Prepare it with backend='{adapters.DEFAULT}'."
-                    )
+                _check_takes_scaling(key, scaling, local)
                 own = coarsest_block(target) if scaling else unpack(local).block
                 block = needed_block(found, target, own)
                 finer |= {name: block} if scaling or block != own else {}
@@ -109,6 +114,9 @@ class Weights:
             elif (stored := self._read_stored(local, key, target, finer.get(name))) is not local:
                 weight = dtensors.with_local(target, stored)
                 replaced[id(target)] = holders.replace(state.owner(name), name.rpartition(".")[2], weight)
+        left_out = (name for name in self.checkpoint.content.get("left_out", ()) if self.has_all_scalings)
+        scales = {state.place(name): self.scalings.get(name, {}).get("input_scale") for name in left_out}
+        static_scales.set_scales(state.model, scales)
         state.raw = {key: replaced.get(id(value), value) for key, value in state.raw.items()}
 
     def _read_floats(self, floats: Tensor, name: str, key: str, target: Tensor) -> Tensor:
@@ -122,7 +130,10 @@ class Weights:
         floats = self._read_floats(
             torch.empty(local.shape, dtype=self.checkpoint.dtype(key), device=local.device), name, key, target
         )
-        quantize = functools.partial(quantize_like, part=local)
+        module, parameter = self.state.place(name)
+        if (trained := self.casts.get(key)) is not None:
+            trained = trained._replace(is_transposed=kinds.claimed(module)[parameter].is_transposed)
+        quantize = functools.partial(quantize_like, part=local, trained=trained)
         stored = dtensors.through_whole(dtensors.with_local(target, floats), quantize)
         local.copy_(dtensors.local_part(stored))
 
@@ -138,10 +149,35 @@ class Weights:
         self.checkpoint.fill(codes.view(local.shape), key, box)
         if not has_same_form:
             stored = repack(Scaled(codes, saved.scale.to(scale.device), saved.block), local, shape=local.shape)
-            vars(stored).update({"recipe": recipe} if recipe else {})
+            if recipe and type(stored) is Fp8Tensor:
+                stored.shared_recipe = [recipe]
             return stored
         scale.copy_(saved.scale)
         return local
+
+
+def _check_takes_scaling(key: str, scaling: dict[str, Any] | None, local: Tensor) -> None:
+    if scaling and (scaling["input_scale"] or scaling.get("input_bound")) and type(local) is not Fp8Tensor:
+        raise Error(f"{key} has a static input scale or bound. Prepare it with backend='{adapters.DEFAULT}'.")
+
+
+def weight_casts(state: State) -> dict[str, list[Any]]:
+    """Returns how each weight that trains in FP8 is rounded, as JSON can hold it."""
+    held, found = fsdp.records(state.model), {}
+    for name, each in state.tensors.items():
+        is_matrix = each.dim() > 1 and name.rpartition(".")[0] in state.schemes
+        if is_matrix and (forward := dithering.forward_cast(*state.place(name), held)):
+            block, dtype, *numbers = forward.cast
+            names = [each and str(each).removeprefix("torch.") for each in (dtype, forward.dtype)]
+            found[name] = [block, *names, *numbers, forward.dithers]
+    return found
+
+
+def _forward_cast(
+    block: list[int], codes: str, dtype: str | None, rule: int, least: float, dithers: bool
+) -> ForwardCast:
+    cast = Cast(tuple(block), getattr(torch, codes), rule, least)
+    return ForwardCast(cast, dithers, getattr(torch, dtype) if dtype else None)
 
 
 def needed_block(found: list[Piece], target: Tensor, own: Block) -> Block:

@@ -17,8 +17,8 @@ from fp8bridge.functional import dequantizing, fp8_gradients
 from fp8bridge.functional.activations import as_tokens, parts
 from fp8bridge.kernels import group_casts, grouped, observed, routes
 from fp8bridge.kernels.routes import Routes
-from fp8bridge.kernels.scaling import PER_ROW, Scaled, Stack
-from fp8bridge.tensor import stacks, training_weight
+from fp8bridge.kernels.scaling import PER_ROW, Cast, Scaled, Stack
+from fp8bridge.tensor import dither, stacks, training_weight
 from fp8bridge.tensor.recipes import STORAGE, StorageRecipe, TrainingRecipe
 from fp8bridge.tensor.wrappers import WRAPPERS, base_of, reads_fp8
 
@@ -77,7 +77,7 @@ class _Frozen(torch.autograd.Function):
 
 def training(
     recipe: TrainingRecipe, x: Tensor, weight: Tensor, ends: Tensor, gather: Routes | None = None,
-    keep_weight: bool = False,
+    keep_weight: bool = False, dithered: Cast | None = None,
 ) -> Tensor:  # fmt: skip
     """The weight is float, and has a row for each input. With `gather`, `x` has a row for each token, not each route.
 
@@ -88,7 +88,7 @@ def training(
         x, gather = x.index_select(0, gather.tokens), None
     for_input, for_weight = (torch.is_grad_enabled() and each.requires_grad for each in (x, weight))
     indices = (None, None) if gather is None else (gather.tokens, gather.places)
-    options = recipe, for_weight, for_input and keep_weight and routes.has_kernels(x)
+    options = recipe, for_weight, for_input and keep_weight and routes.has_kernels(x), dithered
     out: Tensor = _Training.apply(x, weight, ends.to(torch.int32), *indices, options)  # type: ignore[no-untyped-call]
     return out
 
@@ -98,14 +98,16 @@ class _Training(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, ends: Tensor, tokens: Any, places: Any, options: Any) -> Tensor:
-        recipe, for_weight, keep = options
+        recipe, for_weight, keep, dithered = options
         stack: Any
         if isinstance(weight, training_weight.GatheredWeight):
             stack, kept = Stack(*training_weight.unpack(weight)).t(), None
+        elif dithered is not None:
+            stack, kept = dither.quantize_stack(weight.mT, dithered), None
         else:
             stack, kept = group_casts.stacks(weight.mT, recipe.output.b, recipe.input_gradient.b if keep else None)
         cast: Any = group_casts.operands(
-            x, recipe.output.a, recipe.weight_gradient.b if for_weight else None, ends, tokens
+            x, recipe.input_cast(dithered), recipe.weight_gradient.b if for_weight else None, ends, tokens
         )
         ctx.save_for_backward(weight, ends, places, *parts(cast.columns), *parts(kept))
         ctx.recipe, ctx.is_fp8_product = recipe, True

@@ -12,27 +12,35 @@ from fp8bridge.functional.activations import as_tokens, parts, shaped_like
 from fp8bridge.kernels import cast_cache, casts
 from fp8bridge.kernels.ops import PLAIN
 from fp8bridge.kernels.reference import float_matmul
-from fp8bridge.kernels.scaling import Scaled
-from fp8bridge.tensor import splits, training_weight
+from fp8bridge.kernels.scaling import Cast, Scaled
+from fp8bridge.tensor import dither, splits, training_weight
 from fp8bridge.tensor.recipes import TrainingRecipe
 from fp8bridge.tensor.splits import Split
 from fp8bridge.tensor.wrappers import dequantized, is_fp8
 
 
 def linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None, recipe: TrainingRecipe, keep_weight: bool, split: Split | None
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    recipe: TrainingRecipe,
+    keep_weight: bool,
+    split: Split | None,
+    dithered: Cast | None = None,
 ) -> Tensor:
     """`keep_weight` holds the weight's FP8 copy until the backward, which otherwise casts it again.
 
     With a `split`, the weight is one rank's part of a larger one, and the input and the result match that part.
+    The forward dithers the weight if it has a cast for that. The backward takes the nearest codes in any case.
     """
     if x.shape[-1] != weight.shape[1]:  # checked here, because padding could make the two agree
         raise Error(f"An input of width {x.shape[-1]} reached a layer that takes {weight.shape[1]}. Make them agree.")
     tokens = as_tokens(x)
     for_input = torch.is_grad_enabled() and tokens.requires_grad
     for_weight = torch.is_grad_enabled() and weight.requires_grad
-    keep = for_input and keep_weight
-    out = _TrainingLinear.apply(tokens, weight, bias, (recipe, split), keep, for_weight)  # type: ignore[no-untyped-call]
+    keep = for_input and keep_weight and dithered is None
+    how = recipe, split, dithered
+    out = _TrainingLinear.apply(tokens, weight, bias, how, keep, for_weight)  # type: ignore[no-untyped-call]
     return shaped_like(out, x)
 
 
@@ -41,14 +49,17 @@ class _TrainingLinear(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, how: Any, keep: bool, for_weight: bool
     ) -> Tensor:
-        recipe, split = ctx.how = how
+        recipe, split, dithered = ctx.how = how
         x, x_split = _floats(x), split if split and split.dim == 1 else None
-        wanted = recipe.output.a, recipe.weight_gradient.b if for_weight else None
+        wanted = recipe.input_cast(dithered), recipe.weight_gradient.b if for_weight else None
         if x_split is None:
             x8, x8_t = cast_cache.shared(x, wanted, lambda: kernels.operands(x, *wanted))
         else:  # the ranks exchange amaxes, so each must cast every time
             x8, x8_t = splits.operands(x, *wanted, x_split)
-        weight8, weight8_t = _weight_operands(weight, recipe, split, True, keep)
+        if dithered is None:
+            weight8, weight8_t = _weight_operands(weight, recipe, split, True, keep)
+        else:
+            weight8, weight8_t = _aligned(dither.quantize(_floats(weight), dithered, split)), None
         ctx.blocks = [matrix and matrix.block for matrix in (x8_t, weight8_t)]
         ctx.bias_dtype, ctx.is_fp8_product = None if bias is None else bias.dtype, True
         float_x = x if for_weight and x8_t is None else None
@@ -62,7 +73,7 @@ class _TrainingLinear(torch.autograd.Function):
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
             raise Error("A layer that trains in FP8 has no second derivative (create_graph=True). Pass it in skip=.")
         weight, x, x_codes, x_scale, weight_codes, weight_scale = ctx.saved_tensors
-        recipe, split = ctx.how
+        recipe, split, _ = ctx.how
         _, to_input, to_weight = recipe
         for_input, for_weight, for_bias = ctx.needs_input_grad[:3]
         grad, grad_split = _floats(grad), split.t() if split and split.dim == 0 else None

@@ -6,6 +6,7 @@ from fp8bridge.integrations import (
     dequantize,
     footprint,
     graphs,
+    peft_copies,
     peft_merging,
     peft_tp,
     safetensors_files,
@@ -29,7 +30,8 @@ register(save_pretrained.DIFFUSERS, "inference")
 for _both in (footprint, dequantize):
     register(_both.TRANSFORMERS, "inference")
     register(_both.DIFFUSERS, "inference")
-register(frozen_training.PATCH, "inference")
+for _file in (frozen_training, peft_copies):
+    register(_file.PATCH, "inference")
 for _file in (fusion, peft_tp, peft_merging, resizing):
     register(_file.PATCH, "inference", "train")
 register(deepspeed_engine.PATCH, "inference", "train")

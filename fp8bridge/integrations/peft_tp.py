@@ -11,7 +11,7 @@ from fp8bridge.layers import storing
 from fp8bridge.parallel import dtensors, tp
 from fp8bridge.parallel.fsdp import late_parameters
 from fp8bridge.patches.ledger import Edit, Patch
-from fp8bridge.planning import targets
+from fp8bridge.planning import static_scales, targets
 
 
 def _edits() -> list[Edit]:
@@ -41,11 +41,13 @@ def _edits() -> list[Edit]:
         if is_sharded:
             fsdp.reshard(model)
         earlier = late_parameters.places(model) if is_sharded else set()
+        static_scales.check(model)  # scales that have just been loaded are those of the model without the adapter
         out = upstream_inject(tuner, model, adapter_name, *args, **kwargs)
         if is_split:
             tp.follow_adapters(model)
         if is_sharded:
             late_parameters.adopt(model, earlier)
+        static_scales.check(model)
         return out
 
     return [

@@ -15,7 +15,7 @@ from fp8bridge.formats.conventions.diffusers_folder import DiffusersFolder
 from fp8bridge.formats.file_tensor import FileFp8Tensor
 from fp8bridge.formats.source import carried_files, carried_tensors, origin
 from fp8bridge.formats.write import format_choice
-from fp8bridge.formats.write.writer import FileWriter, check_is_exportable
+from fp8bridge.formats.write.writer import FileWriter, check_is_exportable, without_stale_scales
 from fp8bridge.integrations import safetensors_files
 from fp8bridge.io.model_folder import ModelFolder
 from fp8bridge.parallel import agreement, dtensors, zero
@@ -78,7 +78,7 @@ def _add_carried_floats(model: Any, call: inspect.BoundArguments) -> None:
     floats = {
         key: each.to(model.dtype) if isinstance(each, FileFp8Tensor) else each.clone() for key, each in rest.tensors()
     }
-    rest.warn(())
+    rest.warn()
     call.arguments["state_dict"] = tensors | floats
 
 
@@ -137,7 +137,11 @@ def _diffusers_edits() -> list[Edit]:
         state = State(model)
         source = origin.agreed(state)
         agreement.together(state.mesh, lambda: check_is_exportable(state))
-        writer = agreement.together(state.mesh, lambda: FileWriter(state, DiffusersFolder(), source))
+
+        def writer_for(source: origin.Origin) -> FileWriter:
+            return agreement.together(state.mesh, lambda: FileWriter(state, DiffusersFolder(), source))
+
+        writer = writer_for(without_stale_scales(source, lambda: writer_for(source)))
         writer.check_recipes(writer.weights)
         config = FrozenDict({**model.config, "quantization_config": writer.config()})
         is_leader = _writes_here(state, call)

@@ -26,6 +26,7 @@ class Fp8Layer(nn.Module):
     fp8_origin: tuple[type[nn.Module], type["Fp8Layer"]]
     linear_base: type[nn.Linear] = nn.Linear
     gathered_cast: Cast | None = None  # the form in which FSDP may gather the weight
+    fp8_dither: Cast | None = None  # by which the forward dithers the weight, if that lies on a grid
 
     def fp8_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if dtensors.is_sharded(weight):
@@ -33,7 +34,8 @@ class Fp8Layer(nn.Module):
         return self.local_linear(x, weight, bias, None)
 
     def local_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, split: Split | None) -> Tensor:
-        return training.linear(x, weight, bias, self.fp8_recipe, sharded.keeps_cast_weight(self, weight), split)
+        keep = sharded.keeps_cast_weight(self, weight)
+        return training.linear(x, weight, bias, self.fp8_recipe, keep, split, self.fp8_dither)
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         # The class is made at run time, so pickle cannot find it by name.
@@ -77,7 +79,7 @@ def revert(module: Any) -> None:
     original = module.fp8_origin[0]
     _swap_class(module, lambda _: original)
     records.update(module, uncalled=False)
-    for name in ("forward", "fp8_recipe", "gathered_cast"):
+    for name in ("forward", "fp8_recipe", "gathered_cast", "fp8_dither"):
         vars(module).pop(name, None)
     if innermost is not None:
         vars(module)["forward"] = innermost

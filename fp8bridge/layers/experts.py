@@ -60,7 +60,8 @@ def convert(module: nn.Module, converted: Converted, is_transposed: bool | None,
 def revert(module: nn.Module) -> None:
     """It leaves the weights as they are."""
     if record(module):
-        vars(module).pop("gathered_stacks", None)
+        for name in ("gathered_stacks", "fp8_dither"):
+            vars(module).pop(name, None)
         records.update(module, experts=None)
         if transformers_experts.is_registered(module):
             transformers_experts.leave(module)
@@ -70,7 +71,8 @@ def _intercepted(module: nn.Module, forward: Callable[..., Any], /, *args: Any, 
     converted = record(module)
     if converted is None or converted.recipe is None:
         return forward(*args, **kwargs)
-    catcher = _GroupedProductMode(converted.recipe, [sorted(shape[1:]) for shape in converted.shapes.values()])
+    multiply = functools.partial(grouped.training, converted.recipe, dithered=getattr(module, "fp8_dither", None))
+    catcher = _GroupedProductMode(multiply, [sorted(shape[1:]) for shape in converted.shapes.values()])
     with catcher:
         out = forward(*args, **kwargs)
     if not catcher.caught:
@@ -84,15 +86,15 @@ def _intercepted(module: nn.Module, forward: Callable[..., Any], /, *args: Any, 
 class _GroupedProductMode(TorchFunctionMode):
     """Goes by shape, so that a stack that has been cast or transposed counts, and so does one rank's part of it."""
 
-    def __init__(self, recipe: TrainingRecipe, sizes: list[list[int]]) -> None:
+    def __init__(self, multiply: grouped.Multiply, sizes: list[list[int]]) -> None:
         super().__init__()
-        self.recipe, self.sizes, self.caught = recipe, sizes, False
+        self.multiply, self.sizes, self.caught = multiply, sizes, False
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs, multiply = kwargs or {}, functools.partial(grouped.training, self.recipe)
-        out = grouped.run(multiply, self._fits, func, *args, **kwargs) if func in grouped.FUNCTIONS else None
+        kwargs = kwargs or {}
+        out = grouped.run(self.multiply, self._fits, func, *args, **kwargs) if func in grouped.FUNCTIONS else None
         if out is None:
             return func(*args, **kwargs)
         self.caught = True

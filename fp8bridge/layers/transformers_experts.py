@@ -131,8 +131,8 @@ def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weig
         if recipe is None:
             out = grouped.stored(x, weight, routes.ends, module.is_transposed, stored[name])
         else:
-            keep = keeps_cast_weight(module, weight)
-            out = grouped.training(recipe, x, weight if module.is_transposed else weight.mT, routes.ends, gather, keep)
+            how = gather, keeps_cast_weight(module, weight), getattr(module, "fp8_dither", None)
+            out = grouped.training(recipe, x, weight if module.is_transposed else weight.mT, routes.ends, *how)
         return out + getattr(module, f"{name}_bias")[experts].to(out.dtype) if module.has_bias else out
 
     x = project(hidden_states, first, routes)

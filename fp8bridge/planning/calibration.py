@@ -2,8 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import nn
@@ -12,15 +11,12 @@ from fp8bridge import adapters, batches, ties
 from fp8bridge._torch import fsdp
 from fp8bridge.errors import Error, listed, warn
 from fp8bridge.kernels.scaling import E4M3
-from fp8bridge.layers import offloading, storing
+from fp8bridge.layers import offloading
 from fp8bridge.parallel import agreement, dtensors, feeding
-from fp8bridge.planning import inputs, targets
+from fp8bridge.planning import inputs, static_scales, targets
 from fp8bridge.planning.plan import ConversionPlan
-from fp8bridge.planning.state import plain
 from fp8bridge.planning.targets import Target
 from fp8bridge.tensor.native import Fp8Tensor
-from fp8bridge.tensor.recipes import StorageRecipe
-from fp8bridge.tensor.wrappers import unpack
 
 _EXPERT = re.compile(r"(?<=experts\.)(expert_)?\d+")
 
@@ -52,48 +48,15 @@ def scale_for(amax: float) -> float:
     return float(torch.tensor(amax, dtype=torch.float32, device="cpu") / torch.finfo(E4M3).max)
 
 
-def set_scales(model: nn.Module, scales: Mapping[Target, float]) -> None:
-    """Of weights that are stored by now."""
-    local: dict[Target, Any] = {target: dtensors.local_part(target.weight) for target in scales}
-    _set_recipes(model, {target: each.recipe._replace(input_scale=scales[target]) for target, each in local.items()})
-
-
-def _set_recipes(model: nn.Module, recipes: Mapping[Target, StorageRecipe]) -> None:
-    """The codes stay where they are."""
-    if not recipes:
-        return
-    weights = storing.Replacer(model)
-    for target, recipe in recipes.items():
-        local: Any = dtensors.local_part(target.weight)
-        if fsdp.is_managed(target.module):  # FSDP holds copies of it
-            static = Fp8Tensor(unpack(local), recipe, local.dtype, local.shape)
-            weights.replace(*target.place, dtensors.with_local(target.weight, static))
-        else:
-            local.recipe = recipe
-
-
 @contextlib.contextmanager
 def _with_dynamic_scales(model: nn.Module) -> Iterator[None]:
     """An earlier static scale would clip, and so hide how large the inputs of later layers get."""
-    weights = {target: dtensors.local_weight(*target.place) for target in targets.find(model)}
-    recipes = {target: each.recipe for target, each in weights.items() if type(each) is Fp8Tensor}
-    static = {target: recipe for target, recipe in recipes.items() if recipe.input_scale is not None}
-    _set_recipes(model, {target: recipe._replace(input_scale=None) for target, recipe in static.items()})
+    static = {each.place: scale for each in targets.find(model) if (scale := static_scales.scale_of(each.weight))}
+    static_scales.set_scales(model, dict.fromkeys(static))
     try:
         yield
     finally:
-        _set_recipes(model, static)
-
-
-def follow_state_dict(model: nn.Module, state: Mapping[str, Any]) -> None:
-    """A stored weight brings its input's scale along, which copying its values would leave behind."""
-    given = {plain(key): local for key, each in state.items() if type(local := dtensors.local_part(each)) is Fp8Tensor}
-    changed = {}
-    for target in targets.find(model) if given else ():
-        new, old = given.get(plain(target.keys[0])), dtensors.local_weight(*target.place)
-        if new is not None and type(old) is Fp8Tensor and (recipe := old.recipe.following(new.recipe)) != old.recipe:
-            changed[target] = recipe
-    _set_recipes(model, changed)
+        static_scales.set_scales(model, static)
 
 
 def _rounds_input(target: Target) -> bool:

@@ -16,14 +16,15 @@ from fp8bridge.kernels import devices
 from fp8bridge.kernels.scaling import BLOCK_WIDTH, MX_WIDTH, block_count, check_codes, has_finite_scales, is_finite
 from fp8bridge.layers import kinds
 from fp8bridge.parallel import agreement, dtensors, meshes, zero
-from fp8bridge.planning import blocks, targets
+from fp8bridge.planning import blocks, static_scales, targets
 from fp8bridge.planning.plan import ConversionPlan, Request, make
 from fp8bridge.planning.selection import Skip, Way, unconvertible
 from fp8bridge.planning.targets import Target
 from fp8bridge.tensor.wrappers import is_fp8, unpack
 
+_Stored = tuple["weakref.ref[nn.Module]", str, bool]  # a layer, its parameter, and whether that may get a static scale
 # Weak on both sides, so that neither a dropped model nor a replaced layer is kept alive.
-_stored: "weakref.WeakKeyDictionary[nn.Module, list[tuple[weakref.ref[nn.Module], str]]]" = weakref.WeakKeyDictionary()
+_stored: "weakref.WeakKeyDictionary[nn.Module, list[_Stored]]" = weakref.WeakKeyDictionary()
 
 
 def agreed_plan(
@@ -239,14 +240,23 @@ def warn_of_float_layers(model: nn.Module) -> None:
 
 
 def _before_forward(module: nn.Module, args: object) -> None:
-    """It reads no values, so it syncs no device. Pickled models name it."""
+    """Notices layers that have turned float, and static scales that are stale. Pickled models name it."""
     if torch.compiler.is_compiling():
         return
     if module not in _stored:
         found = [each for each in targets.find(module) if targets.was_stored(each)]
-        _stored[module] = [(weakref.ref(each.module), each.parameter) for each in found]
-    for reference, name in _stored[module]:
+        _stored[module] = [
+            (weakref.ref(each.module), each.parameter, static_scales.can_have(targets.decision_on(each)))
+            for each in found
+        ]
+    has_static_scales = False
+    for reference, name, can_be_static in _stored[module]:
         layer = reference()
         weight = None if layer is None else dtensors.local_weight(layer, name)  # or None, while a graph is made
-        if layer is not None and weight is not None and not is_fp8(weight) and not records.of(layer).warned:
+        if layer is None or weight is None:
+            continue
+        if not is_fp8(weight) and not records.of(layer).warned:
             warn_of_float_layers(module)
+        has_static_scales |= can_be_static and bool(records.of(layer).seen or static_scales.scale_of(weight))
+    if has_static_scales:
+        static_scales.check_before_forward(module)

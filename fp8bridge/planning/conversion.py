@@ -15,10 +15,11 @@ from fp8bridge.adapters.protocol import Scheme
 from fp8bridge.kernels import proofs
 from fp8bridge.layers import classes, experts, offloading, storing
 from fp8bridge.parallel import agreement, dtensors, zero
-from fp8bridge.planning import blocks, bytecode, calibration, checks, selection, targets
+from fp8bridge.planning import blocks, bytecode, calibration, checks, dithering, selection, static_scales, targets
 from fp8bridge.planning.plan import ConversionPlan, irreversible_reason
 from fp8bridge.planning.selection import Skip
 from fp8bridge.planning.targets import Target
+from fp8bridge.tensor.dither import ForwardCast
 from fp8bridge.tensor.wrappers import dequantized, is_fp8
 from fp8bridge.tensor.writes import quantize_like
 from fp8bridge.ties import Place
@@ -39,12 +40,15 @@ def _apply(model: nn.Module, plan: ConversionPlan, need: object) -> None:
     with adapter.starting(plan.job) as declined:
         plan.leave_out(declined)
         agreement.together(plan.job.mesh, lambda: checks.warn_of_small_share(plan))
+    trained = {each: dithering.forward_cast(*each.place, plan.sharding.records) for each in plan.trained}
     for target in plan.trained:
         _stop_training(target, plan.sharding.records, to_store=True)
     schemes = {target: plan.scheme_for(target) for target in plan.convert}
     schemes |= {target: targets.scheme_of(target) or plan.scheme for target in plan.adopt}
-    convert(model, schemes, need, plan.sharding.ignored)
-    calibration.set_scales(model, input_scales)
+    convert(model, schemes, need, plan.sharding.ignored, trained)
+    static_scales.set_scales(model, {target.place: scale for target, scale in input_scales.items()})
+    if plan.scheme.mode == "train":
+        dithering.begin(model, {target.module for target in schemes})
     for target, reason in plan.skipped:
         if not targets.float_reason(target):
             targets.mark(target, reason)
@@ -60,6 +64,10 @@ def _apply(model: nn.Module, plan: ConversionPlan, need: object) -> None:
         for target in plan.in_fp8 if plan.job.mesh is not None else ():
             records.hook_loading(target.module, quantize_on_load)
         checks.watch(model, {target.module for target in plan.in_fp8})
+        if static_scales.can_have(plan.scheme):
+            static_scales.watch(model)
+    else:
+        dithering.note_values(model)
 
 
 def _set_options(model: nn.Module, plan: ConversionPlan) -> None:
@@ -74,7 +82,13 @@ def _set_options(model: nn.Module, plan: ConversionPlan) -> None:
             records.update(layer, no_fallback=no_fallback)
 
 
-def convert(model: nn.Module, schemes: dict[Target, Scheme], need: object, ignored: set[nn.Parameter]) -> None:
+def convert(
+    model: nn.Module,
+    schemes: dict[Target, Scheme],
+    need: object,
+    ignored: set[nn.Parameter],
+    trained: Mapping[Target, ForwardCast | None] = {},
+) -> None:
     """Keeps FSDP's set of `ignored` parameters up to date."""
     weights = storing.Replacer(model)
     for module, scheme in {target.module: scheme for target, scheme in schemes.items() if target.is_stack}.items():
@@ -88,7 +102,7 @@ def convert(model: nn.Module, schemes: dict[Target, Scheme], need: object, ignor
                 _doubt_if_read_from_above(model, target)
         elif not is_fp8(dtensors.local_part(original)):
             with zero.gathered(original):
-                stored = adapters.stored(target.module, target.parameter, original, scheme)
+                stored = adapters.stored(target.module, target.parameter, original, scheme, trained.get(target))
             parameter = weights.replace(target.module, target.parameter, stored)
             if original in ignored:
                 ignored.remove(original)
@@ -159,6 +173,7 @@ def dequantize(model: nn.Module, dtype: torch.dtype | None = None) -> None:
             backend.revert(module)
     checks.forget(model)
     blocks.forget(model)
+    static_scales.accept(model)
 
 
 class Following(NamedTuple):

@@ -251,9 +251,9 @@ def _scheme_after_training(request: Request, trained: dict[Target, Scheme]) -> S
 
 def irreversible_reason(target: Target, scheme: Scheme) -> str | None:
     """Why a linear layer that trains in FP8 cannot become a plain one again."""
-    if adapters.load(scheme.backend).converts_single_layers:
-        return classes.irreversible_reason(target.module)
-    return adapters.describe(target.module).irreversible_reason
+    is_swapped = adapters.load(scheme.backend).converts_single_layers
+    own = classes.irreversible_reason(target.module) if is_swapped else None
+    return own or adapters.describe(target.module).irreversible_reason
 
 
 def _select_after_training(

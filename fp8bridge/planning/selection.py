@@ -38,6 +38,7 @@ class Skip(str, enum.Enum):
     FLOAT_IN_FILE = "the model's file keeps it in float"
     ROUTER = "mixture-of-experts router"
     TASK_HEAD = "task head, which stays trainable"
+    TRAINED_COPY = "a copy that PEFT trains, for modules_to_save"
     IN_FP32 = "the model keeps it in fp32"
     EXPERTS = "stacked experts"  # of a kind that no kernel takes
 
@@ -116,6 +117,8 @@ def default_skip(target: Target, heads: set[nn.Module], way: Way) -> str | None:
         return "output head"
     if any(part.startswith("lora_") for path in target.paths for part in path.split(".")):
         return "LoRA adapter"
+    if way is Way.STORING and any("modules_to_save" in path.split(".") for path in target.paths):
+        return Skip.TRAINED_COPY
     if _is_router(target) and not target.is_stack:
         return Skip.ROUTER
     return None if way is Way.STORING else _read_by_parent(target, also_called=True)

@@ -112,3 +112,8 @@ def plain(name: str) -> str:
 def without_adapter(name: str) -> str:
     """As a tensor was called before PEFT wrapped its layer."""
     return re.sub(r"\.(base_layer|original_module)(?=\.)", "", plain(name))
+
+
+def has_adapter(model: nn.Module) -> bool:
+    is_peft = any("peft_config" in vars(each) or "_peft_config" in vars(each) for each in model.modules())
+    return is_peft or any("lora" in name.lower() for name, _ in model.named_parameters())

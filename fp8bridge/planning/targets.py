@@ -89,9 +89,7 @@ class Target:
         kind, weight, record = self.kind or kinds.LINEAR, self.weight, held.get(self.place)
         if self.is_stack:
             stack = stacks.of(dtensors.local_part(weight if record is None else record.sharded_param))
-            form = stack and Cast(
-                (stack.t() if getattr(kind, "is_transposed", False) else stack).block, stack.codes.dtype
-            )
+            form = stack and Cast((stack.t() if kind.is_transposed else stack).block, stack.codes.dtype)
             return Site(weight.device, weight.dtype, self.shape[1:], stored=form, experts=self.module)
         outputs, inputs = self.shape[0], math.prod(self.shape[1:])
         site = Site(weight.device, weight.dtype, (inputs, outputs) if kind.matrix_dim(0) else (outputs, inputs))

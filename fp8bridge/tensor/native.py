@@ -14,19 +14,19 @@ from fp8bridge.tensor import collectives, ops, recipes, serialization  # noqa: F
 from fp8bridge.tensor.recipes import STORAGE, StorageRecipe
 from fp8bridge.tensor.subclass import Subclass
 from fp8bridge.tensor.views import Fp8View
-from fp8bridge.tensor.wrappers import WRAPPERS, Wrapper
+from fp8bridge.tensor.wrappers import WRAPPERS, Wrapper, base_of
 
 
 class Fp8Tensor(Subclass):
     """Poses as a float tensor, and holds one byte per element.
 
-    `torch.save` writes this class's path and its four attributes, so users' files depend on those names.
+    `torch.save` writes this class's path and its codes, scale, block and recipe, so users' files depend on those names.
     """
 
     codes: Tensor
     scale: Tensor
     block: Block
-    recipe: StorageRecipe
+    shared_recipe: list[StorageRecipe]  # with its views, so that a scale that is copied into one reaches all
 
     def __new__(
         cls,
@@ -45,8 +45,16 @@ class Fp8Tensor(Subclass):
             raise Error(f"FP8 codes of shape {tuple(matrix.codes.shape)} cannot make a tensor of {tuple(shape)}.")
         self = cast(Fp8Tensor, shell(cls, shape, stride, dtype, matrix.codes.device))
         self.codes, self.scale, self.block = matrix
-        self.recipe = recipe
+        self.shared_recipe = [recipe]
         return self
+
+    @property
+    def recipe(self) -> StorageRecipe:
+        return self.shared_recipe[0]
+
+    @recipe.setter
+    def recipe(self, recipe: StorageRecipe) -> None:
+        self.shared_recipe[0] = recipe
 
     def __repr__(self) -> str:  # type: ignore[override]
         name = recipes.name_of(self.recipe)
@@ -73,13 +81,24 @@ class _NativeWrapper(Wrapper):
         return Scaled(tensor.codes, tensor.scale, tensor.block) if tensor.recipe.activation is None else None
 
     def pack(self, matrix: Scaled, like: Fp8Tensor, dtype: torch.dtype) -> Tensor:
-        return Fp8Tensor(matrix, like.recipe, dtype)
+        return _sharing_recipe(Fp8Tensor(matrix, like.recipe, dtype), like)
 
     def recipe(self, tensor: Fp8Tensor) -> StorageRecipe:
         return tensor.recipe
 
     def reshape(self, tensor: Fp8Tensor, shape: Sequence[int]) -> Tensor:
-        return Fp8Tensor(self.unpack(tensor), tensor.recipe, tensor.dtype, shape)
+        return _sharing_recipe(Fp8Tensor(self.unpack(tensor), tensor.recipe, tensor.dtype, shape), tensor)
+
+    def follow_write(self, tensor: Fp8Tensor, source: Tensor) -> None:
+        saved = base.recipe if type(base := base_of(source)) is Fp8Tensor else None
+        tensor.recipe = tensor.recipe.following(saved)
+
+
+def _sharing_recipe(tensor: Fp8Tensor, other: Fp8Tensor) -> Fp8Tensor:
+    is_real = type(tensor.codes) is Tensor and type(other.codes) is Tensor and not torch.compiler.is_compiling()
+    if other.recipe.activation and is_real and tensor.codes.untyped_storage() is other.codes.untyped_storage():
+        tensor.shared_recipe = other.shared_recipe
+    return tensor
 
 
 WRAPPERS[Fp8Tensor] = _NativeWrapper()

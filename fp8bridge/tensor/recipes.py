@@ -4,7 +4,19 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from fp8bridge.kernels.scaling import E4M3, E5M2, E8M0, MX, PER_ROW, PER_STRIP, PER_TENSOR, PER_TILE, POWER_OF_TWO, Cast
+from fp8bridge.kernels.scaling import (
+    E4M3,
+    E5M2,
+    E8M0,
+    MX,
+    PER_ROW,
+    PER_STRIP,
+    PER_TENSOR,
+    PER_TILE,
+    POWER_OF_TWO,
+    RECIPROCAL,
+    Cast,
+)
 
 
 class Product(NamedTuple):
@@ -19,6 +31,11 @@ class TrainingRecipe(NamedTuple):
     output: Product  # input, weight
     input_gradient: Product  # gradient, weight.T
     weight_gradient: Product  # gradient.T, input.T
+
+    def input_cast(self, dithered: Cast | None) -> Cast | None:
+        """Returns the forward's cast of the input. A weight that keeps a file's exact scales gets a stored layer's."""
+        cast = self.output.a
+        return cast._replace(rule=RECIPROCAL) if cast and dithered and dithered.rule == RECIPROCAL else cast
 
     @property
     def casts_weight_once(self) -> bool:
@@ -51,10 +68,10 @@ class StorageRecipe(NamedTuple):
     def is_mx(self) -> bool:
         return self.weight.scale_dtype == E8M0
 
-    def following(self, saved: "StorageRecipe") -> "StorageRecipe":
-        """With the fixed scale and the bound of a weight that is being loaded, if both round their inputs alike."""
-        if saved.activation != self.activation:
-            return self
+    def following(self, saved: "StorageRecipe | None") -> "StorageRecipe":
+        """Returns the recipe after a write. A fixed scale is that of the new values, and floats bring none."""
+        if saved is None or saved.activation != self.activation:
+            return self._replace(input_scale=None)
         return self._replace(input_scale=saved.input_scale, input_bound=saved.input_bound)
 
     def clipped(self, x: Tensor) -> Tensor:

@@ -22,11 +22,16 @@ def state_of(tensor: Tensor) -> dict[str, Any]:
     """Its attributes, and for a slice the scales of the whole. It adds nothing that needs fp8bridge to load."""
     origin = writes.origin_of(unpack(tensor)) if is_fp8(tensor) else None
     whole = {} if origin is None else {_ORIGIN: (tuple(geometry.of(origin.codes)), origin.scale, origin.block)}
-    return vars(tensor) | whole
+    state: dict[str, Any] = vars(tensor) | whole
+    if "shared_recipe" in state:
+        state["recipe"] = state.pop("shared_recipe")[0]
+    return state
 
 
 def settle(tensor: Tensor) -> None:
     """Finishes a tensor that has been given the attributes from `state_of`."""
+    if "codes" in vars(tensor):
+        vars(tensor)["shared_recipe"] = [vars(tensor).pop("recipe")]
     if is_fp8(tensor):
         matrix = unpack(tensor)
         check_scales(matrix)

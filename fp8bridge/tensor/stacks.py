@@ -9,6 +9,7 @@ from torch import Tensor
 from fp8bridge._torch.dispatch import without_torch_function
 from fp8bridge.kernels.scaling import PER_GROUP, PER_TILE, WHOLE, Block, Cast, Scaled, Stack, block_count
 from fp8bridge.tensor import blocks, geometry, rounding
+from fp8bridge.tensor.dither import ForwardCast
 from fp8bridge.tensor.wrappers import base_of, is_fp8, is_view, unpack
 
 
@@ -44,6 +45,7 @@ def quantize(
     dtype: torch.dtype | None = None,
     old: Stack | None = None,
     exact: Tensor | None = None,
+    trained: ForwardCast | None = None,
 ) -> Scaled:
     """An expert at a time. If `transposed`, each has a row for each input, and `cast` is for its transpose.
 
@@ -58,11 +60,11 @@ def quantize(
     scale = values.new_empty((count * size // height, block_count(width, extents[1])), dtype=cast.scale_dtype)
     for index in () if values.is_meta else range(count):
         if transposed:
-            expert = rounding.quantize(values[index].t(), cast, dtype).t()
+            expert = rounding.quantize(values[index].t(), cast, dtype, trained=trained).t()
         else:
             before = None if old is None else blocks.in_blocks(old.matrix(index), cast.block)
             expert = rounding.quantize(
-                values[index], cast, dtype, old=before, exact=None if exact is None else exact[index]
+                values[index], cast, dtype, old=before, exact=None if exact is None else exact[index], trained=trained
             )
         codes.unflatten(0, (count, size))[index] = expert.codes
         scale.unflatten(0, (count, -1))[index] = blocks.refine(expert, (height, extents[1])).scale

@@ -56,6 +56,10 @@ class Wrapper(ABC):
         vars(out).update(vars(tensor) | {geometry.OFFSET: offset})
         return out
 
+    def follow_write(self, tensor: Any, source: Tensor) -> None:
+        """Gives a tensor the static input scale of the values that were written into it, or else none."""
+        return None
+
     def for_float_inputs(self, tensor: Any) -> Scaled | None:
         """The matrix of a weight whose recipe leaves the input as it is. It opens a shorter way to the kernel."""
         return None

@@ -19,7 +19,8 @@ from fp8bridge.kernels.scaling import (
     element_scales,
     scales_as,
 )
-from fp8bridge.tensor import blocks, geometry, rounding, stacks
+from fp8bridge.tensor import blocks, geometry, grids, rounding, stacks
+from fp8bridge.tensor.dither import ForwardCast
 from fp8bridge.tensor.geometry import Geometry, Memory
 from fp8bridge.tensor.wrappers import WRAPPERS, base_of, dequantized, is_fp8, is_view, reads_fp8, repack, unpack
 
@@ -83,6 +84,7 @@ def write(target: Tensor, source: Tensor, is_edit: bool = False) -> None:
     """`is_edit` says that `source` was computed from the target's values."""
     base = base_of(target)
     matrix = unpack(base)
+    WRAPPERS[type(base)].follow_write(base, source)
     if target.numel() == 0 or matrix.codes.is_meta:
         return
     whole = origin_of(matrix) or matrix
@@ -109,21 +111,21 @@ def write(target: Tensor, source: Tensor, is_edit: bool = False) -> None:
         _update_copies(whole, origin.refined)
 
 
-def quantize_like(values: Tensor, part: Tensor) -> Tensor:
+def quantize_like(values: Tensor, part: Tensor, trained: ForwardCast | None = None) -> Tensor:
     """A whole weight, as the recipe of an FP8 tensor stores it. That tensor may be one shard of such a weight."""
     matrix, values = unpack(part), values if values.dtype in FLOAT_DTYPES else values.to(torch.float32)
     if stacks.is_stack(part):
-        codes, scale, block = _stack_like(values, part)
+        codes, scale, block = _stack_like(values, part, trained=trained)
     else:
         flat = values.reshape(-1, values.shape[1] if part.dim() == 2 else matrix.codes.shape[1])
-        codes, scale, block = rounding.quantize(flat, _whole_cast(part), _float_dtype(part))
-    return repack(Scaled(codes, scales_as(scale, matrix.scale.dtype), block), part, shape=values.shape)
+        codes, scale, block = rounding.quantize(flat, _whole_cast(part), _float_dtype(part), trained=trained)
+    return _packed(Scaled(codes, scales_as(scale, matrix.scale.dtype), block), part, values)
 
 
 def quantize_rows(whole: Tensor, rows: range, part: Tensor, device: torch.device) -> Scaled | None:
     """Those rows of `quantize_like(whole, part)`, from hardly more than them. None if they depend on the others."""
     cast, dtype, flat = _whole_cast(part), _float_dtype(part), whole.reshape(-1, unpack(part).codes.shape[1])
-    if cast.block[0] != 1 or cast.block != unpack(part).block or rounding.closeness(flat, cast, dtype):
+    if cast.block[0] != 1 or cast.block != unpack(part).block or grids.positions(flat, cast, dtype).is_uneven:
         return None
     codes, scale, block = kernels.quantize(flat[rows.start : rows.stop].to(device, dtype), cast)
     return Scaled(codes, scales_as(scale, unpack(part).scale.dtype), block)
@@ -134,7 +136,13 @@ def updated(whole: Tensor, values: Tensor, part: Tensor) -> Tensor:
     gathered = unpack(whole)
     old = blocks.in_blocks(gathered, _whole_cast(part).block) or gathered
     new = rounding.quantize(values.reshape(old.codes.shape), _cast(part, old), _float_dtype(part), old=old)
-    return repack(new, part, shape=values.shape)
+    return _packed(new, part, values)
+
+
+def _packed(matrix: Scaled, like: Tensor, values: Tensor) -> Tensor:
+    out = repack(matrix, like, shape=values.shape)
+    WRAPPERS[type(like)].follow_write(base_of(out), values)
+    return out
 
 
 def _whole_cast(part: Tensor) -> Cast:
@@ -144,10 +152,16 @@ def _whole_cast(part: Tensor) -> Cast:
     return _cast(part, matrix._replace(block=block))
 
 
-def _stack_like(values: Tensor, part: Tensor, old: Stack | None = None, exact: Tensor | None = None) -> Scaled:
+def _stack_like(
+    values: Tensor,
+    part: Tensor,
+    old: Stack | None = None,
+    exact: Tensor | None = None,
+    trained: ForwardCast | None = None,
+) -> Scaled:
     block = stacks.expert_block(part, WRAPPERS[type(part)].recipe(part).weight.block)
     cast = _cast(part, unpack(part)._replace(block=block))
-    return stacks.quantize(values, cast, dtype=_float_dtype(part), old=old, exact=exact)
+    return stacks.quantize(values, cast, dtype=_float_dtype(part), old=old, exact=exact, trained=trained)
 
 
 def _origin(matrix: Scaled) -> _Origin | None:

@@ -13,6 +13,7 @@ from support import STORED, TRAINED, error, label, llama, mlp, tokens
 from torch import nn
 
 import fp8bridge
+from fp8bridge.tensor.recipes import STORAGE, TRAINING
 
 pytestmark = pytest.mark.expects_warning("The same recipe runs on fp8bridge's")
 
@@ -26,6 +27,14 @@ def trained(sizes=None, **options):
     torch.optim.SGD(model.parameters(), 0.1).step()
     (floats := llama(1, tie_word_embeddings=False)).load_state_dict(snapshot(model))
     return model, floats
+
+
+def stored_like(floats, training, serving):
+    """Stores floats in one process. Where they have trained in the same blocks, they keep the codes of that."""
+    blocks = TRAINING[training.get("recipe", "tensorwise")].output.b.block
+    if blocks == STORAGE[serving.get("recipe") or "weight_only"].weight.block:
+        fp8bridge.prepare(floats, **training)
+    return fp8bridge.prepare(floats, **serving)
 
 
 def assert_serves(got, want, sizes=None):
@@ -46,7 +55,7 @@ def through_a_checkpoint(options, sizes, folder):
         target = llama(tie_word_embeddings=False)
     options = options | {"include": "model.embed_tokens"}
     fp8bridge.load(fp8bridge.prepare(target, mesh=sizes and mesh(**sizes), **options), folder)
-    assert_serves(target, fp8bridge.prepare(floats, **options), sizes)
+    assert_serves(target, stored_like(floats, {}, options), sizes)
 
 
 @pytest.mark.parametrize("options", STORED, ids=label)
@@ -77,7 +86,7 @@ def stores_in_place(options, sizes, serving):
     choice = {"skip": "*.0.mlp", "include": "lm_head"}
     model, floats = trained(sizes, **options, **choice)
     assert fp8bridge.prepare(model, mode="inference", **serving) is model
-    want = fp8bridge.prepare(floats, **{"backend": options["backend"]} | serving, mode="inference", **choice)
+    want = stored_like(floats, options | choice, options | {"mode": "inference", "recipe": None} | serving | choice)
     assert_serves(model, want, sizes)
     assert isinstance(model.lm_head, nn.Linear) and not hasattr(model.lm_head, "fp8_recipe")
     if sizes is None:

@@ -116,3 +116,14 @@ def outcome(result, base, tuned, ids, other_ids):
     before, after = loss(base, ids), loss(tuned, ids)
     want, got = (each(other_ids).logits.float().log_softmax(-1) for each in (tuned, twin))
     return float((before - loss(twin, ids)) / (before - after)), float((want.exp() * (want - got)).sum(-1).mean())
+
+
+def kept(before, after, update):
+    """Returns the share of an update that lies between two weights."""
+    return float(((after - before) * update).sum() / update.square().sum())
+
+
+@torch.no_grad()
+def forward_weight(layer):
+    """Returns the values that a layer without a bias multiplies by. Every recipe rounds an identity matrix exactly."""
+    return layer(torch.eye(layer.in_features, dtype=layer.weight.dtype)).t().float()

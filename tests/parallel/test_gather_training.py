@@ -37,7 +37,8 @@ def scales_follow_a_fused_optimizer(options):
         assert error(out, whole(x)) <= ONE_LAYER
         optimizer.step()
         optimizer.zero_grad()
-        whole.load_state_dict({name: values(each) for name, each in sharded.state_dict().items()})
+        for each, new in zip(whole.parameters(), sharded.parameters(), strict=True):
+            each.data.copy_(values(new))
     x = data(7, 200, device=device())
     assert error(sharded[2](x), whole[2](x)) <= ONE_LAYER, "a call that bypasses the root's hooks"
 

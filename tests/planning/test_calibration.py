@@ -160,17 +160,19 @@ def by_torchs_checkpoints(way, folder):
         is_broadcast = way == "broadcast"
         how = StateDictOptions(way in ("full", "broadcast"), is_broadcast, broadcast_from_rank0=is_broadcast)
         state = get_model_state_dict(source, options=how)
+        assert scales(target) != scales(source)
         if way == "files":
             dcp.save({"model": state}, checkpoint_id=folder)
             dcp.load({"model": (state := get_model_state_dict(target))}, checkpoint_id=folder)
-        assert scales(target) != scales(source)
         set_model_state_dict(target, state, options=how)
         assert scales(target) == scales(source) and torch.equal(logits(target), logits(source))
 
 
 @pytest.mark.parametrize("way", ["sharded", "full", "broadcast", "files"])
 def test_the_scales_follow_torchs_distributed_state_dicts(two, way, tmp_path):
-    two.run(by_torchs_checkpoints, way, tmp_path)
+    with pytest.warns(fp8bridge.Fp8Warning, match="has been written to") as said:  # by the source without scales
+        two.run(by_torchs_checkpoints, way, tmp_path)
+    assert len(said) == 1
 
 
 def test_the_scales_survive_safetensors_and_save_pretrained(tmp_path):

@@ -1,8 +1,11 @@
 """The rule for rounding a weight: nearest for floats, old codes for untuned FP8, and on average exact for an update."""
 
+import itertools
+
 import pytest
 import torch
 from support import data
+from tuning import kept
 
 from fp8bridge import kernels
 from fp8bridge.kernels.scaling import E5M2, PER_ROW, PER_TILE, POWER_OF_TWO, QUOTIENT, Cast
@@ -22,10 +25,6 @@ def floats(matrix):
 
 def on_grid(cast, shape=(520, 400)):
     return floats(kernels.quantize(data(*shape) * 0.05, cast))
-
-
-def kept(before, after, update):
-    return float(((after - before) * update).sum() / update.square().sum())
 
 
 def is_identical(got, want):
@@ -58,6 +57,32 @@ def test_untuned_values_get_their_codes_back(cast, held):
 def test_untuned_values_of_another_recipe_get_the_nearest_codes(cast, source):
     for values in (on_grid(CASTS[source]), on_grid(CASTS[source]).bfloat16()):
         assert is_identical(rounding.quantize(values, cast), kernels.quantize(values, cast))
+
+
+@casts
+@pytest.mark.parametrize("source", ["weight_only", "tensorwise", "blockwise", "mxfp8"])
+def test_an_update_keeps_its_size_from_any_recipe_to_any_other(cast, source):
+    before, update = on_grid(CASTS[source], (1024, 1024)), data(1024, 1024, seed=1) * 1e-4
+    assert kept(before, floats(rounding.quantize(before + update, cast)), update) == pytest.approx(1, abs=0.15)
+
+
+@casts
+@pytest.mark.parametrize("held", DTYPES, ids=str)
+def test_integers_get_the_nearest_codes(cast, held):
+    for largest, group in itertools.product((1, 3, 7, 15, 31, 127), (32, 128, 512, 512 * 256)):
+        groups = data(256, 512).view(-1, group) * 0.05
+        step = groups.abs().amax(1, keepdim=True) / largest
+        values = ((groups / step).round() * step).view(256, 512).to(held)
+        assert is_identical(rounding.quantize(values, cast), kernels.quantize(values, cast)), (largest, group)
+
+
+@pytest.mark.parametrize("part", [slice(32), slice(-32, None)], ids=["first", "last"])
+@pytest.mark.parametrize("dim", [0, 1])
+def test_no_part_of_a_matrix_speaks_for_all_of_it(part, dim):
+    cast, update = CASTS["tensorwise"], data(520, 400, seed=1) * 3e-4
+    before, where = on_grid(cast), (slice(None),) * dim + (part,)
+    before[where], update[where] = data(*before[where].shape, seed=2) * 0.02, 0
+    assert kept(before, floats(rounding.quantize(before + update, cast)), update) == pytest.approx(1, abs=0.08)
 
 
 @pytest.mark.parametrize("shape", [(520, 1), (1, 400)], ids=["rows", "columns"])

@@ -289,6 +289,7 @@ def test_a_sparse_llama_on_a_2x2_mesh(four, sizes, more):
 @pytest.mark.parametrize(
     "more", [{"sparsity": "2:4"}, {"mode": "inference", "recipe": "tensorwise"}], ids=["sparse", "stored"]
 )
+@pytest.mark.expects_warning("measured with its earlier weights")  # the norms of the stored model train
 def test_checkpoints_keep_amaxes_and_masks(three, four, more, tmp_path):
     options = {"backend": "modelopt", "calibration": [tokens(4, 8)]} | more
     four.run(saves, options, tmp_path)
@@ -299,6 +300,20 @@ def test_checkpoints_keep_amaxes_and_masks(three, four, more, tmp_path):
     if "sparsity" in more:
         with pytest.raises(fp8bridge.Error, match="differ in sparsity"):
             fp8bridge.load(prepare(llama()), tmp_path / "run")
+
+
+def stored_amaxes_come_back(folder):
+    options = {"mode": "inference", "recipe": "tensorwise", "mesh": mesh()}
+    source, target = (prepare(mlp(32, 64, 32, seed=n), calibration=[X * 3**n], **options) for n in range(2))
+    fp8bridge.save(source, folder)
+    fp8bridge.load(target, folder)
+    assert torch.equal(target(2 * X), source(2 * X))
+    assert {each.scales for each in fp8bridge.report(target).layers} == {"calibrated"}
+
+
+@exact_gradients
+def test_a_checkpoint_keeps_the_amaxes_of_a_stored_model(two, tmp_path):
+    two.run(stored_amaxes_come_back, tmp_path)
 
 
 def test_a_sparse_run_resumes_from_the_meta_device(tmp_path):

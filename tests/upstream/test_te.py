@@ -215,6 +215,26 @@ def test_data_parallel_training(te_four):
     te_four.run(trains_alike, CURRENT)
 
 
+def sees_the_updates_of_an_fp8_weight(is_delayed):
+    def multiplied():
+        return model(torch.eye(256, device=device())).detach().t().cpu()
+
+    floats = nn.Sequential(nn.Linear(256, 256, bias=False))
+    start = floats[0].weight.data = (
+        fp8bridge.prepare(copy.deepcopy(floats), mode="inference", recipe="tensorwise")[0].weight + 0
+    )
+    model, update = prepare(copy.deepcopy(floats), **{"recipe": delayed()} if is_delayed else {}), data(256, 256) * 2e-4
+    multiplied()  # delayed scaling measures first
+    assert error(multiplied(), start) < 1e-5
+    model[0].weight.data += update.to(device())
+    assert float(((multiplied() - start) * update).sum() / update.square().sum()) == pytest.approx(1, abs=0.1)
+
+
+@pytest.mark.parametrize("is_delayed", [False, True])
+def test_training_sees_the_updates_of_an_fp8_weight(te_one, is_delayed):
+    te_one.run(sees_the_updates_of_an_fp8_weight, is_delayed)
+
+
 def amax_stays_within_the_mesh():
     model = prepare(mlp(32, 32), mesh=mesh(pp=2, dp_shard=2), recipe=delayed())
     model(torch.full((16, 32), 1.0 + dist.get_rank(), device=device())).sum().backward()

@@ -50,8 +50,10 @@ def saving_in_the_background():
     assert size < 2 * 256 * 64 and torch.equal(target(X), source(X)), "not the weights"
 
 
-@cures("torch-dcp-input-scales", "another scale", ranks="two")
-def resuming_a_calibrated_weight():
+@cures("torch-dcp-input-scales", "no scale", ranks="two")
+def converting_a_calibrated_weight():
+    from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+
     def stored(scale):
         recipe = STORAGE["tensorwise"]._replace(input_scale=scale)
         return Fp8Tensor(kernels.quantize(X, recipe.weight), recipe)
@@ -60,7 +62,10 @@ def resuming_a_calibrated_weight():
         dist.broadcast_object_list(path := [folder])
         dcp.save({"weight": stored(0.5)}, checkpoint_id=path[0])
         dcp.load(state := {"weight": stored(2.0)}, checkpoint_id=path[0])
-    assert state["weight"].recipe.input_scale == 0.5, "another scale"
+        dcp_to_torch_save(path[0], f"{folder}/whole.pt")
+        whole = torch.load(f"{folder}/whole.pt", weights_only=True)
+        dist.barrier()
+    assert state["weight"].recipe.input_scale == 0.5 and whole.get("weight_input_scale") == 0.5, "no scale"
 
 
 @cures("torch-full-state-dict", "floats", ranks="two")

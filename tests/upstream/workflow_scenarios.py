@@ -93,6 +93,19 @@ def trainer_without_an_adapter():
     assert is_warned(fp8bridge.prepare(llama(), mode="inference")), "no warning"
 
 
+@cures("peft-modules-to-save", "NoneType|cannot be trained|frozen")
+def training_a_copy_of_a_stored_layer():
+    import peft
+
+    config = peft.LoraConfig(r=4, target_modules=["0"], modules_to_save=["2"])
+    gradients = []
+    for model in (mlp(32, 64, 32), fp8bridge.prepare(mlp(32, 64, 32), mode="inference")):
+        model = peft.get_peft_model(model, config)
+        model(data(16, 32)).backward(data(16, 32, seed=1))
+        gradients.append(model.base_model.model[2].modules_to_save["default"].weight.grad)
+    assert error(*gradients) < FP8_OUTPUT
+
+
 @cures("diffusers-fusion", "are float")
 def fusing_projections():
     for options in ({"mode": "inference"}, {"mode": "inference", "recipe": "tensorwise"}, {"recipe": "rowwise"}):

@@ -255,3 +255,24 @@ def a_second_adapter_beside_a_sharded_one():
 
 def test_a_second_adapter_beside_a_sharded_one(two):
     two.run(a_second_adapter_beside_a_sharded_one)
+
+
+@pytest.mark.parametrize("order", ["prepare first", "adapter first"])
+@pytest.mark.parametrize("backend", ["native", "torchao", "modelopt"])
+def test_a_copy_in_modules_to_save_is_float_and_trains(backend, order):
+    def adapted(model):
+        return get_peft_model(model, LoraConfig(r=4, target_modules=["q_proj"], modules_to_save=["down_proj"]))
+
+    def gradient(model):
+        model(tokens(4, 16), labels=tokens(4, 16)).loss.backward()
+        return model.base_model.model.model.layers[0].mlp.down_proj.modules_to_save["default"].weight.grad
+
+    def prepared(model):
+        return fp8bridge.prepare(model, backend, mode="inference")
+
+    model = adapted(prepared(llama())) if order == "prepare first" else prepared(adapted(llama()))
+    assert error(gradient(model), gradient(adapted(llama()))) < 0.2
+    copies = {name: why for name, why in fp8bridge.report(model).skipped.items() if "modules_to_save" in name}
+    assert len(copies) == 2 and all("PEFT trains" in why for why in copies.values())
+    merged = model.merge_and_unload().model.layers[0].mlp
+    assert is_fp8(merged.up_proj.weight) and not is_fp8(merged.down_proj.weight)

@@ -120,3 +120,52 @@ def test_lightning(tmp_path, name):
 
     half, whole = fit(1), fit(2)
     assert error(fit(2, ckpt_path=tmp_path / "1.ckpt"), whole) < 1e-6 and error(half, whole) > 1e-3
+
+
+@pytest.mark.expects_warning("has no tokenizer")
+@pytest.mark.parametrize("options", [{}, {"recipe": "rowwise"}, {"format": "fp8"}], ids=str)
+def test_trainer_trains_the_linear_layers_of_a_plainly_loaded_folder(tmp_path, options):
+    fp8bridge.patch()
+    llama(hidden_size=128, intermediate_size=256, num_key_value_heads=4).save_pretrained(tmp_path / "float")
+    fp8bridge.convert(tmp_path / "float", tmp_path / "fp8", **options)
+    fp8bridge.load(twin := pretrained(tmp_path / "float"), tmp_path / "fp8")
+    rows, start = [{"input_ids": each, "labels": each} for each in tokens(8, 9)], flat(twin)
+    for model in (twin, pretrained(tmp_path / "fp8")):
+        arguments = transformers.TrainingArguments(tmp_path / "run", **ARGUMENTS, optim="sgd")
+        own = {"optimizers": (torch.optim.SGD(model.parameters(), 1e-2), None)} if options else {}
+        (trainer := transformers.Trainer(model, arguments, train_dataset=rows, **own)).train()
+    assert error(flat(model) - start, flat(twin) - start) < 1e-3
+    trainer.save_model(tmp_path / "tuned")
+    assert torch.equal(flat(pretrained(tmp_path / "tuned")), flat(model))
+
+
+@pytest.mark.sweep
+@pytest.mark.expects_warning("of the weights are in FP8")
+def test_trls_sft_trains_the_linear_layers_of_a_converted_folder(tmp_path, tiny_model):
+    import datasets
+    import trl
+
+    fp8bridge.patch()
+    fp8bridge.convert(tiny_model, tmp_path / "fp8")
+    fp8bridge.load(start := pretrained(tiny_model), tmp_path / "fp8")
+    rows = datasets.Dataset.from_dict({"text": [f"{n} and {n} make {2 * n}" for n in range(8)]})
+    trainer = trl.SFTTrainer(str(tmp_path / "fp8"), trl.SFTConfig(tmp_path / "run", **ARGUMENTS), train_dataset=rows)
+    trainer.train()
+    pairs = zip(trainer.model.named_parameters(), start.parameters(), strict=True)
+    assert [name for (name, got), before in pairs if error(got, before) < 1e-3] == []
+
+
+@pytest.mark.parametrize("recipe", ["weight_only", "rowwise"])
+@pytest.mark.expects_warning("has no tokenizer")
+def test_trainer_expands_what_model_init_loads_and_leaves_frozen_what_the_user_froze(tmp_path, recipe):
+    def build():
+        model = pretrained(tmp_path / "fp8")
+        model.model.layers[0].requires_grad_(False)
+        model.model.embed_tokens.requires_grad_(False)
+        return model
+
+    fp8bridge.patch()
+    fp8bridge.export(fp8bridge.prepare(llama(), mode="inference", recipe=recipe), tmp_path / "fp8")
+    model = transformers.Trainer(model_init=build, args=transformers.TrainingArguments(tmp_path, **ARGUMENTS)).model
+    flags = [{each.requires_grad for each in layer.parameters()} for layer in model.model.layers]
+    assert flags == [{False}, {True}] and model.model.layers[1].mlp.up_proj.weight.dtype == torch.float32

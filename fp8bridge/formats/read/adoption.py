@@ -62,7 +62,7 @@ def published_layers(model: nn.Module, request: Request) -> Iterator[Adoption]:
 
     def take() -> None:
         for root in loaded:
-            _make_plain(root, adoption, before)
+            _make_plain(root, before, None if request.mode == "train" else adoption.weights)
         _take_unscaled(model, unscaled, adoption, before)
         for name, layer, parts in compressed:
             _take_packed(name, layer, parts, before)
@@ -79,14 +79,39 @@ def published_layers(model: nn.Module, request: Request) -> Iterator[Adoption]:
             adoption.request = dataclasses.replace(request, by_file=reader.decisions(targets.find(model), reason))
         yield adoption
     except BaseException:
-        for module, (cls, attributes) in before.items():
-            module.__class__, module.__dict__ = cls, attributes
+        _put_back(before)
         raise
     for root in loaded:
         _forget(root)
     with torch.inference_mode(False), torch.no_grad():
         for name, coded in named.items():
             reader.fill(name, coded.device if request.mesh is None else request.mesh.device_type)
+
+
+def expand(model: nn.Module) -> None:
+    """Makes a model that transformers has loaded from an FP8 file a plain float one, whose weights train."""
+    for root in [each for each in model.modules() if _method(each) in _METHODS and _is_of_fp8_file(each)]:
+        before: dict[nn.Module, Any] = {}
+        try:
+            _make_plain(root, before, None)
+        except BaseException:
+            _put_back(before)
+            raise
+        _forget(root)
+
+
+def _is_of_fp8_file(root: Any) -> bool:
+    """Returns False for the integers and the four-bit floats that compressed-tensors also holds."""
+    try:
+        layout_of(root.config.quantization_config.to_dict(), "The model")
+    except Error:
+        return False
+    return True
+
+
+def _put_back(before: dict[nn.Module, Any]) -> None:
+    for module, (cls, attributes) in before.items():
+        module.__class__, module.__dict__ = cls, attributes
 
 
 def _is_raw(parameter: Any) -> bool:
@@ -139,7 +164,8 @@ def _method(module: nn.Module) -> str | None:
     return getattr(method, "value", method)
 
 
-def _make_plain(root: Any, adoption: Adoption, before: dict[nn.Module, Any]) -> None:
+def _make_plain(root: Any, before: dict[nn.Module, Any], coded: dict[Place, FileFp8Tensor] | None) -> None:
+    """Moves the FP8 weights into `coded` and leaves placeholders, or without that expands them."""
     layout = layout_of(root.config.quantization_config.to_dict(), "The model")
     if _method(root) == "compressed-tensors":
         from compressed_tensors.offload import remove_dispatch
@@ -157,10 +183,10 @@ def _make_plain(root: Any, adoption: Adoption, before: dict[nn.Module, Any]) -> 
             _take_class(module, skeleton.get_submodule(name))  # type: ignore[union-attr]
         parameters = {key: None for key, each in own_parameters(module).items() if each is None and "scale" not in key}
         for key, each in tensors.items():
-            if isinstance(each, FileFp8Tensor) and adoption.request.mode == "train":
-                each = nn.Parameter(each.dequantized(dtype))
-            elif isinstance(each, FileFp8Tensor):
-                adoption.weights[module, key] = each
+            if isinstance(each, FileFp8Tensor) and coded is None:
+                each = nn.Parameter(each.dequantized(dtype), _is_meant_to_train(root, name, key))
+            elif isinstance(each, FileFp8Tensor) and coded is not None:
+                coded[module, key] = each
                 each = nn.Parameter(torch.empty(each.shape, dtype=dtype, device="meta"), requires_grad=False)
             parameters[key] = each
         replace_tables(module, parameters, {})
@@ -169,6 +195,22 @@ def _make_plain(root: Any, adoption: Adoption, before: dict[nn.Module, Any]) -> 
         vars(module).pop("_old_forward" if "_hf_hook" in vars(module) else "forward", None)
         if "_hf_hook" in vars(module):  # Accelerate's, which calls this
             vars(module)["_old_forward"] = type(module).forward.__get__(module)
+
+
+def _is_meant_to_train(root: nn.Module, path: str, key: str) -> bool:
+    """Returns whether the user has left a weight trainable.
+
+    transformers freezes one as it expands it. That one goes by the nearest modules that it has left in float.
+    """
+    weight = own_parameters(root.get_submodule(path)).get(key)
+    if weight is not None and weight.element_size() == 1 and weight.is_floating_point():
+        return bool(weight.requires_grad)
+    while True:
+        path = path.rpartition(".")[0]
+        floats = (each for each in root.get_submodule(path).modules() if "quantization_scheme" not in vars(each))
+        flags = [p.requires_grad for each in floats for p in each.parameters(recurse=False) if p.dim() == 1]
+        if flags or not path:
+            return any(flags) or not flags
 
 
 def _decoded(module: nn.Module, name: str, layout: ScaleLayout) -> dict[str, Any]:

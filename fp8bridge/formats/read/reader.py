@@ -23,7 +23,6 @@ from fp8bridge.formats.read.model_files import ModelFiles
 from fp8bridge.kernels.scaling import MX, PER_GROUP, Scaled, scales_as
 from fp8bridge.layers import storing
 from fp8bridge.parallel import dtensors
-from fp8bridge.planning import calibration
 from fp8bridge.planning.selection import Skip
 from fp8bridge.planning.state import State, without_adapter
 from fp8bridge.planning.targets import Target
@@ -241,7 +240,7 @@ class FileReader:
 def decode_on_load(model: nn.Module, state: dict[str, Any], prefix: str, *unused: object) -> None:
     """Decodes the FP8 file's tensors that Trainer gives to `load_state_dict`, which would take codes for values."""
     given = {key.removeprefix(prefix): each for key, each in state.items() if key.startswith(prefix)}
-    calibration.follow_state_dict(model, given)
+    _join_input_scales(model, given, state, prefix)
     scales = model_files.scale_keys(given)
     if not scales or (own := model.state_dict(keep_vars=True)).keys() & scales:
         return
@@ -262,6 +261,20 @@ def decode_on_load(model: nn.Module, state: dict[str, Any], prefix: str, *unused
             whole = reader.read(name)
             whole = whole.to(target.dtype) if isinstance(whole, FileFp8Tensor) else whole
             state[prefix + name] = whole if dtensors.is_sharded(whole) else dtensors.shard_like(whole, target)
+
+
+def _join_input_scales(model: nn.Module, given: dict[str, Any], state: dict[str, Any], prefix: str) -> None:
+    """Puts a static scale back into its weight, which `dcp_to_torch_save` has turned into floats."""
+    names = (key.removesuffix("_input_scale") for key in given if key.endswith("_input_scale"))
+    for name in [name for name in names if name in given and given[name].element_size() > 1]:
+        scale, (path, _, key) = float(given.pop(f"{name}_input_scale")), name.rpartition(".")
+        del state[f"{prefix}{name}_input_scale"]
+        local = dtensors.local_weight(model.get_submodule(path), key)
+        if type(local) is Fp8Tensor and local.recipe.activation == STORAGE["tensorwise"].activation:
+            weight = dtensors.through_whole(given[name], functools.partial(quantize_like, part=local))
+            own: Any = dtensors.local_part(weight)
+            own.recipe = own.recipe._replace(input_scale=scale)
+            state[prefix + name] = given[name] = weight
 
 
 def _keeps_codes(in_file: StorageRecipe, scheme: Scheme) -> bool:

@@ -70,19 +70,15 @@ class CarriedTensors:
         if self.changed is None and key in self.file.tensors and _differs(tensor, self.file.read(key)):
             self.changed = key
 
-    def warn(self, input_scales: Collection[str]) -> None:
-        """Warns, once all is written, of what is lost or out of date.
-
-        `input_scales` are those of the source that have been written.
-        """
+    def warn(self) -> None:
+        """Warns, once all is written, of what is lost or out of date."""
         for reason, keys in self.lost.items():
             warn(f"{listed(keys)} of the model's source is not written: {reason}.")
-        kinds = (self.cache_scales(), input_scales, self.keys.keys() - set(self.cache_scales()))
-        if self.changed is not None and any(kinds):
+        if self.changed is not None and (others := self.keys.keys() - set(self.cache_scales())):
             warn(
                 f"The weights have changed since they were loaded, as {self.changed} shows. These were made for the "
-                f"earlier ones, and are written as they were: {'; '.join(listed(each) for each in kinds if each)}. "
-                "Check the served model's accuracy, and calibrate or train them again if it has suffered."
+                f"earlier ones, and are written as they were: {listed(others)}. "
+                "Check the served model's accuracy, and train them again if it has suffered."
             )
 
 
@@ -141,7 +137,8 @@ def _differs(own: Tensor, source: Tensor) -> bool:
         return True
     if own.dim() == 0 or not own.numel() or not own.is_floating_point():
         return False
-    is_rounded = isinstance(own, FileFp8Tensor) and not isinstance(source, FileFp8Tensor)
+    blocks = [each.recipe.weight.block if isinstance(each, FileFp8Tensor) else None for each in (own, source)]
+    is_rounded = blocks[0] not in (None, blocks[1])
     ours, theirs = (each[:_ROWS].to(torch.float32).cpu() for each in (own, source))
     step = 2**-3.8 if is_rounded else 2**-7
     return bool(((ours - theirs).abs() > step * theirs.abs() + 2**-12 * theirs.abs().max()).any())

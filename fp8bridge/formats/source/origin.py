@@ -129,14 +129,14 @@ def described(reader: FileReader) -> Origin:
         from_mxfp4=list(dict.fromkeys(name.rpartition(".")[0] for name in packed)),
         tensors={key: checksum(file.read(key)) for key in carried if file.paths},
         left={**origin.left, **left},
-        input_scales=_input_scales(coded),
-        largest_input_scales=_input_scales(reader.found),
+        input_scales=input_scales_of(coded),
+        largest_input_scales=input_scales_of(reader.found),
         short_blocks=[key for key, shape in in_tiles.items() if any(size % BLOCK_WIDTH for size in shape[-2:])],
         single_experts=singles if weight_conversions.stacking_rules(reader.model, singles) else (),
     )
 
 
-def _input_scales(tensors: Mapping[str, Tensor]) -> dict[str, float]:
+def input_scales_of(tensors: Mapping[str, Tensor]) -> dict[str, float]:
     recipes = {key: each.recipe for key, each in tensors.items() if isinstance(each, FileFp8Tensor)}
     return {key: each.input_scale for key, each in recipes.items() if each.input_scale}
 

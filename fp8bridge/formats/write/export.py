@@ -55,7 +55,7 @@ def export(
 
     state = _unwrapped(model)
     folder = agreement.together(state.mesh, lambda: folders.local_path(path))
-    plan = format_choice.planned(state, format and str(format), is_export=True)
+    plan = format_choice.planned(state, format and str(format), is_export=True, measures_cache=kv_cache is not None)
     if kv_cache is not None:
         plan.use_cache_amaxes(measured(state, kv_cache))
     configs = agreement.together(state.mesh, lambda: _first_configs(state, plan))

@@ -12,22 +12,23 @@ from fp8bridge.formats.conventions.protocol import method_of
 from fp8bridge.formats.source import origin
 from fp8bridge.formats.write.serving import ServingWriter
 from fp8bridge.formats.write.transformers_preview import COMPRESSED, HUB
-from fp8bridge.formats.write.writer import check_is_exportable
+from fp8bridge.formats.write.writer import check_is_exportable, without_stale_scales
 from fp8bridge.kernels.scaling import PER_GROUP, PER_TILE
 from fp8bridge.layers import kinds
 from fp8bridge.parallel import agreement
 from fp8bridge.planning.state import State
 
 
-def planned(state: State, format: str | None, is_export: bool) -> ServingWriter:
+def planned(state: State, format: str | None, is_export: bool, measures_cache: bool = False) -> ServingWriter:
     """Returns the writer for a format, or refuses on every rank. What is no export is for transformers alone."""
     source = origin.agreed(state)
+    agreement.together(state.mesh, lambda: check_is_exportable(state))
 
-    def plan() -> ServingWriter:
-        check_is_exportable(state)
-        return chosen(state, source, format, is_export)
+    def first_writer() -> ServingWriter:
+        return agreement.together(state.mesh, lambda: ServingWriter(state, source, format or COMPRESSED, is_export))
 
-    return agreement.together(state.mesh, plan)
+    current = without_stale_scales(source, first_writer, measures_cache)
+    return agreement.together(state.mesh, lambda: chosen(state, current, format, is_export))
 
 
 def chosen(state: State, source: origin.Origin, format: str | None, is_export: bool) -> ServingWriter:

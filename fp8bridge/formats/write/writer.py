@@ -1,20 +1,23 @@
 """The one way from a model to a published file's tensors: for `export`, and for `save_pretrained` of both libraries."""
 
+import dataclasses
 import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fp8bridge import adapters, records
+from fp8bridge._torch import fsdp
 from fp8bridge.adapters.protocol import MASK
-from fp8bridge.errors import Error, listed
+from fp8bridge.errors import Error, listed, warn
 from fp8bridge.formats import conventions, weight_conversions
 from fp8bridge.formats.conventions.protocol import Convention, ExportedLayer
 from fp8bridge.formats.file_tensor import FileFp8Tensor
+from fp8bridge.formats.read.model_files import ATTENTION_SCALE
 from fp8bridge.formats.source.carried_tensors import CarriedTensors
-from fp8bridge.formats.source.origin import Origin
+from fp8bridge.formats.source.origin import Origin, input_scales_of
 from fp8bridge.formats.weight_conversions import SavedGroup
 from fp8bridge.kernels.scaling import (
     MX,
@@ -22,16 +25,16 @@ from fp8bridge.kernels.scaling import (
     PER_ROW,
     PER_TENSOR,
     PER_TILE,
-    POWER_OF_TWO,
-    RECIPROCAL,
     Cast,
     Scaled,
     grid,
 )
 from fp8bridge.layers import kinds
 from fp8bridge.parallel import agreement, dtensors
+from fp8bridge.planning import dithering
 from fp8bridge.planning.calibration import scale_for
 from fp8bridge.planning.state import State
+from fp8bridge.planning.targets import FsdpRecords
 from fp8bridge.tensor import rounding, stacks
 from fp8bridge.tensor.native import Fp8Tensor
 from fp8bridge.tensor.recipes import STORAGE, StorageRecipe
@@ -46,7 +49,8 @@ class FileWriter:
     def __init__(self, state: State, convention: Convention, origin: Origin) -> None:
         """Finds the weights that run in FP8. It may refuse, and makes no collective."""
         self.state, self.convention, self.origin = state, convention, origin
-        self.weights = {name: Weight(state, name, origin) for name in state.tensors if _runs_in_fp8(state, name)}
+        held = fsdp.records(state.model)
+        self.weights = {name: Weight(state, name, origin, held) for name in state.tensors if _runs_in_fp8(state, name)}
         self.groups = [SavedGroup([name], [name], False) for name in state.tensors if not state.is_bookkeeping(name)]
         self.rules: Sequence[Any] = ()  # that turn a group's names into its keys
         self.served = {name: each.declared for name, each in self.weights.items()}  # by key
@@ -89,7 +93,18 @@ class FileWriter:
             yield self._entries(key, each, dtype) if isinstance(each, FileFp8Tensor) else {key: each.clone()}
         unwritten = self.origin.input_scales.keys() - self.input_scales - self.origin.left.keys()
         self.carried.lose(_input_scale_keys(unwritten), "the recipe takes no static input scales from a file")
-        self.carried.warn(_input_scale_keys(self.input_scales))
+        self.carried.warn()
+
+    def has_changed_weights(self) -> bool:
+        """Returns whether the model differs from its source, or that is not there to tell. It is a collective."""
+        mesh = self.state.mesh
+        for _ in self.tensors():
+            if self.carried.changed and mesh is None:
+                break
+        files = self.carried.file.tensors  # a save of this very model may have replaced them
+        own = bool(self.carried.changed), bool(files) and input_scales_of(files) == self.origin.input_scales
+        changed, has_source = zip(*agreement.gather_objects(mesh, own).values(), strict=True)
+        return any(changed) or not any(has_source)
 
     @torch.no_grad()
     def _gathered(self, group: SavedGroup, is_wanted: bool) -> dict[str, Tensor]:
@@ -142,22 +157,25 @@ def _input_scale_keys(weights: Iterable[str]) -> list[str]:
 class Weight:
     """Gives the codes and scales that the model multiplies by, for a weight that is stored or trains in FP8."""
 
-    def __init__(self, state: State, name: str, origin: Origin) -> None:
+    def __init__(self, state: State, name: str, origin: Origin, held: FsdpRecords) -> None:
         self.name, self.module, self.parameter = name, state.owner(name), name.rpartition(".")[2]
         scheme: Any = adapters.existing_scheme(self.module, self.parameter)
         self.kind = kinds.claimed(self.module)[self.parameter]
-        self.is_transposed = getattr(self.kind, "is_transposed", False) or bool(self.kind.matrix_dim(0))
+        self.is_transposed = self.kind.is_transposed
         self.shape, local = state.tensors[name].shape, dtensors.local_part(state.tensors[name])
         description = adapters.describe(self.module, self.parameter)
         self.recipe_name = description.served_recipe or scheme.recipe
         self.amaxes = {} if description.scales == "delayed" else description.amaxes
+        self.trained = dithering.forward_cast(self.module, self.parameter, held)
         self.cast = self._cast(local, self.recipe_name)
         input_scale = local.recipe.input_scale if type(local) is Fp8Tensor else None
         if input_scale is None and "input" in self.amaxes and self.recipe_name == "tensorwise":
             input_scale = scale_for(max(float(self.amaxes["input"]), self.cast.least_amax))
         activation = STORAGE.get(self.recipe_name, STORAGE["weight_only"]).activation
         self.recipe = StorageRecipe(self.cast, activation, input_scale)
-        if self.recipe_name == "weight_only" and is_fp8(local) and not records.of(self.module).is_named_weight_only:
+        is_default = self.recipe_name == "weight_only" and not records.of(self.module).is_named_weight_only
+        self.has_scheme_of_source = is_default and is_fp8(local)
+        if self.has_scheme_of_source:
             self._take_scheme_of(origin, local)
 
     def _take_scheme_of(self, origin: Origin, local: Tensor) -> None:
@@ -192,18 +210,7 @@ class Weight:
                 and type(local) is not Fp8Tensor
             )
             return cast._replace(block=PER_TILE if is_tiled else cast.block, dtype=unpack(local).codes.dtype)
-        own = getattr(self.module, "fp8_recipe", None) and self.module.fp8_recipe.output.b
-        return own if own and (own.block, own.dtype) == (cast.block, cast.dtype) else cast
-
-    def _cast_for(self, matrix: Tensor) -> Cast:
-        """Returns the cast that fits a training weight's grid.
-
-        Training may round scales to powers of two, but a weight that came from an FP8 file keeps that file's grid.
-        """
-        if self.cast.rule != POWER_OF_TWO:
-            return self.cast
-        casts = (self.cast, self.cast._replace(rule=RECIPROCAL))
-        return max(casts, key=lambda cast: rounding.closeness(matrix, cast, matrix.dtype))
+        return cast
 
     def on_meta(self) -> FileFp8Tensor:
         """Returns a linear layer's or a stack's weight as it will be written, on the meta device."""
@@ -216,15 +223,10 @@ class Weight:
         if is_fp8(whole):
             coded = FileFp8Tensor.of(whole, self.recipe)
         elif self.kind.is_stack:
-            matrix = stacks.quantize(
-                whole, self._cast_for(whole[0].t() if self.is_transposed else whole[0]), self.is_transposed
-            )
+            matrix = stacks.quantize(whole, self.cast, self.is_transposed, trained=self.trained)
             coded = FileFp8Tensor.of(Fp8Tensor(matrix, shape=whole.shape), self.recipe)
-        elif "weight" in self.amaxes:
-            amax = self.amaxes["weight"].to(whole.device, torch.float32).reshape(-1, 1)
-            coded = FileFp8Tensor(rounding.quantize(whole, self.cast, amax=amax), self.recipe)
         else:
-            coded = FileFp8Tensor(rounding.quantize(whole, self._cast_for(whole)), self.recipe)
+            coded = FileFp8Tensor(rounding.quantize(whole, self.cast, trained=self.trained), self.recipe)
         if not coded.parts.scale.isfinite().all():
             layer = self.name.removesuffix(".weight")
             raise Error(f"The weight of {layer} holds NaN or inf. Export a checkpoint from before the run diverged.")
@@ -238,6 +240,23 @@ def _runs_in_fp8(state: State, name: str) -> bool:
     scheme = adapters.existing_scheme(state.modules[path], parameter)
     # A state dict that the caller gives may have floats for a stored weight.
     return scheme is not None and (scheme.mode == "train" or is_fp8(dtensors.local_part(state.tensors[name])))
+
+
+def without_stale_scales(source: Origin, make: Callable[[], FileWriter], measures_cache: bool = False) -> Origin:
+    """Returns the source without its input and KV-cache scales, if the weights have changed. It is a collective."""
+    cache = [key for key in source.tensors if ATTENTION_SCALE.search(key)]
+    if not (source.input_scales or cache) or not (writer := make()).has_changed_weights():
+        return source
+    # A model that has run on the file's static scales has said so when it dropped them.
+    is_carried = any(each.recipe.input_scale and each.has_scheme_of_source for each in writer.weights.values())
+    lost = [*(_input_scale_keys(source.input_scales) if is_carried else ()), *(() if measures_cache else cache)]
+    message = (
+        f"The weights have changed since they were loaded, or their source is gone, so {listed(lost)} is not written. "
+        "Engines will do without. For new scales, pass calibration= to prepare, or kv_cache= to export."
+    )
+    agreement.together(writer.state.mesh, lambda: warn(message) if lost else None)
+    tensors = {key: each for key, each in source.tensors.items() if key not in cache}
+    return dataclasses.replace(source, tensors=tensors, input_scales={}, largest_input_scales={})
 
 
 def check_is_exportable(state: State) -> None:

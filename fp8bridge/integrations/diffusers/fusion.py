@@ -14,7 +14,7 @@ from fp8bridge import adapters
 from fp8bridge.parallel import dtensors, forwards
 from fp8bridge.patches import ledger
 from fp8bridge.patches.ledger import Edit, Patch
-from fp8bridge.planning import conversion, targets
+from fp8bridge.planning import conversion, dithering, targets
 from fp8bridge.tensor.wrappers import WRAPPERS, is_fp8
 
 _PARTS = {
@@ -99,6 +99,7 @@ def _join(attention: nn.Module, name: str, parts: list[targets.Target]) -> None:
     scheme: Any = targets.scheme_of(parts[0])
     if scheme.mode == "train":
         conversion.convert(attention, {fused: scheme}, conversion.need_in(attention), set())
+        dithering.decide(attention, [fused])
     else:  # with the same codes and scales
         fused.module.weight = nn.Parameter(torch.cat([each.weight.detach() for each in parts]), requires_grad=False)
         targets.mark(fused, scheme, conversion.need_in(attention))

@@ -10,6 +10,7 @@ from fp8bridge.formats.read.model_files import ModelFiles
 from fp8bridge.formats.read.reader import FileReader
 from fp8bridge.formats.source import accounting, origin
 from fp8bridge.integrations import pretrained
+from fp8bridge.planning import static_scales
 
 
 class DiffusersFp8Quantizer(DiffusersQuantizer):  # type: ignore[misc]
@@ -73,6 +74,7 @@ class DiffusersFp8Quantizer(DiffusersQuantizer):  # type: ignore[misc]
         """Leaves a prepared model, which may be cast and is saved like any other."""
         if self.quantization_config.mode == "train":
             pretrained.prepare_for_training(model, self.quantization_config)
+        static_scales.accept(model)
         model.is_quantized = False
         model._internal_dict = FrozenDict({k: v for k, v in model.config.items() if k != "quantization_config"})
         return model

@@ -1,50 +1,43 @@
-"""`torch.distributed.checkpoint` copies a stored weight's values, and leaves its static input scale behind.
+"""`dcp_to_torch_save` turns a stored weight into floats, and so would lose its static input scale.
 
-The recipes go into the planner's own part of the metadata, so that every rank reads them and no key is added.
+A checkpoint gets each such scale as a tensor of its own too, which `load_state_dict` puts back into the weight.
 """
 
-from collections.abc import Iterator, Mapping
 from typing import Any
 
-from fp8bridge.parallel import dtensors
+import torch
+
 from fp8bridge.patches.ledger import Edit, Patch
-from fp8bridge.tensor import recipes
-from fp8bridge.tensor.native import Fp8Tensor
-
-
-def _rounding_inputs(state: Mapping[str, Any]) -> Iterator[tuple[str, Fp8Tensor]]:
-    """Yields the stored weights that round their inputs, each after the key of its note."""
-    for key, each in state.items():
-        if type(local := dtensors.local_part(each)) is Fp8Tensor and local.recipe.activation:
-            yield f"{key}:recipe", local
+from fp8bridge.planning import static_scales
 
 
 def _edits() -> list[Edit]:
-    from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, DefaultSavePlanner
+    from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
+    from torch.distributed.checkpoint.filesystem import FileSystemReader
 
-    plan_save, plan_load = DefaultSavePlanner.create_local_plan, DefaultLoadPlanner.create_local_plan
+    upstream, upstream_read = DefaultSavePlanner.create_local_plan, FileSystemReader.read_data
 
-    def noting(planner: Any) -> Any:
-        for key, weight in _rounding_inputs(planner.state_dict):
-            planner.mappings[key] = recipes.to_tuples(weight.recipe)
-        return plan_save(planner)
+    def plan_with_scales(planner: Any) -> Any:
+        scales = {key: scale for key, each in planner.state_dict.items() if (scale := static_scales.scale_of(each))}
+        planner.state_dict = dict(planner.state_dict)  # it may be the caller's own
+        for key, scale in scales.items():
+            planner.state_dict[f"{key}_input_scale"] = torch.tensor([scale], dtype=torch.float32, device="cpu")
+            if key in planner.mappings:
+                *outer, last = planner.mappings[key]
+                planner.mappings[f"{key}_input_scale"] = (*outer, f"{last}_input_scale")
+        return upstream(planner)
 
-    def following(planner: Any) -> Any:
-        plan, notes = plan_load(planner), planner.metadata.planner_data or {}
-        for key, weight in _rounding_inputs(planner.state_dict):
-            if key in notes:
-                weight.recipe = weight.recipe.following(recipes.from_tuples(notes[key]))
-        return plan
+    def read(*args: Any, **kwargs: Any) -> Any:
+        (done := upstream_read(*args, **kwargs)).wait()
+        static_scales.after_load_in_place()
+        return done
 
-    return [
-        Edit(DefaultSavePlanner, "create_local_plan", noting),
-        Edit(DefaultLoadPlanner, "create_local_plan", following),
-    ]
+    return [Edit(DefaultSavePlanner, "create_local_plan", plan_with_scales), Edit(FileSystemReader, "read_data", read)]
 
 
 PATCH = Patch(
     name="torch-dcp-input-scales",
     module="torch.distributed.checkpoint",
-    errors=["No error: after dcp.load, a calibrated model's layers have no static input scales, or their earlier ones"],
+    errors=["No error: after dcp_to_torch_save, a calibrated model's layers have no static input scales"],
     edits=_edits,
 )

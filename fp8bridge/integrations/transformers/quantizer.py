@@ -15,6 +15,7 @@ from fp8bridge.integrations import pretrained
 from fp8bridge.integrations.transformers import fp8_files
 from fp8bridge.parallel import dtensors
 from fp8bridge.patches.ledger import Edit
+from fp8bridge.planning import static_scales
 
 
 class TransformersFp8Quantizer(HfQuantizer):  # type: ignore[misc]
@@ -58,6 +59,7 @@ class TransformersFp8Quantizer(HfQuantizer):  # type: ignore[misc]
         return 1 if param_name in self.stored_names else param.element_size()
 
     def _process_model_after_weight_loading(self, model: Any, **options: Any) -> Any:
+        static_scales.accept(model)
         self.stored_names = set()
         if self.quantization_config.mode == "train":  # its weights are floats, and are trained and saved as such
             weight_conversions.forget_quantizer(model)

@@ -16,6 +16,7 @@ class Kind(ABC):
     kernel: str | None = None  # for the report, where the product is no matmul of ours
     is_linear = False
     is_stack = False  # of experts
+    is_transposed = False  # it has a row for each input
     is_default = False  # converted without being named in include=
 
     @property

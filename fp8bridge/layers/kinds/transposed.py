@@ -15,6 +15,7 @@ def is_conv1d(cls: type) -> bool:
 
 class _TransposedLinear(Kind):
     name = "transposed linear"
+    is_transposed = True
     products = stored.PRODUCTS
     is_linear = is_default = True
 

@@ -10,7 +10,7 @@ from fp8bridge.kernels.scaling import FLOAT_DTYPES
 from fp8bridge.parallel import dtensors
 from fp8bridge.tensor import collectives
 from fp8bridge.tensor.padding import GATHERED_DTYPE, PADDED_ROWS
-from fp8bridge.tensor.wrappers import unpack
+from fp8bridge.tensor.wrappers import WRAPPERS, unpack
 
 
 def fsdp_pre_all_gather(self: Tensor, mesh: object) -> tuple[tuple[Tensor, ...], Any]:
@@ -31,6 +31,7 @@ def fsdp_post_all_gather(
         scale = outputs[1] if has_scales else own_scale.clone()
         dtype = param_dtype if param_dtype in FLOAT_DTYPES else self.dtype
         return collectives.received(self, outputs[0], scale, sent, dtype), ()
+    WRAPPERS[type(self)].follow_write(dtensors.local_part(out), self)
     if not has_scales:
         unpack(dtensors.local_part(out)).scale.data.copy_(own_scale)
     return None  # `out` is a view of the buffers that FSDP has just refilled

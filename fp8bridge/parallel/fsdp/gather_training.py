@@ -64,10 +64,10 @@ def _forward_cast(record: Any) -> Cast | None:
 
 
 def _cast_of(module: nn.Module, name: str, record: Any) -> Cast | None:
-    """A script's own pre-hook may edit the weight, and PEFT adds its adapter to a frozen stack."""
+    """A script's own pre-hook may edit the weight, dithering reads floats, and PEFT adds to a frozen stack."""
     origins = (getattr(hook, "__module__", None) or "" for hook in forward_pre_hooks(module).values())
     is_hooked = not all(origin.startswith(("torch.", "transformers.", "fp8bridge.")) for origin in origins)
-    if is_hooked:
+    if is_hooked or getattr(module, "fp8_dither", None):
         return None
     if name == "weight" and fsdp.shard(record).dim() == 2:
         return getattr(module, "gathered_cast", None)
