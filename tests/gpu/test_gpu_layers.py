@@ -1,9 +1,12 @@
 """Layers on the GPU's kernels: against the reference, compiled, as CUDA graphs, and sharded on one card."""
 
+import copy
+
 import pytest
 import rehearsal
 import torch
 from cuda_graphs import captured
+from expert_checks import OwnExperts
 from ranks import device, mesh, values
 from rehearsal import COMPILER, GPU, HALF
 from sharded_checks import assert_same_step, both
@@ -31,6 +34,27 @@ def test_a_step_equals_the_reference(options, monkeypatch):
     plans.KNOWN.clear()
     tolerance = ROUNDING[torch.float32] + 1e-3 * (not rehearsal.IS_ON)  # FP8 tensor cores add with about 14 bits
     assert all(error(got[name], want) < tolerance for name, want in forward_backward(model, x).items())
+
+
+@pytest.mark.parametrize("recipe", ["rowwise", "blockwise", "mxfp8"][rehearsal.IS_ON :])
+def test_dithered_layers_and_experts_give_the_result_of_the_reference(recipe, monkeypatch):
+    def outputs():
+        return layer(x), experts(x[:, :32].contiguous(), torch.tensor([5, 0, 16], device=GPU))
+
+    model = nn.ModuleDict({"layer": mlp(150, 70), "experts": OwnExperts()})
+    stored = fp8bridge.prepare(copy.deepcopy(model), mode="inference", recipe=recipe, include="experts")
+    for each, source in zip(model.parameters(), stored.parameters(), strict=True):
+        each.data = values(source) + data(*each.shape) * 2e-4
+    layer, experts = fp8bridge.prepare(model.to(GPU), recipe=recipe, include="experts").values()
+    assert layer[0].fp8_dither and experts.fp8_dither
+    x = data(21, 150, device=GPU)
+    got = outputs()
+    monkeypatch.setattr(devices, "tier", lambda device: "reference")
+    monkeypatch.setattr(devices, "capability", lambda device: 0)
+    plans.KNOWN.clear()
+    # Between the two products of the experts, another order of summation may flip a rounding.
+    limits = (ROUNDING[torch.float32], ROUNDING[torch.float32]) if rehearsal.IS_ON else (1e-3, 0.01)
+    assert all(error(a, b) < limit for a, b, limit in zip(got, outputs(), limits, strict=True))
 
 
 @every
