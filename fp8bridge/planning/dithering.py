@@ -88,7 +88,8 @@ def _layers(model: nn.Module) -> list[Target]:
     """Returns a target for each module that could train in FP8. Its stacks go by the first."""
     first: dict[nn.Module, Target] = {}
     for each in (each for each in targets.find(model) if each.takes_recipe):
-        first.setdefault(each.module, each)
+        if own_parameters(each.module).get(each.parameter) is not None:  # else it is computed, or FSDP1 has taken it
+            first.setdefault(each.module, each)
     return list(first.values())
 
 
@@ -111,12 +112,17 @@ def _choice(target: Target, casts: list[Cast]) -> int:
     """Returns the number of the cast to dither by, counted from 1, or 0 for the nearest codes."""
     kind: Any = target.kind
     local = gather_weight.unwrapped(dtensors.local_part(target.weight)).detach()
-    if not target.is_stack:
-        matrix = kind.as_matrix(dtensors.whole(dtensors.with_local(target.weight, local)))
-    elif len(local):  # a rank holds whole experts
-        matrix = local[0].t() if kind.is_transposed else local[0]
-    else:
-        return 0
+    if target.is_stack:  # a rank holds whole experts
+        return _choice_for(local[0].t() if kind.is_transposed else local[0], casts) if len(local) else 0
+    own = _choice_for(kind.as_matrix(local), casts) if local.numel() else 0
+    # A shard has other scales than the whole, but shows whether that is worth gathering.
+    weight: Any = target.weight
+    if not dtensors.is_sharded(weight) or not _largest([own], weight.device_mesh)[0]:
+        return own
+    return _choice_for(kind.as_matrix(dtensors.whole(dtensors.with_local(weight, local))), casts)
+
+
+def _choice_for(matrix: Tensor, casts: list[Cast]) -> int:
     found = [grids.positions(matrix, cast) for cast in casts]
     closest = max(range(len(casts)), key=lambda index: found[index].closeness)
     return closest + 1 if found[closest].closeness > max(0.5, 1.1 * found[0].closeness) else int(found[0].is_uneven)
