@@ -254,6 +254,7 @@ def on_a_part_of_the_world(folder):
 
 
 def test_a_mesh_that_is_not_the_world(four, tmp_path):
+    four.stop()  # on torch 2.16, its gloo groups stall in ranks that have run all the tests before it
     four.run(on_a_part_of_the_world, tmp_path)
 
 
