@@ -19,6 +19,7 @@ from fp8bridge.errors import Error, warn
 from fp8bridge.io import folders
 from fp8bridge.parallel import meshes
 from fp8bridge.parallel.agreement import Channel, MeshChannel
+from fp8bridge.planning import static_scales
 from fp8bridge.planning.state import State
 
 _Path = str | os.PathLike[str]
@@ -76,6 +77,8 @@ def save(
         stored_weights: False leaves out the frozen FP8 weights. `load` then needs a model that has the same.
     """
     state = State(model)
+    if static_scales.check_on_all_ranks(state.model, state.mesh):
+        state.refresh()
     channel = MeshChannel(state.mesh, state.stage)
     job = _Save(state, channel)
     with job.giving_up_on_error(), torch.no_grad():

@@ -18,6 +18,7 @@ from fp8bridge.parallel import agreement, dtensors, zero
 from fp8bridge.planning import blocks, bytecode, calibration, checks, dithering, selection, static_scales, targets
 from fp8bridge.planning.plan import ConversionPlan, irreversible_reason
 from fp8bridge.planning.selection import Skip
+from fp8bridge.planning.state import has_adapter
 from fp8bridge.planning.targets import Target
 from fp8bridge.tensor.dither import ForwardCast
 from fp8bridge.tensor.wrappers import dequantized, is_fp8
@@ -158,8 +159,7 @@ def dequantize(model: nn.Module, dtype: torch.dtype | None = None) -> None:
     with offloading.onloaded(model):
         found, weights = targets.find(model), storing.Replacer(model)
         floats = {name: each for name, each in model.named_parameters() if not is_fp8(dtensors.local_part(each))}
-        has_adapter = any(hasattr(each, "base_layer") for each in model.modules())
-        trains = not has_adapter and (not floats or any(each.requires_grad for each in floats.values()))
+        trains = not has_adapter(model) and (not floats or any(each.requires_grad for each in floats.values()))
         for target in found:
             if targets.was_stored(target):
                 experts.revert(target.module)

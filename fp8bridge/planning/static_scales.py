@@ -1,17 +1,20 @@
 """A static input scale belongs to the weights that it was measured with, and ends when any of them changes.
 
 Each module of a model with such scales notes how its parameters were when the scales came. A forward, a state dict and
-a new adapter compare that with how they are now. It makes no collective, and every rank comes to the same verdict.
+a new adapter compare that with how they are now. They make no collective, and every rank comes to the same verdict.
+Only `save` and `export`, which all ranks call, also compare the values of shards.
 """
 
 import contextlib
 import copy
+import functools
 import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from fp8bridge import adapters, records
 from fp8bridge._torch import autograd, fsdp
@@ -19,7 +22,7 @@ from fp8bridge._torch.modules import own_children, own_parameters
 from fp8bridge.errors import warn
 from fp8bridge.kernels.scaling import FLOAT_DTYPES
 from fp8bridge.layers import offloading
-from fp8bridge.parallel import dtensors
+from fp8bridge.parallel import agreement, dtensors
 from fp8bridge.tensor import grids
 from fp8bridge.tensor.native import Fp8Tensor
 from fp8bridge.tensor.wrappers import is_fp8, unpack
@@ -36,7 +39,8 @@ class Seen(NamedTuple):
     identity: int
     version: int
     input_scale: float | None
-    sample: Tensor | None = None  # of a parameter that is whole, and at hand
+    sample: Tensor | None = None  # of this rank's part of it, if that is at hand
+    shape: tuple[int, ...] = ()  # of that part
 
 
 def can_have(scheme: Any) -> bool:
@@ -73,7 +77,7 @@ def watch(model: nn.Module) -> None:
 def _before_load(model: nn.Module, *unused: object) -> None:
     """Leaves a change for later, since the load may bring new scales. Pickled models name it, and the next two."""
     if not _REWRITING and _static_layers(model) and _change(model) is None:
-        accept(model)
+        accept(model, keeps_samples=not _has_new_scales(model))
 
 
 def _after_load(model: nn.Module, *unused: object) -> None:
@@ -107,14 +111,20 @@ def rewriting(model: nn.Module, is_calibrating: bool = False) -> Iterator[None]:
         _warn("other weights were loaded")
 
 
-def accept(model: nn.Module) -> bool:
-    """Notes that the scales belong to the weights as they are now. Returns whether there are any."""
+def accept(model: nn.Module, keeps_samples: bool = False) -> bool:
+    """Notes that the scales belong to the weights as they are now. Returns whether there are any.
+
+    With `keeps_samples`, values are still compared with the first ones, so that small changes add up.
+    """
     has_scales = bool(_static_layers(model))
     held, offloaded = (fsdp.records(model), offloading.stores(model)) if has_scales else ({}, {})
     settings = _adapter_settings(model)
     for module in model.modules():
         if has_scales and (own := _parameters(module, held)):
             seen = {name: _seen(each, (module, name) not in offloaded) for name, each in own.items()}
+            for name, old in (records.of(module).seen or {}).items() if keeps_samples else ():
+                if name in seen and _are_comparable(old, seen[name]):
+                    seen[name] = seen[name]._replace(sample=old.sample)
             records.update(module, seen=seen | _backends_scales(module), seen_adapter=settings.get(module))
         elif records.of(module).seen is not None:
             records.update(module, seen=None, seen_adapter=None)
@@ -123,6 +133,7 @@ def accept(model: nn.Module) -> bool:
 
 def check_before_forward(model: nn.Module) -> None:
     """It reads no value unless a parameter has been written to or replaced, so it syncs no device."""
+    _watch_optimizers()
     held, settings = fsdp.records(model), _adapter_settings(model)
     for module in model.modules():
         seen = records.of(module).seen or {}
@@ -139,7 +150,30 @@ def check(model: nn.Module, is_quiet: bool = False) -> None:
     if (cause := _change(model)) is not None:
         drop(model, None if is_quiet else cause)
     elif _static_layers(model):
-        accept(model)
+        accept(model, keeps_samples=not _has_new_scales(model))
+
+
+def check_on_all_ranks(model: nn.Module, mesh: Any) -> bool:
+    """Does as `check` for a write that only the values of some rank's shards show. Returns whether there was one."""
+    if mesh is None or not _static_layers(model):
+        return False
+    cause = next(filter(None, agreement.gather_objects(mesh, _change(model, by_shards=True)).values()), None)
+    if cause is not None:
+        drop(model, cause)
+    return cause is not None
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    register_optimizer_step_post_hook(_after_step)
+
+
+def _after_step(optimizer: torch.optim.Optimizer, *unused: object) -> None:
+    """Counts a fused optimizer's step as a write, which torch does not."""
+    for group in () if torch.compiler.is_compiling() else optimizer.param_groups:
+        for parameter in group["params"] if group.get("fused") else ():
+            if parameter.grad is not None:
+                torch.autograd.graph.increment_version(parameter)
 
 
 def drop(model: nn.Module, cause: str | None) -> None:
@@ -161,8 +195,8 @@ def _warn(cause: str) -> None:
     )
 
 
-def _change(model: nn.Module) -> str | None:
-    """Returns what has made the scales stale, if anything has."""
+def _change(model: nn.Module, by_shards: bool = False) -> str | None:
+    """Returns what has made the scales stale, if anything has. With `by_shards`, ranks may differ in that."""
     if not any(records.of(each).seen for each in model.modules()):
         return None
     held, offloaded, settings = fsdp.records(model), offloading.stores(model), _adapter_settings(model)
@@ -177,7 +211,8 @@ def _change(model: nn.Module) -> str | None:
             old, new = seen[name], _seen(own[name], (module, name) not in offloaded)
             if old.input_scale and not new.input_scale:
                 return f"{path or 'the model'} has been written to"
-            if _differs(old, new, dtensors.is_sharded(own[name])):
+            is_shard = dtensors.is_sharded(own[name])
+            if _is_written(old, new) if is_shard and not by_shards else _differs(old, new):
                 changed = changed or f"{f'{path}.{name}'.lstrip('.')} has changed"
     # Whoever has copied in all scales, as by `copy_`, has brought the other weights that go with them.
     return (added or (None if _has_new_scales(model) else changed)) if static else None
@@ -204,10 +239,14 @@ def _adapter_settings(model: nn.Module) -> dict[nn.Module, tuple[Any, ...]]:
     }
 
 
-def _differs(old: Seen, new: Seen, is_sharded: bool) -> bool:
-    if is_sharded:  # by its values, a rank might not see what another does
-        return _is_written(old, new)
-    if old.sample is None or new.sample is None or old.sample.shape != new.sample.shape:
+def _are_comparable(old: Seen, new: Seen) -> bool:
+    if old.sample is None or new.sample is None:
+        return False
+    return old.shape == new.shape and old.sample.shape == new.sample.shape
+
+
+def _differs(old: Seen, new: Seen) -> bool:
+    if old.sample is None or new.sample is None or not _are_comparable(old, new):
         return False
     # A cast is no change, and neither is a write of the same values, as DDP makes one.
     if _is_written(old, new):
@@ -251,9 +290,9 @@ def _seen(tensor: Tensor, with_values: bool) -> Seen:
     local = dtensors.local_part(tensor)
     version = sum(0 if each.is_inference() else autograd.version_of(each) for each in (tensor, local))
     seen = Seen(id(tensor), version, scale_of(local))
-    if not with_values or local is not tensor or tensor.is_meta:
+    if not with_values or local.is_meta or not local.numel():
         return seen
     parts = unpack(local)[:2] if is_fp8(local) else [local]
     if any(type(each) not in (Tensor, nn.Parameter) for each in parts):
         return seen
-    return seen._replace(sample=torch.cat([grids.sample(each) for each in parts]))
+    return seen._replace(sample=torch.cat([grids.sample(each) for each in parts]), shape=tuple(local.shape))

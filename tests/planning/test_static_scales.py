@@ -348,3 +348,45 @@ def under_ddp():
 
 def test_ddps_first_broadcast_is_no_change(two):
     two.run(under_ddp)
+
+
+def has_input_scales(model):
+    return any(key.endswith("input_scale") for key in dict(fp8bridge.export_tensors(model)))
+
+
+def after_a_fused_step(sizes):
+    options = {"mesh": mesh(**sizes)} if sizes else {}
+    model = calibrated(**options)
+    norm = model.model.layers[0].input_layernorm.weight
+    model(IDS, labels=IDS).loss.backward()
+    torch.optim.AdamW([norm], 0.1, fused=True).step()
+    assert kinds(model) == {"calibrated"}
+    logits(model)
+    assert kinds(model) == {"dynamic"}
+
+
+@pytest.mark.parametrize("sizes", [{}, {"dp_shard": 2}], ids=str)
+def test_the_step_of_a_fused_optimizer_is_noticed_at_the_next_forward(two, sizes):
+    with pytest.warns(Fp8Warning, match="calibration="):
+        two.run(after_a_fused_step, sizes)
+
+
+def after_a_write_to_one_shard():
+    model = calibrated(mesh=mesh())
+    assert has_input_scales(model)
+    model.model.layers[0].input_layernorm.weight.data.to_local().mul_(1 + 2 * dist.get_rank())
+    assert not has_input_scales(model) and kinds(model) == {"dynamic"}
+
+
+def test_a_write_that_only_one_rank_can_see_ends_the_scales_on_all(two):
+    with pytest.warns(Fp8Warning, match="input_layernorm.weight has changed"):
+        two.run(after_a_write_to_one_shard)
+
+
+def test_small_changes_add_up():
+    model = calibrated()
+    with pytest.warns(Fp8Warning, match="calibration="):
+        for _ in range(10):
+            model.model.norm.weight.data *= 1.003
+            model.state_dict()
+    assert kinds(model) == {"dynamic"}

@@ -19,6 +19,7 @@ from fp8bridge.formats.write.serving import ServingWriter
 from fp8bridge.io import files, folders
 from fp8bridge.io.model_folder import INDEX, ModelFolder
 from fp8bridge.parallel import agreement
+from fp8bridge.planning import static_scales
 from fp8bridge.planning.state import State
 
 
@@ -92,6 +93,8 @@ def export(
 def _unwrapped(model: nn.Module) -> State:
     """Returns the state of the model inside any wrapper, because a loader knows only that, under its own names."""
     state = State(model)
+    if static_scales.check_on_all_ranks(state.model, state.mesh):
+        state.refresh()
     inner = next((each for each in state.model.modules() if _is_loadable(each)), state.model)
     if inner is state.model:
         return state
