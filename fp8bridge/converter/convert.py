@@ -93,7 +93,7 @@ def _convert_model(job: ConvertJob, target: Path) -> Summary:
         (written,) = _write(shards).values()
         size = _size_of(written)
         publish(written)
-    return summary.of(str(target), {"": job}, {}, job.source.size, size)
+    return summary.of(str(target), {"": job}, {}, {}, job.source.size, size)
 
 
 def _convert_pipeline(source: Pipeline, target: Path) -> Summary:
@@ -126,7 +126,7 @@ def _convert_pipeline(source: Pipeline, target: Path) -> Summary:
         for entry in sorted(draft.iterdir(), key=lambda each: each.name == lookup.PIPELINE_INDEX):
             folders.commit(entry, target / entry.name)
     before = sum(job.source.size for job in source.jobs.values())
-    return summary.of(str(target), source.jobs, source.copied, before + copied, size + copied)
+    return summary.of(str(target), source.jobs, source.copied, source.left, before + copied, size + copied)
 
 
 def _planned(jobs: Mapping[str, ConvertJob], work: Path, other_bytes: int) -> dict[str, Shards]:

@@ -1,7 +1,7 @@
 """A diffusers pipeline: which of its components are converted, and the files of the others."""
 
 import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -18,24 +18,13 @@ from fp8bridge.planning.selection import Pattern, Way
 
 # They are small, and their error shows directly in the picture or the sound.
 _DECODERS = ("*vae*", "*vq*", "vocoder")
-_OTHER_WEIGHTS = (
-    "*.safetensors",
-    "*.bin",
-    "*.ckpt",
-    "*.pt",
-    "*.pth",
-    "*.onnx*",
-    "*.msgpack",
-    "*.gguf",
-    "*.index*.json",
-)
 
 
 def download(snapshot: hub.Snapshot) -> Path:
     """One set of weights for each component, and the files that travel with them."""
     present: list[str] = []
 
-    def only_list(names: list[str]) -> list[str]:
+    def only_list(names: list[str], fetch: side_files.PathOf) -> list[str]:
         present.extend(names)
         return []
 
@@ -44,7 +33,7 @@ def download(snapshot: hub.Snapshot) -> Path:
     for name in components:
         if any(f"{name}/{each}" in present for each in lookup.NAMES):
             importing.download(Path(snapshot.repository, snapshot.inside, name).as_posix(), snapshot.commit, None)
-    return hub.fetch_more(snapshot, lambda names: _side_files(names, components, True))
+    return hub.fetch_more(snapshot, functools.partial(_side_files, components))
 
 
 def _components(folder: Path) -> dict[str, str]:
@@ -60,14 +49,10 @@ def _components(folder: Path) -> dict[str, str]:
     return found
 
 
-def _side_files(names: Collection[str], components: Collection[str], is_published: bool) -> list[str]:
-    """All but the sets of weights that loaders know by name, and the single files at the top."""
-    visible = [name for name in names if "/." not in f"/{name}"]
-    known = {name.partition("/")[0] for name in visible if name.partition("/")[2] in lookup.NAMES}
-    light = {name for name in visible if not side_files.matches(name, _OTHER_WEIGHTS)}
-    inside = [name for name in visible if "/" in name and name.partition("/")[0] in components]
-    at_the_top = side_files.sorted_out([name for name in light if "/" not in name], (), is_published)[0]
-    return [name for name in inside if name in light or name.partition("/")[0] not in known] + at_the_top
+def _side_files(components: Collection[str], names: Collection[str], path_of: side_files.PathOf) -> list[str]:
+    """Returns the files that may be copied, of the pipeline and of these components, apart from any weights."""
+    inside = (name for each in components for name in side_files.allowed_inside(each, names, path_of))
+    return sorted({*side_files.allowed(names, path_of), *inside})
 
 
 class Pipeline:
@@ -99,7 +84,9 @@ class Pipeline:
             raise Error(
                 f"Nothing to convert in {folder}: {'; '.join(f'{k}: {why}' for k, why in self.copied.items())}."
             )
-        self.files = self._files(libraries)
+        names = side_files.names_in(folder)
+        self.files = self._files(libraries, names)
+        self.left = self._left(libraries, names)
 
     def _decide(self, name: str, source: SourceModel) -> None:
         options = self.options
@@ -122,23 +109,32 @@ class Pipeline:
                 else:
                     self.copied[name] = "every layer of it is skipped"
 
-    def _files(self, components: Mapping[str, str]) -> dict[str, str]:
+    def _files(self, components: Collection[str], names: list[str]) -> dict[str, str]:
         """For each that is copied, its name in the source. The converted components have no variant, nor may these."""
-        folder = self.folder
-        names = [path.name for path in folder.glob("*") if path.is_file()]
-        for name in components.keys() - self.jobs.keys():
-            names += [f"{name}/{each}" for each in side_files.names_in(folder / name)]
-        names = [name for name in names if not folders.WEIGHTS.fullmatch(Path(name).name)]
-        found = {name: name for name in _side_files(names, components, hub.snapshot_of(folder) is not None)}
+        folder, unconverted = self.folder, [name for name in components if name not in self.jobs]
+        found = {name: name for name in _side_files(unconverted, names, folder.joinpath)}
         for name in self.copied:
             entry = lookup.entry_in(folder / name)
             shards = lookup.listed_in(entry) if entry.suffix == ".json" else []
             found |= {f"{name}/{each}": f"{name}/{each}" for each in shards}
             variant = folders.variant_of(entry.name)
             found[f"{name}/{entry.name.replace(f'.{variant}.', '.')}"] = f"{name}/{entry.name}"
-        if left := {path.name for path in folder.glob("[!.]*")} - found.keys() - components.keys():
-            warn(f"{listed(left)} in {folder} is not written: it is no part of the pipeline. Copy it if you need it.")
         return found
+
+    def _left(self, components: Collection[str], names: list[str]) -> dict[str, str]:
+        """Returns why each other file stays behind, and warns of those that the pipeline may need."""
+        others = [name for name in names if name.partition("/")[0] not in self.jobs]
+        variants = {name for name in others if name.partition("/")[0] in components and _is_weights(name)}
+        left = side_files.left_behind([name for name in others if name not in variants], set(self.files.values()))
+        if weights := [name for name, reason in left.items() if reason in side_files.MAY_BE_NEEDED]:
+            warn(
+                f"{listed(weights)} in {self.folder} is not written: it is no part of the pipeline. Copy it if needed."
+            )
+        return left
+
+
+def _is_weights(name: str) -> bool:
+    return folders.WEIGHTS.fullmatch(name.partition("/")[2]) is not None
 
 
 def _within(component: str, pattern: Pattern) -> functools.partial[bool]:

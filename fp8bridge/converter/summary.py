@@ -1,6 +1,7 @@
 """What `convert` has done."""
 
 import dataclasses
+import posixpath
 from collections.abc import Mapping
 
 from fp8bridge import tables
@@ -20,6 +21,7 @@ class Summary:
     worst_layer: str | None  # None if every FP8 weight has the source's values
     worst_error: float  # relative, in L2
     needs_import: bool = False  # only fp8bridge teaches diffusers the format
+    left_behind: dict[str, str] = dataclasses.field(default_factory=dict)  # of the source, with the reasons
 
     def __repr__(self) -> str:
         sizes = (
@@ -32,22 +34,29 @@ class Summary:
             parts.append("Every FP8 weight has the values that it has in the source.")
         if self.needs_import:
             parts.append("diffusers loads it after `import fp8bridge.auto`.")
-        groups: dict[str, list[str]] = {}
-        for name, reason in self.skipped.items():
-            groups.setdefault(reason, []).append(name)
-        rows = [(_folded(names), str(len(names)), reason) for reason, names in groups.items()]
-        if rows:
-            parts += ["", tables.Table(("in float", "count", "reason"), rows)]
+        for title, reasons in (("in float", self.skipped), ("left behind", self.left_behind)):
+            groups: dict[str, list[str]] = {}
+            for name, reason in reasons.items():
+                groups.setdefault(reason, []).append(name)
+            rows = [(_folded(names), str(len(names)), reason) for reason, names in groups.items()]
+            parts += ["", tables.Table((title, "count", "reason"), rows)] if rows else []
         return tables.text(*parts)
 
 
 def of(
-    target: str, jobs: Mapping[str, ConvertJob], copied: Mapping[str, str], source_bytes: int, target_bytes: int
+    target: str,
+    jobs: Mapping[str, ConvertJob],
+    copied: Mapping[str, str],
+    left: Mapping[str, str],
+    source_bytes: int,
+    target_bytes: int,
 ) -> Summary:
     """`jobs` and `copied` are by a pipeline's components. A model by itself has no name."""
     converted, skipped, errors = list[str](), dict(copied), dict[str, float]()
+    left = dict(left)
     for component, job in jobs.items():
         prefix, floats = f"{component}." if component else "", job.floats()
+        left |= {posixpath.join(component, name): reason for name, reason in job.source.origin.left.items()}
         skipped |= {prefix + name: reason for name, reason in floats.items()}
         layers = dict.fromkeys(name.rpartition(".")[0] for name in job.writer.weights)
         converted += [prefix + name for name in layers if name not in floats]
@@ -57,7 +66,7 @@ def of(
         isinstance(job.writer.convention, DiffusersFolder) and job.writer.weights for job in jobs.values()
     )
     largest = max(errors.values(), default=0.0)
-    return Summary(target, source_bytes, target_bytes, converted, skipped, worst, largest, needs_import)
+    return Summary(target, source_bytes, target_bytes, converted, skipped, worst, largest, needs_import, left)
 
 
 def _folded(names: list[str]) -> str:

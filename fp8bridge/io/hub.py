@@ -103,19 +103,27 @@ def download_pipeline(name: str, revision: str | None) -> Snapshot | None:
         return None
 
 
-def fetch_more(snapshot: Snapshot, choose: Callable[[list[str]], Iterable[str]], token: Token = None) -> Path:
-    """Downloads those files of a cached folder that `choose` picks from its names. Returns that folder."""
+def fetch_more(
+    snapshot: Snapshot, choose: Callable[[list[str], Callable[[str], Path]], Iterable[str]], token: Token = None
+) -> Path:
+    """Downloads more files of a cached folder, and returns that folder.
+
+    `choose` picks them. It gets the folder's names, and a function that downloads a file that it needs to read.
+    """
     from huggingface_hub import hf_hub_download, list_repo_files
 
     cache, repository, commit, inside = snapshot
     prefix = f"{inside}/" if inside else ""
     options = {"revision": commit, "token": token, "cache_dir": cache if os.path.isdir(cache) else None}
+
+    def fetch(name: str) -> Path:
+        return Path(hf_hub_download(repository, prefix + name, **options))
+
     names = list_repo_files(repository, revision=commit, token=token)
     names = [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
-    for name in choose(names):
-        hf_hub_download(repository, prefix + name, **options)
-    first = lookup.PIPELINE_INDEX if lookup.PIPELINE_INDEX in names else "config.json"
-    return Path(hf_hub_download(repository, prefix + first, **options)).parent
+    for name in choose(names, fetch):
+        fetch(name)
+    return fetch(lookup.PIPELINE_INDEX if lookup.PIPELINE_INDEX in names else "config.json").parent
 
 
 def is_offline() -> bool:

@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 from huggingface_hub.errors import EntryNotFoundError
+from published_files import plant_files
 from ranks import values
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
@@ -75,8 +76,13 @@ def test_a_pipeline_with_a_variant_and_a_strangers_weights_that_was_stopped_at_i
         fp8bridge.convert(source, tmp_path / "fp8")
     save_file({"weight": data(4)}, source / "transformer" / "extra.safetensors")
     with pytest.warns(fp8bridge.Fp8Warning, match=r"extra\.safetensors in .* is not written"):
-        assert "import fp8bridge.auto" in str(fp8bridge.convert(source, tmp_path / "fp8"))
-    assert (tmp_path / "fp8" / "scheduler" / "weights.pt").read_bytes() == b"its own"
+        summary = fp8bridge.convert(source, tmp_path / "fp8")
+    assert "import fp8bridge.auto" in str(summary) and not (tmp_path / "fp8" / "scheduler" / "weights.pt").exists()
+    assert summary.left_behind.keys() == {
+        "scheduler/weights.pt",
+        "transformer/extra.safetensors",
+        "flux1-dev.safetensors",
+    }
     assert 0 < error(picture(tmp_path / "fp8")[1], picture(pipeline)[1]) < 0.08
 
 
@@ -171,3 +177,14 @@ def test_diffusers_loads_the_single_file_of_a_folder(tmp_path):
         str(target), config=str(tmp_path), quantization_config=config
     )
     assert flux_loss(got, 0) == flux_loss(fp8bridge.prepare(flux(), mode="inference", recipe="tensorwise"), 0)
+
+
+@pytest.mark.expects_warning("of the weights are in FP8", "no part of the pipeline")
+def test_no_stray_file_of_a_pipeline_travels(pipeline, tmp_path):
+    source, out = shutil.copytree(pipeline, tmp_path / "source"), tmp_path / "fp8"
+    parts = ["", *(f"{each.name}/" for each in source.iterdir() if each.is_dir())]
+    planted = [name for seed, part in enumerate(parts) for name in plant_files(source, seed, part)]
+    left = fp8bridge.convert(source, out).left_behind
+    assert not [name for name in planted if (out / name).exists()]
+    assert all(name in left or name.rpartition("/")[0] in left for name in planted)
+    assert 0 < error(picture(out)[1], picture(pipeline)[1]) < 0.08

@@ -63,7 +63,7 @@ def add_unknowns(folder, generator):
     edit_config(folder, **{word: {"depth": [1, None]}})
     if quantization := json.loads((folder / "config.json").read_text()).get("quantization_config"):
         edit_config(folder, quantization_config=quantization | {word: 3})
-    files = {"LICENSE": word, f"{word}.py": "pass", f"assets/{word}.json": "{}"}
+    files = {"LICENSE": word, "README.md": word, f"additional_chat_templates/{word}.jinja": "{}"}
     for name, text in files.items():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(text)

@@ -1,16 +1,20 @@
 """The tokenizer, the code and the other files that go into an export, and those that must not."""
 
+import ast
 import json
+import re
+from pathlib import Path
 
 import pytest
 import torch
 import transformers
-from published_files import edit_config, logits, pretrained
+from published_files import edit_config, logits, plant_files, pretrained
 from support import error, llama
 from tokenizers import Tokenizer, models
 
 import fp8bridge
 from fp8bridge import Fp8Config, Fp8Warning
+from fp8bridge.io import side_files
 
 
 def tokenizer(size=128, letter="w"):
@@ -47,11 +51,11 @@ def test_after_a_resize_only_the_users_tokenizer_is_shipped(tmp_path):
 
 
 def test_the_files_of_another_models_export_go(tmp_path):
-    (publish(tmp_path / "a", "a") / "notes.txt").write_text("of a")
+    (publish(tmp_path / "a", "a") / "README.md").write_text("of a")
     fp8bridge.export(stored(tmp_path / "a"), out := tmp_path / "out")
     (out / "mine.txt").write_text("the user's")
     fp8bridge.export(stored(publish(tmp_path / "b", "b", 1)), out)
-    assert "b1" in vocabulary(out) and not (out / "notes.txt").exists()
+    assert "b1" in vocabulary(out) and not (out / "README.md").exists()
     with pytest.warns(Fp8Warning, match="has no tokenizer"):
         fp8bridge.export(fp8bridge.prepare(llama(2), mode="inference"), out)
     assert not list(out.glob("tokenizer*")) and (out / "mine.txt").read_text() == "the user's"
@@ -100,13 +104,85 @@ def test_secrets_data_logs_and_other_weights_stay_behind(tmp_path):
     for name in (*names, *(f"images/{index}.png" for index in range(101))):
         (source / name).parent.mkdir(exist_ok=True)
         (source / name).write_text(name)
-    assert set(fp8bridge.report(stored(source)).left_behind) == {*left, "wandb", "merged", "images"}
+    assert set(fp8bridge.report(stored(source)).left_behind) == {
+        *left,
+        "wandb",
+        "merged",
+        "images",
+        "notes.txt",
+        "data",
+    } - {"data/patients.txt"}
     for _ in range(2):  # the first export lies inside the source, and must not travel
-        with pytest.warns(Fp8Warning, match="(merged|images|ema.safetensors) in .* is not written"):
+        with pytest.warns(Fp8Warning, match="(merged|ema.safetensors) in .* is not written"):
             fp8bridge.export(stored(source), source / "out")
     stored(source).save_pretrained(tmp_path / "saved")
-    for folder, want in ((source / "out", ["NOTICE", "notes.txt"]), (tmp_path / "saved", ["NOTICE"])):
-        assert [name for name in (*names, "images", "out") if (folder / name).exists()] == want
+    for folder in (source / "out", tmp_path / "saved"):
+        assert [name for name in (*names, "images", "out") if (folder / name).exists()] == ["NOTICE"]
+
+
+WRITERS = {
+    "export": lambda source, out: fp8bridge.export(stored(source), out),
+    "convert": lambda source, out: fp8bridge.convert(source, out, recipe="weight_only"),
+    "save_pretrained": lambda source, out: stored(source).save_pretrained(out),
+}
+
+
+@pytest.mark.parametrize("is_download", [False, True])
+@pytest.mark.parametrize("writer", WRITERS)
+def test_no_file_with_a_random_name_travels(tmp_path, writer, is_download):
+    source = publish(tmp_path / "source")
+    if is_download:
+        (source / ".cache/huggingface/download").mkdir(parents=True)
+    planted = [name for seed in range(10) for name in plant_files(source, seed)]
+    WRITERS[writer](source, out := tmp_path / "out")
+    left = fp8bridge.report(stored(source)).left_behind
+    assert not [name for name in planted if (out / name).exists() or name.partition("/")[0] not in left]
+    assert error(logits(pretrained(out)), logits(stored(source))) < 1e-5
+
+
+OWN_CODE = {
+    "modeling_own.py": "import os\nfrom .configuration_own import Config\nfrom . import rotary\n",
+    "configuration_own.py": "def late():\n    from .layers.norm import Norm\n",
+    "rotary.py": "from .modeling_own import Own",
+    "layers/__init__.py": "",
+    "layers/norm.py": "from ..shared import eps",
+    "shared.py": "",
+    "tokenization_own.py": "VOCAB_FILES_NAMES = {'vocab_file': 'words.v2'}\nKEYS = {'path': 'keys.json'}",
+    "words.v2": "",
+}
+
+
+def test_only_the_code_that_a_config_names_travels_with_what_it_imports(tmp_path):
+    source = publish(tmp_path / "source")
+    for name, text in (OWN_CODE | dict.fromkeys(["finetune.py", "layers/draft.py", "keys.json"], "")).items():
+        (source / name).parent.mkdir(exist_ok=True)
+        (source / name).write_text(text)
+    edit_config(source, auto_map={"AutoModel": "modeling_own.Own", "AutoConfig": "../../outside.Config"})
+    (source / "tokenizer_config.json").write_text('{"auto_map": {"AutoTokenizer": ["tokenization_own.Own", null]}}')
+    summary = fp8bridge.convert(source, out := tmp_path / "out")
+    assert all((out / name).read_text() == text for name, text in OWN_CODE.items())
+    assert summary.left_behind.keys() == {"finetune.py", "layers/draft.py", "keys.json"}
+    assert "finetune.py" in str(summary) and not any((out / name).exists() for name in summary.left_behind)
+    (source / "shared.py").write_text("def cut(")
+    with pytest.raises(fp8bridge.Error, match=r"shared\.py is part of the model, and is no valid Python"):
+        fp8bridge.convert(source, tmp_path / "other")
+
+
+def test_the_hub_is_asked_only_for_the_files_that_travel(tmp_path):
+    for name, text in (OWN_CODE | {"config.json": '{"auto_map": {"AutoModel": "rotary.Own"}}'}).items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    chosen = side_files.travelling(
+        [*OWN_CODE, "config.json", "LICENSE", "eval.json", "assets/a.png"], tmp_path.joinpath
+    )
+    assert set(chosen) == {*OWN_CODE, "LICENSE"} - {"tokenization_own.py", "words.v2"}
+
+
+def test_the_files_of_each_of_transformers_tokenizers_travel():
+    sources = Path(transformers.__file__).parent.glob("models/*/tokenization_*.py")
+    tables = (re.search(r"^VOCAB_FILES_NAMES = (\{.*?\})", each.read_text(), re.S | re.M) for each in sources)
+    names = {name for table in tables if table for name in ast.literal_eval(table[1]).values()}
+    assert len(names) > 15 and not [name for name in names if not side_files.is_tokenizer(name)]
 
 
 @pytest.mark.parametrize("way", ["config", "patched", "plain"])

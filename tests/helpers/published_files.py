@@ -5,6 +5,7 @@ compressed-tensors, ModelOpt and torchao write their own. The others are written
 
 import copy
 import json
+import random
 import re
 import shutil
 from unittest import mock
@@ -219,3 +220,16 @@ def edit(folder, change):
 def written(folder):
     tensors = {key: each for path in folder.glob("*.safetensors") for key, each in load_file(path).items()}
     return tensors, json.loads((folder / "config.json").read_text())
+
+
+def plant_files(folder, seed, prefix=""):
+    """Writes files with random names, some of them close to those of a model's own. Returns the names."""
+    draw, names = random.Random(seed), []
+    for _ in range(8):
+        word = "".join(draw.choices("abcdefghij", k=6))
+        stem = draw.choice([word, f"{word}_config", f"tokenizer_{word}", f"LICENSE_{word}", f"README_{word}"])
+        stem = draw.choice([stem, stem, f"modeling_{word}", f"{word}/config", f"{word}/vocab", f"{word}/README"])
+        names.append(prefix + stem + draw.choice(["", ".json", ".txt", ".md", ".py", ".yaml", ".model", ".jinja"]))
+        (folder / names[-1]).parent.mkdir(exist_ok=True)
+        (folder / names[-1]).write_text("{}")
+    return names

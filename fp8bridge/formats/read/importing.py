@@ -28,13 +28,8 @@ def download(name: str, revision: str | None, token: hub.Token) -> Path:
     """Downloads a model from the Hub. What is neither FP8 nor float is refused before its weights are fetched."""
     path = hub.download(name, revision, token, CONFIG_FILES, lambda folder: conventions.layout_of(*config_in(folder)))
     if token and (snapshot := hub.snapshot_of(path.parent)):  # an export will not have the token
-        weights = [each.name for each in lookup.weight_files(path)]
         with contextlib.suppress(OSError):  # it says then what it lacks
-            hub.fetch_more(
-                snapshot,
-                lambda names: side_files.sorted_out(names, weights, True)[0] if "config.json" in names else (),
-                token,
-            )
+            hub.fetch_more(snapshot, side_files.travelling, token)
     return path
 
 

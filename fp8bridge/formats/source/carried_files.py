@@ -11,7 +11,7 @@ from torch import nn
 from fp8bridge.errors import Error, listed, warn
 from fp8bridge.formats.source import accounting
 from fp8bridge.formats.source.origin import Origin
-from fp8bridge.io import files, hub, side_files
+from fp8bridge.io import custom_code, files, hub, side_files
 from fp8bridge.io.model_folder import ModelFolder
 
 
@@ -51,10 +51,10 @@ def _warn_of_left(origin: Origin) -> None:
 
 def add_to_saved(place: ModelFolder, origin: Origin) -> None:
     """Adds only the code that the config names, and the licence, because `push_to_hub` uploads all that is saved."""
-    patterns = ("LICEN[SC]E*", "NOTICE*", *(["*.py"] if "auto_map" in origin.config else []))
-    names = [name for name in origin.files if "/" not in name and side_files.matches(name, patterns)]
-    paths = {name: Path(origin.folder, name) for name in names}
-    found = {name: path for name, path in paths.items() if _is_unchanged(path, origin.files[name])}
+    paths = {name: Path(origin.folder, name) for name in origin.files}
+    intact = {name: path for name, path in paths.items() if _is_unchanged(path, origin.files[name])}
+    code = custom_code.with_imports(list(custom_code.named_in(origin.config)), intact, intact.__getitem__)
+    found = {name: path for name, path in intact.items() if name in code or side_files.is_licence(name)}
     place.add_side_files(found, replaces=False, keeps_earlier=True)
 
 
@@ -65,7 +65,7 @@ def _of_source(origin: Origin) -> dict[str, Path]:
     snapshot = hub.snapshot_of(folder)
     try:
         if snapshot is not None and not hub.is_offline():
-            folder = hub.fetch_more(snapshot, lambda names: side_files.sorted_out(names, origin.weight_files, True)[0])
+            folder = hub.fetch_more(snapshot, side_files.travelling)
     except Exception as error:  # the Hub's client has no one class for them
         warn(f"Only the cached files of {folder} are copied. The Hub says: {error}")
     # While the folder holds the same model, its files are that model's, even if they have been edited.
@@ -75,7 +75,8 @@ def _of_source(origin: Origin) -> dict[str, Path]:
         present = [name for name in present if name in origin.files or side_files.is_tokenizer(name)]
     if not is_same_model:
         present = [name for name in present if _is_unchanged(folder / name, origin.files.get(name))]
-    if gone := origin.files.keys() - set(present):
+    # A checkpoint of an earlier release may list files that do not travel.
+    if gone := {name for name in origin.files.keys() - present if not _is_unchanged(folder / name, origin.files[name])}:
         warn(f"{listed(gone)} is not written: it is gone from {folder}, or has changed since the model was loaded.")
     is_partial = not is_same_model and any(map(side_files.is_tokenizer, gone))
     return {name: folder / name for name in present if not (is_partial and side_files.is_tokenizer(name))}
