@@ -67,7 +67,7 @@ def enable(names: Iterable[str]) -> None:
     for name in names:
         if name not in _wanted and name not in _disabled():
             _wanted.add(name)
-            wrapt.register_post_import_hook(functools.partial(_apply, REGISTRY[name]), REGISTRY[name].module)
+            wrapt.register_post_import_hook(functools.partial(_when_imported, REGISTRY[name]), REGISTRY[name].module)
 
 
 def disable(names: Iterable[str]) -> None:
@@ -131,11 +131,12 @@ class Need:
 
 def state_of(chosen: Patch) -> tuple[str, str | None]:
     """Imports the patch's package, and says what `patch` has done there, and why if it could not."""
-    if find_spec(chosen.package) is None:
+    modules = list(filter(None, (chosen.module, chosen.waits_for)))
+    if any(find_spec(each.partition(".")[0]) is None for each in modules):
         return "package absent", None
     if chosen.name in _disabled():
         return "disabled", None
-    if failure := import_failure(chosen.module) or _misfits.get(chosen.name):
+    if failure := next(filter(None, map(import_failure, modules)), None) or _misfits.get(chosen.name):
         return "cannot apply", failure
     return "active" if ledger.is_on(chosen) else "not needed", None
 
@@ -153,12 +154,21 @@ def _disabled() -> set[str]:
     return set(os.environ.get("FP8BRIDGE_DISABLE", "").replace(",", " ").split())
 
 
+def _when_imported(chosen: Patch, imported: object) -> None:
+    if chosen.waits_for is None:
+        _apply(chosen, imported)
+    else:
+        wrapt.register_post_import_hook(functools.partial(_apply, chosen), chosen.waits_for)
+
+
 def _apply(chosen: Patch, imported: object) -> None:
     if chosen.name not in _wanted:
         return
     try:
         _misfits.pop(chosen.name, None)
         ledger.apply(chosen)
+    except ledger.TooOldError as error:
+        _misfits[chosen.name] = str(error)
     except Exception as error:  # this runs inside the user's import, which an unknown version must not break
         _misfits[chosen.name] = repr(error)
         message = f"Patch {chosen.name} does not fit the installed {chosen.package}, and stays off: {error!r}"

@@ -12,6 +12,11 @@ class Edit(NamedTuple):
     owner: Any  # an object, or a dict, in which the attribute is a key
     attribute: str
     value: Any
+    may_be_new: bool = False  # any other replaces something, and the patch stays off if that has gone
+
+
+class TooOldError(Exception):
+    """The package lacks what a patch builds on. That is known of its version, and so is no cause for a warning."""
 
 
 @dataclass(frozen=True)
@@ -20,9 +25,10 @@ class Patch:
     module: str  # the patch applies once this has been imported
     errors: Sequence[str]  # what users see without the patch, to the letter. … stands for what varies.
     edits: Callable[[], list[Edit]]
-    # Judged by behaviour where that is cheap, else by structure; with no process group, CUDA or RNG. The default is
-    # for what no version of the package can know of, such as our own weights.
-    has_defect: Callable[[], bool] = lambda: True
+    # By behaviour where that is cheap, else by structure; with no process group, CUDA or RNG. None where no version of
+    # the package can know of the matter, such as our own weights. The probe is then that the edits' targets exist.
+    has_defect: Callable[[], bool] | None = None
+    waits_for: str | None = None  # a module of another package, where the defect is between the two
     report_url: str | None = None
 
     @property
@@ -40,10 +46,13 @@ _originals: dict[str, list[tuple[Edit, Any]]] = {}
 
 
 def apply(patch: Patch) -> None:
-    """Does nothing if the patch is on, or not needed. All edits are built before the first is made."""
-    if patch.name in _originals or not patch.has_defect():
+    """Does nothing if the patch is on, or not needed. All edits are built and checked before the first is made."""
+    if patch.name in _originals or (patch.has_defect is not None and not patch.has_defect()):
         return
     edits = patch.edits()
+    for owner, name, _, may_be_new in edits:
+        if not (may_be_new or isinstance(owner, dict) or hasattr(owner, name)):
+            raise AttributeError(f"{getattr(owner, '__name__', owner)} no longer has {name}")
     _originals[patch.name] = [(edit, _present(edit)) for edit in edits]
     for edit in edits:
         _make(edit)
@@ -69,7 +78,7 @@ def _make(edit: Edit) -> None:
     if edit.value is _ABSENT:
         remove(edit.owner, edit.attribute)
     else:
-        write(*edit)
+        write(edit.owner, edit.attribute, edit.value)
 
 
 @contextlib.contextmanager

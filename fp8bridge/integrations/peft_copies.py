@@ -32,6 +32,5 @@ PATCH = Patch(
     name="peft-modules-to-save",
     module="peft",
     errors=["No error: a stored layer in modules_to_save does not train"],
-    has_defect=lambda: True,  # it copies whatever it finds
     edits=_edits,
 )

@@ -167,6 +167,5 @@ PATCH = Patch(
         "No error: after unfuse_lora or unmerge_adapter, the FP8 base is not what it was",
         "No error: merging an adapter into an FP8 weight loses part of it",
     ],
-    has_defect=lambda: True,  # it takes the weight for exact
     edits=_edits,
 )

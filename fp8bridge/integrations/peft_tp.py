@@ -74,6 +74,5 @@ PATCH = Patch(
     name="peft-tensor-parallel",
     module="peft",
     errors=["No error: LoRA that is attached after FSDP2 or tensor parallelism trains another adapter on each rank"],
-    has_defect=lambda: True,  # it knows only transformers' own tensor parallelism
     edits=_edits,
 )

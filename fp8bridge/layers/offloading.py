@@ -105,6 +105,9 @@ def update_groups(every: list[Any], replaced: dict[Tensor, Tensor]) -> None:
         if group in paths:
             group.safetensors_file_path, group.tensor_to_key = paths[group], keys[group]
             group.key_to_tensor = {key: tensor for tensor, key in keys[group].items()}
+            if resting := getattr(group, "cpu_buffer_dict", None):  # diffusers 0.44 keeps buffers in memory too
+                buffers = [replaced.get(each, each) for each in resting]
+                group.cpu_buffer_dict = {each: each.data.to(group.offload_device) for each in buffers}
         elif copied_by(group):
             group.cpu_param_dict = group._init_cpu_param_dict()
 

@@ -11,10 +11,7 @@ from fp8bridge.patches.ledger import Edit, Patch
 def _has_defect() -> bool:
     from accelerate import Accelerator
 
-    return (
-        hasattr(Accelerator, "_prepare_fsdp2")
-        and "apply_fp8_autowrap" not in Accelerator._prepare_fsdp2.__code__.co_names
-    )
+    return hasattr(Accelerator, "_prepare_fsdp2")
 
 
 def _edits() -> list[Edit]:

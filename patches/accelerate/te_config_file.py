@@ -15,8 +15,8 @@ _FIELDS: dict[str, tuple[str, str, Any]] = {
 def _has_defect() -> bool:
     from accelerate import utils
 
-    handler = getattr(utils, "TERecipeKwargs", None)
-    return handler is not None and "AMAX_HISTORY_LEN" in handler.__post_init__.__code__.co_consts
+    # A setting's variable is named after its field.
+    return all(hasattr(getattr(utils, "TERecipeKwargs", None), field) for field in _FIELDS)
 
 
 def _edits() -> list[Edit]:

@@ -15,9 +15,9 @@ from fp8bridge.planning.plan import Request
 
 
 def _has_defect() -> bool:
-    from accelerate import Accelerator
+    from accelerate import accelerator
 
-    return hasattr(Accelerator, "_prepare_fsdp2") and "convert_model" in Accelerator._prepare_te.__code__.co_names
+    return hasattr(accelerator.Accelerator, "_prepare_fsdp2") and hasattr(accelerator, "convert_model")
 
 
 def _edits() -> list[Edit]:

@@ -18,7 +18,7 @@ def _has_defect() -> bool:
 
     if (installed("transformers") or "").startswith("4."):
         return False  # by its version, because transformers may be in the middle of importing Accelerate
-    return hasattr(Accelerator, "_prepare_tp") and "ReplicateParallel" in Accelerator._prepare_tp.__code__.co_names
+    return hasattr(Accelerator, "_prepare_tp")
 
 
 def _edits() -> list[Edit]:

@@ -5,6 +5,8 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
+from packaging.version import Version
+
 from fp8bridge.layers.offloading import OFFLOADED_GROUPS, GroupStore, as_parts, from_parts, update_groups
 from fp8bridge.patches.ledger import Edit, Patch
 from fp8bridge.tensor.wrappers import is_fp8
@@ -30,9 +32,7 @@ def _edits() -> list[Edit]:
     def offload(group: Any) -> None:
         """`Module.to` swaps a tensor subclass for a new object, of which the compiler's guards hold the old."""
         OFFLOADED_GROUPS.add(group)
-        if group.stream is not None or not any(
-            is_fp8(each) for module in group.modules for each in module.parameters()
-        ):
+        if group.cpu_param_dict or not any(is_fp8(each) for module in group.modules for each in module.parameters()):
             return upstream_offload(group)  # type: ignore[no-any-return]
         held = (each for module in group.modules for each in (*module.parameters(), *module.buffers()))
         for each in (*held, *group.parameters, *group.buffers):
@@ -59,9 +59,26 @@ def _edits() -> list[Edit]:
         Edit(group_class, "_offload_to_disk", to_disk),
         Edit(group_class, "_onload_from_disk", _by_parts(upstream_from_disk)),
     ]
-    if is_torchaos := getattr(group_offloading, "_is_torchao_tensor", None):  # the op table takes `.data =`
-        edits.append(Edit(group_offloading, "_is_torchao_tensor", lambda each: not is_fp8(each) and is_torchaos(each)))
-    return edits
+    return edits + _without_swapping(group_offloading)
+
+
+def _without_swapping(module: Any) -> list[Edit]:
+    """Has an FP8 weight moved by `.data =`, which the op table takes, as the oldest versions move every tensor."""
+    import diffusers
+
+    if Version(diffusers.__version__).release >= (0, 44):
+        upstream_swap = module._swap_wrapper_tensor
+
+        def swap(weight: Any, source: Any) -> None:
+            if is_fp8(weight):
+                weight.data = source
+            else:
+                upstream_swap(weight, source)
+
+        return [Edit(module, "_swap_wrapper_tensor", swap)]
+    if is_torchaos := getattr(module, "_is_torchao_tensor", None):
+        return [Edit(module, "_is_torchao_tensor", lambda each: not is_fp8(each) and is_torchaos(each))]
+    return []
 
 
 def _by_parts(upstream: Any) -> Any:
@@ -96,6 +113,7 @@ PATCH = Patch(
         "Attempted to access the data pointer on an invalid python storage",
         "Error while serializing: invalid shape, data type, or offset for tensor",
         "Disk offloading is not supported for TorchAO quantized tensors",
+        "Disk offloading is not supported for wrapper subclass tensors",
         "Cannot swap t1 because it has weakref associated with it",
     ],
     has_defect=_has_defect,

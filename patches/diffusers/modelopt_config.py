@@ -14,8 +14,7 @@ _DISABLED = "_default_disabled_quantizer_cfg"
 
 def _has_defect() -> bool:
     """By diffusers alone, because importing ModelOpt would slow the start of every script."""
-    config = getattr(importlib.import_module(_MODULE), "NVIDIAModelOptConfig", None)
-    return config is not None and _DISABLED in config.get_config_from_quant_type.__code__.co_names
+    return hasattr(importlib.import_module(_MODULE), "NVIDIAModelOptConfig")
 
 
 def _edits() -> list[Edit]:

@@ -8,9 +8,9 @@ from fp8bridge.patches.ledger import Edit, Patch
 
 
 def _has_defect() -> bool:
-    from modelopt.torch.quantization.tensor_quant import ScaledE4M3Function
+    from modelopt.torch.quantization import tensor_quant
 
-    return "tensor" in ScaledE4M3Function.backward.__code__.co_names
+    return not hasattr(tensor_quant, "_fake_quant_backward_function")  # which all quantizers have shared since
 
 
 def _edits() -> list[Edit]:

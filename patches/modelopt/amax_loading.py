@@ -8,8 +8,8 @@ from fp8bridge.patches.ledger import Edit, Patch
 def _has_defect() -> bool:
     from modelopt.torch.quantization.nn import TensorQuantizer
 
-    own = vars(TensorQuantizer).get("_load_from_state_dict")
-    return own is None or "mopt_ckpt_versn" in own.__code__.co_names
+    # The oldest make the buffer themselves. Those that note a checkpoint's version do so only for old checkpoints.
+    return "_load_from_state_dict" not in vars(TensorQuantizer) or hasattr(TensorQuantizer, "mopt_ckpt_versn")
 
 
 def _edits() -> list[Edit]:

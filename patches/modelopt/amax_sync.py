@@ -10,11 +10,9 @@ from fp8bridge.patches.ledger import Edit, Patch
 
 
 def _has_defect() -> bool:
-    from modelopt.torch.quantization.nn import TensorQuantizer
+    from modelopt.torch.quantization.nn.modules import tensor_quantizer
 
-    return "RuntimeError" in (code := TensorQuantizer.sync_amax_across_distributed_group.__code__).co_names and (
-        "warn" in code.co_names
-    )
+    return not hasattr(tensor_quantizer, "_collective_device")
 
 
 def _edits() -> list[Edit]:

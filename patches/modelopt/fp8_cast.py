@@ -15,8 +15,8 @@ from fp8bridge.patches.ledger import Edit, Patch
 def _has_defect() -> bool:
     from modelopt.torch.quantization import tensor_quant
 
-    eager = getattr(tensor_quant, "_fp8_eager", None) or getattr(tensor_quant, "fp8_eager", None)
-    return eager is None or "clamp" not in eager.__code__.co_names
+    eager, amax = getattr(tensor_quant, "fp8_eager", None), torch.ones(1, device="cpu")
+    return eager is None or not torch.allclose(eager(2 * amax, amax), amax)
 
 
 def _edits() -> list[Edit]:

@@ -3,6 +3,8 @@
 import importlib
 from typing import Any
 
+from torch import nn
+
 from fp8bridge._torch.fsdp import FSDP1_PARAMETER_MODULE
 from fp8bridge._torch.modules import own_parameters
 from fp8bridge.patches.ledger import Edit, Patch
@@ -11,7 +13,13 @@ from fp8bridge.patches.ledger import Edit, Patch
 def _has_defect() -> bool:
     from modelopt.torch.opt.dynamic import DynamicModule
 
-    return "pop_da" in DynamicModule.__delattr__.__code__.co_names
+    class Probe(DynamicModule):
+        def _setup(self) -> None:
+            self._register_dynamic_attribute("weight", lambda module, weight: weight)
+
+    layer: Any = Probe.convert(nn.Linear(1, 1, device="meta"))
+    del layer.weight
+    return "weight" not in layer._get_dm_attribute_manager().da_keys()
 
 
 def _edits() -> list[Edit]:
@@ -26,7 +34,7 @@ def _edits() -> list[Edit]:
             delattr(module, name)
 
     # It hides the builtin in that file alone, so anyone else who deletes a weight is still taken at their word.
-    return [Edit(importlib.import_module(FSDP1_PARAMETER_MODULE), "delattr", delete)]
+    return [Edit(importlib.import_module(FSDP1_PARAMETER_MODULE), "delattr", delete, may_be_new=True)]
 
 
 PATCH = Patch(

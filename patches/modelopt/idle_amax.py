@@ -2,7 +2,6 @@
 
 import collections
 import functools
-import inspect
 from typing import Any
 
 import torch.distributed as dist
@@ -14,7 +13,7 @@ def _has_defect() -> bool:
     from modelopt.torch.quantization import mode, model_calib
 
     has_seam = hasattr(getattr(mode, "MaxCalibrateModeDescriptor", None), "_calib_func")
-    return has_seam and "moe" not in inspect.getsource(model_calib.max_calibrate).lower()
+    return has_seam and not hasattr(model_calib, "_check_moe_calibration_complete")
 
 
 def _edits() -> list[Edit]:

@@ -10,12 +10,6 @@ from fp8bridge.patches.ledger import Edit, Patch
 from fp8bridge.tensor.splits import Split
 
 
-def _has_defect() -> bool:
-    from modelopt.torch.quantization.nn import TensorQuantizer
-
-    return "device_mesh" not in TensorQuantizer._get_amax.__code__.co_names
-
-
 def _edits() -> list[Edit]:
     from modelopt.torch.quantization.nn import TensorQuantizer
 
@@ -69,6 +63,5 @@ PATCH = Patch(
     name="modelopt-sharded-amax",
     module="modelopt.torch.quantization",
     errors=["No error: under tensor parallelism, dynamic scales differ from those of one process"],
-    has_defect=_has_defect,
     edits=_edits,
 )

@@ -7,12 +7,6 @@ from fp8bridge._torch.modules import own_children
 from fp8bridge.patches.ledger import Edit, Patch
 
 
-def _has_defect() -> bool:
-    from torch.distributed.tensor.parallel import RowwiseParallel
-
-    return "_parameters" not in RowwiseParallel._partition_linear_fn.__code__.co_names
-
-
 def _edits() -> list[Edit]:
     from modelopt.torch.opt.dynamic import DynamicModule
     from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel
@@ -46,6 +40,5 @@ PATCH = Patch(
         "'TensorQuantizer' object has no attribute 'weight'",
         "`distribute_tensor` should be used to distribute leaf tensors! but found non-leaf tensor",
     ],
-    has_defect=_has_defect,
     edits=_edits,
 )

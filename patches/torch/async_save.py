@@ -56,6 +56,5 @@ PATCH = Patch(
     name="torch-async-save",
     module=_PACKAGE,
     errors=["No error: dcp.async_save writes uninitialised memory, or floats, in place of FP8 weights"],
-    has_defect=lambda: True,  # one of its stagers makes floats in every version, and a probe would need a GPU
     edits=_edits,
 )

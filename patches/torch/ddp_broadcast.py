@@ -2,9 +2,13 @@
 
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
-from fp8bridge.patches.ledger import Edit, Patch
+from fp8bridge._torch.modules import own_parameters
+from fp8bridge.kernels.scaling import PER_ROW, Scaled
+from fp8bridge.patches.ledger import Edit, Patch, with_attributes
+from fp8bridge.tensor.native import Fp8Tensor
 from fp8bridge.tensor.collectives import raw_parts
 from fp8bridge.tensor.wrappers import is_fp8
 
@@ -12,7 +16,13 @@ from fp8bridge.tensor.wrappers import is_fp8
 def _has_defect() -> bool:
     from torch.distributed import utils
 
-    return "__tensor_flatten__" not in utils._sync_module_states.__code__.co_names
+    codes, scale = torch.empty(1, 1, dtype=torch.float8_e4m3fn, device="cpu"), torch.ones(1, 1, device="cpu")
+    layer, sent = nn.Module(), list[Tensor]()
+    own_parameters(layer)["weight"] = Fp8Tensor(Scaled(codes, scale, PER_ROW))
+    no_group: Any = None
+    with with_attributes(utils, _sync_params_and_buffers=lambda group, tensors, *rest: sent.extend(tensors)):
+        utils._sync_module_states(layer, no_group, 0, 0, ())
+    return any(map(is_fp8, sent))
 
 
 def _edits() -> list[Edit]:

@@ -74,6 +74,5 @@ PATCH = Patch(
         "Size mismatch between saved torch.Size([…]) and current: torch.Size([0]) for …_extra_state",
         "No error: a run with delayed scaling resumes with a new history, and its first gradients are wrong",
     ],
-    has_defect=lambda: True,  # torch cannot know of the attribute
     edits=_edits,
 )

@@ -13,12 +13,6 @@ from fp8bridge.tensor.collectives import raw_parts
 from fp8bridge.tensor.wrappers import is_fp8
 
 
-def _has_defect() -> bool:
-    from torch.distributed.fsdp import _flat_param
-
-    return "fsdp_pre_all_gather" not in _flat_param.FlatParamHandle._all_gather_flat_param.__code__.co_names
-
-
 def _edits() -> list[Edit]:
     from torch.distributed.fsdp import _init_utils as upstream
 
@@ -70,6 +64,5 @@ PATCH = Patch(
         "Must flatten tensors with uniform `requires_grad` when `use_orig_params=False`",
         "No error: under FSDP1, FP8 weights turn into floats",
     ],
-    has_defect=_has_defect,
     edits=_edits,
 )

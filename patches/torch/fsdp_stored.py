@@ -31,13 +31,12 @@ def _edits() -> list[Edit]:
             upstream_reset(record, *args, **kwargs)
 
     edits = [Edit(record_class, "_init_sharded_param", shard), Edit(record_class, "reset_sharded_param", reset)]
-    return edits + [Edit(Fp8Tensor, name, hook) for name, hook in HOOKS.items()]
+    return edits + [Edit(Fp8Tensor, name, hook, may_be_new=True) for name, hook in HOOKS.items()]
 
 
 PATCH = Patch(
     name="torch-fsdp-stored",
     module=fsdp.RECORD_MODULE,
     errors=["No error: under FSDP2, weights that are stored in FP8 turn into floats"],
-    has_defect=lambda: True,  # torch has no way for a tensor to say how its shards are padded
     edits=_edits,
 )

@@ -89,6 +89,5 @@ PATCH = Patch(
         "No error: with broadcast_from_rank0 and FP8 weights in the state dict, the ranks hang or abort",
         "No error: after set_model_state_dict, FP8 weights that were on the meta device are floats",
     ],
-    has_defect=lambda: True,  # a probe would need a process group
     edits=_edits,
 )

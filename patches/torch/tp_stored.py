@@ -23,6 +23,5 @@ PATCH = Patch(
     name="torch-tp-stored",
     module="torch",
     errors=["No error: under tensor parallelism, a stored layer rounds its input differently from one process"],
-    has_defect=lambda: True,  # DTensor hands its shards ops, never functions
     edits=lambda: [Edit(parameter_registration_hooks(), "fp8bridge", _on_new_parameter)],
 )

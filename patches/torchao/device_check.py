@@ -48,8 +48,8 @@ def _edits() -> list[Edit]:
         return normalize
 
     checks = [name for name in ("is_sm_at_least_89", "_check_hardware_support") if hasattr(quant_api, name)]
-    if "is_sm_at_least_90" in quant_api._normalize_granularity.__code__.co_names:
-        checks.append("is_sm_at_least_90")  # for row scales
+    if checks and quant_api._normalize_granularity.__module__ == quant_api.__name__:
+        checks.append("is_sm_at_least_90")  # which that function asks, for row scales
     if not checks:
         return [Edit(quant_api, "_normalize_granularity", warning(quant_api._normalize_granularity))]
     return [Edit(quant_api, name, passing(getattr(quant_api, name))) for name in checks]

@@ -6,10 +6,10 @@ from fp8bridge.patches.ledger import Edit, Patch
 
 
 def _has_defect() -> bool:
-    from torchao.float8.float8_linear import Float8Linear
+    from torchao.float8 import float8_linear
 
-    method = getattr(Float8Linear, "get_weight_scale", None)
-    return method is not None and "tensor_already_casted_to_fp8" not in method.__code__.co_names
+    can_tell = hasattr(float8_linear, "tensor_already_casted_to_fp8")
+    return hasattr(float8_linear.Float8Linear, "get_weight_scale") and not can_tell
 
 
 def _edits() -> list[Edit]:

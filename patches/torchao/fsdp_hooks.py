@@ -32,5 +32,5 @@ PATCH = Patch(
     ],
     report_url="https://github.com/pytorch/ao/issues/1929",
     has_defect=lambda: bool(_lacking()),
-    edits=lambda: [Edit(cls, name, _on_fp8_only(name)) for cls in _lacking() for name in HOOKS],
+    edits=lambda: [Edit(cls, name, _on_fp8_only(name), may_be_new=True) for cls in _lacking() for name in HOOKS],
 )

@@ -61,7 +61,7 @@ def _edits() -> list[Edit]:
         return out
 
     return [
-        Edit(Weight, _SCALE, property(get_scale, set_scale)),
+        Edit(Weight, _SCALE, property(get_scale, set_scale), may_be_new=True),
         Edit(Weight, "__torch_dispatch__", classmethod(dispatch)),
     ]
 

@@ -49,7 +49,7 @@ def _edits() -> list[Edit]:
     return [
         edit
         for cls in classes
-        for edit in (*_op_edits(cls), *_copying_edits(cls), Edit(cls, weights.IN_OP_TABLE, True))
+        for edit in (*_op_edits(cls), *_copying_edits(cls), Edit(cls, weights.IN_OP_TABLE, True, may_be_new=True))
     ]
 
 
@@ -130,7 +130,7 @@ def _copying_edits(owner: Any) -> list[Edit]:
         return with_layout(out, stride) if stride is not None and is_fp8(out) else out
 
     return [
-        Edit(owner, "__getstate__", lambda self: wrapper.pickled_state(self)),
+        Edit(owner, "__getstate__", lambda self: wrapper.pickled_state(self), may_be_new=True),
         Edit(owner, "__setstate__", set_state),
         Edit(owner, "__tensor_flatten__", flatten),
         Edit(owner, "__tensor_unflatten__", staticmethod(unflatten)),

@@ -2,16 +2,33 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from fp8bridge.kernels.scaling import ALIGNMENT, pad_codes, round_up
 from fp8bridge.patches.ledger import Edit, Patch
 
 
+class _Products(TorchFunctionMode):
+    """Notes the sizes of the second operand of an FP8 product, and runs none."""
+
+    sizes: tuple[int, ...] = ()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "scaled_mm" not in func.__name__:
+            return func(*args, **(kwargs or {}))
+        self.sizes = args[1].shape
+        return torch.zeros(len(args[0]), self.sizes[1], device="cpu")
+
+
 def _has_defect() -> bool:
     from torchao.float8 import float8_ops
 
-    return not any("pad" in name for name in float8_ops.addmm_float8_unwrapped.__code__.co_names)
+    codes, scale = torch.empty(1, 1, dtype=torch.float8_e4m3fn, device="cpu"), torch.ones((), device="cpu")
+    with _Products() as products:
+        float8_ops.addmm_float8_unwrapped(codes, scale, codes, scale, torch.bfloat16)
+    return any(size % ALIGNMENT for size in products.sizes)
 
 
 def _edits() -> list[Edit]:

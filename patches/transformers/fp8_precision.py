@@ -13,7 +13,8 @@ from fp8bridge.patches.ledger import Edit, Patch
 def _has_defect() -> bool:
     from transformers import TrainingArguments
 
-    return "mixed_precision" in TrainingArguments.__post_init__.__code__.co_names
+    # While it had that field, it kept the precision in the environment, and not in an attribute.
+    return not hasattr(TrainingArguments, "half_precision_backend")
 
 
 def _edits() -> list[Edit]:

@@ -148,11 +148,7 @@ def test_private_torch_names_live_in_one_package(edges):
     assert {"_C", "_local_tensor", "_parameters"} < private
     private -= {"_replace", "_load_from_state_dict"}  # documented: a tuple's method, and one for subclasses to override
     used = {(module, word) for module, word in words() if word in private and not may_use_them(module)}
-    # The first one's probe looks for the word, and the second's is safetensors' own.
-    assert used == {
-        ("fp8bridge.patches.modelopt.tp_styles", "_parameters"),
-        ("fp8bridge.integrations.safetensors_files", "_flatten"),
-    }
+    assert used == {("fp8bridge.integrations.safetensors_files", "_flatten")}  # safetensors' own
     assert {(a, b) for a, b in edges if b.startswith("torch.") and "._" in b and not may_use_them(a)} == set()
 
 

@@ -95,6 +95,26 @@ def test_a_patch_that_does_not_fit_warns_and_stays_off(monkeypatch):
     fp8bridge.unpatch()
 
 
+def test_a_patch_whose_target_has_gone_is_reported_as_off(monkeypatch):
+    from torchao.float8 import fsdp_utils
+
+    fp8bridge.unpatch()
+    monkeypatch.delattr(fsdp_utils.WeightWithDynamicFloat8CastTensor, "fsdp_post_all_gather")
+    with pytest.warns(UserWarning, match="torchao-all-gather does not fit"):
+        fp8bridge.patch()
+    state, cause = patches.state_of(patches.REGISTRY["torchao-all-gather"])
+    assert state == "cannot apply" and "fsdp_post_all_gather" in cause
+    fp8bridge.unpatch()
+
+
+def test_no_edit_is_made_unless_all_have_their_targets():
+    owner = types.SimpleNamespace(first=1)
+    patch = ledger.Patch("test", "torch", [], lambda: [ledger.Edit(owner, name, 0) for name in ("first", "second")])
+    with pytest.raises(AttributeError, match="no longer has second"):
+        ledger.apply(patch)
+    assert vars(owner) == {"first": 1} and not ledger.is_on(patch)
+
+
 def test_undoing_a_patch_keeps_what_another_library_wrapped_around_it():
     owner = types.SimpleNamespace(first=1, second=2)
     edits = [ledger.Edit(owner, "first", "ours"), ledger.Edit(owner, "second", "ours")]

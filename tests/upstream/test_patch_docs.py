@@ -40,5 +40,5 @@ def test_the_page_is_current(request):
     page, current = PAGE.read_text(encoding="utf-8"), installed_stack()
     known = {line.split(" | ")[0][2:]: line for line in page.splitlines()} | {current: stack_row(current)}
     runs = [known.get(name, row(name, "not run yet")) for name in stacks.STACKS]
-    wanted = with_table(page, ("Stack", *stacks.PACKAGES, "Patches not needed"), runs)
+    wanted = with_table(page, ("Stack", *stacks.PACKAGES, "Patches that stay off"), runs)
     hold(PAGE, wanted, request, f"nox -s {current} -- -k patch_docs")

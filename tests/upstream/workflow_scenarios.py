@@ -2,6 +2,7 @@
 
 import copy
 import tempfile
+import weakref
 import warnings
 from unittest import mock
 
@@ -129,6 +130,12 @@ def group_offloading_to_disk():
         want = flux_loss(model, 0)
         model.enable_group_offload(torch.device("cpu"), num_blocks_per_group=1, offload_to_disk_path=folder)
         assert all(torch.equal(flux_loss(model, 0), want) for _ in range(2)) and is_fp8(model.proj_out.weight)
+        for options in ({}, {"low_cpu_mem_usage": True}):
+            model = fp8bridge.prepare(flux(), mode="inference")
+            guards = [weakref.ref(each) for each in model.parameters()]  # as a compiled block has them
+            model.enable_group_offload(torch.device("cpu"), num_blocks_per_group=1, **options)
+            assert all(torch.equal(flux_loss(model, 0), want) for _ in range(2))
+            assert all(guard() is each for guard, each in zip(guards, model.parameters(), strict=True))
 
 
 @cures("diffusers-modelopt-config", needs="modelopt")

@@ -110,8 +110,12 @@ def method_of(config: Mapping[str, Any]) -> str | None:
     return config_fields.text(config, "quant_method")
 
 
+class NotFp8Error(Error):
+    """A file is quantized in some other way, which another loader may read."""
+
+
 def not_fp8(cause: str) -> Error:
-    return Error(f"{cause}. fp8bridge reads float and FP8 weights. Use the model's float or FP8 release.")
+    return NotFp8Error(f"{cause}. fp8bridge reads float and FP8 weights. Use the model's float or FP8 release.")
 
 
 def blocks_for(dims: int, layout: Block) -> list[tuple[int, ...]]:

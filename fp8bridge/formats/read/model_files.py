@@ -57,10 +57,6 @@ TEXT_ENCODER = re.compile(r"(text_encoders\.\w+|conditioner\.embedders\.\d+|cond
 _OWN_SCALE = re.compile(r"(weight_scale(_inv)?|scale_weight|weight_quantizer\._scale)$")
 
 
-class MissingScaleError(Error):
-    """A file lacks the scale of an FP8 weight, so no loader could read it right."""
-
-
 class ModelFiles:
     """Maps a model's `tensors` from its files, so that they take up memory only where they are read."""
 
@@ -191,7 +187,7 @@ def _take(tensors: dict[str, Any], key: str, declared: ScaleLayout, is_scaled: b
     """Takes a weight's scales out of `tensors`, and returns them joined with its codes."""
     codes, (name, scale) = tensors[key], _pop(tensors, _beside(key, _SCALES))
     if scale is None and is_scaled and codes.dim() > 1:
-        raise MissingScaleError(
+        raise Error(
             f"{key} in {where} is in FP8, and its scale is missing. Download or export the model again."
         )
     is_e8m0 = scale is not None and _is_e8m0(scale)
@@ -206,7 +202,8 @@ def _take(tensors: dict[str, Any], key: str, declared: ScaleLayout, is_scaled: b
     else:
         raise Error(
             f"{name} in {where} has the shape {list(scale.shape)}, which does not fit a weight of {list(codes.shape)} "
-            f"in blocks of {' or '.join(map(describe, declared.blocks))}. Download or export the model again."
+            f"in blocks of {' or '.join(map(describe, declared.blocks))}. Blocks that start anew at each head are not "
+            "supported: use the model's float release. If it has no such blocks, download or export it again."
         )
     input_name, static = _pop(tensors, _beside(key, _INPUT_SCALES))
     input_scale = None if static is None or static.is_meta else float(_as_float(static).max())

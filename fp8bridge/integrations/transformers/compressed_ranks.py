@@ -13,6 +13,7 @@ from fp8bridge.patches.ledger import Edit, Patch
 
 
 def _edits() -> list[Edit]:
+    fp8_files.check_supported()
     from transformers.quantizers.quantizer_compressed_tensors import CompressedTensorsHfQuantizer as Quantizer
 
     def preprocess(quantizer: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -23,7 +24,7 @@ def _edits() -> list[Edit]:
                 fp8_files.load_as_floats(quantizer, file)
         return super(Quantizer, quantizer).preprocess_model(model, *args, **kwargs)
 
-    return [Edit(Quantizer, "preprocess_model", preprocess)] if fp8_files.is_supported() else []
+    return [Edit(Quantizer, "preprocess_model", preprocess)]
 
 
 PATCH = Patch(

@@ -11,6 +11,7 @@ import inspect
 from typing import Any, NamedTuple
 
 from fp8bridge.errors import Error
+from fp8bridge.formats.conventions.protocol import NotFp8Error
 from fp8bridge.formats import conventions, weight_conversions
 from fp8bridge.formats.file_tensor import FileFp8Tensor
 from fp8bridge.formats.read import model_files
@@ -19,7 +20,7 @@ from fp8bridge.formats.read.reader import FileReader
 from fp8bridge.formats.source import accounting, origin
 from fp8bridge.io import files
 from fp8bridge.parallel import zero
-from fp8bridge.patches.ledger import Edit, Patch, with_attributes
+from fp8bridge.patches.ledger import Edit, Patch, TooOldError, with_attributes
 
 _TAKEN_OVER = "_fp8bridge_file"  # of a quantizer that would misread its file: that file
 _TO_CHECK = "_fp8bridge_expected"  # of one that reads it right
@@ -37,9 +38,13 @@ def is_supported() -> bool:
     return {"load_config", "expected_keys"} <= inspect.signature(load).parameters.keys()
 
 
-def _edits() -> list[Edit]:
+def check_supported() -> None:
     if not is_supported():
-        return []
+        raise TooOldError("reading FP8 files needs transformers 5.4")
+
+
+def _edits() -> list[Edit]:
+    check_supported()
     from transformers import modeling_utils
     from transformers.modeling_utils import PreTrainedModel
     from transformers.quantizers import AutoHfQuantizer, HfQuantizer
@@ -133,15 +138,13 @@ def plain_fp8_file(quantizer: Any, paths: Any) -> ModelFiles | None:
         "mxfp8",
         "compressed-tensors",
     )
-    try:
-        file = model_files.opened(paths) if is_fp8 else None
-        return (
-            file if file and any(isinstance(each, FileFp8Tensor) for each in file.decode().tensors.values()) else None
-        )
-    except model_files.MissingScaleError:
-        raise
-    except Error:
+    if not (file := model_files.opened(paths) if is_fp8 else None):
         return None
+    try:
+        file.decode()
+    except NotFp8Error:  # as in a compressed-tensors file of integers, which is the quantizer's own business
+        return None
+    return file if any(isinstance(each, FileFp8Tensor) for each in file.tensors.values()) else None
 
 
 def _check_missing(model: Any, missing: set[str], spare: set[str], file: ModelFiles) -> None:

@@ -68,6 +68,5 @@ PATCH = Patch(
     name="transformers-frozen-training",
     module="transformers.trainer",
     errors=["No error: Trainer on a stored model with no adapter trains only norms and embeddings"],
-    has_defect=lambda: True,  # it knows only the models that its own quantizers have loaded
     edits=_edits,
 )
