@@ -1,18 +1,48 @@
 """Running a model on one of the user's batches."""
 
 import contextlib
+import copy
+import random
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from fp8bridge._torch.pytree import tree_map_only
+from fp8bridge._torch.pytree import tree_map
 
 
 def copied(batch: Any, device: torch.device | str | None = None) -> Any:
-    given = dict(batch) if isinstance(batch, Mapping) else batch
-    return tree_map_only(Tensor, lambda each: each.to(device or each.device, copy=True), given)
+    """Copies the tensors of a batch, and the objects in it, such as a KV cache or a generator."""
+
+    def copy_of(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return value.to(device or value.device, copy=True)
+        with _CopyingValues():
+            return value if callable(value) else copy.deepcopy(value)
+
+    return tree_map(copy_of, dict(batch) if isinstance(batch, Mapping) else batch)
+
+
+class _CopyingValues(TorchFunctionMode):
+    """Lets `deepcopy` take a tensor that a forward with gradients has made."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0].detach().clone() if func is Tensor.__deepcopy__ else func(*args, **kwargs or {})
+
+
+@contextlib.contextmanager
+def keeping_random_state() -> Iterator[None]:
+    """Puts back the state of torch's generators, and of Python's and NumPy's."""
+    with contextlib.ExitStack() as stack:
+        cards = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+        stack.enter_context(torch.random.fork_rng(cards))
+        stack.callback(random.setstate, random.getstate())
+        if numpy := sys.modules.get("numpy"):
+            stack.callback(numpy.random.set_state, numpy.random.get_state())
+        yield
 
 
 def run(model: nn.Module, batch: Any, device: torch.device | str) -> Any:
@@ -25,11 +55,11 @@ def run(model: nn.Module, batch: Any, device: torch.device | str) -> Any:
 
 @contextlib.contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """In eval mode and uncompiled. Afterwards each module has its own mode again."""
+    """In eval mode and uncompiled. Afterwards each module has its own mode again, and the random state is as it was."""
     modes = {module: module.training for module in model.modules()}
     try:
         model.eval()
-        with torch.no_grad(), _uncompiled():
+        with torch.no_grad(), _uncompiled(), keeping_random_state():
             yield
     finally:
         for module, mode in modes.items():

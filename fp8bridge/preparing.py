@@ -12,7 +12,7 @@ from fp8bridge.errors import Error
 from fp8bridge.formats.read import adoption, reader
 from fp8bridge.formats.source import origin
 from fp8bridge.parallel import ep
-from fp8bridge.parallel.fsdp import gather_training
+from fp8bridge.parallel.fsdp import gather_training, late_parameters
 from fp8bridge.planning import checks, conversion, offloaded, static_scales
 from fp8bridge.planning.plan import ConversionPlan, Default, Request
 from fp8bridge.planning.selection import Patterns
@@ -104,6 +104,8 @@ def planned(
 def apply(model: nn.Module, plan: ConversionPlan, named_recipe: object = None) -> None:
     under_ep = plan.job.mesh is not None and (bool(plan.sharding.ep_styles) or ep.is_in(model))
     conversion.apply(model, plan, patches.enable_for(plan.scheme.backend, plan.scheme.mode, under_ep))
+    if late_parameters.are_in(model):
+        patches.enable(patches.names_for("ep"))
     if plan.scheme.mode == "inference":
         for target in plan.in_fp8 if named_recipe == "weight_only" else ():
             records.update(target.module, is_named_weight_only=True)

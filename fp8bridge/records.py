@@ -19,10 +19,11 @@ class Record:
     decisions: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # a Scheme or a reason, by Target.suffix
     need: object = None  # keeps its patches on
     experts: Any = None  # how its stacks were converted
-    uncalled: bool = False  # its parent may use only its weight, and has not called it yet
+    uncalled: bool = False  # it trains in FP8, and has not been seen to multiply so
     is_named_weight_only: bool = False  # and not by default, in place of a file's own recipe
     warned: bool = False  # that it runs in float after all
-    no_fallback: object = None  # while it lives, a kernel that fails its self-test is an error
+    included_as: str | None = None  # "linear" or "experts", where only include= has said so
+    shares_casts: bool = False
     seen: Any = None  # how its parameters were when the model got its static scales
     seen_adapter: Any = None  # and how PEFT's layer around it was set
     load_hooks: tuple[Callable[..., None], ...] = ()

@@ -1,6 +1,6 @@
 """Every patch, in the order of applying, with the occasions on which it is switched on without `patch`.
 
-"inference", "train", "ep": `prepare` in that mode, or with expert parallelism.
+"inference", "train", "ep": `prepare` in that mode, or with parameters outside FSDP's mesh, as under expert parallelism.
 "BACKEND MODE": that backend cannot do without it. "helps BACKEND MODE": it can.
 "any stored weight": one has been unpickled, and would be silently wrong without it.
 "Fp8Config": one has been made.

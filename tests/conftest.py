@@ -1,4 +1,3 @@
-import weakref
 from importlib.metadata import version
 from importlib.util import find_spec
 
@@ -105,7 +104,6 @@ def with_self_tests(monkeypatch):
     """Any device's kernels must pass their self-tests, from the start."""
     monkeypatch.setattr(proofs, "is_required", lambda device: True)
     monkeypatch.setattr(proofs, "VERDICTS", {})
-    monkeypatch.setattr(proofs, "_without_fallback", weakref.WeakSet())
 
 
 @pytest.fixture(autouse=True)
@@ -181,3 +179,9 @@ def tiny_model(tmp_path_factory):
     tokenizer.save_pretrained(folder)
     llama(vocab_size=len(tokenizer)).save_pretrained(folder)
     return folder
+
+
+@pytest.fixture
+def nothing_compiled(monkeypatch):
+    """Lets the report judge by the calls that it has seen, although an earlier test has compiled a layer."""
+    monkeypatch.setattr("fp8bridge.layers.calls._has_compiled", False)

@@ -14,26 +14,33 @@ from fp8bridge._torch import fsdp
 from fp8bridge._torch.modules import own_children, own_parameters
 from fp8bridge.adapters.modelopt import masks, quantizers
 from fp8bridge.errors import Error
-from fp8bridge.parallel import agreement, dtensors, feeding
+from fp8bridge.parallel import agreement, attention_masks, dtensors, feeding
 
 
 def run(model: nn.Module, calibration: Any, algorithm: Any, mesh: Any) -> None:
     """Raises on every rank of the mesh, or on none."""
     fixed = {name: each for name, each in quantizers.enabled(model) if not each._dynamic}
     measured = {each: name for name, each in fixed.items() if "weight_quantizer" not in name}
-    seen, spoiled = set(), []
+    seen, spoiled, given = set(), [], {}
 
     def inspect(quantizer: nn.Module, inputs: tuple[Tensor]) -> Tensor | None:
         seen.add(quantizer)
-        if dtensors.local_part(inputs[0]).isfinite().all():
-            return None
+        given[quantizer], values = inputs[0], attention_masks.cleared(inputs[0])
+        if dtensors.local_part(values).isfinite().all():
+            return values
         spoiled.append(measured[quantizer])
         return torch.zeros_like(inputs[0])  # to raise now would leave other ranks waiting inside a sharded forward
+
+    def restore(quantizer: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor | None:
+        """One that only measures hands its input on, and the model must get that with its padding."""
+        original = given.pop(quantizer)
+        return original if output is inputs[0] and not spoiled else None
 
     def checked(model: nn.Module) -> None:
         with contextlib.ExitStack() as hooks:
             for quantizer in measured:
                 hooks.enter_context(quantizer.register_forward_pre_hook(inspect))
+                hooks.enter_context(quantizer.register_forward_hook(restore))
             feeding.feed(model, "calibration", calibration, mesh)
         if spoiled:
             raise Error(f"calibration gives NaN or inf at {spoiled[0]}. Take the batches that cause it out.")

@@ -6,10 +6,10 @@ import io
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from modelopt.torch import quantization as mtq
 from torch import nn
 
+from fp8bridge import batches
 from fp8bridge._torch.modules import Convolution, own_children
 from fp8bridge.adapters.modelopt import quantizers
 from fp8bridge.adapters.protocol import PrepareJob, Scheme
@@ -72,7 +72,7 @@ def on_failure(model: nn.Module) -> Iterator[None]:
     # Tables are refilled in place, because the handles of hooks refer to them.
     tables = [(each, dict(each)) for *_, attributes in before for each in attributes.values() if isinstance(each, dict)]
     try:
-        with torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_initialized() else []):
+        with batches.keeping_random_state():
             yield
     except BaseException:
         for table, items in tables:

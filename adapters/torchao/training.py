@@ -20,6 +20,7 @@ from torchao.float8.float8_utils import EPS
 from fp8bridge.adapters.protocol import Scheme, check_recipe
 from fp8bridge.adapters.torchao.training_tensor import TrainingTensor
 from fp8bridge.adapters.torchao.weights import NO_FP8_CORES, NO_ROW_SCALING, PER_SHARD
+from fp8bridge.functional import transforms
 from fp8bridge.functional.activations import as_tokens, shaped_like, with_padding
 from fp8bridge.kernels import devices
 from fp8bridge.kernels.scaling import PER_ROW, PER_TENSOR, POWER_OF_TWO, RECIPROCAL, Cast
@@ -101,6 +102,7 @@ class TorchaoLayer(classes.Fp8Layer):
     def local_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, split: Split | None) -> Tensor:
         if (
             fallback_reason(self.config, x.device, split is not None)
+            or transforms.are_active()  # torchao's function takes no vmap or jvp
             or x.numel() == 0
             or x.shape[-1] != weight.shape[1]
         ):

@@ -21,6 +21,21 @@ def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
+def in_transform() -> bool:
+    """Returns whether a transform of `torch.func` is running."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def outside_transforms() -> Any:
+    """Returns a context in which new tensors are plain ones."""
+    return torch._C._DisableFuncTorch()
+
+
+def running_node() -> Any:
+    """Returns the node whose backward is running, or None. That of a Python function is its `ctx`."""
+    return torch._C._current_autograd_node()
+
+
 def next_node_number() -> int:
     """Autograd numbers its nodes in the order of their making."""
     return torch._C._autograd._get_sequence_nr()
@@ -28,7 +43,7 @@ def next_node_number() -> int:
 
 def running_node_number() -> int:
     """-1 outside a backward."""
-    node = torch._C._current_autograd_node()
+    node = running_node()
     return -1 if node is None else number_of(node)
 
 

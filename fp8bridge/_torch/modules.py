@@ -41,6 +41,14 @@ def forward_pre_hooks(module: nn.Module) -> dict[int, Callable[..., Any]]:
     return module._forward_pre_hooks
 
 
+def forward_hooks(module: nn.Module | None) -> list[Callable[..., Any]]:
+    """Returns a module's pre-hooks and hooks, or for None those of all modules."""
+    if module is None:
+        every = nn.modules.module
+        return [*every._global_forward_pre_hooks.values(), *every._global_forward_hooks.values()]
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
 def backward_hooks(module: nn.Module) -> dict[int, Callable[..., Any]]:
     return module._backward_hooks
 

@@ -27,7 +27,8 @@ class Pair:
 
     def __init__(self, model: nn.Module, reference: nn.Module, listed: Callable[[], list[Any]]) -> None:
         self.state, self.reference, self.offloaded = State(model), reference, offloading.stores(reference)
-        self.batches = agreement.together(self.state.mesh, listed)
+        with batches.keeping_random_state():  # a loader draws its seed
+            self.batches = agreement.together(self.state.mesh, listed)
         self.originals = agreement.together(self.state.mesh, lambda: _originals(self.state, reference))
         if len(set(agreement.gather_objects(self.state.mesh, len(self.batches)).values())) > 1:
             raise Error("The ranks have different numbers of batches. Give each as many as the others.")
@@ -47,7 +48,7 @@ class Pair:
             yield
 
     def wanted(self, batch: Any) -> Wanted:
-        output = batches.run(self.reference, batch, feeding.device_of(self.reference))
+        output = _run(self.reference, batch)
         return Wanted(self.reference, batch, output, self.vocabularies)
 
     def run(self, batch: Any, hooks: Mapping[str, Any]) -> Any:
@@ -57,7 +58,7 @@ class Pair:
                 stack.enter_context(
                     self.state.modules[name].register_forward_hook(hook, prepend=True, with_kwargs=True)
                 )
-            return batches.run(self.state.model, batch, feeding.device_of(self.state.model))
+            return _run(self.state.model, batch)
 
     def is_stack(self, name: str) -> bool:
         return experts.record(self.state.modules[name]) is not None
@@ -113,6 +114,12 @@ class Pair:
             for key, counts in theirs.items():
                 total[key].update(counts)
         return total
+
+
+def _run(model: nn.Module, batch: Any) -> Any:
+    """Every run starts from the caller's random state, so that a model's own noise is not taken for FP8's."""
+    with batches.keeping_random_state():
+        return batches.run(model, batch, feeding.device_of(model))
 
 
 def first_of(output: Any) -> Tensor:

@@ -14,11 +14,12 @@ from fp8bridge.errors import Error, listed
 from fp8bridge.formats.source import origin
 from fp8bridge.formats.source.origin import Origin
 from fp8bridge.kernels import observed, proofs
-from fp8bridge.layers import packed_activations
+from fp8bridge.layers import calls, packed_activations
 from fp8bridge.parallel import dtensors, ep, zero
-from fp8bridge.parallel.fsdp import gather_training
+from fp8bridge.parallel.fsdp import gather_training, late_parameters
 from fp8bridge.planning import checks, targets
 from fp8bridge.planning.state import without_adapter
+from fp8bridge.records import of as record_of
 from fp8bridge.tables import Table, without_indices
 from fp8bridge.tensor.wrappers import is_fp8, unpack
 
@@ -52,6 +53,7 @@ class Report:
     fp8_activations: tuple[str, ...] = ()  # the modules that hold in FP8 what they save for the backward
     failed_kernels: tuple[str, ...] = ()  # in this process, with the causes
     from_mxfp4: tuple[str, ...] = ()  # the layers that take twice the bytes that they have in the model's source
+    planned: tuple[str, ...] = ()  # the converted layers that have not been seen to multiply in FP8
 
     @property
     def converted(self) -> list[str]:
@@ -62,17 +64,17 @@ class Report:
         summary = {"converted": self.converted, "skipped": dict(self.skipped), "share": self.share}
         summary |= {"carried": dict(self.carried or {}), "left_behind": dict(self.left_behind or {})}
         summary |= {"fp8_activations": list(self.fp8_activations), "failed_kernels": list(self.failed_kernels)}
+        summary |= {"planned": list(self.planned)}
         return summary | {"from_mxfp4": list(self.from_mxfp4), "layers": layers, "patches": list(self.patches)}
 
     def __repr__(self) -> str:
-
         return _as_text(self)
 
 
 def report(model: nn.Module) -> Report:
     """Lists the layers that are in FP8, with their kernels and sizes, and says why each other one is not.
 
-    Print the result for a table. It describes the model as it is now, and one rank may call it alone.
+    Print the result for a table. Until a forward has run, it is only the plan. One rank may call it alone.
     """
     if not isinstance(model, nn.Module):
         raise Error(f"report takes an nn.Module, not {type(model).__name__}. Pass the model itself.")
@@ -85,9 +87,13 @@ def _report(model: nn.Module) -> Report:
     found, records, in_fp8 = targets.find(model), fsdp.records(model), []
     by_module: dict[nn.Module, Layer] = {}
     skipped: dict[str, str] = {}
+    seen = {each: _has_multiplied(each, records) for each in found if targets.scheme_of(each)}
+    has_run = any(seen.values())
     for target in found:
         reason = targets.float_reason(target) or targets.skip_reason(target) or "not prepared"
-        if (scheme := targets.scheme_of(target)) is not None and not targets.float_reason(target):
+        if target in seen and (passed_over := _passed_over(target, has_run, records)):
+            skipped[target.name] = passed_over
+        elif (scheme := targets.scheme_of(target)) is not None:
             in_fp8.append(target)
             layer = _describe(target, scheme, records)
             if (first := by_module.get(target.module)) is not None:  # another stack of the same experts
@@ -102,14 +108,45 @@ def _report(model: nn.Module) -> Report:
         else:
             skipped[target.name] = reason
     share, layers = targets.element_count(in_fp8) / max(targets.element_count(found), 1), list(by_module.values())
-    serving = patches.serving({(layer.backend, layer.mode) for layer in layers}, ep.is_in(model))
+    serving = patches.serving(
+        {(layer.backend, layer.mode) for layer in layers}, ep.is_in(model) or late_parameters.are_in(model)
+    )
     source = origin.known_in(model) or Origin()
     packing = tuple(name for name, module in model.named_modules() if packed_activations.is_on(module))
     failed = tuple(dict.fromkeys(map(str, proofs.failures())))
     stored = (layer.name for layer in layers if layer.mode == "inference")
     endings = tuple(f".{name}." for name in source.from_mxfp4)  # a wrapper puts its own name before them
     widened = tuple(name for name in stored if f".{without_adapter(name + '.')}".endswith(endings))
-    return Report(layers, skipped, share, serving, source.carried(), dict(source.left), packing, failed, widened)
+    unseen = (each.name for each in in_fp8 if seen.get(each) is False or (each in seen and not has_run))
+    planned, carried = tuple(dict.fromkeys(unseen)), source.carried()
+    return Report(layers, skipped, share, serving, carried, dict(source.left), packing, failed, widened, planned)
+
+
+def _has_multiplied(target: targets.Target, records: targets.FsdpRecords) -> bool | None:
+    """Returns whether the weight has been seen in an FP8 product, or None if such a product leaves no note."""
+    if not is_fp8(dtensors.local_part(target.weight)):
+        return not record_of(target.module).uncalled if targets.decision_on(target) else None
+    return _observed_kernel(target, records) is not None if target.is_linear else None
+
+
+def _passed_over(target: targets.Target, has_run: bool, records: targets.FsdpRecords) -> str | None:
+    """Returns why a layer that should train in FP8 has not done so, once that is known."""
+    if not (own := record_of(target.module)).uncalled:
+        return None
+    if own.warned:
+        return "its forward multiplies without F.linear, matmul or addmm"
+    if not (has_run and calls.are_all_seen()):
+        return None
+    is_rounded = target.place in records and gather_training.sends_fp8(records[target.place])
+    direct_use = "gets the weight as FSDP has rounded it to FP8" if is_rounded else "is in float"
+    return f"no forward has called it, and any direct use of its weight {direct_use}"
+
+
+def _observed_kernel(target: targets.Target, records: targets.FsdpRecords) -> str | None:
+    record = records.get(target.place)
+    gathered = [] if record is None else fsdp.gathered_buffers(record)
+    local = dtensors.local_part(target.weight if record is None else record.sharded_param)
+    return observed.kernel_of(gathered[0] if gathered else unpack(local).codes)
 
 
 def _describe(target: targets.Target, scheme: Scheme, records: targets.FsdpRecords) -> Layer:
@@ -118,8 +155,7 @@ def _describe(target: targets.Target, scheme: Scheme, records: targets.FsdpRecor
     local = dtensors.local_part(weight)
     site, description = target.site(records), adapters.describe(target.module, target.parameter)
     if is_fp8(local):
-        gathered = [] if record is None else fsdp.gathered_buffers(record)
-        site = site._replace(observed=observed.kernel_of(gathered[0] if gathered else unpack(local).codes))
+        site = site._replace(observed=_observed_kernel(target, records))
     is_matmul = not is_fp8(local) or target.kind is None or target.takes_recipe
     kernel = adapter.kernel(scheme, site) if is_matmul else str(getattr(target.kind, "kernel", None))
     held = unpack(local)[:2] if is_fp8(local) else [zero.partition_of(local)]
@@ -154,6 +190,10 @@ def _gathered(record: Any) -> str:
 
 def _as_text(report: Report) -> str:
     parts: list[str | Table] = [f"{len(report.layers)} layers in FP8, {report.share:.1%} of the weights"]
+    if report.planned and len(report.planned) == len(report.layers):
+        parts.append("This is only the plan: no forward has been seen to run it.")
+    elif report.planned:
+        parts.append(f"Only planned, and not yet seen to run in FP8: {listed({*map(without_indices, report.planned)})}")
     groups = collections.defaultdict(list)
     for layer in report.layers:
         scales = "" if layer.recipe == "weight_only" else f", {layer.scales} scales"

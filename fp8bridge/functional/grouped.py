@@ -13,9 +13,9 @@ from torch import Tensor
 
 from fp8bridge import kernels
 from fp8bridge.errors import Error
-from fp8bridge.functional import dequantizing, fp8_gradients
+from fp8bridge.functional import dequantizing, fp8_gradients, transforms
 from fp8bridge.functional.activations import as_tokens, parts
-from fp8bridge.kernels import group_casts, grouped, observed, routes
+from fp8bridge.kernels import group_casts, grouped, observed, proofs, routes
 from fp8bridge.kernels.routes import Routes
 from fp8bridge.kernels.scaling import PER_ROW, Cast, Scaled, Stack
 from fp8bridge.tensor import dither, stacks, training_weight
@@ -34,6 +34,8 @@ def takes(recipe: TrainingRecipe) -> bool:
 
 def stored(x: Tensor, weight: Tensor, ends: Tensor, transposed: bool = True, stack: Any = None) -> Tensor:
     """For a weight that `stacks.of` makes a `stack` of. If `transposed`, it has a row for each input."""
+    if transforms.are_active():
+        return transforms.product(lambda x, ends: stored(x, weight, ends, transposed), x, ends)
     stack = stack or stacks.of(weight)
     x, stack, base = as_tokens(x), stack.t() if transposed else stack, base_of(weight)
     recipe = WRAPPERS[type(base)].recipe(base)
@@ -59,7 +61,7 @@ class _Frozen(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, ends: Tensor, stack: Stack, recipe: StorageRecipe) -> Tensor:
         ctx.save_for_backward(stack.codes, stack.scale, ends)
-        ctx.block, ctx.recipe = stack.block, recipe
+        ctx.block, ctx.recipe, ctx.refuses_fallback = stack.block, recipe, proofs.refuses_fallback()
         return _multiply_stored(x, stack, ends, recipe)
 
     @staticmethod
@@ -84,8 +86,10 @@ def training(
     `keep_weight` holds the weight's FP8 copy until the backward, on a GPU, where one pass gives both copies.
     """
     x = as_tokens(x)
-    if gather is not None and not routes.has_kernels(x):
+    if gather is not None and (transforms.are_active() or not routes.has_kernels(x)):
         x, gather = x.index_select(0, gather.tokens), None
+    if transforms.are_active():
+        return transforms.product(functools.partial(training, recipe, dithered=dithered), x, weight, ends)
     for_input, for_weight = (torch.is_grad_enabled() and each.requires_grad for each in (x, weight))
     indices = (None, None) if gather is None else (gather.tokens, gather.places)
     options = recipe, for_weight, for_input and keep_weight and routes.has_kernels(x), dithered
@@ -110,7 +114,7 @@ class _Training(torch.autograd.Function):
             x, recipe.input_cast(dithered), recipe.weight_gradient.b if for_weight else None, ends, tokens
         )
         ctx.save_for_backward(weight, ends, places, *parts(cast.columns), *parts(kept))
-        ctx.recipe, ctx.is_fp8_product = recipe, True
+        ctx.recipe, ctx.is_fp8_product, ctx.refuses_fallback = recipe, True, proofs.refuses_fallback()
         return grouped.matmul(cast.rows, stack, ends, x.dtype)
 
     @staticmethod
@@ -147,7 +151,7 @@ def _backward_stack(weight: Tensor, recipe: Any) -> Any:
 
 def combine(x: Tensor, places: Tensor, weights: Tensor, dtype: torch.dtype) -> Tensor:
     """For each token, the weighted sum of its routes' results."""
-    if not routes.has_kernels(x):
+    if transforms.are_active() or not routes.has_kernels(x):
         return routes.in_torch(x, places, weights, dtype)
     out: Tensor = _Combine.apply(x, places, weights, dtype)  # type: ignore[no-untyped-call]
     return out

@@ -11,11 +11,12 @@ from fp8bridge._torch import autograd
 from fp8bridge._torch.dispatch import LINEAR, any_autocast
 from fp8bridge._torch.exporters import is_exporting
 from fp8bridge.errors import Error
-from fp8bridge.functional import dequantizing, fp8_gradients
+from fp8bridge.functional import dequantizing, fp8_gradients, transforms
 from fp8bridge.functional.activations import as_tokens, shaped_like
-from fp8bridge.kernels import choice, observed, panels
+from fp8bridge.kernels import choice, observed, panels, proofs
 from fp8bridge.kernels.ops import is_plain_eager
 from fp8bridge.kernels.plans import KNOWN, layout, remember
+from fp8bridge.kernels.reference import autocast_dtype
 from fp8bridge.kernels.scaling import Scaled, check_float
 from fp8bridge.tensor import ops
 from fp8bridge.tensor.splits import Split
@@ -26,6 +27,8 @@ def linear(
     input: Tensor, weight: Tensor, bias: Tensor | None = None, transposed: bool = False, split: Split | None = None
 ) -> Tensor:
     """`split` says how the weight is divided among ranks."""
+    if transforms.are_active():
+        return _transformed(input, weight, bias, transposed)
     if not transposed and (decoded := _decoding(input, weight, bias)) is not None:
         return decoded
     if reads_fp8(input) or not is_fp8(weight) or weight.shape != unpack(weight).codes.shape:
@@ -45,6 +48,15 @@ def linear(
     else:
         out = WRAPPERS[type(weight)].multiply(tokens, weight, transposed, bias, _of_input(split))
     return shaped_like(out, input)
+
+
+def _transformed(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
+    """Multiplies the same values in torch's own ops, which every transform of `torch.func` takes, to any order."""
+    x, right = as_floats(x), dequantizing.operand(weight)
+    if is_fp8(weight):
+        x = transforms.rounded_input(x.to(autocast_dtype(x.device) or x.dtype), WRAPPERS[type(weight)].recipe(weight))
+    out: Tensor = x @ (right if transposed else right.t())
+    return out if bias is None else out + bias.to(out.dtype)
 
 
 def _of_input(split: Split | None) -> Split | None:
@@ -86,7 +98,7 @@ class _FrozenLinear(torch.autograd.Function):
         ctx.save_for_backward(codes, scale)
         wrapper = WRAPPERS[type(weight)]
         ctx.transposed, ctx.split, ctx.recipe = transposed, split, wrapper.recipe(weight)
-        ctx.is_fp8_product = True
+        ctx.is_fp8_product, ctx.refuses_fallback = True, proofs.refuses_fallback()
         return wrapper.multiply(x, weight, transposed, bias, _of_input(split))
 
     @staticmethod

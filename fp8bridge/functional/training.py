@@ -1,5 +1,6 @@
 """The linear of training: float weights, and all three matmuls in FP8."""
 
+import functools
 from typing import Any
 
 import torch
@@ -8,8 +9,9 @@ from torch import Tensor
 from fp8bridge import kernels
 from fp8bridge._torch.dtensor import arrived
 from fp8bridge.errors import Error
+from fp8bridge.functional import transforms
 from fp8bridge.functional.activations import as_tokens, parts, shaped_like
-from fp8bridge.kernels import cast_cache, casts
+from fp8bridge.kernels import cast_cache, casts, proofs
 from fp8bridge.kernels.ops import PLAIN
 from fp8bridge.kernels.reference import float_matmul
 from fp8bridge.kernels.scaling import Cast, Scaled
@@ -36,6 +38,9 @@ def linear(
     if x.shape[-1] != weight.shape[1]:  # checked here, because padding could make the two agree
         raise Error(f"An input of width {x.shape[-1]} reached a layer that takes {weight.shape[1]}. Make them agree.")
     tokens = as_tokens(x)
+    if transforms.are_active():
+        multiply = functools.partial(linear, recipe=recipe, keep_weight=False, split=split, dithered=dithered)
+        return shaped_like(transforms.product(multiply, tokens, weight, bias, is_linear=True), x)
     for_input = torch.is_grad_enabled() and tokens.requires_grad
     for_weight = torch.is_grad_enabled() and weight.requires_grad
     keep = for_input and keep_weight and dithered is None
@@ -62,6 +67,7 @@ class _TrainingLinear(torch.autograd.Function):
             weight8, weight8_t = _aligned(dither.quantize(_floats(weight), dithered, split)), None
         ctx.blocks = [matrix and matrix.block for matrix in (x8_t, weight8_t)]
         ctx.bias_dtype, ctx.is_fp8_product = None if bias is None else bias.dtype, True
+        ctx.refuses_fallback = proofs.refuses_fallback()
         float_x = x if for_weight and x8_t is None else None
         ctx.save_for_backward(weight, float_x, *parts(x8_t), *parts(weight8_t))
         if x8 is not None and weight8 is not None:

@@ -14,15 +14,20 @@ from torch import Tensor, nn
 
 from fp8bridge._torch import exporters
 from fp8bridge._torch.modules import own_buffers, own_parameters
+from fp8bridge._torch.pytree import tree_tensors
 from fp8bridge.errors import Error
 from fp8bridge.kernels import portable
 from fp8bridge.kernels.scaling import Block, with_float_scales
 from fp8bridge.layers import classes
+from fp8bridge.parallel import forwards
 from fp8bridge.patches.ledger import Edit, Patch
-from fp8bridge.planning import bytecode, checks, targets
+from fp8bridge.planning import checks, targets
 from fp8bridge.planning.targets import Target
 from fp8bridge.tensor.recipes import StorageRecipe
 from fp8bridge.tensor.wrappers import WRAPPERS, is_fp8, unpack
+
+_PROPERTIES = ("dtype", "device", "shape", "ndim", "requires_grad", "is_cuda")
+_DESCRIPTIONS = {Tensor.size, Tensor.dim, *(getattr(Tensor, name).__get__ for name in _PROPERTIES)}
 
 
 @contextlib.contextmanager
@@ -31,10 +36,7 @@ def plain_weights(model: nn.Module) -> Iterator[None]:
     stored = [each for each in targets.find(model) if targets.was_stored(each) and is_fp8(each.weight)]
     for target in stored:
         if reason := _unportable_reason(target):
-            raise Error(
-                f"{target.name or 'The model'} rounds its inputs to FP8, and a graph cannot, because {reason}. "
-                "Prepare the model with recipe='weight_only' to export it."
-            )
+            raise _refusal(target.name, reason)
     with contextlib.ExitStack() as undo:
         undo.callback(checks.refresh, model)
         for target in stored:
@@ -43,18 +45,34 @@ def plain_weights(model: nn.Module) -> Iterator[None]:
 
 
 def _unportable_reason(target: Target) -> str | None:
-    """A hook rounds a layer's argument, which only a plain forward multiplies as it is."""
+    """The graph rounds a layer's argument, which only a plain forward multiplies as it is."""
     if target.is_stack:
         scheme = targets.scheme_of(target)
         return "it is a stack of experts" if scheme and scheme.recipe != "weight_only" else None
     if WRAPPERS[type(target.weight)].recipe(target.weight).activation is None:
         return None
-    if classes.own_forwards(type(target.module)):
-        return "it has a forward of its own"
-    for path, parent in zip(target.paths, target.parents, strict=True):
-        if parent is not None and bytecode.reads_weight(parent, path.rpartition(".")[2]):
-            return "its parent uses its weight directly"
-    return None
+    has_own_forward = classes.own_forwards(type(target.module)) or forwards.is_replaced(target.module)
+    return "it has a forward of its own" if has_own_forward else None
+
+
+def _refusal(name: str, reason: str) -> Error:
+    return Error(
+        f"{name or 'The model'} rounds its inputs to FP8, and a graph cannot, because {reason}. "
+        "Prepare the model with recipe='weight_only' to export it."
+    )
+
+
+class _OnlyDescribed(Tensor):
+    """Stands for the weight of a layer that rounds its input. A parent may only ask for its dtype or size."""
+
+    layer_name: str
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _DESCRIPTIONS:
+            return super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
+        weight = next(each for each in tree_tensors((args, kwargs)) if isinstance(each, cls))
+        raise _refusal(weight.layer_name, "its parent uses its weight directly")
 
 
 @contextlib.contextmanager
@@ -62,14 +80,17 @@ def _as_buffers(target: Target) -> Iterator[None]:
     module, name, weight, cls = target.module, target.parameter, target.weight, type(target.module)
     (codes, scale, block), recipe = with_float_scales(unpack(weight)), WRAPPERS[type(weight)].recipe(weight)
     buffers = {f"{name}_fp8_codes": codes.detach(), f"{name}_fp8_scale": scale.detach()}
-    decoded = property(_decoder(name, block, (codes.shape[0], codes.shape[1]), tuple(weight.shape), weight.dtype))
-    hook = None
+    decode = _decoder(name, block, (codes.shape[0], codes.shape[1]), tuple(weight.shape), weight.dtype)
+    members: dict[str, Any] = {name: property(decode), "__module__": cls.__module__}
     if recipe.activation is not None and target.kind is not None and target.is_linear:
-        rounding = functools.partial(_round_input, recipe, weight.shape[target.kind.matrix_dim(1)])
-        hook = module.register_forward_pre_hook(rounding, with_kwargs=True)
+        empty = torch.empty((), dtype=weight.dtype, device=weight.device)
+        described = empty.expand(weight.shape).as_subclass(_OnlyDescribed)
+        described.layer_name = target.name
+        members[name] = property(lambda module: described)
+        members["forward"] = _rounding_forward(recipe, decode, target.kind.is_transposed)
     own_parameters(module)[name] = None
     own_buffers(module).update(buffers)
-    module.__class__ = type(cls.__name__, (cls,), {name: decoded, "__module__": cls.__module__})
+    module.__class__ = type(cls.__name__, (cls,), members)
     try:
         yield
     finally:
@@ -77,8 +98,6 @@ def _as_buffers(target: Target) -> Iterator[None]:
         own_parameters(module)[name] = weight
         for key in buffers:
             del own_buffers(module)[key]
-        if hook is not None:
-            hook.remove()
 
 
 def _decoder(
@@ -91,15 +110,14 @@ def _decoder(
     return decode
 
 
-def _round_input(recipe: StorageRecipe, width: int, layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-    def rounded(x: Tensor) -> Tensor:
+def _rounding_forward(recipe: StorageRecipe, decode: Callable[[nn.Module], Tensor], is_transposed: bool) -> Any:
+    def forward(layer: Any, *args: Tensor, **kwargs: Tensor) -> Tensor:
         assert recipe.activation is not None
-        return portable.rounded(recipe.clipped(x), recipe.activation, width, recipe.input_scale)
+        (x,), width = (*args, *kwargs.values()), layer.nx if is_transposed else layer.in_features
+        rounded = portable.rounded(recipe.clipped(x), recipe.activation, width, recipe.input_scale)
+        return nn.functional.linear(rounded, decode(layer).t() if is_transposed else decode(layer), layer.bias)
 
-    if args:
-        return (rounded(args[0]), *args[1:]), kwargs
-    first = next(iter(kwargs))
-    return args, kwargs | {first: rounded(kwargs[first])}
+    return forward
 
 
 def _around(place: tuple[str, str]) -> list[Edit]:

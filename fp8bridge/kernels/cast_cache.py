@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.compiler import is_compiling
 
 from fp8bridge._torch.autograd import version_of
@@ -67,12 +67,5 @@ def shared(x: Tensor, how: object, cast: Callable[[], _Result]) -> _Result:
     return result
 
 
-def open_for(module: nn.Module, args: object) -> None:
-    """A forward pre-hook. Pickled models name it, and the next."""
-    if not is_compiling():
-        _cache.is_open, _cache.last, _cache.copy = True, None, None
-
-
-def close_for(module: nn.Module, args: object, output: object) -> None:
-    if not is_compiling():
-        _cache.is_open, _cache.last, _cache.copy = False, None, None
+def reset(is_open: bool) -> None:
+    _cache.is_open, _cache.last, _cache.copy = is_open, None, None

@@ -133,12 +133,16 @@ def _has_failed(kernel: Kernel, a: Cast | None, b: Cast) -> bool:
     return False
 
 
+_WITHOUT_FALLBACK = " without fallback"
+
+
 def _as_op(dtype: torch.dtype) -> Matmul:
     """Opaque kernels have no fast accumulation."""
 
     def run(a: Tensor | Scaled, b: Scaled, bias: Tensor | None) -> Tensor:
         left = a if isinstance(a, Scaled) else (a, None, PER_TENSOR)
-        out: Tensor = torch.ops.fp8bridge.matmul(*left, *b, bias, dtype, devices.tier(b.codes.device))
+        tier = devices.tier(b.codes.device) + _WITHOUT_FALLBACK * proofs.refuses_fallback()  # a graph runs no hook
+        out: Tensor = torch.ops.fp8bridge.matmul(*left, *b, bias, dtype, tier)
         return out
 
     return run
@@ -149,7 +153,14 @@ def _op(
     bias: Tensor | None, dtype: torch.dtype, tier: str,
 ) -> Tensor:  # fmt: skip
     left, right = a if a_scale is None else Scaled(a, a_scale, tuple(a_block)), Scaled(b, b_scale, tuple(b_block))
-    name, run = _known_plan(left, right, bias, dtype, False)
+    is_strict = tier.endswith(_WITHOUT_FALLBACK) and not proofs.refuses_fallback()
+    try:
+        if is_strict:
+            proofs.refuse_fallback(True)
+        name, run = _known_plan(left, right, bias, dtype, False)
+    finally:
+        if is_strict:
+            proofs.refuse_fallback(False)
     if a_scale is None:  # only now is the number of tokens known
         observed.note(b, name)
     return run(left, right, bias)

@@ -2,12 +2,12 @@
 
 import re
 import threading
-import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
+from fp8bridge._torch import autograd
 from fp8bridge._torch.dispatch import constant_when_compiled
 from fp8bridge.errors import Error, warn
 from fp8bridge.kernels import plans
@@ -28,26 +28,32 @@ class Failure(NamedTuple):
         return f"The kernel '{self.kernel}' failed its check on {self.device} ({form}): {self.cause}"
 
 
-class NoFallback:
-    """While one is alive, a failed self-test is an error. The layers of a model with `fallback=False` hold one."""
-
-    def __init__(self) -> None:
-        _without_fallback.add(self)
-        if failures():
-            plans.KNOWN.clear()  # some of them go round a failed kernel
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return NoFallback, ()
+class _Caller(threading.local):
+    refuses_fallback = False
 
 
 _CAST = "cast"
 _FULL_CARD = re.compile("out of memory|ALLOC_FAILED")  # as the driver and cuBLAS say it
-_without_fallback: "weakref.WeakSet[NoFallback]" = weakref.WeakSet()
+_caller = _Caller()
 VERDICTS: dict[tuple[Any, ...], Failure | None] = {}
 
 
 def failures() -> list[Failure]:
     return [each for each in VERDICTS.values() if each is not None]
+
+
+@constant_when_compiled
+def refuse_fallback(refuses: bool) -> None:
+    """Sets whether a failed self-test is an error in this thread."""
+    _caller.refuses_fallback = refuses
+    if refuses and any(VERDICTS.values()):
+        plans.KNOWN.clear()  # some of them go round a failed kernel
+
+
+@constant_when_compiled
+def refuses_fallback() -> bool:
+    """A product keeps the answer on its `ctx`, under this name, so that it also holds in the backward."""
+    return _caller.refuses_fallback or getattr(autograd.running_node(), "refuses_fallback", False)
 
 
 def has_failed(kernel: str) -> bool:
@@ -79,7 +85,7 @@ def _passes_self_test(kernel: str, self_test: SelfTest, device: torch.device, *p
         VERDICTS[key] = attempt(kernel, self_test, device, *form)
     if (failure := VERDICTS[key]) is None:
         return True
-    if _without_fallback:
+    if refuses_fallback():
         raise Error(f"{failure}. Pass fallback=True to prepare, which then takes the next kernel.")
     if is_news:
         advice = "The next kernel runs in its place, and may be slower. Please report what `fp8bridge doctor` prints."

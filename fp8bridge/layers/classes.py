@@ -4,13 +4,11 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from fp8bridge import records
 from fp8bridge.functional import training
 from fp8bridge.kernels.scaling import Cast
-from fp8bridge.layers import interception
+from fp8bridge.layers import calls, interception
 from fp8bridge.layers.kinds.transposed import is_conv1d
 from fp8bridge.parallel import dtensors, forwards, sharded
 from fp8bridge.tensor.recipes import TrainingRecipe
@@ -40,11 +38,6 @@ class Fp8Layer(nn.Module):
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         # The class is made at run time, so pickle cannot find it by name.
         return _new_layer, self.fp8_origin, self.__getstate__()  # type: ignore[no-untyped-call]
-
-
-def _note_call(layer: nn.Module) -> None:
-    if not torch.compiler.is_compiling() and records.of(layer).uncalled:
-        records.update(layer, uncalled=False)
 
 
 def own_forwards(cls: type, plain: type = nn.Linear) -> list[Callable[..., Any]]:
@@ -78,7 +71,6 @@ def revert(module: Any) -> None:
     arounds, innermost = forwards.unwrapped(module)
     original = module.fp8_origin[0]
     _swap_class(module, lambda _: original)
-    records.update(module, uncalled=False)
     for name in ("forward", "fp8_recipe", "gathered_cast", "fp8_dither"):
         vars(module).pop(name, None)
     if innermost is not None:
@@ -120,13 +112,13 @@ def _new_layer(cls: type, layer: type) -> nn.Module:
 
 class _Direct(Fp8Layer):
     def forward(self, input: Tensor) -> Tensor:
-        _note_call(self)
+        calls.note(self)
         return self.fp8_linear(input, self.weight, self.bias)
 
 
 class _Transposed(Fp8Layer):
     def forward(self, x: Tensor) -> Tensor:
-        _note_call(self)
+        calls.note(self)
         return self.fp8_linear(x, self.weight.t(), self.bias)
 
 
@@ -141,10 +133,8 @@ class _Intercepting(Fp8Layer):
     """Keeps a subclass's own forward, and catches the multiplication in it."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        _note_call(self)
         return interception.run(self, self.local_linear, super().forward, args, kwargs)
 
 
 def _rerouted(layer: Fp8Layer, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    _note_call(layer)
     return interception.run(layer, layer.local_linear, forward, args, kwargs)

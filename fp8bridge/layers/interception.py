@@ -9,14 +9,12 @@ from torch.overrides import TorchFunctionMode
 
 from fp8bridge._torch.dispatch import LINEAR, innermost_function_mode
 from fp8bridge._torch.pytree import tree_leaves
-from fp8bridge.errors import Error
 from fp8bridge.functional.stored import MATMULS
+from fp8bridge.layers import calls
 from fp8bridge.parallel import dtensors, sharded
 
 
-def run(
-    layer: Any, multiply: sharded.Multiply, forward: Callable[..., Any], args: Any, kwargs: Any, insist: bool = True
-) -> Any:
+def run(layer: Any, multiply: sharded.Multiply, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     catcher = _LinearMode(
         layer.weight,
         multiply,
@@ -24,11 +22,7 @@ def run(
     )
     with catcher:
         out = forward(*args, **kwargs)
-    if insist and not catcher.caught:
-        raise Error(
-            f"{type(layer).__name__}.forward ran no F.linear or matmul with its weight, so nothing ran in FP8. "
-            "Pass the layer in skip=."
-        )
+    calls.note(layer, in_fp8=catcher.caught)
     return out
 
 

@@ -21,6 +21,7 @@ from fp8bridge._torch.exporters import is_exporting
 from fp8bridge._torch.pytree import tree_tensors
 from fp8bridge.errors import Error
 from fp8bridge.kernels.scaling import FLOAT_DTYPES, MX, MX_WIDTH, Scaled
+from fp8bridge.layers import shared_casts
 
 _Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 # The ops whose backward bears a rounded operand. Others do not: `amax` looks for its result among its input, `clamp`
@@ -83,11 +84,11 @@ def is_on(module: nn.Module) -> bool:
 def _packing(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """Pickled models name it, and the next two."""
     if not _saves():
-        return modules.original_call(module, *args, **kwargs)
+        return shared_casts.call(module, *args, **kwargs)
     packer = _Packer(tree_tensors((args, kwargs)))
     try:
         with saved_tensors_hooks(packer.note, _Saved.get):
-            out = modules.original_call(module, *args, **kwargs)
+            out = shared_casts.call(module, *args, **kwargs)
         packer.pack(tree_tensors(out))
         return out
     finally:
@@ -96,7 +97,7 @@ def _packing(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 def _not_packing(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     with saved_tensors_hooks(*_enclosing_hooks()) if _saves() else contextlib.nullcontext():
-        return modules.original_call(module, *args, **kwargs)
+        return shared_casts.call(module, *args, **kwargs)
 
 
 def _before_forward(module: nn.Module, args: object) -> None:

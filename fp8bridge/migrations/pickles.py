@@ -76,6 +76,8 @@ def install() -> None:
     for name in _MOVED:
         sys.modules[name] = _MovedModule(name)
     vars(sys.modules["fp8bridge.preparing"])["_quantize_on_load"] = pkgutil.resolve_name(_QUANTIZE_ON_LOAD)
+    vars(sys.modules["fp8bridge.kernels.cast_cache"]).update(open_for=retired_hook, close_for=retired_hook)
+    vars(sys.modules["fp8bridge.kernels.proofs"])["NoFallback"] = object
     vars(sys.modules["fp8bridge.scaled"])["__path__"] = []
     # With weights_only, torch imports nothing, and knows a class by the path that it claims.
     TensorWithRecipeName.__module__ = "fp8bridge.scaled.tensor"

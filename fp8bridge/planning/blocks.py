@@ -10,11 +10,8 @@ from collections.abc import Collection, Iterator
 from torch import nn
 
 from fp8bridge._torch import autograd
-from fp8bridge._torch.modules import forward_pre_hooks, remove_forward_hook
 from fp8bridge.errors import Error, warn
-from fp8bridge.kernels import cast_cache
-from fp8bridge.layers import kinds, packed_activations
-from fp8bridge.planning import bytecode
+from fp8bridge.layers import kinds, packed_activations, shared_casts
 
 _ATTENTION = re.compile(r"(Attention|Attn|Mixer|DeltaNet)\d*$")  # and what stands in for it
 _NORM = re.compile(r"(Layer|RMS)_?Norm", re.IGNORECASE)
@@ -22,10 +19,8 @@ _NORM = re.compile(r"(Layer|RMS)_?Norm", re.IGNORECASE)
 
 def share_casts(model: nn.Module, layers: Collection[nn.Module]) -> None:
     for block in _blocks(model, layers):
-        can_share = not (isinstance(block, nn.Sequential) or bytecode.may_write_unseen(block))
-        if can_share and cast_cache.open_for not in forward_pre_hooks(block).values():
-            block.register_forward_pre_hook(cast_cache.open_for)
-            block.register_forward_hook(cast_cache.close_for, always_call=True)
+        if not isinstance(block, nn.Sequential):  # in which each layer has another input
+            shared_casts.enter(block)
 
 
 def check_packing(model: nn.Module, layers: Collection[nn.Module]) -> None:
@@ -44,8 +39,7 @@ def pack_activations(model: nn.Module, layers: Collection[nn.Module]) -> None:
 
 def forget(model: nn.Module) -> None:
     for module in model.modules():
-        remove_forward_hook(module, cast_cache.open_for)
-        remove_forward_hook(module, cast_cache.close_for)
+        shared_casts.leave(module)
         packed_activations.leave(module)
 
 

@@ -12,10 +12,9 @@ from fp8bridge import adapters, records, ties
 from fp8bridge._torch import fsdp
 from fp8bridge._torch.modules import own_parameters
 from fp8bridge.adapters.protocol import Scheme
-from fp8bridge.kernels import proofs
-from fp8bridge.layers import classes, experts, offloading, storing
+from fp8bridge.layers import calls, classes, experts, offloading, storing, strict
 from fp8bridge.parallel import agreement, dtensors, zero
-from fp8bridge.planning import blocks, bytecode, calibration, checks, dithering, selection, static_scales, targets
+from fp8bridge.planning import blocks, calibration, checks, dithering, own_layers, selection, static_scales, targets
 from fp8bridge.planning.plan import ConversionPlan, irreversible_reason
 from fp8bridge.planning.selection import Skip
 from fp8bridge.planning.state import has_adapter
@@ -78,9 +77,8 @@ def _set_options(model: nn.Module, plan: ConversionPlan) -> None:
     if plan.request.fp8_activations:
         blocks.pack_activations(model, layers)
     if not plan.request.fallback:
-        no_fallback = proofs.NoFallback()
         for layer in layers:
-            records.update(layer, no_fallback=no_fallback)
+            strict.enter(layer)
 
 
 def convert(
@@ -92,6 +90,7 @@ def convert(
 ) -> None:
     """Keeps FSDP's set of `ignored` parameters up to date."""
     weights = storing.Replacer(model)
+    own_layers.settle(schemes)
     for module, scheme in {target.module: scheme for target, scheme in schemes.items() if target.is_stack}.items():
         adapters.load(scheme.backend).convert_experts(module, scheme)
     # Linear layers first, so that a weight that is tied to an embedding gets their recipe.
@@ -100,7 +99,7 @@ def convert(
         if scheme.mode == "train":
             if not target.is_stack:
                 adapters.convert(target.module, scheme)
-                _doubt_if_read_from_above(model, target)
+            calls.expect(target.module, by_hook=not isinstance(target.module, classes.Fp8Layer))
         elif not is_fp8(dtensors.local_part(original)):
             with zero.gathered(original):
                 stored = adapters.stored(target.module, target.parameter, original, scheme, trained.get(target))
@@ -109,19 +108,6 @@ def convert(
                 ignored.remove(original)
                 ignored.add(parameter)
         targets.mark(target, scheme, need)
-
-
-def _doubt_if_read_from_above(model: nn.Module, target: Target) -> None:
-    """The bytecode cannot show whether such a layer is also called, so it is reported as float until it is."""
-    if not isinstance(target.module, classes.Fp8Layer):
-        return
-    for path in target.paths:
-        ancestor = model
-        while path:
-            if bytecode.may_read_weight(ancestor, path):
-                records.update(target.module, uncalled=True)
-            child, _, path = path.partition(".")
-            ancestor = ancestor.get_submodule(child)
 
 
 def quantize_on_load(module: nn.Module, state: dict[str, Any], prefix: str, *unused: object) -> None:

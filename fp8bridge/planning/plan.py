@@ -115,6 +115,8 @@ def make(model: nn.Module, request: Request, mesh: object) -> ConversionPlan:
     if has_fsdp1(model):
         raise Error("FSDP1 has flattened this model's weights. Call prepare before FullyShardedDataParallel.")
     found = targets.find(model)
+    if claims := selection.claims(model, found, request.include):
+        found = targets.find(model, claims)
     existing = {target: scheme for target in found if (scheme := targets.scheme_of(target))}
     asks_to_store = request.mode == "inference" and not isinstance(request.mode, Default)
     has_trained = asks_to_store and {scheme.mode for scheme in existing.values()} == {"train"}

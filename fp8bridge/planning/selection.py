@@ -13,13 +13,13 @@ from torch.nn.parameter import is_lazy
 from fp8bridge import adapters, ties
 from fp8bridge._torch.modules import own_buffers, own_children, own_parameters
 from fp8bridge.adapters.protocol import MASK, Scheme
-from fp8bridge.errors import Error
+from fp8bridge.errors import Error, NothingToConvertError
 from fp8bridge.kernels.scaling import FLOAT_DTYPES
 from fp8bridge.layers import experts, kinds
 from fp8bridge.parallel.dtensors import is_sharded, local_part
 from fp8bridge.parallel.forwards import is_opaque
-from fp8bridge.planning import bytecode
-from fp8bridge.planning.targets import Target
+from fp8bridge.planning import own_layers
+from fp8bridge.planning.targets import Claims, Target
 from fp8bridge.tensor.wrappers import is_fp8
 
 Pattern = str | Callable[[str, nn.Module], bool]
@@ -80,6 +80,8 @@ def unconvertible(target: Target, way: Way) -> str | None:
         return f"its weight is {weight.dtype}, not float32, bfloat16 or float16"
     if weight.dim() < 2 or weight.numel() == 0:
         return "its weight is empty or flattened"
+    if way is Way.REWRITING and own_layers.is_own_linear(target):
+        return f"the backend knows no {type(module).__name__}, which backend='native' converts"
     if kind.is_stack and way is Way.SWAPPING_CLASSES and experts.is_uncatchable(module):
         return "its forward has been replaced on the instance"
     if kind.is_stack:
@@ -95,11 +97,13 @@ def unconvertible(target: Target, way: Way) -> str | None:
         )
     if way is Way.SWAPPING_CLASSES and is_opaque(module) and not is_sharded(weight):
         return "its forward has been replaced on the instance"
-    if way is Way.SWAPPING_CLASSES and not (
-        adapters.existing_scheme(module) or bytecode.multiplies_catchably(type(module))
-    ):
-        return f"{type(module).__name__}.forward multiplies without F.linear or matmul"
-    return _read_by_parent(target, also_called=False)
+    if any(map(_never_calls_children, target.parents)):
+        return "its parent, an nn.MultiheadAttention, reads the weight directly"
+    return None
+
+
+def _never_calls_children(parent: nn.Module | None) -> bool:
+    return parent is not None and type(parent).forward is nn.MultiheadAttention.forward
 
 
 def converts(kind: kinds.Kind, way: Way) -> bool:
@@ -121,7 +125,7 @@ def default_skip(target: Target, heads: set[nn.Module], way: Way) -> str | None:
         return Skip.TRAINED_COPY
     if _is_router(target) and not target.is_stack:
         return Skip.ROUTER
-    return None if way is Way.STORING else _read_by_parent(target, also_called=True)
+    return None
 
 
 def float_when_stored(model: nn.Module, targets: list[Target]) -> dict[Target, str]:
@@ -177,14 +181,6 @@ def _unclaimed(target: Target) -> str:
     return f"{name} is not a linear layer, so its {target.parameter} stays float"
 
 
-def _read_by_parent(target: Target, also_called: bool) -> str | None:
-    for path, parent in zip(target.paths, target.parents, strict=True):
-        child = path.rpartition(".")[2]
-        if parent is not None and bytecode.reads_weight(parent, child) and bytecode.calls(parent, child) == also_called:
-            return f"its parent, a {type(parent).__name__}, reads the weight directly{' on some paths' * also_called}"
-    return None
-
-
 def _is_router(target: Target) -> bool:
     for name, parent in zip(target.paths, target.parents, strict=True):
         path = name.split(".")
@@ -209,12 +205,20 @@ def select(
 ) -> Selection:
     skipped = {target for found in _matches(model, targets, skip, "skip").values() for target in found}
     barred = {target: Skip.BY_USER if target in skipped else unconvertible(target, way) for target in targets}
+    own_linear = {target.module for target in targets if own_layers.is_own_linear(target)}
+    for target in targets:
+        if target.is_linear and not own_linear.isdisjoint(target.parents):
+            barred[target] = barred[target] or "LoRA adapter"
     included = set()
     for pattern, found in _matches(model, targets, include, "include").items():
+        named = [each for each in _named(found, pattern) if each.parameter == "weight"]
         if any(target.is_linear for target in found):  # so that "*" does not take embeddings and convolutions
             found = [target for target in found if target.kind is None or is_default(target.kind, way)]
-        if isinstance(pattern, str) and all(unconvertible(target, way) for target in found):
-            raise Error(f"include={pattern!r} matches no layer that can be converted: {_cause(found, way)}")
+        for group in (named, found):
+            is_asked_for = bool(group) or (group is found and isinstance(pattern, str))
+            if is_asked_for and all(unconvertible(target, way) for target in group):
+                error = Error if isinstance(pattern, str) else NothingToConvertError
+                raise error(f"include={pattern!r} matches no layer that can be converted: {_cause(group, way)}")
         included.update(found)
     heads = heads_of(model, targets)
     chosen, unfrozen = {}, float_when_stored(model, targets) if way is Way.STORING else {}
@@ -229,6 +233,19 @@ def select(
     if way is Way.STORING:
         _keep_ties(chosen, barred)
     return Selection(chosen, included)
+
+
+def claims(model: nn.Module, targets: list[Target], include: Patterns) -> Claims:
+    """Returns the kinds that `include=` gives to the modules that it names, and that have none."""
+    found: Claims = {}
+    for pattern, matched in _matches(model, targets, include, "include").items():
+        found |= own_layers.claims(_named(matched, pattern))
+    return found
+
+
+def _named(matched: list[Target], pattern: Pattern) -> list[Target]:
+    """Leaves out what a glob takes only for being inside a module that it names."""
+    return [each for each in matched if callable(pattern) or any(fnmatchcase(path, pattern) for path in each.paths)]
 
 
 def _cause(found: list[Target], way: Way) -> str:

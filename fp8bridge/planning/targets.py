@@ -18,7 +18,7 @@ from fp8bridge._torch import fsdp
 from fp8bridge._torch.modules import own_parameters
 from fp8bridge.adapters.protocol import Scheme, Site
 from fp8bridge.kernels.scaling import Cast, block_count
-from fp8bridge.layers import kinds
+from fp8bridge.layers import calls, kinds, strict
 from fp8bridge.parallel import dtensors, meshes
 from fp8bridge.tensor import stacks
 from fp8bridge.tensor.collectives import gathered_block
@@ -26,6 +26,7 @@ from fp8bridge.tensor.wrappers import WRAPPERS, is_fp8, unpack
 from fp8bridge.ties import Place
 
 FsdpRecords = dict[Place, Any]
+Claims = dict[nn.Module, dict[str, kinds.Kind]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,13 +107,14 @@ class Target:
         return site
 
 
-def find(model: nn.Module) -> list[Target]:
+def find(model: nn.Module, claims: Claims | None = None) -> list[Target]:
+    """`claims` gives kinds to modules that have none yet."""
     modules, paths = dict(model.named_modules(remove_duplicate=False)), collections.defaultdict(list)
     for path, module in modules.items():
         paths[module].append(path)
     found = []
     for module, own_paths in paths.items():
-        claimed, matrices = kinds.claimed(module), _matrices(module)
+        claimed, matrices = (claims or {}).get(module) or kinds.claimed(module), _matrices(module)
         parents = [modules[path.rpartition(".")[0]] if path else None for path in own_paths]
         has_kind = not matrices.keys().isdisjoint(claimed)
         for name in claimed | matrices:
@@ -151,8 +153,9 @@ def mark(target: Target, decision: Scheme | str | None, need: object = None) -> 
     record = records.of(target.module)
     decisions = {**record.decisions, target.suffix: decision if isinstance(decision, Scheme | None) else str(decision)}
     records.update(target.module, decisions=decisions, need=decision and (need or record.need))
-    if decision is None and record.no_fallback:
-        records.update(target.module, no_fallback=None)
+    if target.kind is not None and not isinstance(decision, Scheme):
+        calls.forget(target.module)
+        strict.leave(target.module)
 
 
 def decision_on(target: Target) -> Scheme | str | None:
@@ -179,8 +182,6 @@ def scheme_of(target: Target) -> Scheme | None:
 
 def float_reason(target: Target) -> str | None:
     """Why a weight that `prepare` converted does not run in FP8 after all."""
-    if not isinstance(decision_on(target), Scheme):
+    if not isinstance(decision_on(target), Scheme) or scheme_of(target) is not None:
         return None
-    if scheme_of(target) is not None:
-        return "its parent may use its weight, and has not called it" if records.of(target.module).uncalled else None
     return "its weight has been replaced by a float one" if was_stored(target) else "its FP8 has been switched off"

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from fp8bridge import kernels
+from fp8bridge._torch import autograd
 from fp8bridge._torch.dispatch import shell
 from fp8bridge._torch.exporters import is_exporting
 from fp8bridge.kernels import cast_cache, choice, observed
@@ -138,6 +139,13 @@ def with_layout(tensor: Tensor, stride: Sequence[int], offset: Any = 0) -> Tenso
 
 
 def dequantized(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    if not torch.compiler.is_compiling() and autograd.in_transform():
+        with autograd.outside_transforms():  # a kernel cannot write to a transform's tensor
+            return _dequantized(tensor, dtype)
+    return _dequantized(tensor, dtype)
+
+
+def _dequantized(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
     if is_view(tensor):
         base = base_of(tensor)
         if tensor.dtype != base.dtype:  # it reinterprets the bits

@@ -13,7 +13,7 @@ from fp8bridge.patches.ledger import Edit, Patch
 def _has_defect() -> bool:
     from modelopt.torch.opt.dynamic import DynamicModule
 
-    class Probe(DynamicModule):
+    class Probe(DynamicModule):  # type: ignore[misc]
         def _setup(self) -> None:
             self._register_dynamic_attribute("weight", lambda module, weight: weight)
 

@@ -1,4 +1,6 @@
-"""`clip_grad_norm_` takes DTensors of one mesh only, and under expert parallelism the experts have one of their own."""
+"""`clip_grad_norm_` takes DTensors of one mesh only, and under expert parallelism the experts have one of their own.
+Parameters that stay whole beside FSDP, such as fp32 routers in a bf16 model, have none.
+"""
 
 import collections
 import importlib
@@ -8,17 +10,19 @@ import torch
 from torch import Tensor
 
 from fp8bridge.parallel import dtensors
+from fp8bridge.parallel.fsdp import late_parameters
 from fp8bridge.patches.ledger import Edit, Patch
 
 _MODULE = "torch.nn.utils.clip_grad"
 
 
 def _by_mesh(tensors: list[Any]) -> list[list[Tensor]]:
-    """One group, unless there are several meshes."""
+    """Returns one group, unless there are several meshes, or tensors that we keep whole beside one."""
     groups = collections.defaultdict(list)
     for each in tensors:
         groups[getattr(each, "device_mesh", None)].append(each)
-    return list(groups.values()) if len(groups.keys() - {None}) > 1 else [tensors]
+    is_mixed = len(groups.keys() - {None}) > 1 or any(map(late_parameters.is_averaged, groups.get(None, ())))
+    return list(groups.values()) if is_mixed else [tensors]
 
 
 def _edits() -> list[Edit]:
@@ -45,6 +49,7 @@ PATCH = Patch(
     module="torch",
     errors=[
         "All operands in aten.stack.default must have the same mesh",
+        "aten.stack.default… got mixed torch.Tensor and DTensor",
     ],
     has_defect=lambda: hasattr(torch.nn.utils, "get_total_norm"),  # before that, the function had no parts to mend
     edits=_edits,

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from fp8bridge._torch.modules import own_parameters
 from fp8bridge.kernels.scaling import PER_ROW, Scaled
 from fp8bridge.patches.ledger import Edit, Patch, with_attributes
-from fp8bridge.tensor.native import Fp8Tensor
 from fp8bridge.tensor.collectives import raw_parts
+from fp8bridge.tensor.native import Fp8Tensor
 from fp8bridge.tensor.wrappers import is_fp8
 
 

@@ -361,3 +361,40 @@ def fsdp2():
 @needs_cpu_fsdp
 def test_fsdp2(two):
     two.run(fsdp2)
+
+
+def test_a_transform_is_seen_and_can_be_left():
+    def function(x):
+        with autograd.outside_transforms():
+            seen.append(torch.ones(1).data_ptr() > 0)
+        seen.append(autograd.in_transform())
+        return x.sum()
+
+    seen = []
+    torch.func.grad(function)(torch.ones(1))
+    assert seen == [True, True] and not autograd.in_transform()
+
+
+def test_the_running_node_is_a_functions_ctx():
+    class Noting(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.note = "kept"
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, grad):
+            seen.append(autograd.running_node().note)
+            return grad
+
+    seen = []
+    Noting.apply(torch.ones((), requires_grad=True)).backward()
+    assert seen == ["kept"] and autograd.running_node() is None
+
+
+def test_the_forward_hooks_of_a_module_and_of_all():
+    layer, every = nn.ReLU(), nn.modules.module
+    with layer.register_forward_pre_hook(min), layer.register_forward_hook(max):
+        assert modules.forward_hooks(layer) == [min, max]
+    with every.register_module_forward_pre_hook(min), every.register_module_forward_hook(max):
+        assert {min, max} <= set(modules.forward_hooks(None))

@@ -3,6 +3,7 @@
 import collections
 import copy
 import csv
+import itertools
 import shutil
 import warnings
 from pathlib import Path
@@ -13,10 +14,12 @@ import pytest
 import torch
 from expert_checks import twin_of
 from generated_docs import DOCS
-from support import FP8_OUTPUT, error, tokens
+from support import FP8_OUTPUT, data, error, tokens
 
 import fp8bridge
 from fp8bridge import Fp8Warning
+from fp8bridge.functional import grouped, training
+from fp8bridge.layers import shared_casts
 
 RECIPES = {"compressed-tensors": "weight_only", "fp8": "blockwise"}
 # For each format: "whole", "warned" of layers in float, or "refused". "unbuilt" ones do not shrink, or do not then run.
@@ -82,6 +85,36 @@ def test_a_family_is_exported_as_listed_and_read_right(tmp_path, transformers_al
         assert ("warned" if said else "whole") == EXPECTED[name][format], said
         assert_read_right(model, floats, folder, format, said)
         shutil.rmtree(folder)
+
+
+def trained_once(model):
+    """Returns the logits and the gradients of one step, and the memory of each weight that an FP8 product took."""
+    model.zero_grad()
+    with (
+        mock.patch.object(training, "linear", wraps=training.linear) as linear,
+        mock.patch.object(grouped._Training, "apply", wraps=grouped._Training.apply) as experts,
+    ):
+        logits = families.logits.__wrapped__(model)
+        logits.backward(data(*logits.shape))
+    weights = {call.args[1].untyped_storage().data_ptr() for call in linear.call_args_list + experts.call_args_list}
+    return [logits, *(each.grad for each in model.parameters() if each.grad is not None)], weights
+
+
+@pytest.mark.sweep
+@pytest.mark.expects_warning("of the weights are in FP8", "runs in float")
+@pytest.mark.parametrize("name", [name for name in BUILT if EXPECTED[name]["compressed-tensors"] != "refused"])
+def test_a_family_trains_the_same_without_shared_casts_and_as_its_report_says(name, nothing_compiled):
+    model = fp8bridge.prepare(families.build(name))
+    model.config.use_cache = False  # RWKV writes to its state in place
+    shared, weights = trained_once(model)
+    with mock.patch.object(shared_casts, "_is_safe", return_value=False):
+        assert all(itertools.starmap(torch.equal, zip(shared, trained_once(model)[0], strict=True)))
+    report = fp8bridge.report(model)
+    own = {name: model.get_submodule(name).parameters(recurse=False) for name in report.converted}
+    reported = {each.untyped_storage().data_ptr() for parameters in own.values() for each in parameters}
+    ran = {name for name, each in model.named_parameters() if each.untyped_storage().data_ptr() in weights}
+    assert not report.planned and weights <= reported
+    assert len({name.rpartition(".")[0] for name in ran}) == len(report.converted)
 
 
 @pytest.mark.sweep

@@ -1,7 +1,6 @@
 """A kernel is compared with the reference before it is trusted. Here the CPU is held to a GPU's rules."""
 
 import copy
-import gc
 import warnings
 
 import pytest
@@ -93,18 +92,24 @@ def test_a_good_kernel_is_tried_once_in_each_form_and_leaves_the_callers_state_a
     assert fp8bridge.report(model).layers[0].kernel == "planted"
 
 
-def test_without_fallback_it_is_an_error_while_that_model_lives(plant):
+@pytest.mark.parametrize("compiled", [False, True])
+def test_without_fallback_it_is_an_error_for_that_model_alone(plant, compiled):
     plant(wrong_at_the_edge)
     lenient, x = fp8bridge.prepare(mlp(64, 48), **STORED), data(3, 64)
+    strict = copy.deepcopy(fp8bridge.prepare(mlp(64, 48), fallback=False, **STORED))
     with pytest.warns(Fp8Warning, match="planted"):
         want = lenient(x)
-    strict = copy.deepcopy(fp8bridge.prepare(mlp(64, 48), fallback=False, **STORED))
-    gc.collect()
-    with pytest.raises(Error, match=r"'planted' failed its check.*fallback=True"):
-        strict(x)
-    del strict
-    gc.collect()
-    assert torch.equal(lenient(x), want)
+    torch.compiler.reset()
+    with pytest.raises(Exception, match=r"'planted' failed its check.*fallback=True"):
+        (torch.compile(strict, backend="eager") if compiled else strict)(x)
+    assert torch.equal(lenient(x[:2]), want[:2])
+
+
+def test_without_fallback_it_is_an_error_in_the_backward_too(plant):
+    out = fp8bridge.prepare(mlp(64, 48), fallback=False)(data(3, 64))
+    plant(wrong_at_the_edge)
+    with pytest.raises(Error, match="'planted' failed its check"):
+        out.sum().backward()
 
 
 @pytest.mark.parametrize("is_opaque", [False, True])

@@ -1,5 +1,6 @@
 """Layers that read one input share its cast and its saved copy, and never get a stale one."""
 
+import contextlib
 import copy
 import io
 import weakref
@@ -8,12 +9,13 @@ from threading import Barrier
 
 import pytest
 import torch
-from support import data, forward_backward
+from support import data, forward_backward, llama, with_lora
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fp8bridge
-from fp8bridge.kernels import casts
+from fp8bridge.kernels import cast_cache, casts
+from fp8bridge.layers import shared_casts
 
 OPTIONS = [{"recipe": each} for each in ("tensorwise", "rowwise", "blockwise", "mxfp8")]
 OPTIONS += [{"mode": "inference", "recipe": "rowwise"}]
@@ -32,6 +34,12 @@ class Projections(nn.Module):
             outputs.append(layer(x))
             x = self.between(x) if self.between else x
         return torch.cat(outputs, -1)
+
+
+@pytest.fixture(autouse=True)
+def known_package(monkeypatch):
+    """Has this file count as one of the packages whose modules may share."""
+    monkeypatch.setattr(shared_casts, "_KNOWN", {*shared_casts._KNOWN, __name__})
 
 
 def unshared(model):
@@ -89,37 +97,103 @@ def test_a_write_is_seen(options, mode):
         assert torch.equal(model(x), unshared(model)(torch.ones(10, 64)))
 
 
-class Doubling(Projections):
-    def forward(self, x):
-        first = self.layers[0](x)
-        x.data.mul_(2)
-        return first, self.layers[1](x)
+FOREIGN = {"__name__": "script"}
+exec(  # so that their globals are no known package's
+    """
+import functools
+from torch import nn
 
-
-def doubled(x):
+def double(x):
     x.data.mul_(2)
     return x
 
+def hook(module, args):
+    double(args[0]) if getattr(module, "doubles", False) else None
 
-class DoublingInAFunction(Projections):
+class Doubling(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
     def forward(self, x):
-        return self.layers[0](x), self.layers[1](doubled(x))
+        return self.layer(double(x))
+
+def around(forward):
+    return functools.wraps(forward)(lambda *args: forward(*args[:-1], double(args[-1])))
+""",
+    FOREIGN,
+)
 
 
-@pytest.mark.parametrize("kind", [Doubling, DoublingInAFunction])
-def test_a_forward_that_writes_past_autograd_shares_nothing(kind):
-    model = fp8bridge.prepare(kind())
-    assert torch.equal(model(data(10, 64))[1], model.layers[1](2 * data(10, 64)))
+def with_a_module(layers):
+    layers[1] = FOREIGN["Doubling"](layers[1])
 
 
-def test_nothing_outlives_the_forward(casts_of_inputs):
+def with_a_hook(layers):
+    return layers[1].register_forward_pre_hook(FOREIGN["hook"])
+
+
+def with_a_global_hook(layers):
+    return nn.modules.module.register_module_forward_pre_hook(FOREIGN["hook"])
+
+
+def with_a_forward(layers):
+    layers[1].forward = FOREIGN["around"](layers[1].forward)
+
+
+@pytest.mark.parametrize("change", [with_a_module, with_a_hook, with_a_global_hook, with_a_forward])
+def test_nothing_is_shared_once_foreign_code_runs_inside(change):
+    model = fp8bridge.prepare(Projections())
+    want, model.layers[1].doubles = model.layers[1](2 * data(10, 64)), True
+    with change(model.layers) or contextlib.nullcontext():
+        assert torch.equal(model(data(10, 64))[:, 48:96], want)
+
+
+def test_a_class_of_another_package_shares_nothing(casts_of_inputs):
+    fp8bridge.prepare(type("Own", (Projections,), {"__module__": "script"})())(data(10, 64))
+    assert len(casts_of_inputs) == 3
+
+
+@pytest.mark.parametrize("options", [{}, {"fp8_activations": True}, {"fallback": False}], ids=str)
+def test_the_blocks_of_transformers_share_also_under_an_adapter(casts_of_inputs, options):
+    model = fp8bridge.prepare(llama(), **options)
+    for _ in range(2):
+        casts_of_inputs.clear()
+        model.get_decoder().layers[0].mlp(data(10, 64))
+        assert len(casts_of_inputs) == 1
+        model = with_lora(model) if not hasattr(model, "peft_config") else model
+
+
+@pytest.mark.parametrize("exception", [ZeroDivisionError, KeyboardInterrupt])
+def test_nothing_outlives_the_forward(casts_of_inputs, exception):
+    def fail(x):
+        raise exception
+
     model = fp8bridge.prepare(Projections())
     with torch.no_grad():
         model(data(10, 64))
-        model.between = lambda x: 1 / 0
-        with pytest.raises(ZeroDivisionError):
+        model.between = fail
+        with pytest.raises(exception):
             model(data(10, 64))
-    assert [each() for each in casts_of_inputs] == [None, None]
+    assert [each() for each in casts_of_inputs] == [None, None] and not cast_cache._cache.is_open
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_blocks_that_are_compiled_one_by_one_have_one_graph(in_place):
+    graphs, x = [], data(10, 64)
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    torch.compiler.reset()
+    for _ in range(3):
+        want = (block := fp8bridge.prepare(Projections()))(x)
+        if in_place:
+            block.compile(backend=backend, fullgraph=True)
+        compiled = block if in_place else torch.compile(block, backend=backend, fullgraph=True)
+        assert torch.allclose(compiled(x), want, atol=1e-5)
+    assert len(graphs) == 1
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -141,11 +215,10 @@ def test_threads_that_take_turns():
         assert all(map(torch.equal, pool.map(model, inputs), wanted))
 
 
-def test_copies_and_pickles_share_too_and_a_second_prepare_adds_nothing(casts_of_inputs):
+def test_copies_and_pickles_share_too(casts_of_inputs):
     model = fp8bridge.prepare(fp8bridge.prepare(Projections()))
     torch.save(model, file := io.BytesIO())
     file.seek(0)
     for each in (copy.deepcopy(model), torch.load(file, weights_only=False)):
         casts_of_inputs.clear()
         assert torch.equal(each(data(10, 64)), model(data(10, 64))) and len(casts_of_inputs) == 2
-    assert len(model._forward_hooks) == 1

@@ -79,21 +79,18 @@ def test_a_subclass_keeps_its_forward_and_runs_in_fp8(kind, backend, mode):
     assert forward_backward(model, x)["input"].any()
 
 
-@pytest.mark.expects_warning("of the weights are in FP8")
 def test_a_multiplication_that_training_cannot_catch_is_reported():
-    model = fp8bridge.prepare(nn.Sequential(CallsEinsum(32, 32), ReadsChild()))
-    assert fp8bridge.report(model).converted == ["1.called"]
-    skipped = fp8bridge.report(model).skipped
-    assert "without F.linear" in skipped["0"] and "reads the weight directly" in skipped["1.read"]
-
-
-def test_a_subclass_that_turns_out_not_to_multiply_is_an_error():
     class Sliced(nn.Linear):
         def forward(self, x):
             return nn.functional.linear(x, self.weight[:4])
 
-    with pytest.raises(fp8bridge.Error, match="nothing ran in FP8"):
-        fp8bridge.prepare(Sliced(32, 32))(data(2, 32))
+    for kind in (CallsEinsum, Sliced):
+        floats, x = kind(32, 32), data(2, 32)
+        model = fp8bridge.prepare(nn.Sequential(copy.deepcopy(floats)))
+        with pytest.warns(fp8bridge.Fp8Warning, match="runs in float") as said:
+            assert all(torch.equal(model(x), floats(x)) for _ in range(2))
+        report = fp8bridge.report(model)
+        assert len(said) == 1 and not report.converted and "without F.linear" in report.skipped["0"]
 
 
 @backends
@@ -259,21 +256,6 @@ def test_the_report():
     assert "14 layers in FP8, 91.3%" in text and "kernel: cpu (" in text
     assert text.count("q_proj") == 1 and "output head" in text
     assert fp8bridge.report(mlp(8, 8)).skipped == {"0": "not prepared"}
-
-
-def test_a_parent_that_only_sometimes_calls_its_layer():
-    class Sometimes(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.step, self.out = nn.Linear(16, 16), nn.Linear(16, 16)
-
-        def forward(self, x):
-            x = self.step(x) if self.training else x @ self.step.weight.t()
-            return self.out(x) if isinstance(self.out.weight, torch.Tensor) else x
-
-    report = fp8bridge.report(fp8bridge.prepare(Sometimes()))
-    assert report.converted == ["out"] and "on some paths" in report.skipped["step"]
-    assert fp8bridge.report(fp8bridge.prepare(Sometimes(), include="step")).converted == ["step", "out"]
 
 
 @backends

@@ -79,8 +79,13 @@ class OfAGrandchild(Pair):
         return self.b(x) @ self.a.layer.weight.T
 
 
-BYPASSED = {ThroughAVariable: "a", InALoop: "a", ThroughAFunction: "a", OfAGrandchild: "a.layer"}
-BYPASSED |= {FromAList: "a.0", InALoopOverAList: "a.0"}
+class ThroughParameters(Pair):
+    def forward(self, x):
+        return nn.functional.linear(self.b(x), *self.a.parameters())
+
+
+BYPASSED = dict.fromkeys((Bypassing, ThroughAVariable, InALoop, ThroughAFunction, ThroughParameters), "a")
+BYPASSED |= {OfAGrandchild: "a.layer", FromAList: "a.0", InALoopOverAList: "a.0"}
 
 
 def warned(step):
@@ -90,22 +95,83 @@ def warned(step):
     return [str(each.message) for each in seen if "runs in float" in str(each.message)]
 
 
-@backends
-def test_a_layer_whose_parent_multiplies_by_its_weight_is_skipped(backend):
-    assert fp8bridge.report(fp8bridge.prepare(Pair(), backend)).converted == ["a", "b"]
-    report = fp8bridge.report(fp8bridge.prepare(Bypassing(), backend))
-    assert report.converted == ["b"] and "reads the weight directly" in report.skipped["a"]
-
-
-@backends
+@pytest.mark.parametrize("backend", ["native", "torchao", "modelopt"])
 @pytest.mark.parametrize("kind", BYPASSED)
-@pytest.mark.expects_warning("runs in float")
-def test_a_layer_whose_weight_may_be_read_counts_as_float_until_it_is_called(backend, kind):
-    model, name = fp8bridge.prepare(kind(), backend), BYPASSED[kind]
-    model(X)
-    assert fp8bridge.report(model).converted == ["b"] and "has not called it" in fp8bridge.report(model).skipped[name]
-    model.get_submodule(name)(X)
+def test_a_layer_that_no_forward_has_called_is_not_counted(backend, kind, nothing_compiled):
+    model, name = fp8bridge.prepare(kind(), backend, recipe="mxfp8"), BYPASSED[kind]
     assert fp8bridge.report(model).converted == [name, "b"]
+    model(X)
+    report = fp8bridge.report(model)
+    assert report.converted == ["b"] and not report.planned and "no forward has called it" in report.skipped[name]
+    model.get_submodule(name)(X)
+    assert fp8bridge.report(model).converted == [name, "b"] and not model.b._forward_pre_hooks
+
+
+@backends
+@pytest.mark.parametrize("mode", ["train", "inference"])
+def test_before_a_forward_the_report_is_only_a_plan(backend, mode):
+    model = fp8bridge.prepare(Pair(), backend, mode=mode)
+    assert fp8bridge.report(model).to_dict()["planned"] == ["a", "b"] and "only the plan" in str(
+        fp8bridge.report(model)
+    )
+    model(X)
+    assert not fp8bridge.report(model).planned and "plan" not in str(fp8bridge.report(model))
+
+
+def test_a_compiled_layer_is_not_taken_for_an_uncalled_one(nothing_compiled):
+    model = fp8bridge.prepare(nn.Sequential(nn.Linear(32, 32), Pair()))
+    torch.compiler.reset()
+    model[1].compile(backend="eager", fullgraph=True)
+    model(X)
+    report = fp8bridge.report(model)
+    assert (
+        report.converted == ["0", "1.a", "1.b"] and report.planned == ("1.a", "1.b") and "Only planned" in str(report)
+    )
+
+
+class Adapted(nn.Module):
+    """As torchtune's LoRA layer, it is no `nn.Linear`."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.weight, self.out_dim, self.in_dim = nn.Parameter(data(48, 32) / 6), 48, 32
+        self.down, self.up = nn.Linear(32, 16, bias=False), nn.Linear(16, 48, bias=False)
+
+    def forward(self, x):
+        return nn.functional.linear(x, self.weight), self.up(self.down(x))
+
+
+def with_adapted():
+    return nn.ModuleDict({"q_proj": Adapted(), "o_proj": nn.Linear(32, 32)})
+
+
+@backends
+@pytest.mark.parametrize("mode", ["train", "inference"])
+@pytest.mark.parametrize("include", ["q_proj", "*_proj*", lambda name, module: name == "q_proj"], ids=range(3))
+def test_include_converts_a_module_with_a_linear_of_its_own(backend, mode, include, tmp_path):
+    model, want = fp8bridge.prepare(with_adapted(), backend, mode=mode, include=include), Adapted()(X)
+    base, adapter = model.q_proj(X)
+    model.o_proj(X)
+    assert 0.005 < error(base, want[0]) < 0.06 and torch.equal(adapter, want[1]) and "Adapted" in repr(model)
+    report = fp8bridge.report(model)
+    assert report.converted == ["q_proj", "o_proj"] and set(report.skipped.values()) == {"LoRA adapter"}
+    fp8bridge.save(model, tmp_path)
+    fp8bridge.load(loaded := fp8bridge.prepare(with_adapted(), backend, mode=mode, include=include), tmp_path)
+    for each in (loaded, copy.deepcopy(model), fp8bridge.prepare(model, backend, mode=mode, include=include)):
+        assert torch.equal(each.q_proj(X)[0], base)
+    assert fp8bridge.report(fp8bridge.prepare(model, mode="inference")).converted == ["q_proj", "o_proj"]
+
+
+@pytest.mark.parametrize("include", ["q_proj", lambda name, module: name == "q_proj"], ids=["glob", "predicate"])
+def test_an_include_that_cannot_be_honoured_is_an_error(include):
+    model = with_adapted()
+    with pytest.raises(fp8bridge.Error, match="knows no Adapted"):
+        fp8bridge.prepare(model, "modelopt", recipe="mxfp8", include=include)
+    model.q_proj.weight.data = model.q_proj.weight.data.double()
+    with pytest.raises(fp8bridge.Error, match=r"torch\.float64"):
+        fp8bridge.prepare(model, include=include)
+    assert not fp8bridge.report(model).converted and not hasattr(model.q_proj, "in_features")
 
 
 def test_threads_leave_the_parameters_as_they_are(tmp_path):

@@ -168,3 +168,9 @@ assert tables and not any(tables.values()) and sys.meta_path == finders
 assert not any(map(fp8bridge.patches.ledger.is_on, fp8bridge.patches.REGISTRY.values()))
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_nothing_reads_bytecode_or_source_text():
+    readers = {"__code__", "co_names", "getsource", "getsourcelines"}
+    assert {(module, word) for module, word in words() if word in readers} == set()
+    assert {module for module, name in imports() if name == "dis"} == set()

@@ -2,8 +2,8 @@
 
 import copy
 import tempfile
-import weakref
 import warnings
+import weakref
 from unittest import mock
 
 import pytest

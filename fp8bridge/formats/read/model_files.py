@@ -187,9 +187,7 @@ def _take(tensors: dict[str, Any], key: str, declared: ScaleLayout, is_scaled: b
     """Takes a weight's scales out of `tensors`, and returns them joined with its codes."""
     codes, (name, scale) = tensors[key], _pop(tensors, _beside(key, _SCALES))
     if scale is None and is_scaled and codes.dim() > 1:
-        raise Error(
-            f"{key} in {where} is in FP8, and its scale is missing. Download or export the model again."
-        )
+        raise Error(f"{key} in {where} is in FP8, and its scale is missing. Download or export the model again.")
     is_e8m0 = scale is not None and _is_e8m0(scale)
     if scale is None:
         scale = torch.ones((), device=codes.device)

@@ -132,8 +132,8 @@ class _Recorder:
             self.reasons.append(
                 f"this transformers caches other tensors for the latent attention of {name} than engines"
             )
-        self.amaxes.note(f"{name}.k", keys)
-        self.amaxes.note(f"{name}.v", values)
+        self.amaxes.note(f"{name}.k", keys.transpose(1, -2))  # with the tokens second, as the mask has them
+        self.amaxes.note(f"{name}.v", values.transpose(1, -2))
         self.names[name] = None
         self.layers.add(layer)
         return update(cache, *args, **kwargs)

@@ -11,8 +11,8 @@ import inspect
 from typing import Any, NamedTuple
 
 from fp8bridge.errors import Error
-from fp8bridge.formats.conventions.protocol import NotFp8Error
 from fp8bridge.formats import conventions, weight_conversions
+from fp8bridge.formats.conventions.protocol import NotFp8Error
 from fp8bridge.formats.file_tensor import FileFp8Tensor
 from fp8bridge.formats.read import model_files
 from fp8bridge.formats.read.model_files import ModelFiles

@@ -10,7 +10,18 @@ from fp8bridge.layers.kinds.protocol import Kind
 from fp8bridge.layers.kinds.transposed import TRANSPOSED_LINEAR
 from fp8bridge.tensor.subclass import FUNCTIONS
 
-__all__ = ["CONVOLUTION", "EMBEDDING", "KINDS", "LINEAR", "TRANSPOSED_LINEAR", "Experts", "Kind", "claimed", "of"]
+__all__ = [
+    "CONVOLUTION",
+    "EMBEDDING",
+    "KINDS",
+    "LINEAR",
+    "OWN_EXPERTS",
+    "TRANSPOSED_LINEAR",
+    "Experts",
+    "Kind",
+    "claimed",
+    "of",
+]
 
 KINDS = (LINEAR, TRANSPOSED_LINEAR, CONVOLUTION, EMBEDDING, EXPERTS, TRANSPOSED_EXPERTS, OWN_EXPERTS)
 FUNCTIONS.update({function: product for kind in KINDS for function, product in kind.products.items()})

@@ -1,7 +1,5 @@
 """Stacked experts: parameters of three dimensions, with a matrix for each expert."""
 
-import functools
-import inspect
 from typing import Any
 
 from torch import nn
@@ -40,6 +38,9 @@ class Experts(Kind):
 EXPERTS = Experts("stacked experts", is_transposed=False, is_default=True)
 TRANSPOSED_EXPERTS = Experts("stacked experts", is_transposed=True, is_default=True)
 OWN_EXPERTS = Experts("stacked experts, converted only if named in include=", is_transposed=False, is_default=False)
+# Those of transformers that multiply by `bmm`, in the versions in which they are not registered with it.
+_WITH_BMM = dict.fromkeys(("Llama4TextExperts", "GptOssExperts", "Qwen3VLMoeTextExperts"), TRANSPOSED_EXPERTS)
+_WITH_BMM["InklingSharedExperts"] = EXPERTS
 
 
 def _stacks(module: nn.Module) -> tuple[str, ...]:
@@ -56,17 +57,10 @@ def _is_stack(parameter: Any) -> bool:
 def _kind_of(module: Any) -> Experts | None:
     if transformers_experts.is_registered(module):
         return TRANSPOSED_EXPERTS if module.is_transposed else EXPERTS
-    cls: type = type(module)
-    return _by_code(cls)
-
-
-@functools.cache
-def _by_code(cls: type) -> Experts | None:
-    for base in (base for base in cls.__mro__ if not base.__module__.startswith("torch.nn.")):
-        methods = (inspect.unwrap(each) for each in vars(base).values() if inspect.isfunction(each))
-        names = {name for method in methods for name in getattr(getattr(method, "__code__", None), "co_names", ())}
-        if "bmm" in names and base.__module__.startswith("transformers.") and base.__name__.endswith("Experts"):
-            return EXPERTS if "transpose" in names else TRANSPOSED_EXPERTS
-        if any("grouped_mm" in name for name in names):
-            return OWN_EXPERTS
-    return None
+    bases = type(module).__mro__
+    if theirs := [base.__name__ for base in bases if base.__module__.startswith("transformers.models.")]:
+        if known := next((_WITH_BMM[name] for name in theirs if name in _WITH_BMM), None):
+            return known
+    elif any(base.__name__.endswith("Experts") for base in bases):
+        return OWN_EXPERTS
+    return OWN_EXPERTS if experts.record(module) or records.of(module).included_as == "experts" else None

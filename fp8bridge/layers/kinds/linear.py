@@ -1,9 +1,10 @@
-"""`nn.Linear` and its subclasses."""
+"""`nn.Linear`, its subclasses, and what `include=` has named as a linear layer."""
 
 from typing import Any
 
 from torch import nn
 
+from fp8bridge import records
 from fp8bridge.functional import stored
 from fp8bridge.layers.kinds.protocol import Kind
 
@@ -14,7 +15,7 @@ class _Linear(Kind):
     is_linear = is_default = True
 
     def parameters(self, module: nn.Module) -> tuple[str, ...]:
-        return ("weight",) if isinstance(module, nn.Linear) else ()
+        return ("weight",) if isinstance(module, nn.Linear) or records.of(module).included_as == "linear" else ()
 
     def declared_shape(self, module: Any, parameter: str) -> tuple[int, ...]:
         return module.out_features, module.in_features

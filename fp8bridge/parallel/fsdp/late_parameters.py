@@ -1,6 +1,6 @@
-"""Parameters that are added to a model after FSDP has sharded it, as an adapter's are.
+"""Parameters that are added to a model after FSDP has sharded it, as an adapter's are, or that have another dtype.
 
-FSDP does not know of them. They stay whole on each rank, start from the first rank's values, and have their gradients
+FSDP does not hold them. They stay whole on each rank, start from the first rank's values, and have their gradients
 averaged at the end of each backward, as under DDP.
 """
 
@@ -15,7 +15,7 @@ from fp8bridge._torch import autograd, fsdp
 from fp8bridge._torch.modules import own_parameters
 from fp8bridge.parallel import dtensors, ep, meshes
 
-_IS_HOOKED = "_fp8bridge_is_averaged"  # on a parameter
+_IS_AVERAGED = "_fp8bridge_is_averaged"  # on a parameter, and on its gradient
 
 
 def places(model: nn.Module) -> set[tuple[nn.Module, str]]:
@@ -29,6 +29,15 @@ def of(module: nn.Module) -> list[nn.Parameter]:
     return [each for name in names if (each := own_parameters(module).get(name)) is not None]
 
 
+def is_averaged(tensor: torch.Tensor) -> bool:
+    """Returns whether a parameter or a gradient is one of these, and so the same on all ranks."""
+    return _IS_AVERAGED in vars(tensor)
+
+
+def are_in(model: nn.Module) -> bool:
+    return any(map(of, model.modules()))
+
+
 @torch.no_grad()
 def adopt(model: nn.Module, earlier: set[tuple[nn.Module, str]]) -> None:
     """Those that are not among the `earlier` places. It is a collective."""
@@ -40,11 +49,17 @@ def adopt(model: nn.Module, earlier: set[tuple[nn.Module, str]]) -> None:
             fsdp.disown(module)  # a deep copy of a sharded layer, as for PEFT's modules_to_save
             for name in names:
                 table[name] = nn.Parameter(dtensors.whole(table[name]), table[name].requires_grad)
-        for name in names:
+    keep_whole(model, places(model) - earlier, mesh)
+
+
+@torch.no_grad()
+def keep_whole(model: nn.Module, chosen: set[tuple[nn.Module, str]], mesh: Any) -> None:
+    for module in model.modules():
+        for name in (name for name in own_parameters(module) if (module, name) in chosen):
             late = {**records.of(module).late_parameters, name: fsdp.is_managed(module)}
             records.update(module, late_parameters=late)
-            if not table[name].is_meta:
-                _take_first_ranks(table[name], mesh)
+            if not (parameter := own_parameters(module)[name]).is_meta:
+                _take_first_ranks(parameter, mesh)
     if records.of(model).averager is None:
         records.update(model, averager=(averager := _Averager(model, mesh)))
         next(filter(fsdp.is_wrapped, model.modules())).register_forward_pre_hook(torch.compiler.disable(averager.watch))
@@ -72,8 +87,8 @@ class _Averager:
     def watch(self, module: nn.Module, args: object) -> None:
         """Before each forward, because loading may replace a parameter, and the user may unfreeze one."""
         for parameter in self._trained() if torch.is_grad_enabled() else ():
-            if parameter.is_leaf and _IS_HOOKED not in vars(parameter):
-                vars(parameter)[_IS_HOOKED] = True
+            if parameter.is_leaf and _IS_AVERAGED not in vars(parameter):
+                vars(parameter)[_IS_AVERAGED] = True
                 parameter.register_post_accumulate_grad_hook(self._on_gradient)
 
     def _on_gradient(self, parameter: torch.Tensor) -> None:
@@ -96,4 +111,5 @@ class _Averager:
         flags, *means = (flat / self.mesh.size()).split([len(used), *(each.numel() for each in parts)])
         for parameter, gradient, mean, is_used in zip(parameters, gradients, means, flags.tolist(), strict=True):
             dtensors.local_part(gradient).copy_(mean.view(dtensors.local_part(gradient).shape))
+            vars(gradient)[_IS_AVERAGED] = True
             parameter.grad = gradient if is_used else None

@@ -5,12 +5,15 @@ import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import nn
 
 from fp8bridge import records, ties
 from fp8bridge._torch import fsdp
+from fp8bridge._torch.modules import own_parameters
 from fp8bridge.errors import Error
 from fp8bridge.parallel import dtensors, ep, meshes
+from fp8bridge.parallel.fsdp import late_parameters
 from fp8bridge.parallel.meshes import Roles
 from fp8bridge.tensor.wrappers import is_fp8
 
@@ -93,9 +96,26 @@ def shard(model: nn.Module, roles: Roles, options: Mapping[str, Any]) -> None:
         for block in _blocks(model)
         if all(len(holders[key]) == len(own) for key, own in ties.holders(block).items())
     ]
+    odd: set[nn.Parameter] = set()
     for module in (*blocks, model):
         if not fsdp.is_managed(module):
-            fully_shard(module, mesh=over, **options)
+            ignored = set(options.get("ignored_params") or ())
+            if "ignored_params" in inspect.signature(fully_shard).parameters:
+                odd |= _of_other_dtypes(module, ignored | odd)
+            fully_shard(module, mesh=over, **{**options, "ignored_params": ignored | odd} if odd else options)
+    if odd:
+        places = {place for place in late_parameters.places(model) if own_parameters(place[0])[place[1]] in odd}
+        late_parameters.keep_whole(model, places, over)
+
+
+def _of_other_dtypes(unit: nn.Module, ignored: set[nn.Parameter]) -> set[nn.Parameter]:
+    """FSDP trains one dtype in a unit. Returns the parameters that differ from most, such as fp32 routers in bf16."""
+    own = (each for module in unit.modules() if not fsdp.is_managed(module) for each in module.parameters(False))
+    trained = [each for each in own if each.requires_grad and each not in ignored]
+    sizes = collections.Counter[torch.dtype]()
+    for each in trained:
+        sizes[each.dtype] += each.numel()
+    return {each for each in trained if each.dtype != sizes.most_common(1)[0][0]}
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:
