@@ -117,17 +117,28 @@ def _floats(*shape):
     return torch.empty(shape, dtype=BF16, requires_grad=True)
 
 
-class _Siblings(nn.Module):
-    def __init__(self, inputs, outputs):
+def _linear(inputs, outputs, tokens=8192):
+    return nn.Linear(inputs, outputs, bias=False, dtype=BF16), [_floats(tokens, inputs)]
+
+
+class _Projections(nn.Module):
+    """transformers' own attention of Llama-8B, which stops once it has its queries, keys and values."""
+
+    def __init__(self):
+        from transformers.models.llama import modeling_llama
+
         super().__init__()
-        self.layers = nn.ModuleList(nn.Linear(inputs, each, bias=False, dtype=BF16) for each in outputs)
+        config = modeling_llama.LlamaConfig(num_key_value_heads=8)
+        config._attn_implementation = "eager"
+        self.attention = modeling_llama.LlamaAttention(config, 0).to(BF16)
+        self.attention.o_proj = nn.Identity()
 
     def forward(self, x):
-        return [layer(x) for layer in self.layers]
-
-
-def _linears(inputs, *outputs, tokens=8192):
-    return _Siblings(inputs, outputs), [_floats(tokens, inputs)]
+        attend = mock.Mock(side_effect=lambda _, queries, *rest, **options: (queries.transpose(1, 2), None))
+        without_rotary = {"apply_rotary_pos_emb": lambda queries, keys, *rest: (queries, keys)}
+        with mock.patch.multiple(type(self.attention).__module__, eager_attention_forward=attend, **without_rotary):
+            self.attention(x, (None, None), None)
+        return attend.call_args.args[1:4]
 
 
 def _experts(count, hidden, width, active, tokens=8192):
@@ -149,13 +160,13 @@ class Work(NamedTuple):
     fp8_gradients: bool = False
 
 
-_WIDE, _TRAINING = functools.partial(_linears, 4096, 14336), ("tensorwise", "rowwise", "blockwise")
+_WIDE, _TRAINING = functools.partial(_linear, 4096, 14336), ("tensorwise", "rowwise", "blockwise")
 _LORA, _PROMPT = functools.partial(_WIDE, tokens=4096), functools.partial(_WIDE, tokens=2048)
 WORK = [
     Work("Training, 4096 to 14336", _WIDE, _TRAINING),
     Work("The same, from fp32 weights", _WIDE, ("rowwise",), dtype=torch.float32),
-    Work("Training, Llama-8B's q, k and v", lambda: _linears(4096, 4096, 1024, 1024), ("tensorwise",)),
-    Work("Training, 576 to 1536", lambda: _linears(576, 1536), ("tensorwise",)),
+    Work("Training, Llama-8B's q, k and v", lambda: (_Projections(), [_floats(1, 8192, 4096)]), ("tensorwise",)),
+    Work("Training, 576 to 1536", lambda: _linear(576, 1536), ("tensorwise",)),
     Work("Training, Qwen3-30B-A3B's experts", lambda: _experts(128, 2048, 768, 8), _TRAINING),
     Work("Training, Mixtral's experts", lambda: _experts(8, 4096, 14336, 2), ("blockwise",)),
     Work("Frozen under LoRA, 4,096 tokens", _LORA, ("weight_only", "rowwise"), "inference"),

@@ -28,13 +28,13 @@ class Failure(NamedTuple):
         return f"The kernel '{self.kernel}' failed its check on {self.device} ({form}): {self.cause}"
 
 
-class _Caller(threading.local):
+class _Strictness(threading.local):
     refuses_fallback = False
 
 
 _CAST = "cast"
 _FULL_CARD = re.compile("out of memory|ALLOC_FAILED")  # as the driver and cuBLAS say it
-_caller = _Caller()
+_strictness = _Strictness()
 VERDICTS: dict[tuple[Any, ...], Failure | None] = {}
 
 
@@ -45,7 +45,7 @@ def failures() -> list[Failure]:
 @constant_when_compiled
 def refuse_fallback(refuses: bool) -> None:
     """Sets whether a failed self-test is an error in this thread."""
-    _caller.refuses_fallback = refuses
+    _strictness.refuses_fallback = refuses
     if refuses and any(VERDICTS.values()):
         plans.KNOWN.clear()  # some of them go round a failed kernel
 
@@ -53,7 +53,7 @@ def refuse_fallback(refuses: bool) -> None:
 @constant_when_compiled
 def refuses_fallback() -> bool:
     """A product keeps the answer on its `ctx`, under this name, so that it also holds in the backward."""
-    return _caller.refuses_fallback or getattr(autograd.running_node(), "refuses_fallback", False)
+    return _strictness.refuses_fallback or getattr(autograd.running_node(), "refuses_fallback", False)
 
 
 def has_failed(kernel: str) -> bool:
@@ -86,6 +86,7 @@ def _passes_self_test(kernel: str, self_test: SelfTest, device: torch.device, *p
     if (failure := VERDICTS[key]) is None:
         return True
     if refuses_fallback():
+        refuse_fallback(False)  # the compiler would not get to the layer's closing hook
         raise Error(f"{failure}. Pass fallback=True to prepare, which then takes the next kernel.")
     if is_news:
         advice = "The next kernel runs in its place, and may be slower. Please report what `fp8bridge doctor` prints."

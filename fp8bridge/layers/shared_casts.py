@@ -14,8 +14,14 @@ from fp8bridge import records
 from fp8bridge._torch import modules
 from fp8bridge.kernels import cast_cache
 
-# The last four give models their base classes.
-_KNOWN = {"torch", "transformers", "diffusers", "peft", "fp8bridge", "builtins", "abc", "typing", "huggingface_hub"}
+_KNOWN = {"torch", "transformers", "diffusers", "peft", "fp8bridge"}
+_KNOWN |= {
+    "builtins",
+    "abc",
+    "typing",
+    "huggingface_hub",
+    "kernels",
+}  # from which they take base classes and decorators
 
 
 def enter(block: nn.Module) -> None:

@@ -58,6 +58,11 @@ def _edits() -> list[Edit]:
             any(isinstance(value, Weight) for value in written_arguments(func, args, kwargs or {})) and not is_by_fsdp()
         ):
             writes[0] += 1
+        elif func.is_view and isinstance(out, torch.Tensor) and (scale := get_scale(args[0])) is not None:
+            if not isinstance(out, Weight):  # as that of `t()` is not, and a write to it would go unseen
+                _, notes = args[0].__tensor_flatten__()
+                out = Weight.__tensor_unflatten__({"_tensor": out}, notes, out.shape, out.stride())
+            set_scale(out, scale)
         return out
 
     return [

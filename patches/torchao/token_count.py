@@ -10,7 +10,7 @@ from fp8bridge.kernels.scaling import ALIGNMENT, pad_codes, round_up
 from fp8bridge.patches.ledger import Edit, Patch
 
 
-class _Products(TorchFunctionMode):
+class _ScaledProducts(TorchFunctionMode):
     """Notes the sizes of the second operand of an FP8 product, and runs none."""
 
     sizes: tuple[int, ...] = ()
@@ -26,7 +26,7 @@ def _has_defect() -> bool:
     from torchao.float8 import float8_ops
 
     codes, scale = torch.empty(1, 1, dtype=torch.float8_e4m3fn, device="cpu"), torch.ones((), device="cpu")
-    with _Products() as products:
+    with _ScaledProducts() as products:
         float8_ops.addmm_float8_unwrapped(codes, scale, codes, scale, torch.bfloat16)
     return any(size % ALIGNMENT for size in products.sizes)
 

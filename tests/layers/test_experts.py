@@ -161,6 +161,7 @@ def test_anyones_module_that_calls_grouped_mm_is_taken_on_request(mode):
     assert "named in include=" in fp8bridge.report(build(include="*")).skipped["own"]
     model, x, counts = build(include="own"), data(9, 32).requires_grad_(), torch.tensor([4, 0, 5])
     got, want = model["own"](x, counts), OwnExperts()(x, counts)
+    model["dense"](data(2, 4))
     assert fp8bridge.report(model).converted == ["own", "dense"] and 0.01 < error(got, want) < FP8_OUTPUT
     assert error(*(torch.autograd.grad(each, x, data(9, 32))[0] for each in (got, want))) < FP8_GRADIENT
 

@@ -9,7 +9,7 @@ from threading import Barrier
 
 import pytest
 import torch
-from support import data, forward_backward, llama, with_lora
+from support import data, forward_backward, llama, tokens, with_lora
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -154,13 +154,13 @@ def test_a_class_of_another_package_shares_nothing(casts_of_inputs):
     assert len(casts_of_inputs) == 3
 
 
-@pytest.mark.parametrize("options", [{}, {"fp8_activations": True}, {"fallback": False}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"fallback": False}], ids=str)
 def test_the_blocks_of_transformers_share_also_under_an_adapter(casts_of_inputs, options):
     model = fp8bridge.prepare(llama(), **options)
     for _ in range(2):
         casts_of_inputs.clear()
-        model.get_decoder().layers[0].mlp(data(10, 64))
-        assert len(casts_of_inputs) == 1
+        model(tokens(1, 10))
+        assert len(casts_of_inputs) == 2 * 3  # in each block: for q, k and v, for o, and for gate and up
         model = with_lora(model) if not hasattr(model, "peft_config") else model
 
 

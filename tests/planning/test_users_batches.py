@@ -54,6 +54,9 @@ def test_batches_caches_and_random_states_stay_as_they_were(use, tmp_path):
 
 def with_a_loud_pad_token(model):
     model.get_input_embeddings().weight.data[0, :2] = 30
+    if block := getattr(model.get_decoder(), "layers", [None])[0]:
+        for layer in (block.self_attn.k_proj, block.self_attn.v_proj):
+            layer.weight.data[0, :2] = 1
     return model.eval()
 
 

@@ -195,7 +195,11 @@ def precomputed_scales():
         model[0].weight.grad = -torch.ones_like(model[0].weight)
         torch.optim.AdamW([model[0].weight], lr=1.0, fused=True).step()
 
-    for change in (grow, step):
+    @torch.no_grad()
+    def grow_a_view(model):
+        model[0].weight.t().mul_(8)
+
+    for change in (grow, step, grow_a_view):
         model, whole = gathered_training(32)
         precompute_float8_dynamic_scale_for_fsdp(model)
         for module in (model, whole):
