@@ -16,6 +16,7 @@ from triton.backends.compiler import GPUTarget
 from fp8bridge.kernels import devices, plans
 
 SHARED_MEMORY = {80: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024}  # per block. sm86 runs the code of sm80, with less.
+SHARED_MEMORY |= {"gfx942": 64 * 1024, "gfx950": 160 * 1024}
 
 
 class Launched(NamedTuple):
@@ -24,8 +25,9 @@ class Launched(NamedTuple):
 
 
 @contextlib.contextmanager
-def passing_for(capability, records=True):
-    """Within this, the CPU passes for a GPU. Yields the list of launches."""
+def passing_for(card, records=True):
+    """Within this, any device passes for a GPU of that capability or AMD architecture. Yields the list of launches."""
+    capability, instinct = (0, card) if isinstance(card, str) else (card, None)
     launches, compile_kernel = [], triton.compiler.CompiledKernel.__init__
 
     def noting(kernel, *args):
@@ -41,9 +43,9 @@ def passing_for(capability, records=True):
 
     handles = (1, 1, 0, 0, 1024)[: 5 if TorchVersion(triton.__version__) >= "3.4" else 4]
     driver = SimpleNamespace(
-        get_current_device=lambda: capability,  # keeps each target's kernels apart in Triton's cache
+        get_current_device=lambda: card,  # keeps each target's kernels apart in Triton's cache
         get_current_stream=lambda device: 0,
-        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        get_current_target=lambda: GPUTarget("hip", card, 64) if instinct else GPUTarget("cuda", card, 32),
         launcher_cls=launcher,
         utils=SimpleNamespace(
             get_device_properties=lambda device: {"max_shared_mem": SHARED_MEMORY[device]},
@@ -57,6 +59,7 @@ def passing_for(capability, records=True):
         mock.patch.object(triton.compiler.CompiledKernel, "__init__", noting),
         mock.patch.object(triton.compiler.CompiledKernel, "__del__", lambda kernel: None, create=True),
         mock.patch.multiple(devices, capability=lambda device: capability, tier=lambda device: "gpu"),
+        mock.patch.object(devices, "instinct", lambda device: instinct),
         mock.patch.dict(plans.KNOWN, clear=True),
     ):
         _recording[:] = [launches] * records

@@ -19,7 +19,7 @@ from fp8bridge import kernels
 from fp8bridge.kernels import compiled, devices, group_casts, grouped, plans
 from fp8bridge.kernels.gpu import tiles
 from fp8bridge.kernels.gpu.tiles import Tile
-from fp8bridge.kernels.scaling import PER_ROW, PER_STRIP, PER_TENSOR, PER_TILE, Cast
+from fp8bridge.kernels.scaling import MX, PER_ROW, PER_STRIP, PER_TENSOR, PER_TILE, Cast
 
 WORTHWHILE = 0.97  # of the time of the tile in use. Less than that is noise.
 OUTPUTS = {"narrow": 1024, "medium": 4096, "wide": 14336}
@@ -32,6 +32,8 @@ def candidates(case):
     if case in ("block_matmul/few", "grouped/few"):
         height = tiles.DEFAULTS[case].height
         return [Tile(height, width, stages=stages) for width in (32, 64, 128) for stages in (3, 5)]
+    if case == "cast/mx":
+        return [Tile(32, width, warps) for width in (64, 128) for warps in (1, 2, 4)]
     if kernel in ("block_matmul", "grouped"):
         shapes = ((64, 128, 4), (128, 64, 4), (128, 128, 8), (256, 64, 8))
         return [Tile(*shape, stages) for shape in shapes for stages in (3, 4, 5)]
@@ -73,11 +75,16 @@ def workload(case, copies=1, other_uses=False):
         if other_uses:
             return [matmul(each, cast(block, rows, 4096)) for each in (x, x.float()) for block in (PER_ROW, PER_TILE)]
         return [matmul(x, cast(PER_ROW, rows, 4096)) for _ in range(min(copies, 200_000_000 // (rows * 4096) + 1))]
-    if kernel == "block_matmul":
-        a = cast(PER_STRIP, 16 if where == ["few"] else 4096, 4096)
+    if case in ("grouped/outer", "grouped/mx"):
+        a = kernels.operands(floats(4096, 2048).repeat(1, 2), MX if where == ["mx"] else Cast(PER_STRIP), None)[0]
         ends = torch.tensor([a.codes.shape[1]], dtype=torch.int32, device=DEVICE)
-        outer = [lambda: grouped.outer(a, a, ends, HALF)] * other_uses
-        return [matmul(a, cast(block, 8192, 4096)) for block in (PER_TILE, PER_STRIP)] + outer
+        return [lambda: grouped.outer(a, a, ends, HALF)]
+    if case == "block_matmul/mx":
+        return [matmul(kernels.quantize(floats(4096, 4096), MX), kernels.quantize(floats(8192, 4096), MX))]
+    if kernel == "block_matmul":
+        blocks = {"few": [PER_TILE, PER_STRIP], "many": [PER_TILE], "by_rows": [PER_STRIP]}
+        a = cast(PER_STRIP, 16 if where == ["few"] else 4096, 4096)
+        return [matmul(a, cast(block, 8192, 4096)) for block in blocks[where[0]]]
     if kernel == "grouped":
         count = 2 if rehearsal.IS_ON else 64
         x, weights = floats(count * (1 if where == ["few"] else 512), 2048), floats(count, 1536, 2048)
@@ -87,7 +94,7 @@ def workload(case, copies=1, other_uses=False):
         return [lambda a=a: grouped.matmul(a, stack, ends, HALF) for a in inputs]
     x = floats(8192, 8192)
     blocks = {"amax/tensor": [PER_TENSOR], "amax/axes": [PER_ROW], "cast/whole": [PER_TENSOR, PER_ROW]}
-    casts = map(Cast, blocks.get(case, [PER_STRIP, PER_TILE]))
+    casts = [MX] if case == "cast/mx" else map(Cast, blocks.get(case, [PER_STRIP, PER_TILE]))
     return [lambda each=each: kernels.operands(x, each, each)[1].codes for each in casts]
 
 
@@ -99,7 +106,7 @@ def with_tile(case, tile, calls):
 
 def problem(case, tile, other_uses=False):
     """Why a tile will not do. Trying it leaves its kernel in Triton's cache on disk."""
-    calls, usual = workload(case, other_uses=other_uses), tiles.tile(case, devices.capability(DEVICE))
+    calls, usual = workload(case, other_uses=other_uses), tiles.tile(case, architecture())
     try:
         for got, want in zip(with_tile(case, tile, calls), with_tile(case, usual, calls), strict=True):
             if not (got.float() - want.float()).norm() <= 0.01 * want.float().norm():
@@ -112,7 +119,7 @@ def problem(case, tile, other_uses=False):
 
 
 def architecture():
-    return f"sm{devices.capability(DEVICE)}"
+    return devices.gpu_of(DEVICE).name
 
 
 def sweep(cases, table_file):
@@ -123,7 +130,7 @@ def sweep(cases, table_file):
     with concurrent.futures.ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
         problems = dict(zip(trials, pool.map(problem, *zip(*trials, strict=True)), strict=True))
     for case in cases:
-        tried, usual = [tile for each, tile in trials if each == case], tiles.tile(case, devices.capability(DEVICE))
+        tried, usual = [tile for each, tile in trials if each == case], tiles.tile(case, architecture())
         calls = workload(case, copies=1 if rehearsal.IS_ON else 64)
         fit = [usual] + [tile for tile in tried if problems[case, tile] is None]
         samples = paired({tile: rehearsal.as_graph(_step(case, tile, calls)) for tile in fit}, rounds=3)
@@ -152,7 +159,7 @@ def main():
     if not (cases := [case for case in every if case.startswith(tuple(args.cases) or "")]):
         parser.error(f"no such case: choose from {', '.join(every)}")
     if devices.tier(DEVICE) != "gpu":
-        parser.error("it needs Triton and an NVIDIA GPU from sm80 on")
+        parser.error("it needs Triton and a GPU that fp8bridge has kernels for")
     results.append(args.results, machine=machine())
     show(sweep(cases, args.table), args.results)
 

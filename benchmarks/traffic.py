@@ -141,7 +141,7 @@ class _Projections(nn.Module):
         return attend.call_args.args[1:4]
 
 
-def _experts(count, hidden, width, active, tokens=8192):
+def experts(count, hidden, width, active, tokens=8192):
     from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeConfig, Qwen3MoeExperts
 
     config = Qwen3MoeConfig(num_experts=count, hidden_size=hidden, moe_intermediate_size=width)
@@ -167,8 +167,8 @@ WORK = [
     Work("The same, from fp32 weights", _WIDE, ("rowwise",), dtype=torch.float32),
     Work("Training, Llama-8B's q, k and v", lambda: (_Projections(), [_floats(1, 8192, 4096)]), ("tensorwise",)),
     Work("Training, 576 to 1536", lambda: _linear(576, 1536), ("tensorwise",)),
-    Work("Training, Qwen3-30B-A3B's experts", lambda: _experts(128, 2048, 768, 8), _TRAINING),
-    Work("Training, Mixtral's experts", lambda: _experts(8, 4096, 14336, 2), ("blockwise",)),
+    Work("Training, Qwen3-30B-A3B's experts", lambda: experts(128, 2048, 768, 8), _TRAINING),
+    Work("Training, Mixtral's experts", lambda: experts(8, 4096, 14336, 2), ("blockwise",)),
     Work("Frozen under LoRA, 4,096 tokens", _LORA, ("weight_only", "rowwise"), "inference"),
     Work("The same, with FP8 gradients", _LORA, ("rowwise", "blockwise"), "inference", fp8_gradients=True),
     Work("A prompt of 2,048 tokens", _PROMPT, ("weight_only", "rowwise"), "inference", backward=False),

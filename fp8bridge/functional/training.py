@@ -1,6 +1,7 @@
 """The linear of training: float weights, and all three matmuls in FP8."""
 
 import functools
+import math
 from typing import Any
 
 import torch
@@ -11,14 +12,16 @@ from fp8bridge._torch.dtensor import arrived
 from fp8bridge.errors import Error
 from fp8bridge.functional import transforms
 from fp8bridge.functional.activations import as_tokens, parts, shaped_like
-from fp8bridge.kernels import cast_cache, casts, proofs
+from fp8bridge.kernels import cast_cache, casts, devices, proofs
 from fp8bridge.kernels.ops import PLAIN
 from fp8bridge.kernels.reference import float_matmul
-from fp8bridge.kernels.scaling import Cast, Scaled
+from fp8bridge.kernels.scaling import ALIGNMENT, PER_TENSOR, Cast, Scaled
 from fp8bridge.tensor import dither, splits, training_weight
 from fp8bridge.tensor.recipes import TrainingRecipe
 from fp8bridge.tensor.splits import Split
 from fp8bridge.tensor.wrappers import dequantized, is_fp8
+
+_TOKENS_PER_OUTPUT = 4  # from which a transformer block's inputs save more than its weights' copies take
 
 
 def linear(
@@ -30,7 +33,7 @@ def linear(
     split: Split | None,
     dithered: Cast | None = None,
 ) -> Tensor:
-    """`keep_weight` holds the weight's FP8 copy until the backward, which otherwise casts it again.
+    """`keep_weight` allows the weight's FP8 copy to be held until the backward, which otherwise casts it again.
 
     With a `split`, the weight is one rank's part of a larger one, and the input and the result match that part.
     The forward dithers the weight if it has a cast for that. The backward takes the nearest codes in any case.
@@ -43,10 +46,22 @@ def linear(
         return shaped_like(transforms.product(multiply, tokens, weight, bias, is_linear=True), x)
     for_input = torch.is_grad_enabled() and tokens.requires_grad
     for_weight = torch.is_grad_enabled() and weight.requires_grad
-    keep = for_input and keep_weight and dithered is None
+    keep = for_input and keep_weight and dithered is None and _has_room(tokens, weight)
     how = recipe, split, dithered
     out = _TrainingLinear.apply(tokens, weight, bias, how, keep, for_weight)  # type: ignore[no-untyped-call]
     return shaped_like(out, x)
+
+
+def _has_room(tokens: Tensor, weight: Tensor) -> bool:
+    """Returns whether a copy of the weight's codes leaves the step with no more memory than it takes in floats.
+
+    Holding the input in FP8 saves a byte for each of its values, but less where other layers or attention hold it too.
+    """
+    if tokens.dtype != weight.dtype or devices.tier(tokens.device) == "cpu":
+        return True  # autocast would hold a copy of twice the size, and a CPU is short of time rather than memory
+    return (
+        not torch.compiler.is_compiling() and weight.requires_grad and len(tokens) >= _TOKENS_PER_OUTPUT * len(weight)
+    )
 
 
 class _TrainingLinear(torch.autograd.Function):
@@ -61,7 +76,10 @@ class _TrainingLinear(torch.autograd.Function):
             x8, x8_t = cast_cache.shared(x, wanted, lambda: kernels.operands(x, *wanted))
         else:  # the ranks exchange amaxes, so each must cast every time
             x8, x8_t = splits.operands(x, *wanted, x_split)
-        if dithered is None:
+        amax = None if keep or dithered or split else _amax_for_both(weight, recipe, ctx.needs_input_grad[0])
+        if amax is not None:
+            weight8, weight8_t = kernels.encode(weight, amax, recipe.output.b, ALIGNMENT), None
+        elif dithered is None:
             weight8, weight8_t = _weight_operands(weight, recipe, split, True, keep)
         else:
             weight8, weight8_t = _aligned(dither.quantize(_floats(weight), dithered, split)), None
@@ -69,7 +87,7 @@ class _TrainingLinear(torch.autograd.Function):
         ctx.bias_dtype, ctx.is_fp8_product = None if bias is None else bias.dtype, True
         ctx.refuses_fallback = proofs.refuses_fallback()
         float_x = x if for_weight and x8_t is None else None
-        ctx.save_for_backward(weight, float_x, *parts(x8_t), *parts(weight8_t))
+        ctx.save_for_backward(weight, float_x, amax, *parts(x8_t), *parts(weight8_t))
         if x8 is not None and weight8 is not None:
             return kernels.matmul(x8, weight8, bias, x.dtype, recipe.output.fast_accumulation)
         return float_matmul(x, weight.to(x.dtype), bias, x.dtype)
@@ -78,7 +96,7 @@ class _TrainingLinear(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
             raise Error("A layer that trains in FP8 has no second derivative (create_graph=True). Pass it in skip=.")
-        weight, x, x_codes, x_scale, weight_codes, weight_scale = ctx.saved_tensors
+        weight, x, amax, x_codes, x_scale, weight_codes, weight_scale = ctx.saved_tensors
         recipe, split, _ = ctx.how
         _, to_input, to_weight = recipe
         for_input, for_weight, for_bias = ctx.needs_input_grad[:3]
@@ -88,6 +106,8 @@ class _TrainingLinear(torch.autograd.Function):
         grad_x = grad_weight = grad_bias = None
         if for_input:
             kept = None if weight_codes is None else Scaled(weight_codes, weight_scale, ctx.blocks[1])
+            if amax is not None:
+                kept = kernels.encode(weight.t(), amax, to_input.b, ALIGNMENT)
             weight8_t = kept or _weight_operands(weight, recipe, split, False, True)[1]
             if grad8 is not None and weight8_t is not None:
                 grad_x = kernels.matmul(grad8, weight8_t, None, grad.dtype, to_input.fast_accumulation)
@@ -101,6 +121,17 @@ class _TrainingLinear(torch.autograd.Function):
         if for_bias:
             grad_bias = grad.sum(0, dtype=ctx.bias_dtype)
         return grad_x, grad_weight, grad_bias, None, None, None
+
+
+def _amax_for_both(weight: Tensor, recipe: TrainingRecipe, has_backward: bool) -> Tensor | None:
+    """Returns the weight's amax where one serves the forward and the backward, which then need not read it twice."""
+    cast = recipe.output.b
+    if not (has_backward and cast and cast.block == PER_TENSOR and cast == recipe.input_gradient.b):
+        return None
+    if not (weight.numel() and casts.reads_directly(weight, cast)):
+        return None
+    amax: Tensor = torch.linalg.vector_norm(weight, math.inf, keepdim=True, dtype=torch.float32)
+    return amax
 
 
 def _weight_operands(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fp8bridge.kernels import devices, ops, plans, proofs, reference, self_tests
+from fp8bridge.kernels import devices, miniatures, ops, plans, proofs, reference, self_tests
 from fp8bridge.kernels.plans import KNOWN
 from fp8bridge.kernels.scaling import (
     ALIGNMENT,
@@ -82,13 +82,13 @@ def encode(x: Tensor | Deferred, amax: Tensor, cast: Cast, align: int = 1) -> Sc
             isinstance(source, Tensor)
             and source.numel()
             and reads_directly(x, cast)
-            and _can_encode(source, cast, dtype)
+            and _can_encode(source, cast, dtype, align)
         ):
             out: Scaled = ops.kernels_of("gpu").encode(source, amax, cast, align, dtype)
             return out
         x = x.floats()
     tier = _tier(x, cast)
-    if tier == "reference" or (tier == "gpu" and not _can_encode(x, cast, x.dtype)):
+    if tier == "reference" or (tier == "gpu" and not _can_encode(x, cast, x.dtype, align)):
         return reference.quantize(x.detach(), cast, align, amax)
     return ops.encode(tier, x, amax, cast, align)
 
@@ -96,7 +96,9 @@ def encode(x: Tensor | Deferred, amax: Tensor, cast: Cast, align: int = 1) -> Sc
 def quantize_product(x: Tensor, factors: Tensor, cast: Cast) -> Scaled:
     """Of `x` times an fp32 factor for each column."""
     is_fused = reads_directly(x, cast) and ops.kernels_of("gpu").casts.takes_whole_rows(x, cast)
-    if is_fused and proofs.passes_self_test("cast", self_tests.quantize_product, x.device, cast, x.dtype):
+    if is_fused and proofs.passes_self_test(
+        "cast", self_tests.quantize_product, x.device, cast, x.dtype, _like(x, cast)
+    ):
         out: Scaled = ops.kernels_of("gpu").quantize_product(x, factors.contiguous(), cast)
         return out
     return quantize(x.float() * factors, cast)
@@ -114,7 +116,7 @@ def dequantize(matrix: Scaled, dtype: torch.dtype) -> Tensor:
     if tier == "reference" or codes.numel() == 0 or codes.dtype not in FAST_CODES or dtype not in FLOAT_DTYPES:
         return reference.dequantize(matrix, dtype)
     if tier == "gpu" and not proofs.passes_self_test(
-        "dequantize", self_tests.dequantize, codes.device, matrix.form(), dtype
+        "dequantize", self_tests.dequantize, codes.device, matrix.form(), dtype, _like(codes)
     ):
         return reference.dequantize(matrix, dtype)
     return ops.dequantize(tier, matrix, dtype)
@@ -125,7 +127,7 @@ def aligned(matrix: Scaled, align: int) -> Scaled:
     codes, width = matrix.codes, round_up(matrix.codes.shape[1], align)
     tier, is_ready = devices.tier(codes.device), width == codes.shape[1] and codes.is_contiguous()
     is_copied = tier == "gpu" and not is_ready and codes.numel() and ops.is_plain_eager(codes)
-    if is_copied and proofs.passes_self_test("transpose", self_tests.row_major, codes.device):
+    if is_copied and proofs.passes_self_test("transpose", self_tests.row_major, codes.device, _like(codes), align):
         return Scaled(ops.kernels_of(tier).row_major(codes, width), matrix.scale, matrix.block)
     codes = pad_codes(codes, codes.shape[0], width)
     return Scaled(codes if tier == "cpu" else codes.contiguous(), matrix.scale, matrix.block)
@@ -158,12 +160,24 @@ def reads_directly(x: Tensor | Deferred, cast: Cast) -> bool:
     return devices.tier(source.device) == "gpu" and cast.dtype in FAST_CODES and ops.is_plain_eager(source)
 
 
-def _can_encode(x: Tensor, cast: Cast, dtype: torch.dtype) -> bool:
-    return proofs.passes_self_test("encode", self_tests.encode, x.device, cast, x.dtype, dtype)
+def _like(x: Tensor, by_rows: Cast | None = None) -> miniatures.Miniature:
+    """A compiled graph must not depend on the sizes, and so tests the usual form."""
+    if not (ops.is_plain_eager(x) and proofs.is_required(x.device)):
+        return miniatures.DENSE
+    in_one_pass = by_rows is not None and by_rows.block == PER_ROW and x.stride(1) == 1
+    return miniatures.of_whole_rows(x) if in_one_pass else miniatures.of(x)
 
 
-def _can_quantize(x: Tensor, cast: Cast, dtype: torch.dtype, plain: bool, transposed: bool) -> bool:
-    return proofs.passes_self_test("cast", self_tests.quantize, x.device, cast, x.dtype, dtype, plain, transposed)
+def _can_encode(x: Tensor, cast: Cast, dtype: torch.dtype, align: int) -> bool:
+    return proofs.passes_self_test("encode", self_tests.encode, x.device, cast, x.dtype, dtype, _like(x), align)
+
+
+def _can_quantize(
+    x: Tensor, cast: Cast, dtype: torch.dtype, plain: bool, transposed: bool, align: int, shared: Shared | None = None
+) -> bool:
+    like, shared_dim = _like(x, None if transposed else cast) if x.numel() else miniatures.DENSE, shared and shared.dim
+    form = cast, x.dtype, dtype, plain, transposed, like, align, shared_dim
+    return proofs.passes_self_test("cast", self_tests.quantize, x.device, *form)
 
 
 def _tier(x: Tensor, cast: Cast) -> str:
@@ -190,7 +204,7 @@ def _plan(
     check_float(x.dtype)
     tier = _tier(x, cast)
     is_fast = tier != "reference" and cast.block in FAST_BLOCKS
-    if not is_fast or (tier == "gpu" and not _can_quantize(x, cast, x.dtype, plain, transposed)):
+    if not is_fast or (tier == "gpu" and not _can_quantize(x, cast, x.dtype, plain, transposed, align)):
         return lambda x: reference.operands(x.detach(), cast, plain, transposed, align)
     if not is_direct:
         return lambda x: ops.quantize(tier, x, cast, plain, transposed, align)
@@ -203,12 +217,13 @@ def _fused(x: Deferred, cast: Cast, plain: bool, transposed: bool, align: int, s
     data, row_scales = x.source[:2] if isinstance(x.source, Scaled) else (x.source, None)
     if shared is None and not (data.numel() and cast.block in FAST_BLOCKS and reads_directly(x, cast)):
         return _quantize(x.floats(), cast, plain, transposed, align)
-    if not _can_quantize(data, cast, x.dtype, plain, transposed):
-        sides = [False] * plain + [True] * transposed
-        return _by_the_reference(x.floats().detach(), cast, sides, align, shared)
     how = (cast, plain, transposed, align, x.dtype, shared and shared[:2])
     key = (plans.layout(data), *how)
-    run = KNOWN.get(key) or plans.remember(key, ops.kernels_of("gpu").plan_quantize(data, *how))
+    if (run := KNOWN.get(key)) is None:
+        if not _can_quantize(data, cast, x.dtype, plain, transposed, align, shared):
+            sides = [False] * plain + [True] * transposed
+            return _by_the_reference(x.floats().detach(), cast, sides, align, shared)
+        run = plans.remember(key, ops.kernels_of("gpu").plan_quantize(data, *how))
     out: list[Scaled] = run(data, row_scales, shared and shared.maximum)
     return out
 

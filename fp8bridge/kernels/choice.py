@@ -106,10 +106,12 @@ def _checked_choice(
         check_float(bias.dtype)
     cast = a.form() if isinstance(a, Scaled) else None
     operands = Operands(device, cast, b.form(), call, dtype)
-    sizes = (self_tests.ROWS, self_tests.COLUMNS, self_tests.RAGGED_INNER)
-    if call is not None:
+    sizes, strides = (self_tests.ROWS, self_tests.COLUMNS, self_tests.RAGGED_INNER), None
+    if call is not None and proofs.is_required(device):
         sizes = self_tests.sizes_like(rows, columns, inner, cast is None)
-    form = (left.dtype if cast is None else cast, operands.b, None if bias is None else bias.dtype, dtype, fast, sizes)
+        strides = self_tests.strides_like(left, b.codes, sizes)
+    of_bias = None if bias is None else bias.dtype
+    form = (left.dtype if cast is None else cast, operands.b, of_bias, dtype, fast, sizes, strides)
     for index, kernel in enumerate(KERNELS):
         if kernel.refusal(operands) is None:
             is_tried_here = kernel.needs_self_test and not (call is None and kernel.is_opaque)

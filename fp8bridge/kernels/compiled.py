@@ -45,5 +45,8 @@ class FloatCopy(Compiled):
         return None if is_quicker else "a float copy pays only for many float tokens"
 
 
-_CPU, _GPU = ("cpu", "a CPU, and a C compiler at installation"), ("gpu", "Triton, and an NVIDIA GPU from sm80 on")
+_CPU, _GPU = (
+    ("cpu", "a CPU, and a C compiler at installation"),
+    ("gpu", "Triton, and a GPU that fp8bridge has kernels for"),
+)
 C, TRITON, AMX, CUBLAS = Compiled(*_CPU), Compiled(*_GPU), FloatCopy(*_CPU), FloatCopy(*_GPU)

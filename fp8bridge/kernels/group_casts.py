@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fp8bridge.kernels import casts, devices, ops, plans, proofs, reference, self_tests
+from fp8bridge.kernels import casts, devices, miniatures, ops, plans, proofs, reference, self_tests
 from fp8bridge.kernels.scaling import (
     BLOCK_WIDTH,
     PER_GROUP,
@@ -46,9 +46,7 @@ def operands(
     options = tokens is not None, factors is not None
     is_dense = cast.block[0] == 1 and not (transposed or any(options))  # the groups make no difference
     is_fused = not is_dense and cast.block in TOKEN_BLOCKS and casts.reads_directly(x, cast) and x.numel()
-    if is_fused and proofs.passes_self_test(
-        "grouped cast", self_tests.quantize_groups, x.device, cast, x.dtype, *sides, *options
-    ):
+    if is_fused and _passes_self_test(x, cast, len(ends), *sides, *options):
         inputs = ends.to(torch.int32).contiguous(), tokens, None if factors is None else factors.contiguous()
         return GroupedOperands(*ops.kernels_of("gpu").quantize_groups(x, *inputs, cast, *sides))
     x = x.detach() if tokens is None else x.detach().index_select(0, tokens)
@@ -61,6 +59,13 @@ def operands(
     return GroupedOperands(rows, _columns(x, cast, ends, padded), padded)
 
 
+def _passes_self_test(x: Tensor, cast: Cast, count: int, *options: bool) -> bool:
+    sizes = 1 << (count - 1).bit_length(), miniatures.size(x.shape[1], self_tests.COLUMNS)
+    return proofs.passes_self_test(
+        "grouped cast", self_tests.quantize_groups, x.device, cast, x.dtype, *options, *sizes
+    )
+
+
 def stacks(weights: Tensor, plain: Cast | None, transposed: Cast | None) -> tuple[Stack | None, Stack | None]:
     """Of the experts and of their transposes, each if it has a cast."""
     if plain and transposed and plain != transposed:
@@ -69,7 +74,7 @@ def stacks(weights: Tensor, plain: Cast | None, transposed: Cast | None) -> tupl
     assert cast is not None
     is_fused = cast.block in casts.FAST_BLOCKS and casts.reads_directly(weights, cast) and weights.numel()
     if is_fused and proofs.passes_self_test(
-        "stacked cast", self_tests.quantize_stack, weights.device, cast, weights.dtype, *sides
+        "stacked cast", self_tests.quantize_stack, weights.device, cast, weights.dtype, *sides, miniatures.of(weights)
     ):
         key, plan = (plans.layout(weights), cast, sides), ops.kernels_of("gpu").plan_quantize
         results = (plans.KNOWN.get(key) or plans.remember(key, plan(weights, cast, *sides, 1)))(weights)

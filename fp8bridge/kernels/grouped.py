@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fp8bridge.errors import Error
-from fp8bridge.kernels import choice, devices, ops, proofs, scaled_grouped_mm, self_tests
+from fp8bridge.kernels import choice, devices, miniatures, ops, proofs, scaled_grouped_mm, self_tests
 from fp8bridge.kernels.scaling import (
     ALIGNMENT,
     E8M0,
@@ -115,8 +115,11 @@ def _matmul(
         cast, has_many = left.form() if isinstance(left, Scaled) else None, len(a) > FEW_TOKENS * len(b)
         kernels = gpu_kernels(a.device, cast, stack.form(), dtype)
         form = cast or a.dtype, stack.form(), dtype, b.stride(2) != 1, has_many
+        # The kernel is compiled for each power of two of experts.
+        least = 1 << len(b).bit_length() - 1
+        sizes = least, miniatures.size(b.shape[1], self_tests.COLUMNS), miniatures.inner_size(b.shape[2])
         for kernel in kernels if has_many and scaled_grouped_mm.fits(a, b, len(b)) else kernels[-1:]:
-            if proofs.passes_self_test(kernel.NAME, self_tests.grouped_matmul, a.device, *form, kernel.matmul):
+            if proofs.passes_self_test(kernel.NAME, self_tests.grouped_matmul, a.device, *form, kernel.matmul, sizes):
                 return kernel.matmul(left, stack, ends, dtype)  # type: ignore[no-any-return]
     out, edges = a.new_zeros((a.shape[0], b.shape[1]), dtype=dtype), _edges(ends, a.shape[0])
     # C reads along the inner dimension. Bytes that lie the other way are turned, an expert at a time.
@@ -140,9 +143,10 @@ def _outer(
         first, second = (each.form()._replace(block=PER_ROW) if by_rows else each.form() for each in operands)
         kernels = gpu_kernels(a.device, first, second, dtype)
         is_aligned = len(a) % ALIGNMENT == 0 and scaled_grouped_mm.fits(a, b, len(ends))
+        columns = miniatures.size(len(b), 2 * self_tests.COLUMNS)
         for kernel in kernels if is_aligned else kernels[-1:]:
             if proofs.passes_self_test(
-                kernel.NAME, self_tests.grouped_outer, a.device, first, second, dtype, kernel.outer
+                kernel.NAME, self_tests.grouped_outer, a.device, first, second, dtype, kernel.outer, columns
             ):
                 return kernel.outer(*operands, ends, dtype)  # type: ignore[no-any-return]
     out, edges = a.new_zeros((len(ends), a.shape[0], b.shape[0]), dtype=dtype), _edges(ends, a.shape[1])

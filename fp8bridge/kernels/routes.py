@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fp8bridge.kernels import devices, ops, proofs, self_tests
+from fp8bridge.kernels import devices, miniatures, ops, proofs, self_tests
 from fp8bridge.kernels.scaling import FLOAT_DTYPES
 
 
@@ -36,7 +36,8 @@ def _is_fused(x: Tensor, weights: Tensor | None, dtype: torch.dtype) -> bool:
     if devices.tier(x.device) != "gpu" or not (ops.is_plain_eager(x, weights) and x.numel()):
         return False
     form = x.dtype, None if weights is None else weights.dtype, dtype
-    return {*form} <= {*FLOAT_DTYPES, None} and proofs.passes_self_test("combine", self_tests.combine, x.device, *form)
+    is_float, width = {*form} <= {*FLOAT_DTYPES, None}, miniatures.size(x.shape[1], miniatures.COLUMNS)
+    return is_float and proofs.passes_self_test("combine", self_tests.combine, x.device, *form, width)
 
 
 def combine(x: Tensor, places: Tensor, weights: Tensor | None, dtype: torch.dtype) -> Tensor:

@@ -30,6 +30,7 @@ PER_GROUP: Final[Block] = (1, MX_WIDTH)
 MATMUL_WIDTHS: Final = (WHOLE, MX_WIDTH, 64, BLOCK_WIDTH)
 
 ALIGNMENT: Final = 16  # FP8 tensor cores take widths in multiples of this
+LONGEST_ROW: Final = 32768  # that one program of a GPU holds in registers, and so casts in one pass
 FEW_TOKENS: Final = 16  # for each expert. Up to here a grouped matmul, and so its self-test, takes small tiles.
 
 # The rules that turn a block's largest magnitude (amax) into its scale and codes. They differ by a rounding at most,

@@ -177,7 +177,7 @@ def _check_kernels(plan: ConversionPlan, fallback: bool) -> None:
 def _warn_of_slow_devices(plan: ConversionPlan) -> None:
     trains = plan.scheme.mode == "train"
     for device in dict.fromkeys(plan.sharding.site(target).device for target in plan.convert):
-        if cause := devices.slowness(device, trains):
+        if cause := devices.slowness(device, trains, plan.scheme.recipe):
             use = (
                 "Train in bf16, unless you are checking a recipe"
                 if trains

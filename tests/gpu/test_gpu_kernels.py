@@ -64,7 +64,7 @@ def test_grouped_matmuls(seed):
     ("tokens", "inner", "block"), [(1, 4200, PER_ROW), (17, 4096, PER_TILE), (65, 1100, PER_TILE), (3, 1100, PER_GROUP)]
 )
 def test_a_narrow_layer_whose_inner_dimension_is_split(tokens, inner, block, batched_dot, monkeypatch):
-    features = devices.gpu(devices.capability(torch.device(GPU)))
+    features = devices.gpu_of(torch.device(GPU))
     monkeypatch.setattr(devices, "gpu", lambda _: features._replace(batched_dot=batched_dot and features.batched_dot))
     weight_only_matches(tokens, 40, inner, block)
 

@@ -1,4 +1,4 @@
-"""Triton kernels for NVIDIA GPUs from sm80 on. Importing this fails where Triton is not installed."""
+"""Triton kernels for NVIDIA's GPUs from sm80 on, and AMD's gfx942 and gfx950. It needs Triton."""
 
 from collections.abc import Callable
 from typing import Any
@@ -73,4 +73,4 @@ def _by_rows(x: Any) -> Any:
 
 
 def _gpu(x: Tensor) -> devices.Gpu:
-    return devices.gpu(devices.capability(x.device))
+    return devices.gpu_of(x.device)

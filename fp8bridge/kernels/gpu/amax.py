@@ -16,7 +16,7 @@ from fp8bridge.kernels import plans
 from fp8bridge.kernels.devices import Gpu
 from fp8bridge.kernels.gpu import tiles
 from fp8bridge.kernels.gpu.codes import load_floats, magnitude_bits
-from fp8bridge.kernels.gpu.launch import FLOATS, PACKED, Launch
+from fp8bridge.kernels.gpu.launch import FLOATS, Launch
 from fp8bridge.kernels.scaling import BLOCK_WIDTH, PER_TENSOR, Block, Shard, block_count
 
 TENSOR_PARTS, AXIS_PARTS = tl.constexpr(512), tl.constexpr(16)
@@ -107,11 +107,11 @@ def plan(
         return None, (0, 0)
     matrices, rows, columns = x.shape if x.dim() == 3 else (1, *x.shape)
     strides = x.stride() if x.dim() == 3 else (0, *x.stride())
-    tile = tiles.tile("amax/tensor" if block == PER_TENSOR else "amax/axes", gpu.capability)
+    tile = tiles.tile("amax/tensor" if block == PER_TENSOR else "amax/axes", gpu.name)
     # All ranks must have the same number of parts, whatever the size of their own shard.
     sizes = [shared[1] if shared and shared[0] == dim else size for dim, size in enumerate((rows, columns))]
     down, across = max(block_count(sizes[0], tile.height), 1), max(block_count(sizes[1], tile.width), 1)
-    constants = {"DTYPE": FLOATS[dtype], "PACKED": PACKED, "HEIGHT": tile.height, "WIDTH": tile.width}
+    constants = {"DTYPE": FLOATS[dtype], "PACKED": gpu.has_ptx, "HEIGHT": tile.height, "WIDTH": tile.width}
     if block == PER_TENSOR:
         count = min(down * across, TENSOR_PARTS.value)
         whole = Launch(_tensor_amax, (count, matrices), rows, columns, *strides, **constants, num_warps=tile.warps)

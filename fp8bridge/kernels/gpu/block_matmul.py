@@ -1,4 +1,4 @@
-"""FP8 times FP8 with a scale for each block of the inner dimension. Without FP8 tensor cores it serves every recipe."""
+"""FP8 times FP8 with a scale for each block of the inner dimension. It can serve every recipe."""
 
 import torch
 import triton
@@ -6,65 +6,31 @@ import triton.language as tl
 from torch import Tensor
 
 from fp8bridge.kernels.devices import Gpu
-from fp8bridge.kernels.gpu import tiles
-from fp8bridge.kernels.gpu.codes import as_float, decode
-from fp8bridge.kernels.gpu.launch import PACKED, Launch, scale_layout
-from fp8bridge.kernels.scaling import BLOCK_WIDTH, E5M2, Matmul, Scaled, block_count
+from fp8bridge.kernels.gpu import products, tiles
+from fp8bridge.kernels.gpu.launch import Launch, scale_layout
+from fp8bridge.kernels.gpu.products import scaled_product, tile_of
+from fp8bridge.kernels.scaling import Matmul, Scaled, block_count
 
-_GROUP = tl.constexpr(16)  # rows of tiles that run together, and so share their operands in the L2 cache
-
-
-@triton.jit
-def operand(pointers, mask, E5M2: tl.constexpr, FP8_CORES: tl.constexpr, PACKED: tl.constexpr):
-    """With FP8 tensor cores the pointers have an FP8 type. Bytes would take a detour through registers."""
-    if mask is None:
-        values = tl.load(pointers)
-    elif FP8_CORES:
-        values = tl.load(pointers, mask=mask, other=0.0)
-    else:
-        values = tl.load(pointers, mask=mask, other=0)
-    if not FP8_CORES:
-        values = decode(values, tl.float16, E5M2, PACKED)
-    return values
+_GROUP = 16
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["a_down", "a_across", "b_down", "b_across", "rows"])
 def _block_matmul(
     a, a_scales, b, b_scales, bias, out,
     a_stride, a_down, a_across, a_height, b_stride, b_down, b_across, b_height, rows, columns, inner,
-    A_E5M2: tl.constexpr, B_E5M2: tl.constexpr, ONE_B_SCALE: tl.constexpr, RAGGED: tl.constexpr,
-    FP8_CORES: tl.constexpr, PACKED: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr,
-    A_STEPS: tl.constexpr, B_STEPS: tl.constexpr,
+    A_E5M2: tl.constexpr, B_E5M2: tl.constexpr, A_WIDTH: tl.constexpr, B_WIDTH: tl.constexpr, MX: tl.constexpr,
+    ONE_B_SCALE: tl.constexpr, RAGGED: tl.constexpr, FP8_CORES: tl.constexpr, FNUZ: tl.constexpr, PACKED: tl.constexpr,
+    DEPTH: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, GROUP: tl.constexpr,
 ):  # fmt: skip
-    group_tiles = _GROUP * tl.cdiv(columns, WIDTH)
-    first = tl.program_id(0) // group_tiles * _GROUP
-    group_height = tl.minimum(tl.cdiv(rows, HEIGHT) - first, _GROUP)
-    tile_r = first + tl.program_id(0) % group_tiles % group_height
-    tile_c = tl.program_id(0) % group_tiles // group_height
-    r, c, k = tile_r * HEIGHT + tl.arange(0, HEIGHT), tile_c * WIDTH + tl.arange(0, WIDTH), tl.arange(0, DEPTH)
-
+    tile_r, tile_c = tile_of(tl.program_id(0), tl.cdiv(rows, HEIGHT), tl.cdiv(columns, WIDTH), GROUP)
+    r, c = tile_r * HEIGHT + tl.arange(0, HEIGHT), tile_c * WIDTH + tl.arange(0, WIDTH)
     # Rows past the end wrap around, which spares the loop a mask. They are never stored.
-    a += (r % rows)[:, None].to(tl.int64) * a_stride + k[None, :]
-    b += (c % columns)[None, :].to(tl.int64) * b_stride + k[:, None]
-    a_scales += r % rows // a_height * a_down
-    b_scales += (tile_c * WIDTH if ONE_B_SCALE else c % columns) // b_height * b_down
-    total = tl.zeros((HEIGHT, WIDTH), tl.float32)
-    for step in range(tl.cdiv(inner, DEPTH)):
-        if RAGGED:
-            left = operand(a, k[None, :] < inner - step * DEPTH, A_E5M2, FP8_CORES, PACKED)
-            right = operand(b, k[:, None] < inner - step * DEPTH, B_E5M2, FP8_CORES, PACKED)
-        else:
-            left, right = operand(a, None, A_E5M2, FP8_CORES, PACKED), operand(b, None, B_E5M2, FP8_CORES, PACKED)
-        a_scale = as_float(tl.load(a_scales + step // A_STEPS * a_across))
-        b_scale = as_float(tl.load(b_scales + step // B_STEPS * b_across))
-        sums = tl.dot(left, right)
-        if ONE_B_SCALE:
-            total += sums * (a_scale * b_scale)[:, None]
-        else:
-            total += sums * a_scale[:, None] * b_scale[None, :]
-        a += DEPTH
-        b += DEPTH
-
+    total = scaled_product(
+        a + (r % rows).to(tl.int64) * a_stride, a_scales + r % rows // a_height * a_down, a_across,
+        b + (c % columns).to(tl.int64) * b_stride,
+        b_scales + (tile_c * WIDTH if ONE_B_SCALE else c % columns) // b_height * b_down, b_across, 1, inner,
+        A_E5M2, B_E5M2, A_WIDTH, B_WIDTH, MX, ONE_B_SCALE, RAGGED, FP8_CORES, FNUZ, PACKED, DEPTH,
+    )  # fmt: skip
     if bias is not None:
         total += tl.load(bias + c % columns).to(tl.float32)[None, :]
     inside = (r[:, None] < rows) & (c[None, :] < columns)
@@ -73,24 +39,19 @@ def _block_matmul(
 
 def plan(a: Scaled, b: Scaled, dtype: torch.dtype, gpu: Gpu) -> Matmul:
     (rows, inner), columns = a.codes.shape, b.codes.shape[0]
-    tile = tiles.tile("block_matmul/few" if rows <= 64 else "block_matmul/many", gpu.capability)
-    a_width, b_width = a.block[1] or BLOCK_WIDTH, b.block[1] or BLOCK_WIDTH
-    depth = min(a_width, b_width)
+    many = "block_matmul/by_rows" if b.block[0] == 1 else "block_matmul/many"  # a scale per column takes registers
+    many = "block_matmul/mx" if products.is_mx(a.form(), b.form()) else many
+    tile = tiles.tile("block_matmul/few" if rows <= 64 else many, gpu.name)
+    if rows <= 32 and gpu.least_height < tile.height:
+        tile = tile._replace(height=16 if rows <= 16 else 32)
     multiply = Launch(
         _block_matmul,
         (block_count(rows, tile.height) * block_count(columns, tile.width),),
         *(a.codes.stride(0), *scale_layout(a), b.codes.stride(0), *scale_layout(b), rows, columns, inner),
-        A_E5M2=a.codes.dtype == E5M2,
-        B_E5M2=b.codes.dtype == E5M2,
-        ONE_B_SCALE=b.block[0] % tile.width == 0,
-        RAGGED=inner % depth != 0,
-        FP8_CORES=gpu.fp8_cores,
-        PACKED=PACKED,
+        **products.constants(a.form(), b.form(), inner, tile.width, gpu),
         HEIGHT=tile.height,
         WIDTH=tile.width,
-        DEPTH=depth,
-        A_STEPS=a_width // depth,
-        B_STEPS=b_width // depth,
+        GROUP=_GROUP,
         num_warps=tile.warps,
         num_stages=tile.stages,
     )

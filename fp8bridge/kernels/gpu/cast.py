@@ -19,8 +19,9 @@ from fp8bridge.kernels.gpu import amax as amaxes
 from fp8bridge.kernels.gpu import tiles
 from fp8bridge.kernels.gpu.amax import AXIS_PARTS, TENSOR_PARTS
 from fp8bridge.kernels.gpu.codes import factor_and_scale, load_floats, magnitude_bits, scaled_codes
-from fp8bridge.kernels.gpu.launch import FLOATS, PACKED, Launch
+from fp8bridge.kernels.gpu.launch import FLOATS, Launch
 from fp8bridge.kernels.scaling import (
+    LONGEST_ROW,
     PER_GROUP,
     PER_ROW,
     PER_STRIP,
@@ -35,7 +36,7 @@ from fp8bridge.kernels.scaling import (
 BLOCKS = (PER_TENSOR, PER_ROW, PER_STRIP, PER_TILE, PER_GROUP)
 TENSOR, ROW, STRIP, TILE, GROUP = (tl.constexpr(index) for index in range(len(BLOCKS)))
 _MX = tl.constexpr(scaling.MX_WIDTH)
-_LONGEST_ROW = 32768  # that one program holds in registers
+_SCALE_STRIDES = [f"{scales}_{way}" for scales in ("scales", "scales_t") for way in ("step", "down", "across")]
 
 
 @triton.jit
@@ -75,7 +76,7 @@ def cast_mx_groups(
     tl.store(scales + r * down + g * across, scale, mask=(r < rows) & (g * _MX < width))
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["tiles_across", "parts", "parts_t", *_SCALE_STRIDES])
 def _cast_tiles(
     x, row_scales, amax, amax_t, codes, scales, codes_t, scales_t,
     least_amax, rows, columns, step, down, across, tiles_across, parts, parts_t,
@@ -168,7 +169,8 @@ def plan(
     forms = allocator(rows, columns, cast, align), allocator(columns, rows, cast, align)
     first, second = (each.stacked if x.dim() == 3 else each for each in forms)
     measure, parts = amaxes.plan(x, dtype, cast.block, plain, transposed, gpu, shared)
-    tile = tiles.tile("cast/blocks" if cast.block[1] else "cast/whole", gpu.capability)
+    case = "cast/mx" if cast.block == PER_GROUP else "cast/blocks" if cast.block[1] else "cast/whole"
+    tile = tiles.tile(case, gpu.name)
     down, across = max(block_count(rows, tile.height), 1), max(block_count(columns, tile.width), 1)
     cast_tiles = Launch(
         _cast_tiles,
@@ -177,7 +179,7 @@ def plan(
         *(size for each in forms for size in (each.shape[1], math.prod(each.scale_shape), *each.scale_strides)),
         **_constants(dtype, cast, gpu),
         BLOCK=BLOCKS.index(cast.block),
-        PACKED=PACKED,
+        PACKED=gpu.has_ptx,
         HEIGHT=tile.height,
         WIDTH=tile.width,
         num_warps=tile.warps,
@@ -198,7 +200,7 @@ def plan(
 
 def takes_whole_rows(x: Tensor, cast: Cast) -> bool:
     is_plain = x.dim() == 2 and x.dtype in FLOATS and x.numel() > 0 and x.stride(1) == 1
-    return is_plain and cast.block == PER_ROW and x.shape[1] <= _LONGEST_ROW
+    return is_plain and cast.block == PER_ROW and x.shape[1] <= LONGEST_ROW
 
 
 def plan_rows(x: Tensor, dtype: torch.dtype, cast: Cast, align: int, gpu: Gpu) -> Callable[[Tensor, Any], Scaled]:

@@ -132,8 +132,11 @@ def factor_and_scale(amax_bits, least_amax, dtype: tl.constexpr, E5M2: tl.conste
         scale = tl.where(scale < least, least, scale).to(tl.float32)
         factor = scale
     elif RULE == _ROUND_UP:
-        bits = magnitude_bits(tl.div_rn(amax, largest))
-        byte = tl.where(bits > 1 << 22, (tl.minimum(bits, 254 << 23) + 0x7FFFFF) >> 23, 0)
+        # The largest code is 1.75 times a power of two, so no division is needed to round `amax / largest` up.
+        exponent: tl.constexpr = 15 if E5M2 else 8
+        bits = magnitude_bits(amax)
+        byte = tl.where(bits < 0x7F800000, ((bits + 0x1FFFFF) >> 23) - exponent, 254)
+        byte = tl.where(bits > (exponent << 23) + 0x600001, byte, 0)  # up to there, the quotient rounds to 2**-127
         byte = tl.where(amax_bits > 0x7F800000, 255, byte)
         factor = tl.where(byte == 0, 1.0, as_float(((254 - byte) & 255).to(tl.uint8)))
         scale = byte.to(tl.uint8)

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fp8bridge.kernels import devices
 from fp8bridge.kernels.devices import Gpu
 from fp8bridge.kernels.gpu import tiles
 from fp8bridge.kernels.gpu.codes import (
@@ -18,7 +19,7 @@ from fp8bridge.kernels.gpu.codes import (
     magnitude_bits,
     scaled_codes,
 )
-from fp8bridge.kernels.gpu.launch import FLOATS, PACKED, launch
+from fp8bridge.kernels.gpu.launch import FLOATS, launch
 from fp8bridge.kernels.gpu.tiles import Tile
 from fp8bridge.kernels.scaling import E5M2, Block, Cast, Scaled, allocate, block_count
 
@@ -30,7 +31,7 @@ def _tile(columns, HEIGHT: tl.constexpr, WIDTH: tl.constexpr):
     return tl.program_id(0) // tiles_across * HEIGHT + tl.arange(0, HEIGHT), tl.program_id(0) % tiles_across * WIDTH
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["amax_down", "amax_across", "scales_down", "scales_across"])
 def _encode(
     x, amax, codes, scales, least_amax, rows, columns, down, across, width, amax_down, amax_across, scales_down,
     scales_across,
@@ -51,7 +52,7 @@ def _encode(
     tl.store(scales + block_r * scales_down + block_c * scales_across, scale, mask=is_first)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["scales_down", "scales_across"])
 def _dequantize(
     codes, scales, out, rows, columns, down, across, scales_down, scales_across,
     BLOCK_HEIGHT: tl.constexpr, BLOCK_WIDTH: tl.constexpr, E5M2: tl.constexpr, PACKED: tl.constexpr,
@@ -86,7 +87,7 @@ def encodes(block: Block) -> bool:
 
 def encode(x: Tensor, dtype: torch.dtype, amax: Tensor, cast: Cast, align: int, gpu: Gpu) -> Scaled:
     out = allocate(x, x.shape[0], x.shape[1], cast, align)
-    tile = tiles.tile("elementwise" if x.stride(1) == 1 else "cast/whole", gpu.capability)
+    tile = tiles.tile("elementwise" if x.stride(1) == 1 else "cast/whole", gpu.name)
     tile = tile._replace(width=min(tile.width, cast.block[1] & -cast.block[1] or tile.width))
     launch(
         _encode,
@@ -115,7 +116,7 @@ def dequantize(matrix: Scaled, dtype: torch.dtype) -> Tensor:
         BLOCK_HEIGHT=block[0],
         BLOCK_WIDTH=block[1],
         E5M2=codes.dtype == E5M2,
-        PACKED=PACKED,
+        PACKED=devices.gpu_of(codes.device).has_ptx,
         **_constants(tile),
     )
     return out

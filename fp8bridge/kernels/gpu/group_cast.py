@@ -16,7 +16,7 @@ from fp8bridge.kernels.gpu import tiles
 from fp8bridge.kernels.gpu.cast import BLOCKS, GROUP, ROW, TENSOR, cast_mx_groups
 from fp8bridge.kernels.gpu.codes import factor_and_scale, magnitude_bits, scaled_codes
 from fp8bridge.kernels.gpu.launch import FLOATS, launch
-from fp8bridge.kernels.scaling import PER_STRIP, WHOLE, Cast, Scaled, allocate, block_count
+from fp8bridge.kernels.scaling import PER_GROUP, PER_STRIP, WHOLE, Cast, Scaled, allocate, block_count
 
 _SIDE = tl.constexpr(scaling.BLOCK_WIDTH)  # of a tile
 
@@ -50,7 +50,7 @@ def _load(x, tokens, factors, group, r, c, stop, columns, down, across):
     return values
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["count", "rows"])
 def _groups_amax(
     x, ends, tokens, factors, amax, count, rows, columns, down, across,
     BLOCK: tl.constexpr, COUNT: tl.constexpr, PLAIN: tl.constexpr, TRANSPOSED: tl.constexpr,
@@ -69,26 +69,27 @@ def _groups_amax(
                 tl.atomic_max(amax + rows + group * columns + c, tl.max(bits, 0), mask=c < columns, sem="relaxed")
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["count", "rows", "scales_down", "scales_across", "scales_t_down", "scales_t_across"])
 def _cast_groups(
     x, ends, tokens, factors, amax, codes, scales, codes_t, scales_t, padded_ends, count, rows, columns, down, across,
     least_amax, length, scales_down, scales_across, scales_t_down, scales_t_across,
     BLOCK: tl.constexpr, COUNT: tl.constexpr, DTYPE: tl.constexpr, E5M2: tl.constexpr, RULE: tl.constexpr,
-    HARDWARE: tl.constexpr,
+    HARDWARE: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
+    """Only MX blocks allow a tile that is less than a whole strip."""
     group, first, stop, last = _strip(ends, count, rows, COUNT)
-    strip, tile_c = tl.program_id(0), tl.program_id(1)
+    strip, tile_c, top = tl.program_id(0), tl.program_id(1), tl.program_id(2) * HEIGHT
     if padded_ends is not None:
         groups = tl.arange(0, COUNT)
-        is_due = groups < tl.where(strip + tile_c == 0, count, 0)
+        is_due = groups < tl.where(strip + tile_c + top == 0, count, 0)
         tl.store(padded_ends + groups, tl.minimum(last * _SIDE, length), mask=is_due)
     if stop >= 0:
-        r, c = first + tl.arange(0, _SIDE), tile_c * _SIDE + tl.arange(0, _SIDE)
+        r, c = first + top + tl.arange(0, HEIGHT), tile_c * WIDTH + tl.arange(0, WIDTH)
         values = _load(x, tokens, factors, group, r, c, stop, columns, down, across)
 
         if codes is not None and BLOCK == GROUP:
             cast_mx_groups(
-                values, codes, scales, least_amax, r, tile_c * _SIDE, stop, columns, scales_down, scales_across,
+                values, codes, scales, least_amax, r, tile_c * WIDTH, stop, columns, scales_down, scales_across,
                 DTYPE, E5M2, RULE, HARDWARE,
             )  # fmt: skip
         elif codes is not None:
@@ -109,8 +110,8 @@ def _cast_groups(
 
         if codes_t is not None and BLOCK == GROUP:
             cast_mx_groups(
-                tl.trans(values), codes_t, scales_t, least_amax, c, strip * _SIDE, columns, length, scales_t_down,
-                scales_t_across, DTYPE, E5M2, RULE, HARDWARE,
+                tl.trans(values), codes_t, scales_t, least_amax, c, strip * _SIDE + top, columns, length,
+                scales_t_down, scales_t_across, DTYPE, E5M2, RULE, HARDWARE,
             )  # fmt: skip
         elif codes_t is not None:
             if BLOCK == TENSOR:
@@ -136,7 +137,8 @@ def quantize(
     grid, length = (strips, block_count(columns, _SIDE.value)), strips * _SIDE.value
     inputs, sizes = (x, ends, tokens, factors), (count, rows, columns, *x.stride())
     constants: dict[str, Any] = {"BLOCK": BLOCKS.index(cast.block), "COUNT": max(1 << (count - 1).bit_length(), 2)}
-    constants["num_warps"] = tiles.tile("cast/blocks", gpu.capability).warps
+    tile = tiles.tile("cast/mx" if cast.block == PER_GROUP else "cast/blocks", gpu.name)
+    constants["num_warps"] = tile.warps
 
     amax = by_rows = by_columns = padded_ends = None
     if not has_blocks:
@@ -151,7 +153,7 @@ def quantize(
     strides = [step for each in (by_rows, by_columns) for step in (each.scale.stride() if each else (0, 0))]
     launch(
         _cast_groups,
-        grid,
+        (strips, block_count(columns, tile.width), _SIDE.value // tile.height),
         (*inputs, amax, *outputs, padded_ends),
         *(*sizes, cast.least_amax, length, *strides),
         **constants,
@@ -159,5 +161,7 @@ def quantize(
         E5M2=cast.dtype == scaling.E5M2,
         RULE=cast.rule,
         HARDWARE=gpu.rounds_once,
+        HEIGHT=tile.height,
+        WIDTH=tile.width,
     )
     return by_rows, by_columns, padded_ends

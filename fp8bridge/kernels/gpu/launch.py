@@ -1,7 +1,10 @@
-"""What every Triton launch goes through. A kernel takes its pointers first, then its sizes, then its constants."""
+"""What every Triton launch goes through. A kernel takes its pointers first, then its sizes, then its constants.
+
+Triton compiles a kernel anew for a size that is 1, or a multiple of 16. Only the shapes and strides of the data need
+that, so all other sizes are `do_not_specialize`. A self-test with data of the same kind then runs the same binary.
+"""
 
 import math
-import os
 from typing import Any
 
 import torch
@@ -12,7 +15,6 @@ from torch import Tensor
 from fp8bridge.kernels import plans
 from fp8bridge.kernels.scaling import FAST_CODES, Scaled
 
-PACKED = os.environ.get("TRITON_INTERPRET") != "1"
 FLOATS = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 _UNBOUNDED = 2**30
 _ALIGNED = 16  # Triton compiles another kernel for an address that is no multiple of this

@@ -13,7 +13,7 @@ from fp8bridge.kernels.gpu.launch import launch
 _WIDTH = 1024
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["routes"])
 def _combine(x, places, weights, out, routes, columns, WIDTH: tl.constexpr):
     token, c = tl.program_id(0).to(tl.int64), tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
     total = tl.zeros((WIDTH,), tl.float32)
@@ -26,7 +26,7 @@ def _combine(x, places, weights, out, routes, columns, WIDTH: tl.constexpr):
     tl.store(out + token * columns + c, total, mask=c < columns)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["routes"])
 def _combine_backward(grad, x, places, weights, grad_x, grad_weights, routes, columns, WIDTH: tl.constexpr):
     """A program for each route. Those of one token run together, and share its gradient in the cache."""
     route = tl.program_id(0).to(tl.int64)

@@ -38,16 +38,25 @@ DEFAULTS = {
     "weight_only/16/narrow": _WEIGHT_ONLY[16]._replace(width=16),
     "block_matmul/few": Tile(64, 32, stages=4),
     "block_matmul/many": Tile(64, 128),
+    "block_matmul/by_rows": Tile(64, 128),
+    "block_matmul/mx": Tile(128, 128, warps=8),
     "grouped/few": Tile(16, 32),
     "grouped/many": Tile(64, 128),
+    "grouped/mx": Tile(128, 128, warps=8),
+    "grouped/outer": Tile(64, 128),
     "amax/tensor": Tile(32, 256, warps=8),
     "amax/axes": Tile(64, 128, warps=8),
     "cast/whole": Tile(128, 64),
     "cast/blocks": Tile(128, 128, warps=8),  # the size is that of a block
+    "cast/mx": Tile(32, 64, warps=1),
     "elementwise": Tile(32, 128),
     "transpose": Tile(128, 128, warps=8),
 }
-_FOR_ONE_ARCHITECTURE = {90: {"block_matmul/many": Tile(128, 128, warps=8, stages=4)}}
+_FOR_ONE_ARCHITECTURE = {
+    "sm90": {"block_matmul/many": Tile(128, 128, warps=8, stages=4)},
+    # AMD's pipeliner is made for two stages, and gfx942 has 64 KB of shared memory.
+    **{name: {case: each._replace(stages=2) for case, each in DEFAULTS.items()} for name in ("gfx942", "gfx950")},
+}
 
 TUNED = {
     architecture: {case: Tile(**fields) for case, fields in table.items()}
@@ -55,9 +64,9 @@ TUNED = {
 }
 
 
-def tile(case: str, capability: int) -> Tile:
-    tuned = TUNED.get(f"sm{capability}", {}).get(case)
-    return tuned or _FOR_ONE_ARCHITECTURE.get(capability, {}).get(case) or DEFAULTS[case]
+def tile(case: str, architecture: str) -> Tile:
+    tuned = TUNED.get(architecture, {}).get(case)
+    return tuned or _FOR_ONE_ARCHITECTURE.get(architecture, {}).get(case) or DEFAULTS[case]
 
 
 def weight_only_case(tokens: int, outputs: int) -> str | None:

@@ -11,7 +11,7 @@ from fp8bridge.kernels import reference
 from fp8bridge.kernels.devices import Gpu
 from fp8bridge.kernels.gpu import elementwise, tiles
 from fp8bridge.kernels.gpu.codes import as_float, decode
-from fp8bridge.kernels.gpu.launch import PACKED, Launch, scale_layout
+from fp8bridge.kernels.gpu.launch import Launch, scale_layout
 from fp8bridge.kernels.gpu.tiles import Tile
 from fp8bridge.kernels.scaling import E5M2, Matmul, Scaled, block_count, round_up
 
@@ -19,10 +19,10 @@ _MOST_SPLITS, _LEAST_STEPS = 8, 4  # fewer steps than that would not fill a prog
 _SUMMED = 1024  # results per program of `_sum_splits`
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["down", "across", "tokens"])
 def _weight_only(
     x, codes, scales, bias, out, x_stride, stride, down, across, height, tokens, rows, inner, span,
-    E5M2: tl.constexpr, BLOCK: tl.constexpr, RAGGED: tl.constexpr, PACKED: tl.constexpr,
+    E5M2: tl.constexpr, BLOCK: tl.constexpr, RAGGED: tl.constexpr, PRECISION: tl.constexpr, PACKED: tl.constexpr,
     TOKENS: tl.constexpr, ROWS: tl.constexpr, SLICES: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """Computes the transposed product, because the tensor cores take their first operand from registers.
@@ -57,9 +57,9 @@ def _weight_only(
             scale = tl.load(
                 scales + weight_r // height * down + tl.minimum(start + slices, inner - 1) // BLOCK * across
             )
-            total += tl.dot(weights, values, input_precision="tf32x3") * as_float(scale)
+            total += tl.dot(weights, values, input_precision=PRECISION) * as_float(scale)
         else:
-            total = tl.dot(weights, values, total, input_precision="tf32x3")
+            total = tl.dot(weights, values, total, input_precision=PRECISION)
 
     if SLICES > 1:  # noqa: SIM108  Triton would build both sides of a conditional expression
         sums = tl.sum(total, 0)
@@ -67,18 +67,22 @@ def _weight_only(
         sums = total
     if not BLOCK:
         sums *= as_float(tl.load(scales + r % rows // height * down))[:, None]
-    if bias is not None:
-        sums += tl.load(bias + r % rows).to(tl.float32)[:, None]
-    out += (tl.program_id(1) * tokens + t)[None, :].to(tl.int64) * rows + r[:, None]
-    tl.store(out, sums, mask=(r[:, None] < rows) & (t[None, :] < tokens))
+    places = (tl.program_id(1) * tokens + t)[None, :].to(tl.int64) * rows + r[:, None]
+    inside = (r[:, None] < rows) & (t[None, :] < tokens)
+    if tl.num_programs(1) > 1:
+        tl.store(out.to(tl.pointer_type(tl.float32)) + places, sums, mask=inside)
+    else:
+        if bias is not None:
+            sums += tl.load(bias + r % rows).to(tl.float32)[:, None]
+        tl.store(out + places, sums, mask=inside)
 
 
-@triton.jit
-def _sum_splits(parts, bias, out, count, rows, SPLITS: tl.constexpr, SUMMED: tl.constexpr):
+@triton.jit(do_not_specialize=["count", "rows", "splits"])
+def _sum_splits(parts, bias, out, count, rows, splits, SUMMED: tl.constexpr):
     """In a fixed order. Atomics would save this launch, but give other bits at each run."""
     index = tl.program_id(0) * SUMMED + tl.arange(0, SUMMED)
     total = tl.zeros((SUMMED,), tl.float32)
-    for split in tl.static_range(SPLITS):
+    for split in range(splits):
         total += tl.load(parts + split * count + index, mask=index < count)
     if bias is not None:
         total += tl.load(bias + index % rows).to(tl.float32)
@@ -91,7 +95,7 @@ def choose_tile(tokens: int, rows: int, dtype: torch.dtype, block: int, gpu: Gpu
     # Next to an fp32 matmul, a copy costs little. And a Triton without batched dots crashes on the fp32 kernel.
     if case is None or (dtype == torch.float32 and (tokens > 64 or not gpu.batched_dot)):
         return tiles.DEQUANTIZE
-    tile = tiles.tile(case, gpu.capability)
+    tile = tiles.tile(case, gpu.name)
     if tile.slices > 1 and not gpu.batched_dot:
         tile = tiles.WITHOUT_SLICES._replace(height=tile.height)
     if dtype == torch.float32:
@@ -116,7 +120,8 @@ def plan(x: Tensor, weight: Scaled, dtype: torch.dtype, gpu: Gpu) -> Matmul:
         E5M2=weight.codes.dtype == E5M2,
         BLOCK=block,
         RAGGED=inner % step != 0,
-        PACKED=PACKED,
+        PRECISION=gpu.precision(x.dtype),
+        PACKED=gpu.has_ptx,
         TOKENS=tile.height,
         ROWS=tile.width,
         SLICES=tile.slices,
@@ -125,7 +130,7 @@ def plan(x: Tensor, weight: Scaled, dtype: torch.dtype, gpu: Gpu) -> Matmul:
         num_stages=tile.stages,
     )
     count, keeps_dtype = tokens * rows, x.dtype == dtype
-    add = Launch(_sum_splits, (block_count(count, _SUMMED),), count, rows, SPLITS=splits, SUMMED=_SUMMED)
+    add = Launch(_sum_splits, (block_count(count, _SUMMED),), count, rows, splits, SUMMED=_SUMMED)
 
     def run(x: Tensor, weight: Scaled, bias: Tensor | None) -> Tensor:
         out = x.new_empty(*shape) if keeps_dtype else x.new_empty(*shape, dtype=dtype)
@@ -133,7 +138,7 @@ def plan(x: Tensor, weight: Scaled, dtype: torch.dtype, gpu: Gpu) -> Matmul:
             multiply(x, weight[0], weight[1], bias, out)
         else:
             parts = x.new_empty(splits * count, dtype=torch.float32)
-            multiply(x, weight[0], weight[1], None, parts)
+            multiply(x, weight[0], weight[1], bias, parts.view(dtype))  # so that one binary serves both
             add(parts, bias, out)
         return out
 
