@@ -1,4 +1,4 @@
-"""Turns a file of results, as `make gpu` writes it, into the tables of docs/performance.md."""
+"""Turns a file of results, as `make gpu` writes it, into the tables of benchmarks/README.md."""
 
 import argparse
 import collections

@@ -1,7 +1,7 @@
 """The most that an H100 could gain over bf16, from a step's launches, bytes and arithmetic. It needs no GPU.
 
 The step runs on the meta device, which passes for the card. Each launch is charged what a perfect kernel would take,
-and Python nothing. So the result is a ceiling, and no speed.
+with the traffic that the order of its programs implies, and Python nothing. So the result is a ceiling.
 """
 
 import contextlib
@@ -11,6 +11,7 @@ import math
 from typing import NamedTuple
 from unittest import mock
 
+import launch_order
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -27,6 +28,7 @@ _OUR_MATMULS = {
     "_weight_only": ("tokens", "rows", "inner"),
     "_block_matmul": ("rows", "columns", "inner"),
     "_grouped_matmul": ("tokens", "columns", "inner"),
+    "_grouped_weight_only": ("tokens", "columns", "inner"),
     "_grouped_outer": ("rows", "columns", "a_stride"),
 }
 
@@ -73,30 +75,29 @@ class _Counter(TorchDispatchMode):
         return out
 
     def note(self, launch, *tensors):
-        name, given = (
-            launch.kernel.__name__,
-            dict(zip(launch.kernel.arg_names, (*tensors, *launch.sizes), strict=False)),
-        )
-        moved = _bytes(tensors)
-        if name in _OUR_MATMULS:
-            count = math.prod(given[size] for size in _OUR_MATMULS[name])
-            self.launched.append(Launched(moved, count, tensors[0].itemsize == 1))
-        elif isinstance(
-            given.get("tokens"), torch.Tensor
-        ):  # a cast that gathers reads a token once for each of its routes
-            self.launched.append(Launched(moved + _bytes(given["x"]) * (len(given["tokens"]) // len(given["x"]) - 1)))
-        else:  # every token has an expert here, so there is no tail to write
-            self.launched.append(Launched(0 if name == "_zero_tail" else moved))
+        self.launched.append(work_of(launch, tensors))
+
+
+def work_of(launch, tensors):
+    name, moved = launch.kernel.__name__, _bytes(tensors)
+    given = dict(zip(launch.kernel.arg_names, (*tensors, *launch.sizes), strict=False))
+    if name in _OUR_MATMULS:
+        count = math.prod(given[size] for size in _OUR_MATMULS[name])
+        moved = max(moved, launch_order.traffic(launch, tensors).moved) if name in launch_order.KERNELS else moved
+        return Launched(moved, count, launch.constants.get("FP8_CORES", False))
+    if isinstance(given.get("tokens"), torch.Tensor):  # a cast that gathers reads a token once for each of its routes
+        return Launched(moved + _bytes(given["x"]) * (len(given["tokens"]) // len(given["x"]) - 1))
+    return Launched(0 if name == "_zero_tail" else moved)  # every token has an expert here, so there is no tail
 
 
 @contextlib.contextmanager
-def _as_h100(counter):
+def as_h100(on_launch):
     from fp8bridge.kernels.gpu.launch import Launch
 
     with (
         mock.patch.object(devices, "capability", lambda device: 90),
         mock.patch.object(devices, "has_cublas_scaling", lambda device: True),
-        mock.patch.object(Launch, "__call__", lambda *args: counter.note(*args)),
+        mock.patch.object(Launch, "__call__", lambda *args: on_launch(*args)),
         mock.patch.object(ops, "is_intercepted", lambda: False),  # the counter must not change the path
         mock.patch.dict(plans.KNOWN, clear=True),
     ):
@@ -105,7 +106,7 @@ def _as_h100(counter):
 
 def _cost(model, inputs, backward):
     counter = _Counter()
-    with _as_h100(counter), torch.set_grad_enabled(backward), counter:
+    with as_h100(counter.note), torch.set_grad_enabled(backward), counter:
         outputs = tree_leaves(model(*inputs))
         if backward:
             torch.autograd.backward(outputs, [torch.empty_like(each) for each in outputs])
@@ -117,7 +118,7 @@ def _floats(*shape):
     return torch.empty(shape, dtype=BF16, requires_grad=True)
 
 
-def _linear(inputs, outputs, tokens=8192):
+def linear(inputs, outputs, tokens=8192):
     return nn.Linear(inputs, outputs, bias=False, dtype=BF16), [_floats(tokens, inputs)]
 
 
@@ -160,13 +161,13 @@ class Work(NamedTuple):
     fp8_gradients: bool = False
 
 
-_WIDE, _TRAINING = functools.partial(_linear, 4096, 14336), ("tensorwise", "rowwise", "blockwise")
+_WIDE, _TRAINING = functools.partial(linear, 4096, 14336), ("tensorwise", "rowwise", "blockwise")
 _LORA, _PROMPT = functools.partial(_WIDE, tokens=4096), functools.partial(_WIDE, tokens=2048)
 WORK = [
-    Work("Training, 4096 to 14336", _WIDE, _TRAINING),
+    Work("Training, 4096 to 14336", _WIDE, (*_TRAINING, "mxfp8")),
     Work("The same, from fp32 weights", _WIDE, ("rowwise",), dtype=torch.float32),
     Work("Training, Llama-8B's q, k and v", lambda: (_Projections(), [_floats(1, 8192, 4096)]), ("tensorwise",)),
-    Work("Training, 576 to 1536", lambda: _linear(576, 1536), ("tensorwise",)),
+    Work("Training, 576 to 1536", lambda: linear(576, 1536), ("tensorwise",)),
     Work("Training, Qwen3-30B-A3B's experts", lambda: experts(128, 2048, 768, 8), _TRAINING),
     Work("Training, Mixtral's experts", lambda: experts(8, 4096, 14336, 2), ("blockwise",)),
     Work("Frozen under LoRA, 4,096 tokens", _LORA, ("weight_only", "rowwise"), "inference"),

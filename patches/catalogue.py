@@ -52,6 +52,7 @@ from fp8bridge.patches.torch import (
     ddp_broadcast,
     delayed_scales,
     fsdp1_stored,
+    fsdp_move,
     fsdp_stored,
     full_state_dict,
     map_location,
@@ -80,7 +81,7 @@ for _file in (offloading, peft_lora, storage):
     register(_file.PATCH, "helps torchao inference")
 for _file in (fsdp_stored, tp_stored, async_save):
     register(_file.PATCH, "inference", "any stored weight")
-for _file in (ddp_broadcast, fsdp1_stored, full_state_dict, map_location, efficient_loading):
+for _file in (ddp_broadcast, fsdp1_stored, fsdp_move, full_state_dict, map_location, efficient_loading):
     register(_file.PATCH, "inference")
 register(device_check.PATCH)
 register(sharded_weights.PATCH)

@@ -1,3 +1,4 @@
+import inspect
 from importlib.metadata import version
 from importlib.util import find_spec
 
@@ -17,6 +18,19 @@ from fp8bridge.kernels import plans, proofs
 pytest.register_assert_rewrite("aliasing", "op_checks", "kernel_checks", "gradient_checks")
 # `pytest -m gpu` also runs in a checkout that was never built, with nothing but torch, triton and pytest.
 collect_ignore = [] if find_spec("torchao") else ["upstream"]
+# The simulated device is built against the pinned torch, and cannot stand beside a real one.
+IS_PINNED = Version(torch.__version__).base_version == stacks.STACKS["pinned"][0]
+HAS_SECOND_DEVICE = IS_PINNED and not (torch.cuda.is_available() or rehearsal.IS_ON)
+ON_SECOND_DEVICE = [
+    pytest.param(
+        "sim",
+        marks=[
+            pytest.mark.second_device,
+            pytest.mark.pairwise(quick=0),
+            pytest.mark.expects_warning("FP8 will be slower", "The same recipe runs on"),
+        ],
+    )
+] * HAS_SECOND_DEVICE
 
 
 def pytest_addoption(parser):
@@ -70,7 +84,10 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.filterwarnings(f"ignore:.*{pattern}:fp8bridge.Fp8Warning"))
     if not torch.cuda.is_available():
         for item in items:
-            if item.get_closest_marker("gpu") and not (rehearsal.IS_ON and item.path.parent.name == "gpu"):
+            is_simulated = item.get_closest_marker("second_device") or (
+                rehearsal.IS_ON and item.path.parent.name == "gpu"
+            )
+            if item.get_closest_marker("gpu") and not is_simulated:
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
 
 
@@ -78,9 +95,19 @@ def pytest_collection_finish():
     collect_less()
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu), *ON_SECOND_DEVICE])
 def device(request):
     return request.param
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """Runs a test whose `device` is the simulated one in a rank that has it."""
+    if pyfuncitem.funcargs.get("device") != "sim":
+        return None
+    arguments = [pyfuncitem.funcargs[name] for name in inspect.signature(pyfuncitem.obj).parameters]
+    pyfuncitem._request.getfixturevalue("sim_one").run(pyfuncitem.obj, *arguments)
+    return True
 
 
 @pytest.fixture(autouse=True)
@@ -163,12 +190,32 @@ def te_four(te_device, tmp_path_factory):
     yield from _te_ranks(te_device, tmp_path_factory, 4)
 
 
-@pytest.fixture(scope="session", params=["nccl", "gloo"][rehearsal.IS_ON :])
+@pytest.fixture(scope="session", params=[*["nccl", "gloo"][rehearsal.IS_ON :], *ON_SECOND_DEVICE])
 def one_card(request, tmp_path_factory):
     """NCCL allows one rank on a card, and like a user's group takes no CPU tensor. gloo allows two."""
+    if request.param == "sim":
+        yield request.getfixturevalue("sim_two")
+        return
     size, setup = (1, None) if request.param == "nccl" else (2, share_a_card)
     yield (ranks := Ranks(size, tmp_path_factory.mktemp("ranks"), rehearsal.GPU, request.param, setup))
     ranks.stop()
+
+
+def _sim_ranks(size, tmp_path_factory):
+    if not HAS_SECOND_DEVICE:
+        pytest.skip("the simulated device needs the pinned torch, and no GPU")
+    yield (ranks := Ranks(size, tmp_path_factory.mktemp("ranks"), "sim", "simccl"))
+    ranks.stop()
+
+
+@pytest.fixture(scope="session")
+def sim_one(tmp_path_factory):
+    yield from _sim_ranks(1, tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def sim_two(tmp_path_factory):
+    yield from _sim_ranks(2, tmp_path_factory)
 
 
 @pytest.fixture(scope="session")

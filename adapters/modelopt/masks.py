@@ -91,7 +91,7 @@ def mask_for(weight: Tensor) -> Tensor:
     if weight.is_meta:  # a checkpoint will fill it
         return torch.ones_like(weight, dtype=torch.bool)
     mask: Tensor = upstream("magnitude").create_asp_mask(weight, "2:4 sparsity")
-    return mask
+    return mask.to(weight.device)  # ModelOpt makes it on the CPU
 
 
 def prune_for_good(module: nn.Module) -> None:

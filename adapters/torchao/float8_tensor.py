@@ -28,6 +28,7 @@ from fp8bridge.kernels.scaling import (
     PER_ROW,
     PER_STRIP,
     PER_TENSOR,
+    PER_TILE,
     QUOTIENT,
     WHOLE,
     Block,
@@ -53,6 +54,8 @@ def fallback_reason(recipe: str, site: Site) -> str | None:
         return f"torchao's {recipe} kernel needs widths that are multiples of {multiple}"
     if site.dtype not in (FLOAT_DTYPES if recipe == "tensorwise" else (torch.bfloat16,)):
         return f"torchao's {recipe} kernel needs bfloat16"
+    if recipe == "tensorwise" and site.shape == PER_TILE:
+        return "torchao takes one scale for 128 x 128 values for a block scale"
     if site.shard_dim is not None and (recipe, site.shard_dim) != ("rowwise", 0):
         return f"torchao's {recipe} kernel cannot take the scales of gathered shards"
     if site.tp_dim == 1 or (site.tp_dim == 0 and recipe == "blockwise"):

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-_PACKAGE = "torch.distributed." + ("fsdp._fully_shard" if torch.__version__ >= "2.6" else "_composable.fsdp")
-RECORD_MODULE = f"{_PACKAGE}._fsdp_param"
+PACKAGE = "torch.distributed." + ("fsdp._fully_shard" if torch.__version__ >= "2.6" else "_composable.fsdp")
+RECORD_MODULE = f"{PACKAGE}._fsdp_param"
 FSDP1_PARAMETER_MODULE = "torch.distributed.fsdp._flat_param"
 STAND_IN = "_fp8bridge_stand_in"
 
@@ -42,6 +42,22 @@ def disown(module: nn.Module) -> None:
 def is_wrapped(module: nn.Module) -> bool:
     """Whether the module itself was passed to `fully_shard`."""
     return hasattr(type(module), "_get_fsdp_state")
+
+
+def hand_over(wrapper: Any, inner: nn.Module) -> None:
+    """Makes a module the root in place of a wrapper around it, and forgets the parameters that it no longer has."""
+    state, base = wrapper._get_fsdp_state(), type(wrapper).__bases__[0]
+    members = {"__deepcopy__": vars(type(wrapper))["__deepcopy__"]}
+    inner.__class__ = type(f"FSDP{type(inner).__name__}", (base, type(inner)), members)
+    vars(inner).update({name: each for name, each in vars(wrapper).items() if name.startswith("__composable_api")})
+    importlib.import_module("torch.distributed._composable_state")._insert_module_state(inner, state)
+    inner.register_forward_pre_hook(state._pre_forward, prepend=True, with_kwargs=True)
+    inner.register_forward_hook(state._post_forward)
+    present = set(inner.modules())
+    for owner in (state, *groups_of(state)):
+        vars(owner).update({name: (inner,) for name in ("_modules", "modules") if name in vars(owner)})
+    for group in (group for module in present for group in own_groups(module)):
+        group.fsdp_params = [each for each in group.fsdp_params if each._module_info.module in present]
 
 
 def own_groups(module: Any) -> list[Any]:

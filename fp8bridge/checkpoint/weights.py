@@ -100,7 +100,7 @@ class Weights:
         for name in self.calibrated:
             own_buffers(state.owner(name)).pop(key := name.rpartition(".")[2], None)
             if name in self.saved:
-                device = next(state.model.parameters()).device if state.mesh is None else meshes.device_of(state.mesh)
+                device = _device_near(state, name) if state.mesh is None else meshes.device_of(state.mesh)
                 state.owner(name).register_buffer(key, companions.read(name).to(device))
         if self.calibrated:
             state.refresh()
@@ -261,3 +261,11 @@ def _as_matrix(box: Box, target: Tensor) -> Box:
 
 def _rows_per_index(target: Tensor) -> int:
     return target.shape[1] if stacks.is_stack(dtensors.local_part(target)) else 1
+
+
+def _device_near(state: State, name: str) -> torch.device:
+    """Returns the device of the nearest weight around a tensor, since a model may be spread over several."""
+    path = name.split(".")
+    around = (state.modules.get(".".join(path[:length])) for length in reversed(range(len(path))))
+    weights = (each for module in around if module is not None for each in module.parameters())
+    return next((each.device for each in weights if not each.is_meta), torch.device("cpu"))

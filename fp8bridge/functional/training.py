@@ -46,22 +46,21 @@ def linear(
         return shaped_like(transforms.product(multiply, tokens, weight, bias, is_linear=True), x)
     for_input = torch.is_grad_enabled() and tokens.requires_grad
     for_weight = torch.is_grad_enabled() and weight.requires_grad
-    keep = for_input and keep_weight and dithered is None and _has_room(tokens, weight)
+    keep = for_input and keep_weight and dithered is None and _has_room(tokens, weight, split)
     how = recipe, split, dithered
     out = _TrainingLinear.apply(tokens, weight, bias, how, keep, for_weight)  # type: ignore[no-untyped-call]
     return shaped_like(out, x)
 
 
-def _has_room(tokens: Tensor, weight: Tensor) -> bool:
+def _has_room(tokens: Tensor, weight: Tensor, split: Split | None) -> bool:
     """Returns whether a copy of the weight's codes leaves the step with no more memory than it takes in floats.
 
     Holding the input in FP8 saves a byte for each of its values, but less where other layers or attention hold it too.
     """
     if tokens.dtype != weight.dtype or devices.tier(tokens.device) == "cpu":
         return True  # autocast would hold a copy of twice the size, and a CPU is short of time rather than memory
-    return (
-        not torch.compiler.is_compiling() and weight.requires_grad and len(tokens) >= _TOKENS_PER_OUTPUT * len(weight)
-    )
+    outputs = split.size if split and split.dim == 0 else len(weight)  # so that all ranks decide alike
+    return not torch.compiler.is_compiling() and weight.requires_grad and len(tokens) >= _TOKENS_PER_OUTPUT * outputs
 
 
 class _TrainingLinear(torch.autograd.Function):
@@ -76,7 +75,7 @@ class _TrainingLinear(torch.autograd.Function):
             x8, x8_t = cast_cache.shared(x, wanted, lambda: kernels.operands(x, *wanted))
         else:  # the ranks exchange amaxes, so each must cast every time
             x8, x8_t = splits.operands(x, *wanted, x_split)
-        amax = None if keep or dithered or split else _amax_for_both(weight, recipe, ctx.needs_input_grad[0])
+        amax = None if keep or dithered or not ctx.needs_input_grad[0] else _amax_for_both(weight, recipe, split)
         if amax is not None:
             weight8, weight8_t = kernels.encode(weight, amax, recipe.output.b, ALIGNMENT), None
         elif dithered is None:
@@ -123,14 +122,17 @@ class _TrainingLinear(torch.autograd.Function):
         return grad_x, grad_weight, grad_bias, None, None, None
 
 
-def _amax_for_both(weight: Tensor, recipe: TrainingRecipe, has_backward: bool) -> Tensor | None:
+def _amax_for_both(weight: Tensor, recipe: TrainingRecipe, split: Split | None) -> Tensor | None:
     """Returns the weight's amax where one serves the forward and the backward, which then need not read it twice."""
     cast = recipe.output.b
-    if not (has_backward and cast and cast.block == PER_TENSOR and cast == recipe.input_gradient.b):
+    if not (
+        cast and cast.block == PER_TENSOR and cast == recipe.input_gradient.b and casts.reads_directly(weight, cast)
+    ):
         return None
-    if not (weight.numel() and casts.reads_directly(weight, cast)):
-        return None
-    amax: Tensor = torch.linalg.vector_norm(weight, math.inf, keepdim=True, dtype=torch.float32)
+    values = weight if weight.numel() else weight.new_zeros(1, 1)
+    amax: Tensor = torch.linalg.vector_norm(values, math.inf, keepdim=True, dtype=torch.float32)
+    if split is not None:
+        split.peers.maximum_of_bits(amax.view(torch.int32))
     return amax
 
 

@@ -9,6 +9,7 @@ from fp8bridge.integrations import (
     peft_copies,
     peft_merging,
     peft_tp,
+    peft_unloading,
     safetensors_files,
     save_pretrained,
 )
@@ -32,7 +33,7 @@ for _both in (footprint, dequantize):
     register(_both.DIFFUSERS, "inference")
 for _file in (frozen_training, peft_copies):
     register(_file.PATCH, "inference")
-for _file in (fusion, peft_tp, peft_merging, resizing):
+for _file in (fusion, peft_tp, peft_merging, peft_unloading, resizing):
     register(_file.PATCH, "inference", "train")
 register(deepspeed_engine.PATCH, "inference", "train")
 for _patch in (safetensors_files.SAFETENSORS, safetensors_files.ACCELERATE, safetensors_files.PEFT):

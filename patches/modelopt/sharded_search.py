@@ -42,7 +42,9 @@ def _edits() -> list[Edit]:
         if not dtensors.is_sharded(weight):
             return upstream_mask(self, module)
         masks.check_layout("A sparse layer", weight)
-        return dtensors.through_whole(weight, lambda whole: magnitude.create_asp_mask(whole, self.config["pattern"]))
+        return dtensors.through_whole(
+            weight, lambda whole: magnitude.create_asp_mask(whole, self.config["pattern"]).to(whole.device)
+        )
 
     def search(self: Any) -> None:
         root = wrappers[self.model]() if self.model in wrappers else self.model

@@ -398,3 +398,17 @@ def test_the_forward_hooks_of_a_module_and_of_all():
         assert modules.forward_hooks(layer) == [min, max]
     with every.register_module_forward_pre_hook(min), every.register_module_forward_hook(max):
         assert {min, max} <= set(modules.forward_hooks(None))
+
+
+def handed_over():
+    wrapper, x = nn.Sequential(inner := mlp(16, 16), nn.Linear(16, 16)), data(2, 16)
+    want = inner(x)
+    fsdp.fully_shard()(wrapper, mesh=mesh(), reshard_after_forward=True)(x)
+    fsdp.hand_over(wrapper, inner)
+    assert torch.equal(inner(x), want) and {module for module, _ in fsdp.records(inner)} == {inner[0]}
+    assert type(wrapper).__bases__[0].__module__.startswith(fsdp.PACKAGE.rpartition(".")[0])
+
+
+@needs_cpu_fsdp
+def test_the_root_can_be_handed_to_an_inner_module(two):
+    two.run(handed_over)

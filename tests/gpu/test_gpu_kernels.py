@@ -6,11 +6,13 @@ import pytest
 import rehearsal
 import torch
 from rehearsal import DTYPES, GPU, HALF
-from support import ROUNDING, data, error
+from support import ROUNDING, data, error, forward_backward, mlp
 
+import fp8bridge
 from fp8bridge import kernels
+from fp8bridge.functional import training
 from fp8bridge.kernels import compiled, devices, reference
-from fp8bridge.kernels.scaling import E4M3, E5M2, PER_GROUP, PER_ROW, PER_TENSOR, PER_TILE, Cast
+from fp8bridge.kernels.scaling import E4M3, E5M2, MX, PER_GROUP, PER_ROW, PER_TENSOR, PER_TILE, Cast, Scaled
 
 pytestmark = pytest.mark.gpu
 
@@ -86,6 +88,46 @@ def test_the_block_matmul_on_fp8_cores(a_block, b_block, monkeypatch):
     b = reference.quantize(checks.uneven(200, 400, 5), Cast(b_block))
     got = compiled.TRITON.multiply(checks.to(a, GPU), checks.to(b, GPU), data(200, device=GPU), torch.float32, False)
     assert error(got, reference.matmul(a, b, data(200), torch.float32)) < ROUNDING[torch.float32] + FP8_SUMS
+
+
+@pytest.mark.skipif(not rehearsal.IS_ON, reason="another card cannot multiply in gfx942's type")
+@pytest.mark.parametrize("dtype", [E4M3, E5M2])
+def test_every_finite_code_multiplies_as_fnuz(dtype, monkeypatch):
+    from triton.runtime import interpreter
+
+    def by_torch(raw, source, target, rounding):
+        """The interpreter's own conversion loses what is subnormal in fp16."""
+        fnuz = {"fp8e4b8": torch.float8_e4m3fnuz, "fp8e5b16": torch.float8_e5m2fnuz}[source.name]
+        return torch.from_numpy(raw.copy()).view(fnuz).half().numpy()
+
+    monkeypatch.setattr(interpreter, "_convert_float", by_torch)
+    monkeypatch.setattr(devices, "instinct", lambda device: "gfx942")
+    codes = torch.arange(256, dtype=torch.uint8).view(4, 64)
+    is_finite = codes.view(dtype).float().isfinite()
+    every = Scaled(codes.where(is_finite, 0).view(dtype), torch.ones(1, 1), PER_TENSOR)
+    identity, want = Scaled(torch.eye(64).to(E4M3), torch.ones(1, 1), PER_TENSOR), every.codes.float()
+    assert torch.equal(compiled.TRITON.multiply(every, identity, None, torch.float32, False), want)
+    assert torch.equal(compiled.TRITON.multiply(identity, every, None, torch.float32, False), want.t())
+    # The other codes come with a scale that is not finite, which decides the result.
+    spoiled = Scaled(codes.view(dtype), torch.full((1, 1), torch.nan), PER_TENSOR)
+    assert compiled.TRITON.multiply(spoiled, identity, None, torch.float32, False).isnan().all()
+    expert_checks.training_groups_match(GPU, 2, DTYPES, FP8_SUMS)
+
+
+@pytest.mark.parametrize("dtype", [E4M3, E5M2])
+def test_an_mx_scale_changes_exactly_where_the_references_does(dtype):
+    edges = (torch.arange(255, dtype=torch.int32)[:, None] << 23) + 0x600000 + torch.arange(-1, 4, dtype=torch.int32)
+    x, cast = edges.view(torch.float32).view(-1, 1).expand(-1, 32).contiguous(), MX._replace(dtype=dtype)
+    checks.assert_same(kernels.quantize(x.to(GPU), cast), reference.quantize(x, cast))
+
+
+@pytest.mark.parametrize("recipe", ["tensorwise", "rowwise", "blockwise", "mxfp8"])
+def test_a_weight_that_is_cast_again_gives_the_gradients_of_one_that_is_kept(recipe, monkeypatch):
+    model, x = fp8bridge.prepare(mlp(144, 48).to(GPU), recipe=recipe), data(20, 144, device=GPU)
+    cast_again = forward_backward(model, x)
+    monkeypatch.setattr(training, "_TOKENS_PER_OUTPUT", 0)
+    model.zero_grad()
+    assert all(torch.equal(each, cast_again[name]) for name, each in forward_backward(model, x).items())
 
 
 @pytest.mark.parametrize("block", checks.BLOCKS, ids=str)

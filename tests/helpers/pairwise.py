@@ -1,5 +1,6 @@
 """Chooses, among a test's cases, a few in which every two values of its parameters meet at least once."""
 
+import collections
 import itertools
 import random
 
@@ -33,11 +34,14 @@ def choose(covered_by_case, seed):
 
 def mark(items):
     """Sorts the cases of the tests that are marked `pairwise` into quick ones, sweeps and exhaustive ones."""
-    marked = [each for each in items if each.get_closest_marker("pairwise") and not each.get_closest_marker("gpu")]
-    for function in dict.fromkeys(each.function for each in marked):
-        cases = [each for each in marked if each.function is function]
+    groups = collections.defaultdict(list)
+    for each in items:
+        is_simulated = bool(each.get_closest_marker("second_device"))
+        if each.get_closest_marker("pairwise") and (is_simulated or not each.get_closest_marker("gpu")):
+            groups[each.function, is_simulated].append(each)
+    for (function, is_simulated), cases in groups.items():
         chosen = choose({each: pairs(each.callspec.params) | claims(each) for each in cases}, function.__name__)
-        quick = chosen[: cases[0].get_closest_marker("pairwise").kwargs["quick"]]
+        quick = chosen[: 0 if is_simulated else cases[0].get_closest_marker("pairwise").kwargs["quick"]]
         for each in cases:
             if each not in quick:
                 each.add_marker("sweep")

@@ -3,6 +3,7 @@
 import datetime
 import functools
 import gc
+import importlib
 import multiprocessing
 import os
 import traceback
@@ -44,7 +45,10 @@ def mesh(**sizes):
 
 
 def values(parameter):
-    whole = parameter.full_tensor() if hasattr(parameter, "full_tensor") else parameter
+    whole = parameter
+    if hasattr(parameter, "full_tensor"):  # an offloaded shard cannot go through NCCL
+        kind = parameter.device_mesh.device_type
+        whole = (parameter if parameter.device.type == kind else parameter.to(kind)).full_tensor().to(parameter.device)
     return whole.dequantize() if is_fp8(whole) else whole
 
 
@@ -112,12 +116,15 @@ def _outcome(pipe):
 
 def _serve(rank, size, store, pipe, device, backend, setup):
     os.environ.update(RANKS_DEVICE=device, RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
-    os.environ["LOCAL_RANK"] = str(rank if device == "cpu" else 0)
+    os.environ["LOCAL_RANK"] = str(0 if device == "cuda" else rank)
     torch.set_num_threads(1)
     collect_less()
     if hasattr(os, "SCHED_BATCH"):  # gloo's thread would preempt the one that holds its lock, and then spin on it
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     warnings.simplefilter("ignore")
+    if device == "sim":
+        importlib.import_module("second_device")
+        torch.accelerator.set_device_index(rank)
     dist.init_process_group(backend, store, datetime.timedelta(seconds=60), size, rank)
     if setup:
         setup()

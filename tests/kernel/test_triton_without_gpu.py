@@ -94,8 +94,9 @@ def test_every_tile_of_the_block_matmul_compiles(capability):
             multiply(a, b, floats(1, 256)[0])
         for rows in (16, 256):
             multiply(scaled(rows, 528, PER_GROUP), scaled(256, 528, PER_GROUP))
-    assert all((".e4m3" in each) == (capability >= 89) for each in ptx(launches))
-    assert all(("!tt.ptr<f8E4M3" in each.kernel.asm["ttir"]) == (capability >= 89) for each in launches)
+    on_fp8_cores = [capability >= 89] * 6 + [False] * 2  # MXFP8 is multiplied in bf16
+    assert [".e4m3" in each for each in ptx(launches)] == on_fp8_cores
+    assert ["!tt.ptr<f8E4M3" in each.kernel.asm["ttir"] for each in launches] == on_fp8_cores
 
 
 @generations(first=80)

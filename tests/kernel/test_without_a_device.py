@@ -5,6 +5,7 @@ import sys
 from types import SimpleNamespace
 from unittest import mock
 
+import backward
 import pytest
 import torch
 import torch.distributed as dist
@@ -75,9 +76,9 @@ def activations(width=512):
 
 
 @recipes
-def test_a_linear_alone_takes_nine_launches(mesh, recipe):
+def test_a_linear_alone_takes_ten_launches(mesh, recipe):
     seen = second_step(fp8bridge.prepare(linear(), recipe=recipe), activations())
-    assert len(seen.launches) == (6 if recipe == "blockwise" else 9), seen.launches
+    assert len(seen.launches) == (7 if recipe == "blockwise" else 10), seen.launches
 
 
 @recipes
@@ -95,11 +96,12 @@ def test_and_at_most_twelve_under_fsdp(mesh, recipe, ranks, dtype):
 def test_or_under_tensor_parallelism(mesh, recipe, style):
     model = fp8bridge.prepare(linear(), mesh=mesh(tp=2), recipe=recipe, tp_plan={"0": style})
     seen = second_step(model, activations(512 if style == "colwise" else 256))
-    assert (len(seen.launches), len(seen.collectives)) == ((6, 0) if recipe == "blockwise" else (9, 2)), seen.launches
+    launches = 7 if recipe == "blockwise" else 11 if recipe == style == "rowwise" else 10
+    assert (len(seen.launches), len(seen.collectives)) == (launches, 0 if recipe == "blockwise" else 2), seen.launches
 
 
 CEILINGS = {
-    "Training, 4096 to 14336": (1.6, 1.6, 1.6),
+    "Training, 4096 to 14336": (1.6, 1.6, 1.6, 0.8),
     "The same, from fp32 weights": (1.55,),
     "Training, Llama-8B's q, k and v": (1.48,),
     "Training, Qwen3-30B-A3B's experts": (0.9, 0.9, 1.05),
@@ -115,6 +117,13 @@ def test_the_bytes_and_launches_leave_room_to_beat_bf16(title):
     for recipe, least in zip(work.recipes, CEILINGS[title], strict=True):
         ours, dense = traffic.costs(work, recipe)
         assert dense.seconds / ours.seconds >= least and ours.launches <= (8 if work.mode == "inference" else 60)
+
+
+@pytest.mark.parametrize("tokens", [512, 2048, 8192, 16384])
+def test_a_llama_block_holds_no_more_than_in_bf16(tokens):
+    floats = backward.held_by_a_block(tokens, None)
+    for recipe in ("tensorwise", "rowwise", "blockwise", "mxfp8"):
+        assert floats / 2 < backward.held_by_a_block(tokens, recipe) <= floats
 
 
 def test_one_launch_measures_all_weights(mesh):
@@ -227,6 +236,8 @@ def test_row_scales_go_to_torch_only_where_it_has_them(capability, version, kern
         (0, STORED[0], "kernels only for NVIDIA"),
         (80, STORED[0], None),
         (90, {}, None),
+        (90, {"recipe": "mxfp8"}, "on sm90 MXFP8 is multiplied in bf16"),
+        (100, {"recipe": "mxfp8"}, None),
     ],
 )
 def test_prepare_says_once_where_fp8_is_slower_than_bf16(capability, options, cause, monkeypatch, recwarn):
@@ -237,3 +248,16 @@ def test_prepare_says_once_where_fp8_is_slower_than_bf16(capability, options, ca
     fp8bridge.prepare(fp8bridge.prepare(model, **options), **options)
     said = [str(each.message) for each in recwarn if each.category is Fp8Warning]
     assert [cause in each and "slower than bf16" in each for each in said] == [True] * (cause is not None)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "kernel"), [("gfx942:sramecc+", "triton"), ("gfx950", "triton"), ("gfx90a", "reference")]
+)
+def test_instinct_cards_get_the_triton_kernels(architecture, kernel, monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: SimpleNamespace(gcnArchName=architecture))
+    for name in ("_read_instinct", "_read_capability"):
+        monkeypatch.setattr(devices, name, getattr(devices, name).__wrapped__)
+    card = torch.device("cuda", 0)
+    assert fp8bridge.kernels.choose(card, Cast(PER_ROW), Cast(PER_ROW)).name == kernel
+    assert (devices.slowness(card, True, "rowwise") is None) == (kernel == "triton")

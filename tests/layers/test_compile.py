@@ -58,6 +58,7 @@ def test_a_subclass_with_its_own_forward():
     assert_compiles(fp8bridge.prepare(Block(Doubled(32, 48))), "aot_eager", [data(5, 32)], ROUNDING[torch.float32])
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])  # which have such ops
 def test_the_ops_agree_with_their_fake_implementations(device):
     x, tier = data(21, 200, device=device), "gpu" if device == "cuda" else "cpu"
     weight = quantize(data(24, 200, device=device), Cast(PER_ROW))

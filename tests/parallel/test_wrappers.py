@@ -86,6 +86,7 @@ def test_ddp_and_fsdp1(two, options, wrap):
 @pytest.mark.gpu
 @pytest.mark.parametrize("wrap", WRAPS)
 @pytest.mark.parametrize("options", FEW, ids=label)
+@pytest.mark.expects_warning("FSDP1 cannot shard")
 def test_ddp_and_fsdp1_on_one_gpu(one_card, options, wrap):
     one_card.run(wrapped_matches, options, wrap)
 

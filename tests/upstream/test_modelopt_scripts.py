@@ -113,9 +113,8 @@ def under_fsdp1(order, options):
     if order == "after":
         sparsify(model)
     assert "Conv2d" in repr(model)
-    accumulate = contextlib.nullcontext if "cpu_offload" in options else model.no_sync
     want = trained(sparsify(mixed()))(x)
-    assert error(trained(model, accumulate)(x), want) < 1e-5 and "Conv2d" in repr(model)
+    assert error(trained(model, model.no_sync)(x), want) < 1e-5 and "Conv2d" in repr(model)
     with FullyShardedDataParallel.summon_full_params(model):
         assert_pruned(model.module[2].module.weight)
         assert_pruned(model.module[4].weight)

@@ -1,5 +1,6 @@
 """The failures that the patches for torch and transformers cure. test_patches.py runs them."""
 
+import importlib
 import io
 import tempfile
 import warnings
@@ -14,6 +15,7 @@ from support import data, error, held_bytes, llama, mlp, tokens
 
 import fp8bridge
 from fp8bridge import kernels
+from fp8bridge._torch import fsdp
 from fp8bridge.tensor.native import Fp8Tensor
 from fp8bridge.tensor.recipes import STORAGE
 from fp8bridge.tensor.wrappers import is_fp8
@@ -26,6 +28,13 @@ def sharding_a_stored_weight():
     model = shard(quantize(mlp(256, 64)))
     assert held_bytes(model[0].weight) <= 1.1 * 256 * 64 / 2, "floats"
     assert torch.equal(model(X), quantize(mlp(256, 64))(X))
+
+
+@cures("torch-fsdp-move", "unfrozen")
+def moving_a_stored_weight():
+    weight = fp8bridge.prepare(mlp(32, 32), mode="inference")[0].weight
+    importlib.import_module(f"{fsdp.PACKAGE}._fsdp_init")._move_states_to_device([weight], [], torch.device("meta"))
+    assert weight.is_meta and not weight.requires_grad, "unfrozen"
 
 
 @cures("torch-tp-stored", "its own part", ranks="two")

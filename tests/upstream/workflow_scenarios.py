@@ -184,3 +184,15 @@ def merging_and_unmerging():
         assert not all(map(torch.equal, map(values, model.parameters()), before))
         model.unmerge_adapter()
     assert all(map(torch.equal, map(values, model.parameters()), before)), "not what it was"
+
+
+@cures("peft-sharded-unload", "mixed torch.Tensor and DTensor", ranks="two")
+def unloading_a_sharded_adapter():
+    import peft
+
+    def adapted(**sharding):
+        config = peft.LoraConfig(r=4, target_modules=["0"], init_lora_weights=False)
+        return fp8bridge.prepare(peft.get_peft_model(mlp(32, 64, 32), config), mode="inference", **sharding)
+
+    merged, x = adapted(mesh=mesh()).merge_and_unload(), data(5, 32)
+    assert error(merged(x), adapted().merge_and_unload()(x)) < 1e-5
