@@ -76,6 +76,7 @@ class _TrainingLinear(torch.autograd.Function):
         else:  # the ranks exchange amaxes, so each must cast every time
             x8, x8_t = splits.operands(x, *wanted, x_split)
         amax = None if keep or dithered or not ctx.needs_input_grad[0] else _amax_for_both(weight, recipe, split)
+        weight8: Scaled | None
         if amax is not None:
             weight8, weight8_t = kernels.encode(weight, amax, recipe.output.b, ALIGNMENT), None
         elif dithered is None:
