@@ -213,8 +213,6 @@ def check_recipe(backend: str, mode: str, recipe: object, valid: Collection[str]
     given = repr(recipe) if isinstance(recipe, str) else f"of type {type(recipe).__name__}"
     choices = ", ".join([*map(repr, valid), *([f"a {config}"] if config else [])])
     hint = ""
-    if recipe == "weight_only":
-        hint = " 'weight_only' needs mode='inference'."
-    elif recipe in ("blockwise", "mxfp8"):
+    if recipe in ("weight_only", "blockwise", "mxfp8"):
         hint = f" backend='native' has {recipe!r}."
     raise Error(f"backend='{backend}' has no recipe {given} for mode='{mode}'. Choose from {choices}.{hint}")

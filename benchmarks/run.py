@@ -13,6 +13,7 @@ import experts
 import host_time
 import machine_code
 import results
+import rollouts
 import storing
 import suites
 import torch
@@ -23,7 +24,7 @@ from timing import ON_GPU, machine
 from fp8bridge.errors import Fp8Warning
 
 SUITES = suites.SUITES | experts.SUITES | host_time.SUITES | checkpoints.SUITES | storing.SUITES | tuning_kept.SUITES
-SUITES |= traffic.SUITES | machine_code.SUITES | backward.SUITES
+SUITES |= traffic.SUITES | machine_code.SUITES | backward.SUITES | rollouts.SUITES
 SUITES |= {} if ON_GPU else cpu_inference.SUITES  # with a `weight_only` of its own
 
 

@@ -11,7 +11,7 @@ from torch import nn
 
 from fp8bridge import records
 from fp8bridge._torch.modules import load_state_dict
-from fp8bridge.checkpoint import background, fingerprints, manifest, matching, materializing, optimizers, trees
+from fp8bridge.checkpoint import background, fingerprints, manifest, matching, materializing, optimizers, stages, trees
 from fp8bridge.checkpoint.companions import Companions
 from fp8bridge.checkpoint.pieces import Checkpoint
 from fp8bridge.checkpoint.weights import Weights
@@ -39,7 +39,8 @@ def load(
     """Reads a checkpoint of `save`, or a published model, and returns the saved `extra`.
 
     The model may be on any mesh, and on the meta device. Every rank must call this, in every pipeline stage.
-    A checkpoint from training also loads into a float model, or into one that is prepared for inference.
+    A checkpoint from training also loads into a float model, or into one that is prepared for inference, and that of
+    a pipeline into the whole model.
 
     Args:
         path: a checkpoint, or float or FP8 weights: a folder, a file or a name on the Hub.
@@ -121,8 +122,16 @@ class _Load:
         if self.offloaded.enter_context(offloading.onloaded(self.state.model)):
             self.state.refresh()
         found = _Found(self.stage, path, None, False, {}, {})
-        if (listing := manifest.path_in(folder)).exists() and (is_named or not self._is_outdated(listing)):
-            self._check_checkpoint(listing)
+        listing = manifest.path_in(folder)
+        is_saved = listing.exists() and (is_named or not self._is_outdated(listing))
+        joined = [] if is_saved or any(folder.glob("*.safetensors")) else stages.manifests_in(folder)
+        if joined and (self.optimizer is not None or self.stage is not None):
+            raise Error(
+                f"{folder} holds {len(joined)} stages of a pipeline. Resume it with the same stages, or load the "
+                "weights into the whole model, without an optimizer."
+            )
+        if is_saved or joined:
+            self._check_checkpoint(listing, joined)
             content = self.checkpoint.content if self.checkpoint else {}
             found = found._replace(token=content.get("token"), is_joint="first_stage" in content)
             base = content.get("base", {})
@@ -133,8 +142,6 @@ class _Load:
                 f"{listing} is missing: the save did not finish, or the file was not copied. "
                 "Copy the whole folder, or load an earlier checkpoint."
             )
-        elif (first := manifest.stage_folder(folder, 0)).is_dir() and not any(folder.glob("*.safetensors")):
-            raise Error(f"{folder} holds the stages of a pipeline. Load each into its own model, as from {first}.")
         else:
             optimizers.check(self.optimizer, self.state, {})
             self.published = importing.FileImport(self.state, folder, self.index, self.count)
@@ -154,10 +161,10 @@ class _Load:
             )
         return True
 
-    def _check_checkpoint(self, listing: Path) -> None:
+    def _check_checkpoint(self, listing: Path, joined: list[Path]) -> None:
         state = self.state
         try:
-            checkpoint = self.checkpoint = Checkpoint(listing)
+            checkpoint = self.checkpoint = stages.JoinedStages(joined) if joined else Checkpoint(listing)
             if self.index == 0:  # the others look only at the files that they need
                 checkpoint.check_sizes()
             self.changes = matching.following(state, checkpoint.content)

@@ -21,7 +21,7 @@ def differences(device: torch.device) -> list[str]:
 
 def _self_tests(device: torch.device) -> Iterator[tuple[Any, ...]]:
     """Each is a kernel's name, its self-test and a form."""
-    products: set[tuple[Any, Any]] = {product[:2] for recipe in TRAINING.values() for product in recipe}
+    products: set[tuple[Any, Any]] = {product[:2] for recipe in TRAINING.values() for product in recipe if product.b}
     products |= {(recipe.activation, recipe.weight) for recipe in STORAGE.values()}
     tier = devices.tier(device)
     casts = {cast for product in products for cast in product if cast and tier != "reference"}
@@ -50,7 +50,7 @@ def _self_tests(device: torch.device) -> Iterator[tuple[Any, ...]]:
 def _self_tests_of_experts(device: torch.device) -> Iterator[tuple[Any, ...]]:
     dtype = torch.bfloat16
     yield "combine", self_tests.combine, dtype, dtype, dtype
-    for output, to_input, to_weight in TRAINING.values():
+    for output, to_input, to_weight in (each for each in TRAINING.values() if not each.is_weight_only):
         assert output.a and output.b and to_weight.a and to_weight.b
         yield "grouped cast", self_tests.quantize_groups, to_input.a, dtype, True, True, True, False
         yield "stacked cast", self_tests.quantize_stack, output.b, dtype, True, True

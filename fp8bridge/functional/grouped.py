@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fp8bridge import kernels
 from fp8bridge.errors import Error
-from fp8bridge.functional import dequantizing, fp8_gradients, transforms
+from fp8bridge.functional import dequantizing, fp8_gradients, transforms, weight_only
 from fp8bridge.functional.activations import as_tokens, parts
 from fp8bridge.kernels import group_casts, grouped, observed, proofs, routes
 from fp8bridge.kernels.routes import Routes
@@ -86,10 +86,12 @@ def training(
     `keep_weight` holds the weight's FP8 copy until the backward, on a GPU, where one pass gives both copies.
     """
     x = as_tokens(x)
-    if gather is not None and (transforms.are_active() or not routes.has_kernels(x)):
+    if gather is not None and (transforms.are_active() or recipe.is_weight_only or not routes.has_kernels(x)):
         x, gather = x.index_select(0, gather.tokens), None
     if transforms.are_active():
         return transforms.product(functools.partial(training, recipe, dithered=dithered), x, weight, ends)
+    if recipe.is_weight_only:
+        return weight_only.RoundedExperts.apply(x, weight, ends, (recipe.output.b, dithered))  # type: ignore[no-untyped-call,no-any-return]
     for_input, for_weight = (torch.is_grad_enabled() and each.requires_grad for each in (x, weight))
     indices = (None, None) if gather is None else (gather.tokens, gather.places)
     options = recipe, for_weight, for_input and keep_weight and routes.has_kernels(x), dithered

@@ -10,7 +10,7 @@ from torch import Tensor
 from fp8bridge import kernels
 from fp8bridge._torch.dtensor import arrived
 from fp8bridge.errors import Error
-from fp8bridge.functional import transforms
+from fp8bridge.functional import transforms, weight_only
 from fp8bridge.functional.activations import as_tokens, parts, shaped_like
 from fp8bridge.kernels import cast_cache, casts, devices, proofs
 from fp8bridge.kernels.ops import PLAIN
@@ -44,6 +44,9 @@ def linear(
     if transforms.are_active():
         multiply = functools.partial(linear, recipe=recipe, keep_weight=False, split=split, dithered=dithered)
         return shaped_like(transforms.product(multiply, tokens, weight, bias, is_linear=True), x)
+    if recipe.is_weight_only:
+        rounding = recipe.output.b, dithered, split
+        return shaped_like(weight_only.RoundedLinear.apply(_floats(tokens), weight, bias, rounding), x)  # type: ignore[no-untyped-call]
     for_input = torch.is_grad_enabled() and tokens.requires_grad
     for_weight = torch.is_grad_enabled() and weight.requires_grad
     keep = for_input and keep_weight and dithered is None and _has_room(tokens, weight, split)
@@ -94,8 +97,7 @@ class _TrainingLinear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
-            raise Error("A layer that trains in FP8 has no second derivative (create_graph=True). Pass it in skip=.")
+        weight_only.refuse_second_derivative()
         weight, x, amax, x_codes, x_scale, weight_codes, weight_scale = ctx.saved_tensors
         recipe, split, _ = ctx.how
         _, to_input, to_weight = recipe

@@ -9,8 +9,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from fp8bridge import patches
+from fp8bridge.errors import Error, listed
 from fp8bridge.formats.conventions import layout_of
 from fp8bridge.formats.conventions.diffusers_folder import METHOD
+from fp8bridge.integrations.transformers import default_config
 from fp8bridge.patches.ledger import Edit, Patch
 from fp8bridge.planning import selection
 from fp8bridge.planning.plan import Request
@@ -94,20 +96,34 @@ class Fp8Config:
         return cls(**{name: config[name] for name in _OPTIONS + _FLAGS if name in config})
 
 
+def _as_given(config: Any) -> Any:
+    """Returns an `Fp8Config` for the caller's dict, as YAML gives it. A file's dict may have others' keys too."""
+    if not (isinstance(config, Mapping) and config.get("quant_method") == METHOD):
+        return config
+    if unknown := config.keys() - {"quant_method", *_OPTIONS, *_FLAGS}:
+        raise Error(f"quantization_config has no key {listed(unknown)}. Its keys are {', '.join(_OPTIONS + _FLAGS)}.")
+    return Fp8Config.from_dict(config)
+
+
 def _registration(auto: Any, chooser: Any, quantizer: type) -> list[Edit]:
-    upstream = chooser.merge_quantization_configs
+    upstream_merge, upstream_choose = chooser.merge_quantization_configs, chooser.from_config
 
     def merge(from_file: Any, given: Any) -> Any:
         """The caller's `Fp8Config` wins over the file's config. What is not FP8 is refused before its download."""
-        if not isinstance(given, Fp8Config):
-            return upstream(from_file, given)
+        if not isinstance(given := _as_given(given), Fp8Config):
+            return upstream_merge(from_file, given)
         layout_of(from_file.to_dict() if hasattr(from_file, "to_dict") else from_file, "The model's config.json")
         return given
+
+    def choose(quantization_config: Any, **options: Any) -> Any:
+        is_given = options.get("pre_quantized") is False
+        return upstream_choose(_as_given(quantization_config) if is_given else quantization_config, **options)
 
     return [
         Edit(auto.AUTO_QUANTIZATION_CONFIG_MAPPING, METHOD, Fp8Config),
         Edit(auto.AUTO_QUANTIZER_MAPPING, METHOD, quantizer),
         Edit(chooser, "merge_quantization_configs", staticmethod(merge)),
+        Edit(chooser, "from_config", staticmethod(choose)),
     ]
 
 
@@ -116,7 +132,8 @@ def _transformers_edits() -> list[Edit]:
 
     from fp8bridge.integrations.transformers import quantizer as ours
 
-    return _registration(auto, auto.AutoHfQuantizer, ours.TransformersFp8Quantizer) + ours.edits()
+    edits = _registration(auto, auto.AutoHfQuantizer, ours.TransformersFp8Quantizer)
+    return edits + ours.edits() + default_config.edits(Fp8Config)
 
 
 def _diffusers_edits() -> list[Edit]:

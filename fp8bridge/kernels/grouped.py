@@ -74,6 +74,19 @@ def outer(a: Scaled, b: Scaled, ends: Tensor, dtype: torch.dtype, by_rows: bool 
     return out
 
 
+def float_outer(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
+    """Returns `a[group].T @ b[group]` for each group of float tokens, stacked. It waits for the device."""
+    out: Tensor = torch.ops.fp8bridge.grouped_float_outer(a, b, ends)
+    return out
+
+
+def _float_outer(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
+    out = a.new_zeros((len(ends), a.shape[1], b.shape[1]))
+    for index, start, end in _spans(_edges(ends, len(a))):
+        torch.mm(a[start:end].t(), b[start:end], out=out[index])
+    return out
+
+
 def _is_direct(left: Tensor, right: Tensor) -> bool:
     return ops.is_plain_eager(left, right) and not (left.is_meta and devices.tier(left.device) == "reference")
 
@@ -172,4 +185,10 @@ ops.define(
     "(Tensor a, Tensor a_scale, Tensor b, Tensor b_scale, Tensor ends, ScalarType dtype, bool by_rows) -> Tensor",
     _outer,
     lambda a, a_scale, b, b_scale, ends, dtype, _: a.new_empty((len(ends), a.shape[0], b.shape[0]), dtype=dtype),
+)
+ops.define(
+    "grouped_float_outer",
+    "(Tensor a, Tensor b, Tensor ends) -> Tensor",
+    _float_outer,
+    lambda a, b, ends: a.new_empty((len(ends), a.shape[1], b.shape[1])),
 )

@@ -36,6 +36,9 @@ class State:
         self.model, self.mesh = model, dtensors.mesh_of(model) or self.mesh
         self.stage = meshes.stage(self.mesh) if (known := records.of(model).stage) is None else known
         self.modules = {plain(name): module for name, module in model.named_modules(remove_duplicate=False)}
+        # For an export, by a weight's name: the recipe that it is asked for in, and PEFT's layers that add to it.
+        self.recipes: dict[str, str] = {}
+        self.adapters: dict[str, list[Any]] = {}
         self.refresh()
 
     def refresh(self) -> None:
@@ -61,6 +64,17 @@ class State:
 
     def _find_ties(self) -> None:
         self.ties = {name: first for first, *rest in ties.by_identity(self.tensors.items()).values() for name in rest}
+
+    def unwrap(self, children: dict[str, str]) -> None:
+        """Describes a child in place of each of these modules, and forgets all else in them."""
+
+        def renamed(named: dict[str, Any]) -> dict[str, Any]:
+            return {new: each for name, each in named.items() if (new := _unwrapped(name, children)) is not None}
+
+        self.tensors |= {name: self.tensors[name].detach() for name in self.adapters}  # an adapter ends a tie
+        self.modules, self.schemes = renamed(self.modules), renamed(self.schemes)
+        self.tensors, self.adapters = renamed(self.tensors), renamed(self.adapters)
+        self._find_ties()
 
     def use(self, whole: dict[str, Any]) -> None:
         """Describes a gathered state dict in place of the model's own tensors, and needs no other rank."""
@@ -103,6 +117,18 @@ class State:
 
     def parameter_names(self) -> dict[nn.Parameter, str]:
         return {parameter: plain(name) for name, parameter in self.model.named_parameters()}
+
+
+def _unwrapped(name: str, children: dict[str, str]) -> str | None:
+    """Returns a name without the steps from wrappers to their children, or None if it takes another way."""
+    kept, path, rest = [], "", name
+    while rest:
+        step = children.get(path) or rest.partition(".")[0]
+        if not f"{rest}.".startswith(f"{step}."):
+            return None
+        kept += [] if path in children else [step]
+        path, rest = f"{path}.{step}".lstrip("."), rest[len(step) + 1 :]
+    return None if path in children else ".".join(kept)
 
 
 def plain(name: str) -> str:

@@ -38,6 +38,10 @@ class TrainingRecipe(NamedTuple):
         return cast._replace(rule=RECIPROCAL) if cast and dithered and dithered.rule == RECIPROCAL else cast
 
     @property
+    def is_weight_only(self) -> bool:
+        return self == TRAINING["weight_only"]
+
+    @property
     def casts_weight_once(self) -> bool:
         """Whether the backward multiplies by the forward's codes, transposed."""
         cast = self.output.b
@@ -91,6 +95,7 @@ TRAINING = {
     ),
     "blockwise": TrainingRecipe(Product(_STRIP, _TILE), Product(_STRIP, _TILE), Product(_STRIP, _STRIP)),
     "mxfp8": TrainingRecipe(Product(MX, MX), Product(MX, MX), Product(MX, MX)),
+    "weight_only": TrainingRecipe(Product(None, Cast(PER_ROW)), Product(None, None), Product(None, None)),
 }
 
 STORAGE = {

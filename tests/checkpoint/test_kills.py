@@ -255,7 +255,7 @@ def stops_between_the_stages(folder, sizes):
         assert_identical(snapshot(models[2]), snapshot(models[step]))
         assert fp8bridge.load(fp8bridge.prepare(mlp(16, 17)), folder / "stage1") == step
         dist.barrier()
-    with pytest.raises(fp8bridge.Error, match="stages of a pipeline"):
+    with pytest.raises(fp8bridge.Error, match="do not make one model"):
         fp8bridge.load(mlp(16, 16), folder)
     dist.barrier()
     if dist.get_rank() == 0:

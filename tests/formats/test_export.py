@@ -10,10 +10,11 @@ import pytest
 import torch
 import torch.distributed as dist
 from expert_checks import moe, twin_of
+from peft import IA3Config, get_peft_model
 from published_files import logits, pretrained
 from ranks import mesh
 from safetensors.torch import load_file
-from support import FP8_OUTPUT, ROOT, SMOLLM, STORED, TRAINED, error, label, llama, tokens, with_lora
+from support import FP8_OUTPUT, ROOT, SMOLLM, STORED, TRAINED, error, label, llama, tokens
 
 import fp8bridge
 from fp8bridge import Fp8Warning
@@ -131,7 +132,7 @@ def test_refusals_write_nothing(tmp_path):
     refuses("only 'blockwise' or only 'mxfp8'.*format='compressed-tensors'", fp8bridge.prepare(llama()), format="fp8")
     refuses("Unknown format 'gguf'", fp8bridge.prepare(llama()), format="gguf")
     refuses("call prepare first", llama())
-    refuses("unmerged LoRA", fp8bridge.prepare(with_lora(llama()), mode="inference"))
+    refuses("unmerged LoRA or other", get_peft_model(fp8bridge.prepare(llama(), mode="inference"), IA3Config()))
     diverged = fp8bridge.prepare(llama())
     diverged.model.layers[1].mlp.up_proj.weight.data[0, 0] = float("nan")
     refuses("up_proj holds NaN", diverged)

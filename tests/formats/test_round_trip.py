@@ -193,6 +193,8 @@ def exported_from_ranks(folder):
     fp8bridge.export(model, folder.parent / "out")
     model.save_pretrained(folder.parent / "saved")
     streamed = {key: bits(each) for key, each in fp8bridge.export_tensors(model)}
+    announced = fp8bridge.export_tensors(model).metadata()
+    assert announced == [(key, each.dtype, each.shape) for key, each in fp8bridge.export_tensors(model)]
     assert streamed == {key: bits(each) for key, each in written(folder)[0].items()}
     dist.barrier()
 

@@ -89,8 +89,10 @@ def test_a_script_fails_without_the_import_and_runs_with_it():
 
 
 def trains(model, folder):
-    with mock.patch.multiple(dist, init_process_group=mock.DEFAULT, destroy_process_group=mock.DEFAULT):  # it is open
+    staying_open = mock.patch.multiple(dist, init_process_group=mock.DEFAULT, destroy_process_group=mock.DEFAULT)
+    with staying_open, torch.compiler.set_stance("force_eager"):  # torchao would compile its optimizer
         output = guide("train-on-many-gpus", model, folder)
+    assert fp8bridge.report(pretrained(folder / "served", quantization_config=fp8bridge.Fp8Config())).converted
     assert dist.get_rank() or (losses(output)[-1] < losses(output)[0] and "gathered as fp8" in output), output
 
 
@@ -136,6 +138,11 @@ def test_a_mixture_of_experts(moe_model, tmp_path):
 def test_an_export(tiny_model, tmp_path):
     before, after = losses(guide("export-and-serve", tiny_model, tmp_path))
     assert after == pytest.approx(before, abs=0.02) and (tmp_path / "served" / "tokenizer.json").exists()
+
+
+def test_sending_weights_to_an_engine(tiny_model, tmp_path):
+    output = guide("reinforcement-learning", tiny_model, tmp_path)
+    assert "up_proj.weight torch.float8_e4m3fn" in output and (tmp_path / "policy" / "config.json").exists()
 
 
 def test_finding_the_layers_that_fp8_hurts(tiny_model, tmp_path):

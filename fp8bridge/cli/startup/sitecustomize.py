@@ -26,6 +26,8 @@ if os.environ.get("FP8BRIDGE_RUN") == sys.prefix:  # another environment's pytho
         sys.path.append(str(_HERE.parents[2]))
     for _name in _PACKAGES:
         wrapt.register_post_import_hook(_patch, _name)
+elif "FP8BRIDGE_RUN_CONFIG" in os.environ:
+    sys.stderr.write(f"fp8bridge: {sys.executable} is of another environment, so its models do not load in FP8.\n")
 
 # This file hides any other of its name, which must run too.
 _hidden = importlib.machinery.PathFinder.find_spec("sitecustomize", [each for each in sys.path if Path(each) != _HERE])

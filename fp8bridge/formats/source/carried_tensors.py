@@ -58,12 +58,10 @@ class CarriedTensors:
         return list(filter(_CACHE_SCALE.search, self.keys))
 
     def on_meta(self) -> dict[str, Tensor]:
-        return {key: self.file.tensors[source].to("meta") for key, source in self.keys.items()}
+        return {key: _shaped(key, self.file.tensors[source].to("meta")) for key, source in self.keys.items()}
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
-        for key, source in self.keys.items():
-            tensor = self.file.read(source)
-            yield key, tensor.reshape(1) if _CACHE_SCALE.search(key) and not tensor.dim() else tensor
+        return ((key, _shaped(key, self.file.read(source))) for key, source in self.keys.items())
 
     def compare(self, key: str, tensor: Tensor) -> None:
         """Notes whether one of the model's tensors, as it is written, has changed from the source's."""
@@ -80,6 +78,10 @@ class CarriedTensors:
                 f"earlier ones, and are written as they were: {listed(others)}. "
                 "Check the served model's accuracy, and train them again if it has suffered."
             )
+
+
+def _shaped(key: str, tensor: Tensor) -> Tensor:
+    return tensor.reshape(1) if _CACHE_SCALE.search(key) and not tensor.dim() else tensor
 
 
 def config_keys(model: nn.Module, origin: Origin, written: Mapping[str, Any]) -> dict[str, Any]:

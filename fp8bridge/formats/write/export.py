@@ -5,33 +5,60 @@ import itertools
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from fp8bridge.errors import Error, listed, warn
+from fp8bridge import adapters
+from fp8bridge.adapters.protocol import check_recipe
+from fp8bridge.errors import Error, NothingToConvertError, listed, warn
 from fp8bridge.formats.source import carried_files, carried_tensors
 from fp8bridge.formats.source.origin import Origin
-from fp8bridge.formats.write import format_choice, transformers_preview
+from fp8bridge.formats.write import format_choice, lora, transformers_preview
 from fp8bridge.formats.write.kv_cache import measured
 from fp8bridge.formats.write.serving import ServingWriter
 from fp8bridge.io import files, folders
 from fp8bridge.io.model_folder import INDEX, ModelFolder
 from fp8bridge.parallel import agreement
-from fp8bridge.planning import static_scales
+from fp8bridge.planning import selection, static_scales, targets
 from fp8bridge.planning.state import State
+from fp8bridge.planning.targets import Target
+from fp8bridge.tensor.recipes import STORAGE
 
 
-def export_tensors(model: nn.Module, format: str | None = None) -> Iterator[tuple[str, Tensor]]:
+class TensorMetadata(NamedTuple):
+    name: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+
+class ExportedTensors(Iterator[tuple[str, Tensor]]):
+    """Yields an export's names and tensors, one at a time."""
+
+    def __init__(self, plan: ServingWriter) -> None:
+        device = next((each.device for each in plan.state.tensors.values()), None)
+        carried = ({key: each.to(device) for key, each in group.items()} for group in plan.carried_tensors())
+        self._plan = plan
+        self._pairs = (pair for group in itertools.chain(plan.tensors(), carried) for pair in group.items())
+
+    def __next__(self) -> tuple[str, Tensor]:
+        return next(self._pairs)
+
+    def metadata(self) -> list[TensorMetadata]:
+        """Returns each tensor's name, dtype and shape, in the order in which they come. It reads no weight."""
+        return [TensorMetadata(key, each.dtype, tuple(each.shape)) for key, each in self._plan.on_meta().items()]
+
+
+def export_tensors(model: nn.Module, format: str | None = None, *, recipe: str | None = None) -> ExportedTensors:
     """Yields the names and tensors that `export` writes, one at a time and on the model's device, with no file.
 
-    Every rank of the model's mesh must call it and read it to the end, and each gets whole tensors.
+    Every rank of the model's mesh must call it and read it to the end, and each gets whole tensors. A pipeline's stage
+    yields its own layers.
     """
-    plan = format_choice.planned(state := _unwrapped(model), format and str(format), is_export=True)
-    device = next((each.device for each in state.tensors.values()), None)
-    carried = ({key: each.to(device) for key, each in group.items()} for group in plan.carried_tensors())
-    return (pair for group in itertools.chain(plan.tensors(), carried) for pair in group.items())
+    state = _as_served(model, recipe)
+    return ExportedTensors(format_choice.planned(state, format and str(format), is_export=True, takes_stage=True))
 
 
 def export(
@@ -39,6 +66,7 @@ def export(
     path: str | os.PathLike[str],
     format: str | None = None,
     *,
+    recipe: str | None = None,
     tokenizer: Any = None,
     kv_cache: Iterable[Any] | None = None,
 ) -> None:
@@ -49,12 +77,13 @@ def export(
     Args:
         format: "compressed-tensors" holds every named recipe, and "fp8" holds "blockwise" or "mxfp8". By default it is
             the first, unless the model came from the second, or only that serves it whole.
+        recipe: in which to write float weights. A float model needs it, and one that trains in FP8 has its own.
         tokenizer: a tokenizer or a processor, in place of the source's.
         kv_cache: batches, on which the scales of an FP8 KV cache are measured.
     """
     from rich.progress import track  # it is slow to import
 
-    state = _unwrapped(model)
+    state = _as_served(model, recipe)
     folder = agreement.together(state.mesh, lambda: folders.local_path(path))
     plan = format_choice.planned(state, format and str(format), is_export=True, measures_cache=kv_cache is not None)
     if kv_cache is not None:
@@ -90,6 +119,36 @@ def export(
         on_the_leader(finish)
 
 
+def _as_served(model: nn.Module, recipe: str | None) -> State:
+    """Returns the state of the model that an engine is to run. The model itself does not change."""
+    state = _unwrapped(model)
+    chosen = [] if recipe is None else agreement.together(state.mesh, lambda: _weights_for(state, recipe))
+    agreement.together(state.mesh, lambda: lora.unwrap(state))
+    places = {target.place for target in chosen}
+    names = (name for name in state.tensors if name.rpartition(".")[0] in state.modules)
+    state.recipes = {name: str(recipe) for name in names if state.place(name) in places}
+    return state
+
+
+def _weights_for(state: State, recipe: str) -> list[Target]:
+    """Returns the float weights that get the recipe: those that train in FP8, or else what `prepare` would store."""
+    check_recipe(adapters.DEFAULT, "inference", recipe, STORAGE)
+    found = targets.find(state.model)
+    if not state.schemes:
+        with contextlib.suppress(NothingToConvertError):
+            reasons = selection.select(state.model, found, selection.Way.STORING, None, None).reasons
+            # PEFT's copy of a head stays float, and so must the head.
+            return [each for each in found if reasons[each] is None and not each.name.endswith(".original_module")]
+        return []
+    schemes = {target: scheme for target in found if target.takes_recipe and (scheme := targets.scheme_of(target))}
+    for target, scheme in schemes.items():
+        if scheme.mode == "inference" and scheme.recipe != recipe:
+            raise Error(
+                f"{target.name} is stored with {scheme}, so recipe={recipe!r} would round it twice. Leave recipe unset."
+            )
+    return [target for target, scheme in schemes.items() if scheme.recipe != recipe]
+
+
 def _unwrapped(model: nn.Module) -> State:
     """Returns the state of the model inside any wrapper, because a loader knows only that, under its own names."""
     state = State(model)
@@ -106,7 +165,7 @@ def _unwrapped(model: nn.Module) -> State:
             "which no loader would find. Export the inner model, and save the rest by itself."
         )
     unwrapped = State(inner)
-    unwrapped.mesh = state.mesh
+    unwrapped.mesh, unwrapped.stage = state.mesh, state.stage
     return unwrapped
 
 

@@ -19,10 +19,12 @@ from fp8bridge.parallel import agreement
 from fp8bridge.planning.state import State
 
 
-def planned(state: State, format: str | None, is_export: bool, measures_cache: bool = False) -> ServingWriter:
+def planned(
+    state: State, format: str | None, is_export: bool, measures_cache: bool = False, takes_stage: bool = False
+) -> ServingWriter:
     """Returns the writer for a format, or refuses on every rank. What is no export is for transformers alone."""
     source = origin.agreed(state)
-    agreement.together(state.mesh, lambda: check_is_exportable(state))
+    agreement.together(state.mesh, lambda: check_is_exportable(state, takes_stage))
 
     def first_writer() -> ServingWriter:
         return agreement.together(state.mesh, lambda: ServingWriter(state, source, format or COMPRESSED, is_export))
@@ -37,7 +39,7 @@ def chosen(state: State, source: origin.Origin, format: str | None, is_export: b
     if format is None and serving.blocks() in ({PER_TILE}, {PER_GROUP}):
         other = ServingWriter(state, source, HUB, is_export)
         serving = other if not is_export or _serves_better(other, serving) else serving
-    if is_export:
+    if is_export and state.stage is None:  # a stage may hold only the embedding
         _check_has_fp8(serving)
     _warn(serving)
     return serving
@@ -66,7 +68,7 @@ def _check_has_fp8(plan: ServingWriter) -> None:
     if plan.weights.keys() - plan.floats.keys() and "weight" not in plan.weights:
         return
     reasons = [why for name, why in plan.floats.items() if plan.weights[name].kind is kinds.LINEAR]
-    cause = "call prepare first"
+    cause = "call prepare first, or pass recipe="
     if plan.origin.from_mxfp4 and not reasons:
         cause = "none holds this family's experts in FP8. Serve the MXFP4 file, or convert it to format='float'"
     elif plan.weights:

@@ -248,10 +248,14 @@ class ServingWriter(FileWriter):
         )
         return self.origin.layout.has_fp8_cache and bool(of_keys) and of_keys == of_values
 
+    def on_meta(self) -> dict[str, Tensor]:
+        measured = {key: each.to("meta") for key, each in self.cache_scales.items()} if self.cache_amaxes else {}
+        return super().on_meta() | measured
+
     def carried_tensors(self) -> Iterator[dict[str, Tensor]]:
+        yield from super().carried_tensors()
         if self.cache_amaxes:
             yield self.cache_scales
-        yield from super().carried_tensors()
         config = self.config() or {}
         unknown = conventions.unknown_keys(self.origin.quantization) if self.weights else {}
         if lost := [key for key, value in unknown.items() if value is not None and key not in config]:

@@ -19,6 +19,7 @@ from fp8bridge.formats.read.model_files import ATTENTION_SCALE
 from fp8bridge.formats.source.carried_tensors import CarriedTensors
 from fp8bridge.formats.source.origin import Origin, input_scales_of
 from fp8bridge.formats.weight_conversions import SavedGroup
+from fp8bridge.formats.write import lora
 from fp8bridge.kernels.scaling import (
     MX,
     PER_GROUP,
@@ -59,7 +60,9 @@ class FileWriter:
 
     @functools.cached_property
     def carried(self) -> CarriedTensors:
-        return CarriedTensors(self.state.model, self.origin, {key for group in self.groups for key in group.keys})
+        # An engine has them from its start, and they belong to no one stage of a pipeline.
+        origin = self.origin if self.state.stage is None else dataclasses.replace(self.origin, tensors={})
+        return CarriedTensors(self.state.model, origin, {key for group in self.groups for key in group.keys})
 
     def check_recipes(self, names: Iterable[str]) -> None:
         weights = {name.removesuffix(".weight"): self.weights[name] for name in names}
@@ -95,6 +98,29 @@ class FileWriter:
         self.carried.lose(_input_scale_keys(unwritten), "the recipe takes no static input scales from a file")
         self.carried.warn()
 
+    def on_meta(self) -> dict[str, Tensor]:
+        """Returns what `tensors` and `carried_tensors` will yield, on the meta device. It reads no weight."""
+        found: dict[str, Tensor] = {}
+        for group in self.groups:
+            own = {name: self._on_meta(name, group.keys[0] in self.served) for name in group.names}
+            found |= self._as_saved(group, own, {})
+        dtype, entries = next(self.state.model.parameters()).dtype, dict[str, Tensor]()
+        for key, each in (found | self.carried.on_meta()).items():
+            if not isinstance(each, FileFp8Tensor):
+                entries[key] = each
+            elif (recipe := self.served.get(key)) is None:
+                entries[key] = torch.empty(each.shape, dtype=dtype, device="meta")
+            else:
+                block = recipe.weight.block
+                parts = Scaled(each.parts.codes, torch.empty(grid(each.shape, block), device="meta"), block)
+                static = recipe.input_scale and each.recipe.input_scale
+                entries |= self.convention.encode(key, parts, recipe._replace(input_scale=static))
+        return entries
+
+    def _on_meta(self, name: str, is_served: bool) -> Tensor:
+        own = self.state.tensors[name]
+        return self.weights[name].on_meta() if is_served else torch.empty(own.shape, dtype=own.dtype, device="meta")
+
     def has_changed_weights(self) -> bool:
         """Returns whether the model differs from its source, or that is not there to tell. It is a collective."""
         mesh = self.state.mesh
@@ -108,7 +134,9 @@ class FileWriter:
 
     @torch.no_grad()
     def _gathered(self, group: SavedGroup, is_wanted: bool) -> dict[str, Tensor]:
-        wholes = {name: _masked(self.state, name) for name in group.names}
+        wholes = {name: _whole(self.state, name) for name in group.names}
+        if group.keys[0] not in self.served:  # an adapter has been added in fp32
+            wholes = {name: each.to(self.state.tensors[name].dtype) for name, each in wholes.items()}
         return agreement.together(self.state.mesh, lambda: self.encoded(group, wholes) if is_wanted else {})
 
     def encoded(self, group: SavedGroup, wholes: dict[str, Tensor], keys: Mapping[str, str] = {}) -> dict[str, Tensor]:
@@ -118,14 +146,8 @@ class FileWriter:
         """
         is_served = group.keys[0] in self.served
         own = {name: self.weights[name].coded(each) if is_served else as_floats(each) for name, each in wholes.items()}
-        if group.is_converted:
-            saved = weight_conversions.as_saved(self.state.model, own, self.rules)
-            assert saved.keys() == set(keys or group.keys), "the conversion is the one that ran on the meta device"
-            saved = {keys.get(key, key): each for key, each in saved.items()}
-        else:
-            saved = dict(zip(group.keys, own.values(), strict=True))
         entries: dict[str, Tensor] = {}
-        for key, each in saved.items():
+        for key, each in self._as_saved(group, own, keys).items():
             self.carried.compare(key, each)
             if isinstance(each, FileFp8Tensor):
                 entries |= self._entries(key, each, wholes[group.names[0]].dtype)
@@ -133,6 +155,13 @@ class FileWriter:
                 is_shared = group.is_converted or group.names[0] in self.state.ties
                 entries[key] = each.clone(memory_format=torch.contiguous_format) if is_shared else each
         return entries
+
+    def _as_saved(self, group: SavedGroup, own: dict[str, Any], keys: Mapping[str, str]) -> dict[str, Tensor]:
+        if not group.is_converted:
+            return dict(zip(group.keys, own.values(), strict=True))
+        saved = weight_conversions.as_saved(self.state.model, own, self.rules)
+        assert saved.keys() == set(keys or group.keys), "the conversion is the one that ran on the meta device"
+        return {keys.get(key, key): each for key, each in saved.items()}
 
     def _entries(self, key: str, coded: FileFp8Tensor, dtype: torch.dtype) -> dict[str, Tensor]:
         recipe = self.served.get(key)
@@ -164,7 +193,7 @@ class Weight:
         self.is_transposed = self.kind.is_transposed
         self.shape, local = state.tensors[name].shape, dtensors.local_part(state.tensors[name])
         description = adapters.describe(self.module, self.parameter)
-        self.recipe_name = description.served_recipe or scheme.recipe
+        self.recipe_name = state.recipes.get(name) or description.served_recipe or scheme.recipe
         self.amaxes = {} if description.scales == "delayed" else description.amaxes
         self.trained = dithering.forward_cast(self.module, self.parameter, held)
         self.cast = self._cast(local, self.recipe_name)
@@ -234,6 +263,8 @@ class Weight:
 
 
 def _runs_in_fp8(state: State, name: str) -> bool:
+    if name in state.recipes:
+        return True
     path, _, parameter = name.rpartition(".")
     if path not in state.modules or parameter not in kinds.claimed(state.modules[path]):
         return False
@@ -259,19 +290,24 @@ def without_stale_scales(source: Origin, make: Callable[[], FileWriter], measure
     return dataclasses.replace(source, tensors=tensors, input_scales={}, largest_input_scales={})
 
 
-def check_is_exportable(state: State) -> None:
+def check_is_exportable(state: State, takes_stage: bool = False) -> None:
     """Refuses a model that cannot be written, with no collective. It reads offloaded weights into `state`."""
     state.read_offloaded()
     if unmerged := [name for name in state.tensors if ".lora_" in name or ".base_layer." in name]:
         raise Error(
-            f"The model has unmerged LoRA or other adapters ({listed(unmerged)}). Merge them, or serve them apart."
+            f"The model has unmerged LoRA or other adapters ({listed(unmerged)}). "
+            "Call merge_and_unload(), or serve them apart."
         )
     if empty := [name for name, each in state.tensors.items() if each.is_meta]:
         raise Error(f"{listed(empty)} is on the meta device. Load the model's weights first.")
-    if state.stage is not None:
-        raise Error("This is one stage of a pipeline. Load the whole model, and export that.")
+    if state.stage is not None and not takes_stage:
+        raise Error(
+            "This is one stage of a pipeline. Save all stages with fp8bridge.save, load that folder into the whole "
+            "model, and export it."
+        )
 
 
-def _masked(state: State, name: str) -> Tensor:
-    whole, mask = dtensors.whole(state.tensors[name]), state.tensors.get(name.removesuffix("weight") + MASK)
+def _whole(state: State, name: str) -> Tensor:
+    whole = lora.merged(state, name) if name in state.adapters else dtensors.whole(state.tensors[name])
+    mask = state.tensors.get(name.removesuffix("weight") + MASK)
     return whole if mask is None else whole * dtensors.whole(mask).to(whole.device)

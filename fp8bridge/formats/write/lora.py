@@ -1,0 +1,48 @@
+"""A PEFT model as a loader knows it: under its base model's names, with each adapter added as its weight is written."""
+
+import functools
+
+from torch import Tensor
+
+from fp8bridge._torch.modules import own_parameters
+from fp8bridge.adapters import peft_layers
+from fp8bridge.layers import offloading, storing
+from fp8bridge.parallel import agreement, dtensors
+from fp8bridge.planning.state import State
+from fp8bridge.tensor import stacks, writes
+from fp8bridge.tensor.wrappers import is_fp8
+
+
+def unwrap(state: State) -> None:
+    """Has the state describe the layers inside PEFT's wrappers, and note the adapters that are still to be added.
+
+    Other kinds of adapter, and those of an offloaded model, keep their names, by which they are refused.
+    """
+    children = {path: child for path, each in state.modules.items() if (child := peft_layers.child_in_use(each))}
+    if not children or offloading.stores(state.model):
+        return
+    for path in (path for path, child in children.items() if child == "base_layer"):
+        layer, base = state.modules[path], path
+        while base in children:  # each stack of experts has a wrapper of its own
+            base = f"{base}.{children[base]}"
+        for parameter in own_parameters(state.modules[base]):
+            if (name := f"{base}.{parameter}") in state.tensors and peft_layers.adds_to(layer, parameter):
+                state.adapters.setdefault(name, []).append(layer)
+    state.unwrap(children)
+
+
+def merged(state: State, name: str) -> Tensor:
+    """Returns a whole weight with its adapters: in fp32, or stored as a merge would leave it. It is a collective."""
+    place, layers = state.place(name), state.adapters[name]
+    modules = dict.fromkeys(each for layer in layers for each in layer.modules())
+    places = [(each, key) for each in modules for key, value in own_parameters(each).items() if value is not None]
+    with storing.in_fp32(places):
+        for layer in layers:
+            agreement.together(state.mesh, functools.partial(peft_layers.merge_unrecorded, layer))
+        values: Tensor = getattr(*place).detach()
+    if not is_fp8(local := dtensors.local_part(state.tensors[name])):
+        return values
+    stored: Tensor = dtensors.whole(state.tensors[name])
+    if values.equal(storing.whole_floats(stored)):
+        return stored
+    return stored.clone().copy_(values) if stacks.is_stack(local) else writes.updated(stored, values, local)
