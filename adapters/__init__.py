@@ -67,6 +67,12 @@ def is_backends_class(cls: type) -> bool:
     return _backend_of(cls) is not None
 
 
+def derives_from_a_backends_class(cls: type) -> bool:
+    return any(
+        each.__module__.partition(".")[0] in ("torchao", "modelopt", "transformer_engine") for each in cls.__mro__
+    )
+
+
 def convert(module: nn.Module, scheme: Scheme) -> None:
     load(scheme.backend).convert(module, scheme)
     if MASK in own_buffers(module):  # it is applied before the cast, so FSDP must gather floats

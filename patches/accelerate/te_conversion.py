@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from fp8bridge.layers import kinds
 from fp8bridge.patches import te_history
 from fp8bridge.patches.accelerate import in_place
 from fp8bridge.patches.ledger import Edit, Patch
@@ -20,6 +21,10 @@ def _has_defect() -> bool:
     return hasattr(accelerator.Accelerator, "_prepare_fsdp2") and hasattr(accelerator, "convert_model")
 
 
+def _is_a_known_layer(name: str, module: nn.Module) -> bool:
+    return bool(kinds.claimed(module))
+
+
 def _edits() -> list[Edit]:
     from accelerate import Accelerator
 
@@ -28,7 +33,7 @@ def _edits() -> list[Edit]:
     def prepare_te(accelerator: Any, *args: Any) -> list[Any]:
         for model in (each for each in args if isinstance(each, nn.Module)):
             # Accelerate leaves out neither heads nor routers.
-            in_place.convert(model, Request("te", recipe=_recipe(accelerator), include=lambda name, module: True))
+            in_place.convert(model, Request("te", recipe=_recipe(accelerator), include=_is_a_known_layer))
         return list(args)
 
     @functools.wraps(upstream_save)

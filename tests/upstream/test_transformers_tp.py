@@ -30,9 +30,10 @@ def adopted(options, sizes, folder):
             with torch.set_grad_enabled(grad):
                 got = model.model.layers[0].mlp.down_proj(x.chunk(2, -1)[dist.get_rank()])
                 assert error(got, whole.down_proj(x)) < 1e-5
-    assert len(fp8bridge.report(fp8bridge.prepare(model, mesh=over, **options)).layers) == 14
+    fp8bridge.prepare(model, mesh=over, **options)
     # transformers 5's own FSDP leaves parameters on two meshes, which clip_grad_norm_ refuses even in float.
     assert_llama_matches(model, options, sizes, untied, clips=not hasattr(model, "_mesh_manager") or len(sizes) == 1)
+    assert len(fp8bridge.report(model).layers) == 14
 
 
 @pytest.mark.parametrize("options", NATIVE, ids=label)

@@ -113,8 +113,9 @@ def fusing_projections():
         model = fp8bridge.prepare(flux(), **options)
         want = flux_loss(model, 0)
         model.fuse_qkv_projections()
+        got = flux_loss(model, 0)
         assert "transformer_blocks.0.attn.to_qkv" in fp8bridge.report(model).converted, "are float"
-        assert error(flux_loss(model, 0), want) < 1e-5
+        assert error(got, want) < 1e-5
 
 
 @cures("diffusers-group-offload")
