@@ -26,6 +26,8 @@ def decoded(model, ids):
 def engine_for(trainer, recipe):
     from transformers import AutoModelForCausalLM
 
+    if recipe == "blockwise":  # no serving format holds blocks of SmolLM2's width
+        return fp8bridge.prepare(copy.deepcopy(trainer), mode="inference", recipe=recipe)
     with tempfile.TemporaryDirectory() as folder:
         fp8bridge.export(trainer, folder, recipe=recipe)
         config = fp8bridge.Fp8Config(recipe=recipe)

@@ -64,6 +64,7 @@ from fp8bridge.patches.torchao import (
     double_cast,
     fsdp_hooks,
     offloading,
+    optimizer_dtype,
     sharded_weights,
     stale_scale,
     storage,
@@ -75,6 +76,7 @@ from fp8bridge.patches.torchao import (
 )
 from fp8bridge.patches.transformers import fp8_precision, tp_mesh
 
+register(optimizer_dtype.PATCH, "train")
 for _file in (tensor_ops, fsdp_hooks, zero_amax):
     register(_file.PATCH, "torchao inference")
 for _file in (offloading, peft_lora, storage):

@@ -175,7 +175,7 @@ def without_a_group_of_its_own():
 
 def guide_runs(name, model, folder, shows):
     code = on_this_device("\n".join(test_manual.snippets(f"docs/guides/{name}.md")))
-    with without_a_group_of_its_own():
+    with without_a_group_of_its_own(), torch.compiler.set_stance("force_eager"):
         output = test_manual.output_of(code, folder, names := {"name": model})
     assert next(names["model"].parameters()).device == here()
     losses = test_manual.losses(output)

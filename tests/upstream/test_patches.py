@@ -60,6 +60,22 @@ def zero_row():
     assert not quantize(model)[0].weight.dequantize()[5].any(), "NaN"
 
 
+@cures("torchao-optimizer-dtype", "expected dtype", ranks="two")
+def a_quantized_optimizer_on_sharded_bf16_weights():
+    import torchao
+
+    if not hasattr(torchao, "optim") or not hasattr(torch.compiler, "set_stance"):
+        return
+    whole, sharded = mlp(256, 64, dtype=torch.bfloat16), shard(mlp(256, 64, dtype=torch.bfloat16))
+    for model in (whole, sharded):
+        optimizer = torchao.optim.AdamW8bit([model[0].weight], lr=0.01)
+        for _ in range(2):
+            model(data(5, 256, dtype=torch.bfloat16)).sum().backward()
+            with torch.compiler.set_stance("force_eager"):
+                optimizer.step()
+    assert error(sharded[0].weight.full_tensor(), whole[0].weight) < 1e-2
+
+
 @cures("torchao-device-check", "no warning")
 def dynamic_activations_on_a_cpu():
     reference, x = mlp(32, 48, 32, dtype=torch.bfloat16), data(5, 32, dtype=torch.bfloat16)
