@@ -2,6 +2,7 @@
 
 import copy
 import json
+import weakref
 
 import pytest
 import torch
@@ -71,6 +72,23 @@ def test_a_recipe_is_for_float_weights():
         fp8bridge.export_tensors(stored, recipe="blockwise")
     with pytest.raises(fp8bridge.Error, match="no recipe 'int8'"):
         fp8bridge.export_tensors(dense(), recipe="int8")
+
+
+def test_weight_only_is_written_in_place_of_a_files_recipe_when_it_is_named(tmp_path):
+    fp8bridge.export(dense(), tmp_path / "source", recipe="rowwise")
+    model = pretrained(tmp_path / "source", quantization_config=fp8bridge.Fp8Config())
+    for recipe, rounds_inputs in ((None, True), ("weight_only", False)):
+        fp8bridge.export(model, tmp_path / "out", recipe=recipe)
+        config = json.loads((tmp_path / "out" / "config.json").read_text())["quantization_config"]
+        assert bool(config["config_groups"]["group_0"].get("input_activations")) == rounds_inputs
+
+
+def test_one_layers_tensors_are_held_at_a_time():
+    made = []
+    for name, tensor in fp8bridge.export_tensors(with_adapter(dense()), recipe="rowwise"):
+        made += [weakref.ref(tensor)] if "proj" in name else []
+        assert sum(each() is not None for each in made) <= 2, "a weight and its scales"
+    assert len(made) == 14
 
 
 ADAPTERS = {

@@ -30,7 +30,7 @@ def refused(model, message, *args, **options):
         ({"mode": "eval"}, "Unknown mode 'eval'.*'train', 'inference'"),
         ({"recipe": "rows"}, "no recipe 'rows'.*'tensorwise', 'rowwise', 'blockwise'"),
         ({"recipe": {}}, "no recipe of type dict"),
-        ({"recipe": "weight_only"}, "needs mode='inference'"),
+        ({"backend": "torchao", "recipe": "weight_only"}, "backend='native' has 'weight_only'"),
         ({"backend": "torchao", "recipe": "blockwise"}, "Float8LinearConfig.*backend='native'"),
         ({"backend": "torchao", "mode": "inference", "recipe": "x"}, "'weight_only'.*Float8WeightOnlyConfig"),
         ({"backend": "torchao", "fallback": False}, "sm89.*on cpu.*fallback=True"),

@@ -146,7 +146,8 @@ def _weights_for(state: State, recipe: str) -> list[Target]:
             raise Error(
                 f"{target.name} is stored with {scheme}, so recipe={recipe!r} would round it twice. Leave recipe unset."
             )
-    return [target for target, scheme in schemes.items() if scheme.recipe != recipe]
+    # "weight_only" is also a default, in whose place an FP8 file's own recipe would be written.
+    return [target for target, scheme in schemes.items() if scheme.recipe != recipe or recipe == "weight_only"]
 
 
 def _unwrapped(model: nn.Module) -> State:

@@ -202,7 +202,8 @@ class Weight:
             input_scale = scale_for(max(float(self.amaxes["input"]), self.cast.least_amax))
         activation = STORAGE.get(self.recipe_name, STORAGE["weight_only"]).activation
         self.recipe = StorageRecipe(self.cast, activation, input_scale)
-        is_default = self.recipe_name == "weight_only" and not records.of(self.module).is_named_weight_only
+        is_named = name in state.recipes or records.of(self.module).is_named_weight_only
+        is_default = self.recipe_name == "weight_only" and not is_named
         self.has_scheme_of_source = is_default and is_fp8(local)
         if self.has_scheme_of_source:
             self._take_scheme_of(origin, local)
