@@ -24,10 +24,14 @@ def note(codes: Tensor, name: str | None) -> None:
 
 def forget(codes: Tensor) -> None:
     """Stacked experts are back on their grouped kernel, as after an adapter has been merged."""
-    if not torch.compiler.is_compiling() and _by_storage and type(codes) is Tensor:
-        _by_storage.get(codes.untyped_storage(), [None])[0] = None
+    if not torch.compiler.is_compiling() and (_by_storage or _by_id) and type(codes) is Tensor:
+        _filed(codes)[0] = None
 
 
 def kernel_of(codes: Tensor) -> str | None:
-    name: str | None = _by_storage.get(codes.untyped_storage(), [None])[0]
-    return name
+    return _filed(codes)[0]
+
+
+def _filed(codes: Tensor) -> list[str | None]:
+    """Looks by id too, since on torch 2.5 the garbage collector ends weak references to a storage that still lives."""
+    return _by_storage.get(codes.untyped_storage()) or _by_id.get(id(codes), [None])

@@ -1,6 +1,7 @@
 """A prepared layer against the float one, for every backend, mode and recipe."""
 
 import copy
+import gc
 import io
 
 import pytest
@@ -161,6 +162,7 @@ def test_copies_are_equal_and_independent(options):
     with torch.no_grad():
         model[0].weight.zero_()
     assert not torch.equal(model(x), want)
+    gc.collect()  # what the report has observed must outlast it
     for other in copies:
         assert torch.equal(other(x), want)
         assert fp8bridge.report(other) == fp8bridge.report(model)
