@@ -25,7 +25,6 @@ from fp8bridge.kernels import (
     ops,
     plans,
     proofs,
-    reference,
     scaled_grouped_mm,
     self_tests,
 )
@@ -169,7 +168,7 @@ def test_a_rank_whose_cast_has_failed_exchanges_what_the_others_do(block, dim, m
 
     x = uneven(140, 270, 0) / 100
     want, sent_by_kernel = cast()
-    monkeypatch.setattr(reference, "operands", lambda *args: [])
+    monkeypatch.setattr("fp8bridge.kernels.self_tests.quantize", lambda *form: 1 / 0)
     proofs.VERDICTS.clear()
     with pytest.warns(Fp8Warning, match="'cast' failed"):
         got, sent = cast()

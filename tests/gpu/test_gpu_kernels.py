@@ -93,6 +93,7 @@ def test_the_block_matmul_on_fp8_cores(a_block, b_block, monkeypatch):
 @pytest.mark.skipif(not rehearsal.IS_ON, reason="another card cannot multiply in gfx942's type")
 @pytest.mark.parametrize("dtype", [E4M3, E5M2])
 def test_every_finite_code_multiplies_as_fnuz(dtype, monkeypatch):
+    pytest.importorskip("triton", minversion="3.9", reason="the interpreter of Triton 3.6 has no fnuz types")
     from triton.runtime import interpreter
 
     def by_torch(raw, source, target, rounding):
