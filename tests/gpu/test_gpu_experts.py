@@ -170,6 +170,7 @@ def test_a_rank_whose_cast_has_failed_exchanges_what_the_others_do(block, dim, m
     want, sent_by_kernel = cast()
     monkeypatch.setattr("fp8bridge.kernels.self_tests.quantize", lambda *form: 1 / 0)
     proofs.VERDICTS.clear()
+    kernels.plans.KNOWN.clear()
     with pytest.warns(Fp8Warning, match="'cast' failed"):
         got, sent = cast()
     assert sent == sent_by_kernel != []
