@@ -2,16 +2,18 @@
 
 import importlib
 import re
+from collections.abc import Mapping
 
 from torch import Tensor, nn
 
+from fp8bridge import records
 from fp8bridge._torch.modules import own_buffers, own_parameters
 from fp8bridge.adapters import native
 from fp8bridge.adapters.protocol import MASK, Adapter, Description, Scheme
 from fp8bridge.errors import Error
 from fp8bridge.kernels.scaling import PER_TILE
 from fp8bridge.layers import experts, kinds
-from fp8bridge.parallel.dtensors import local_part, local_weight, through_whole, with_local
+from fp8bridge.parallel.dtensors import box, local_part, local_weight, through_whole, with_local
 from fp8bridge.tensor import stacks
 from fp8bridge.tensor.dither import ForwardCast
 from fp8bridge.tensor.wrappers import WRAPPERS, is_fp8, repack
@@ -42,9 +44,11 @@ def existing_scheme(module: nn.Module, parameter: str = "weight") -> Scheme | No
         is_on = any(trains or is_fp8(local_weight(module, name)) for name in names)
         is_on |= converted.is_simulated and bool(names) and rounded_by(module) is not None
         return converted.scheme if is_on else None
-    for name in _owners(module) if parameter == "weight" else ():  # they may hold their weight as a native tensor
-        if (scheme := load(name).existing_scheme(module)) is not None:
+    for name in _owners(module):  # they may hold their weight as a native tensor
+        if (scheme := load(name).existing_scheme(module, parameter)) is not None:
             return scheme
+    if parameter == "weight":
+        parameter = next(iter(records.of(module).linear_weights), parameter)
     return native.ADAPTER.existing_scheme(module, parameter)
 
 
@@ -67,10 +71,16 @@ def is_backends_class(cls: type) -> bool:
     return _backend_of(cls) is not None
 
 
-def derives_from_a_backends_class(cls: type) -> bool:
-    return any(
-        each.__module__.partition(".")[0] in ("torchao", "modelopt", "transformer_engine") for each in cls.__mro__
-    )
+def owner_of(module: nn.Module) -> str | None:
+    """Returns the backend whose own class a module has, or derives from."""
+    return next(filter(None, map(_backend_of, type(module).__mro__)), None)
+
+
+def backend_of_recipe(recipe: object) -> str | None:
+    """Returns the backend whose config object a recipe is."""
+    if isinstance(recipe, Mapping):
+        return "modelopt" if "quant_cfg" in recipe else None
+    return next(filter(None, map(_backend_of, type(recipe).__mro__)), None)
 
 
 def convert(module: nn.Module, scheme: Scheme) -> None:
@@ -85,6 +95,7 @@ def stored(module: nn.Module, parameter: str, weight: Tensor, scheme: Scheme, tr
     if isinstance(kind, kinds.Experts):  # they are sharded by experts, which share no scale
         local = local_part(weight).detach()
         like = load(scheme.backend).quantize(local.new_ones(PER_TILE), scheme, module)
+        trained = trained and trained.for_experts(box(weight)[0])
         matrix = stacks.quantize(local, WRAPPERS[type(like)].recipe(like).weight, kind.is_transposed, trained=trained)
         return with_local(weight, WRAPPERS[type(like)].pack_stack(matrix, like, local.shape))
 
@@ -118,4 +129,6 @@ def _owners(module: nn.Module) -> list[str]:
 
 def _backend_of(cls: type) -> str | None:
     package = cls.__module__.removeprefix(f"{__name__}.").partition(".")[0]
-    return package if package in ("torchao", "modelopt") or cls.__module__.startswith(f"{__name__}.te.") else None
+    if package == "transformer_engine" or cls.__module__.startswith(f"{__name__}.te."):
+        return "te"
+    return package if package in ("torchao", "modelopt") else None

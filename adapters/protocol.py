@@ -7,7 +7,7 @@ one that stores weights adds `quantize`. The other methods have defaults.
 import contextlib
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from fp8bridge import kernels
 from fp8bridge.errors import Error
 from fp8bridge.kernels import grouped
-from fp8bridge.kernels.scaling import POWER_OF_TWO, RECIPROCAL, ROUND_UP, Cast, block_count
+from fp8bridge.kernels.scaling import POWER_OF_TWO, RECIPROCAL, ROUND_UP, Cast, Scaled, block_count
 from fp8bridge.layers import classes, experts, kinds
 from fp8bridge.tensor.recipes import Product, TrainingRecipe
 from fp8bridge.tensor.splits import Split
@@ -34,6 +34,7 @@ class Scheme(NamedTuple):
     recipe: str
     config: Any = None  # the backend's own object for the recipe, if it has one
     fp8_gradients: bool = False  # of stored layers
+    input_scale: float | None = None  # that a config gives all stored layers
 
     def __str__(self) -> str:
         return f"backend='{self.backend}', mode='{self.mode}', recipe='{self.recipe}'"
@@ -87,6 +88,13 @@ class PrepareJob(NamedTuple):
     adopted: Collection[nn.Module]  # those of `present` that the user has converted with the backend's own tools
 
 
+class Packed(NamedTuple):
+    """A weight that a backend holds in an FP8 tensor which fp8bridge does not shard or save as it is."""
+
+    matrix: Scaled
+    input_scale: float | None = None
+
+
 class Description(NamedTuple):
     """What reports, checkpoints and exports must know of a module, beyond its scheme."""
 
@@ -95,6 +103,10 @@ class Description(NamedTuple):
     sparsity: Callable[[], float | None] = lambda: None  # counts the pruned share of this rank's weight
     variant: str | None = None  # what a checkpoint must have in common with it, beyond its recipe's name
     served_recipe: str | None = None  # for an export, where the recipe's name is not that of a stored one
+    stored_recipe: str | None = None  # that it has trained for, and is stored in by default
+    expert_amaxes: Sequence[Tensor | None] = ()  # of a stack's weights, unless dynamic
+    other_format: str | None = None  # what the backend rounds it to, if that is not FP8
+    is_chosen_by_config: bool = False  # the backend's, so that a checkpoint which has it in float changes nothing
     irreversible_reason: str | None = None  # why it cannot be stored after training
     rounds: bool = False  # the backend's own tool rounds its weights, though it need not be a layer with a scheme
     bookkeeping: Collection[str] = ()  # its own keys in a state dict that mean nothing to other programs
@@ -113,12 +125,26 @@ class Adapter(ABC):
         """Checks a recipe's name or a config object, and raises `Error` if the backend cannot honour it."""
 
     @abstractmethod
-    def existing_scheme(self, module: nn.Module) -> Scheme | None:
-        """How a layer runs, if this backend has made it FP8."""
+    def existing_scheme(self, module: nn.Module, parameter: str = "weight") -> Scheme | None:
+        """Returns how a weight runs, if this backend has made it FP8. In a module with several, "weight" is any."""
 
     @abstractmethod
     def kernel(self, scheme: Scheme, site: Site) -> str:
         """Its name, for the report."""
+
+    def open(self, module: nn.Module) -> None:
+        """Puts one of the library's own modules into a form that `prepare` knows, before that plans.
+
+        It replaces attributes and changes none of their values, so that a refusal can put them back.
+        """
+
+    def packed(self, weight: Tensor) -> Packed | None:
+        """Returns the codes of a weight that `prepare` must store as a native tensor, or make float to train it."""
+        return None
+
+    def recipe_in_use(self, module: nn.Module) -> object:
+        """Returns the recipe that one of the library's own modules was built with or has run in, if it shows one."""
+        return None
 
     def convert(self, module: nn.Module, scheme: Scheme) -> None:
         """Makes a layer train in FP8."""

@@ -22,6 +22,8 @@ class Record:
     uncalled: bool = False  # it trains in FP8, and has not been seen to multiply so
     is_named_weight_only: bool = False  # and not by default, in place of a file's own recipe
     warned: bool = False  # that it runs in float after all
+    linear_weights: tuple[str, ...] = ()  # of a backend's own layer, which may have several
+    is_included: bool = False  # include= has named it
     included_as: str | None = None  # "linear" or "experts", where only include= has said so
     shares_casts: bool = False
     seen: Any = None  # how its parameters were when the model got its static scales

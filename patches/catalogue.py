@@ -12,6 +12,7 @@ from fp8bridge.patches import (
     peft_lora,
     register,
     te_extra_state,
+    te_first_layer,
     te_history,
     te_token_count,
 )
@@ -60,6 +61,7 @@ from fp8bridge.patches.torch import (
 )
 from fp8bridge.patches.torchao import (
     all_gather,
+    blockwise_layer,
     device_check,
     double_cast,
     fsdp_hooks,
@@ -87,6 +89,7 @@ for _file in (ddp_broadcast, fsdp1_stored, fsdp_move, full_state_dict, map_locat
     register(_file.PATCH, "inference")
 register(device_check.PATCH)
 register(sharded_weights.PATCH)
+register(blockwise_layer.PATCH)
 for _file in (all_gather, stale_scale, ties, double_cast, token_count, training_ops):
     register(_file.PATCH)
 for _file in (
@@ -105,8 +108,9 @@ register(tp_mesh.PATCH)
 register(fp8_precision.PATCH)
 for _file in (delayed_scales, te_history):
     register(_file.PATCH, "helps te train")
-register(te_extra_state.PATCH)
+register(te_extra_state.PATCH, "helps te train", "inference")
 register(te_token_count.PATCH)
+register(te_first_layer.PATCH)
 register(disk_offload.PATCH, "inference")
 register(compressed_gradients.PATCH)
 register(peft_dtypes.PATCH, "inference")

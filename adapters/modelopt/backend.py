@@ -24,21 +24,15 @@ from fp8bridge.adapters.protocol import (
 )
 from fp8bridge.errors import Error, warn
 from fp8bridge.kernels.scaling import Cast
-from fp8bridge.layers import kinds, transformers_experts
+from fp8bridge.layers import experts, kinds, transformers_experts
 from fp8bridge.parallel import agreement, dtensors, feeding, meshes
 from fp8bridge.tensor import rounding
 from fp8bridge.tensor.native import Fp8Tensor
-from fp8bridge.tensor.recipes import STORAGE, StorageRecipe
+from fp8bridge.tensor.recipes import StorageRecipe
 from fp8bridge.tensor.splits import Split
 from fp8bridge.tensor.wrappers import is_fp8, unpack
 
-_RECIPES = {"train": ("tensorwise", "rowwise", "mxfp8"), "inference": ("tensorwise", "rowwise", "weight_only")}
-
-
-_UNSTORABLE: dict[str | None, str] = {
-    "custom": "it has a config of your own",
-    "mxfp8": "backend='modelopt' stores no MXFP8 weights",
-}
+_RECIPES = {"train": ("tensorwise", "rowwise", "mxfp8"), "inference": ("tensorwise", "rowwise", "mxfp8", "weight_only")}
 
 
 class ModeloptAdapter(Adapter):
@@ -51,9 +45,12 @@ class ModeloptAdapter(Adapter):
         quantizers.config_for(name)
         return Scheme("modelopt", mode, name)
 
-    def existing_scheme(self, module: nn.Module) -> Scheme | None:
-        recipe, weight = quantizers.recipe_of(module), dtensors.local_weight(module)
-        if recipe is None or not (is_fp8(weight) or quantizers.rounds_weight(module)):
+    def existing_scheme(self, module: nn.Module, parameter: str = "weight") -> Scheme | None:
+        recipe, weight = quantizers.recipe_of(module, parameter), dtensors.local_weight(module)
+        if "weight_quantizer" not in own_children(module):  # stacked experts, which a config of the user's has chosen
+            is_rounded = recipe and quantizers.rounds_weight(module, parameter) and _has_scale_for_each_expert(module)
+            return Scheme("modelopt", "train", str(recipe), {}) if is_rounded else None
+        if recipe is None or parameter != "weight" or not (is_fp8(weight) or quantizers.rounds_weight(module)):
             return None
         if is_fp8(weight) and not (kinds.of(module) or kinds.EMBEDDING).is_linear:
             return None  # stored by fp8bridge, with its quantizers off
@@ -62,9 +59,7 @@ class ModeloptAdapter(Adapter):
     def skip_reason(self, scheme: Scheme, site: Site) -> str | None:
         if (module := site.experts) is None:
             return None
-        if scheme.recipe == "custom":
-            return "stacked experts"  # a config of the user's own may round them all the same
-        if not transformers_experts.is_registered(module) or module.is_transposed:
+        if not _has_scale_for_each_expert(module):
             return "ModelOpt has no scale for each of these stacked experts, and backend='native' has"
         if site.is_expert_parallel and scheme.mode == "train":
             return "ModelOpt's quantizers cannot follow stacked experts over 'ep', and backend='native' can"
@@ -72,6 +67,7 @@ class ModeloptAdapter(Adapter):
 
     def convert_experts(self, module: nn.Module, scheme: Scheme) -> None:
         rounding = {}
+        scheme = scheme._replace(recipe=quantizers.recipe_of(module) or scheme.recipe)
         if scheme.mode == "inference":
             quantizers.switch_off(quantizers.own(module, "weight_"))
             names = {name: f"{name}_input_quantizer" for name in kinds.claimed(module)}
@@ -91,8 +87,10 @@ class ModeloptAdapter(Adapter):
             return Description(bookkeeping=keys, calibrated=("_amax",) if is_calibrated else ())
         prefix = "" if parameter == "weight" else f"{parameter}_"  # a stack has only its input's, for all experts
         own = {name: getattr(module, f"{prefix}{name}_quantizer", None) for name in ("weight", "input")}
-        is_masked = masks.of(module) is not None
-        amaxes = {name: each._amax for name, each in own.items() if each and each.is_enabled and hasattr(each, "_amax")}
+        is_masked, converted = masks.of(module) is not None, experts.record(module)
+        of_experts = own_children(module).get(f"{parameter}_weight_quantizers", nn.Module()).children()
+        found = {name: quantizers.amax_of(each) for name, each in own.items() if each and each.is_enabled}
+        amaxes = {name: amax for name, amax in found.items() if amax is not None}
         attention = {name: each for name, each in module.named_children() if name.endswith("_bmm_quantizer")}
         of_cache = {name[0]: quantizers.cache_amax(each) for name, each in attention.items() if name[0] in "kv"}
         amaxes |= {role: amax for role, amax in of_cache.items() if amax is not None}
@@ -101,9 +99,12 @@ class ModeloptAdapter(Adapter):
             amaxes,
             functools.partial(_pruned_share, module),
             "2:4 sparsity" if is_masked or records.of(module).pruned else None,
-            irreversible_reason="ModelOpt masks its weight"
-            if is_masked
-            else _UNSTORABLE.get(quantizers.recipe_of(module)),
+            served_recipe=quantizers.served_recipe(module, parameter),
+            expert_amaxes=list(map(quantizers.amax_of, of_experts)),
+            other_format=quantizers.other_format(module),
+            is_chosen_by_config="weight_quantizer" not in own_children(module)
+            and (converted is None or converted.scheme.config is not None),
+            irreversible_reason="ModelOpt masks its weight" if is_masked else _unstorable_reason(module),
             rounds=_rounds(module),
             bookkeeping=(MASK,),
             attention={
@@ -205,8 +206,7 @@ class ModeloptAdapter(Adapter):
     def quantize(self, weight: Tensor, scheme: Scheme, module: Any) -> Tensor:
         """Held as the native tensor, which shards. The weight that `mtq.compress` makes does not."""
         own = quantizers.own(module, "weight_")
-        by_row = own[0].axis is not None
-        cast = STORAGE["rowwise" if by_row else "tensorwise"].weight
+        cast: Any = quantizers.cast_of(own[0])
         matrix = rounding.quantize(weight, cast)
         quantizers.switch_off(own)
         return Fp8Tensor(matrix, StorageRecipe(cast, None), weight.dtype)
@@ -221,6 +221,18 @@ class ModeloptAdapter(Adapter):
             split_heads = splits.get(own_children(module).get("to_q"))  # type: ignore[arg-type]
             for name in quantizers.ATTENTION if split_heads and hasattr(module, "q_bmm_quantizer") else ():
                 quantizers.SPLITS[getattr(module, name)] = [split_heads._replace(dim=1)]  # type: ignore[union-attr]
+
+
+def _has_scale_for_each_expert(module: nn.Module) -> bool:
+    return transformers_experts.is_registered(module) and not module.is_transposed
+
+
+def _unstorable_reason(module: nn.Module) -> str | None:
+    if not quantizers.rounds_weight(module) or not (kinds.of(module) or kinds.EMBEDDING).is_linear:
+        return None
+    if quantizers.is_transformed(module):
+        return "a low-rank branch holds a part of its weight"
+    return None if quantizers.cast_of(module.weight_quantizer) else "no stored weight has the scales of its config"
 
 
 def _rounds(module: nn.Module) -> bool:

@@ -46,8 +46,9 @@ def insert_quantizers(job: PrepareJob) -> None:
             "Nothing to convert: the ModelOpt config enables no weight quantizer on a layer that is not skipped. "
             "Enable some, or skip fewer layers."
         )
-    if job.scheme.mode == "inference" and recipes & {"custom", "mxfp8"}:
-        raise Error("mode='inference' stores one scale per tensor or per row. Use such a config, or backend='native'.")
+    weights = (quantizers.pair_of(module)[0] for module in chosen if quantizers.rounds_weight(module))
+    if job.scheme.mode == "inference" and not all(map(quantizers.cast_of, weights)):
+        raise Error("mode='inference' stores a scale for a tensor, a row or a block. Use such a config.")
 
 
 def _complete_recipe(module: Any, recipe: str, chosen: set[nn.Module]) -> None:

@@ -14,10 +14,10 @@ def parts(layer: nn.Module) -> tuple[Tensor, Tensor, Block, Any] | None:
     quantizer: Any = own_children(layer).get("weight_quantizer")
     if not hasattr(weight, "metadata") or not hasattr(quantizer, "_scale") or quantizer.num_bits != (4, 3):
         return None
-    return weight.data, quantizer._scale, _block(quantizer), weight.metadata["dtype"]
+    return weight.data, quantizer._scale, block_of(quantizer), weight.metadata["dtype"]
 
 
-def _block(quantizer: Any) -> Block:
+def block_of(quantizer: Any) -> Block:
     sizes = {dim % 2: size for dim, size in (quantizer.block_sizes or {}).items() if isinstance(dim, int)}
     if sizes:
         return sizes.get(0, 1) or WHOLE, sizes.get(1, 1) or WHOLE

@@ -10,12 +10,14 @@ from modelopt.torch import quantization as mtq
 from modelopt.torch.quantization.nn import TensorQuantizer as TensorQuantizer
 from torch import Tensor, nn
 
-from fp8bridge._torch.modules import own_buffers, own_children
+from fp8bridge import kernels
+from fp8bridge._torch.modules import Convolution, own_buffers, own_children
+from fp8bridge.adapters.modelopt import packed
 from fp8bridge.errors import Error
 from fp8bridge.kernels import scaling
 from fp8bridge.kernels.scaling import MX_WIDTH, Cast
 from fp8bridge.parallel import dtensors
-from fp8bridge.tensor import dither
+from fp8bridge.tensor import dither, splits
 from fp8bridge.tensor.splits import Split
 
 E4M3 = (4, 3)
@@ -74,9 +76,23 @@ def cast_of(quantizer: Any) -> Cast | None:
     """Returns the cast that a weight's quantizer simulates, if it is one of ours."""
     if is_mx(quantizer):
         return scaling.MX
-    if quantizer.num_bits != E4M3 or quantizer.block_sizes or quantizer.axis not in (None, 0, (0,)):
+    if quantizer.num_bits != E4M3 or getattr(quantizer, "bias", None) or getattr(quantizer, "rotate_is_enabled", False):
+        return None
+    if has_static_blocks(quantizer):
+        return Cast(packed.block_of(quantizer))
+    if quantizer.block_sizes or quantizer.axis not in (None, 0, (0,)):
         return None
     return Cast(scaling.PER_TENSOR if quantizer.axis is None else scaling.PER_ROW)
+
+
+def amax_of(quantizer: Any) -> Tensor | None:
+    """Returns the calibrated amaxes that a quantizer rounds by. MXFP8 ignores the one that it may have."""
+    return None if is_mx(quantizer) else getattr(quantizer, "_amax", None)
+
+
+def has_static_blocks(quantizer: Any) -> bool:
+    sizes = {key: size for key, size in (quantizer.block_sizes or {}).items() if (key, size) != ("type", "static")}
+    return quantizer.num_bits == E4M3 and bool(sizes) and all(isinstance(key, int) and sizes[key] for key in sizes)
 
 
 def dither_weight(quantizer: Any, args: tuple[Any, ...]) -> tuple[Tensor] | None:
@@ -87,12 +103,30 @@ def dither_weight(quantizer: Any, args: tuple[Any, ...]) -> tuple[Tensor] | None
     split = dtensors.split_of(weight) or next(iter(SPLITS.get(quantizer, ())), None)
 
     def dithered(local: Tensor) -> Tensor:
-        amax = getattr(quantizer, "_amax", None)
-        if amax is not None and split is not None and split.dim == 0 and amax.numel() == split.size:
-            amax = amax.narrow(0, split.start, len(local))
-        return dither.straight_through(local, cast, split, amax)
+        own, amax = _for_shard(quantizer, cast, local, split)
+        return dither.straight_through(local, own, split, amax)
 
     return (dtensors.on_local(weight, dithered),)
+
+
+def rounded_in_blocks(quantizer: Any, shard: Tensor, split: Split) -> Tensor:
+    """Returns a shard's values under its quantizer's blocks, which ModelOpt lays out only for a whole weight."""
+    cast, amax = _for_shard(quantizer, Cast(packed.block_of(quantizer)), shard, split)
+    with torch.no_grad():
+        matrix = (
+            splits.quantize(shard.detach(), cast, split) if amax is None else kernels.encode(shard.detach(), amax, cast)
+        )
+    return kernels.dequantize(matrix, shard.dtype) + (shard - shard.detach())
+
+
+def _for_shard(quantizer: Any, cast: Cast, shard: Tensor, split: Split | None) -> tuple[Cast, Tensor | None]:
+    """Returns the blocks and the calibrated amaxes that a shard has within the whole weight."""
+    amax = amax_of(quantizer)
+    if amax is None or split is None:
+        return cast, amax
+    whole = [split.size if dim == split.dim else size for dim, size in enumerate(shard.shape)]
+    own = split.from_whole(amax.float().reshape(scaling.grid(whole, cast.block)), cast.block, shard.shape)
+    return cast._replace(block=split.refined(cast.block)), own
 
 
 def cache_amax(quantizer: Any) -> Tensor | None:
@@ -107,12 +141,49 @@ def cache_amax(quantizer: Any) -> Tensor | None:
     return amax if amax is not None and amax.numel() == 1 else None
 
 
-def recipe_of(module: Any) -> str | None:
+def pair_of(module: nn.Module, parameter: str = "weight") -> tuple[Any, Any]:
+    """Returns the quantizers of a weight and of its input. A stack has one for each expert, and gives the first."""
+    children = own_children(module)
+    if "weight_quantizer" in children:
+        return children["weight_quantizer"], children.get("input_quantizer")
+    stacks = [name.removesuffix("_weight_quantizers") for name in children if name.endswith("_weight_quantizers")]
+    stack = parameter if parameter in stacks else next(iter(stacks), None) if parameter == "weight" else None
+    if stack is None:
+        return None, None
+    return next(children[f"{stack}_weight_quantizers"].children()), children.get(f"{stack}_input_quantizer")
+
+
+def other_format(module: nn.Module) -> str | None:
+    """Names what a module's weights are rounded to, if that is not FP8."""
+    bits = next((each.num_bits for each in own(module, "weight_") if each.is_enabled and each.num_bits != E4M3), None)
+    return None if bits is None else f"int{bits}" if isinstance(bits, int) else f"e{bits[0]}m{bits[1]}"
+
+
+def served_recipe(module: nn.Module, parameter: str = "weight") -> str | None:
+    """Returns the recipe that a file would name. Beside float inputs, that is the same for any blocks."""
+    recipe, (weight, activation) = recipe_of(module, parameter), pair_of(module, parameter)
+    if recipe is None or is_transformed(module):
+        return recipe and "custom"
+    has_float_inputs = not (activation.is_enabled or hasattr(activation, "_pre_quant_scale"))
+    return (
+        "weight_only"
+        if has_float_inputs and cast_of(weight) and not getattr(activation, "rotate_is_enabled", False)
+        else recipe
+    )
+
+
+def is_transformed(module: nn.Module) -> bool:
+    """Returns whether a low-rank branch, as SVDQuant's, holds a part of the weight."""
+    return getattr(pair_of(module)[0], "svdquant_lora_a", None) is not None
+
+
+def recipe_of(module: Any, parameter: str = "weight") -> str | None:
     """By its quantizers. A layer whose weight is stored has only the input's."""
-    weight: Any = own_children(module).get("weight_quantizer")
-    activation: Any = own_children(module).get("input_quantizer")
+    weight, activation = pair_of(module, parameter)
     if not isinstance(weight, TensorQuantizer) or weight.num_bits != E4M3:
         return None
+    if activation.is_enabled and activation.num_bits != E4M3:
+        return "custom"
     if hasattr(activation, "_pre_quant_scale") or getattr(activation, "rotate_is_enabled", False):
         return "custom"  # the weight is right only for an input that is transformed first
     if is_mx(weight) and is_mx(activation) and activation.is_enabled:
@@ -121,7 +192,7 @@ def recipe_of(module: Any) -> str | None:
     if not activation.is_enabled:
         return "weight_only" if by_row else "custom"
     by_token = activation._dynamic and not isinstance(activation.axis, int)
-    if by_row and (by_token or not isinstance(module, nn.Linear)):
+    if by_row and (by_token or isinstance(module, Convolution)):
         return "rowwise"
     return (
         "tensorwise"
@@ -130,5 +201,5 @@ def recipe_of(module: Any) -> str | None:
     )
 
 
-def rounds_weight(module: Any) -> bool:
-    return recipe_of(module) is not None and bool(module.weight_quantizer.is_enabled)
+def rounds_weight(module: Any, parameter: str = "weight") -> bool:
+    return recipe_of(module, parameter) is not None and bool(pair_of(module, parameter)[0].is_enabled)

@@ -1,6 +1,5 @@
-"""Layers that multiply through Transformer Engine, and a root that enters its autocast."""
+"""The steps of `prepare` with Transformer Engine, and a root that enters its autocast."""
 
-import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,88 +8,26 @@ from torch import Tensor, nn
 
 from fp8bridge import records
 from fp8bridge._torch import autograd
-from fp8bridge.adapters.protocol import CARRIED, Adapter, Description, PrepareJob, Scheme, Site
-from fp8bridge.adapters.te import engine, package, recipes
-from fp8bridge.adapters.te.engine import LinearRunner
-from fp8bridge.errors import Error, warn
-from fp8bridge.functional.activations import as_tokens, shaped_like
+from fp8bridge.adapters.protocol import Adapter, Description, Packed, PrepareJob, Scheme, Site
+from fp8bridge.adapters.te import engine, own_layers, package, recipes, tensors
+from fp8bridge.adapters.te.layer import GROUPS, RUNNERS, TeLayer, checked_fallback_reason
+from fp8bridge.adapters.te.own_layers import FusedLayer
 from fp8bridge.kernels.scaling import ALIGNMENT, E4M3, Cast
 from fp8bridge.layers import classes
 from fp8bridge.parallel import forwards, meshes
-from fp8bridge.tensor import dither
 from fp8bridge.tensor.splits import Split
 
-# Not attributes: neither can be copied or pickled with its layer.
-_runners: "weakref.WeakKeyDictionary[nn.Module, LinearRunner]" = weakref.WeakKeyDictionary()
-_groups: "weakref.WeakKeyDictionary[nn.Module, Any]" = weakref.WeakKeyDictionary()
-
-
-class TeLayer(classes.Fp8Layer):
-    te_scheme: Scheme
-
-    def local_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, split: Split | None) -> Tensor:
-        if _checked_fallback_reason(self.te_scheme, x.device) or x.shape[-1] != weight.shape[1]:
-            return super().local_linear(x, weight, bias, None)  # it too scales each shard by itself
-        out = shaped_like(dither.around(self._multiply, as_tokens(x), weight, self.fp8_dither, None), x)
-        return out if bias is None else out + bias.to(out.dtype)
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A copy or a pickle takes the history along."""
-        history = ADAPTER.hidden_state(self) if self in _runners else records.of(self).te_history or {}
-        record = records.with_changes(self, te_history={key: each.clone() for key, each in history.items()})
-        return super().__getstate__() | record  # type: ignore[no-untyped-call,no-any-return]
-
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        if not keep_vars and (history := ADAPTER.hidden_state(self)) and f"{prefix}weight" in destination:
-            setattr(destination[f"{prefix}weight"], CARRIED, torch.cat([each.flatten() for each in history.values()]))
-
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
-        carried = getattr(state_dict.get(f"{prefix}weight"), CARRIED, None)
-        if carried is not None and not carried.is_meta and (history := list(ADAPTER.hidden_state(self).values())):
-            if len(carried) == sum(sizes := [each.numel() for each in history]):
-                for each, saved in zip(history, carried.split(sizes), strict=True):
-                    each.copy_(saved.view_as(each))
-            else:
-                warn("The saved amax history has another amax_history_len. Delayed scaling starts a new one.")
-        pickled = state_dict.pop(f"{prefix}_extra_state", None)  # a te.Linear's, which is empty without delayed scaling
-        if pickled is not None and len(pickled):
-            warn("Transformer Engine's pickled amax history is not loaded. Delayed scaling starts a new one.")
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _multiply(self, tokens: Tensor, weight: Tensor) -> Tensor:
-        return _runner(self).multiply(tokens, weight, recipes.theirs(self.te_scheme), _groups.get(self))
-
-
-def _runner(layer: nn.Module) -> LinearRunner:
-    if layer not in _runners:
-        with torch.inference_mode(False):
-            _runners[layer] = LinearRunner()
-            for key, values in (records.of(layer).te_history or {}).items():
-                ADAPTER.hidden_state(layer)[key].copy_(values)
-        records.update(layer, te_history=None)
-    return _runners[layer]
-
-
-def _checked_fallback_reason(scheme: Scheme, device: torch.device) -> str | None:
-    reason = package.fallback_reason(device.type, scheme.recipe)
-    if reason and scheme.recipe not in recipes.PORTABLE:
-        raise Error(
-            f"{reason}, and {type(scheme.config).__name__} runs on no others. "
-            "Move the model to a GPU with FP8, or use recipe='tensorwise', 'blockwise' or 'mxfp8'."
-        )
-    return reason
+_OF_TRAINING = ("te_scheme", "fp8_recipe", "fp8_dither", "gathered_cast", "gathered_stacks")
 
 
 def _in_autocast(model: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    layers = [each for each in records.of(model).te_layers if isinstance(each, TeLayer)]
+    layers = [each for each in records.of(model).te_layers if ADAPTER.existing_scheme(each)]
     if not layers or autograd.in_backward() or not _has_kernels(scheme := layers[0].te_scheme):
         return forward(*args, **kwargs)
-    with engine.begin(recipes.theirs(scheme), _groups.get(layers[0]), is_root=True):
+    with engine.begin(recipes.theirs(scheme), GROUPS.get(layers[0]), is_root=True):
         if package.state().is_fp8_enabled() and package.state().get_fp8_recipe().delayed():
             for layer in layers:  # even an expert that this rank will not use
-                _runner(layer).enlist()
+                layer.enlist()
         return forward(*args, **kwargs)
 
 
@@ -106,8 +43,22 @@ class TeAdapter(Adapter):
     def resolve(self, mode: str, recipe: object) -> Scheme:
         return recipes.resolve(mode, recipe)
 
-    def existing_scheme(self, module: nn.Module) -> Scheme | None:
-        return module.te_scheme if isinstance(module, TeLayer) else None
+    def existing_scheme(self, module: nn.Module, parameter: str = "weight") -> Scheme | None:
+        is_weight = parameter in ("weight", *records.of(module).linear_weights)
+        return module.te_scheme if isinstance(module, TeLayer) and is_weight else None
+
+    def open(self, module: nn.Module) -> None:
+        if package.import_failure() is None:
+            own_layers.open_module(module)
+
+    def packed(self, weight: Tensor) -> Packed | None:
+        return tensors.packed(weight)
+
+    def recipe_in_use(self, module: Any) -> object:
+        has_recipe = isinstance(module, FusedLayer) and (
+            module.fp8_initialized or getattr(module, "fp8_parameters", False)
+        )
+        return module.fp8_meta["recipe"] if has_recipe else None
 
     def skip_reason(self, scheme: Scheme, site: Site) -> str | None:
         if site.experts is not None:
@@ -120,7 +71,7 @@ class TeAdapter(Adapter):
     def fallback_reason(self, scheme: Scheme, site: Site) -> str | None:
         if _has_kernels(scheme) and (site.device.type == "meta" or scheme.recipe not in recipes.PORTABLE):
             return None  # the model may have yet to be moved
-        return _checked_fallback_reason(scheme, site.device)
+        return checked_fallback_reason(scheme, site.device)
 
     def kernel(self, scheme: Scheme, site: Site) -> str:
         reason = package.fallback_reason(site.device.type, scheme.recipe)
@@ -133,35 +84,46 @@ class TeAdapter(Adapter):
         return [cast] if cast and scheme.recipe in (*recipes.PORTABLE, "delayed") else []
 
     def describe(self, module: Any, parameter: str = "weight") -> Description:
-        if module.te_scheme.recipe != "delayed":
+        if (scheme := self.existing_scheme(module)) is None or scheme.recipe != "delayed":
             return Description()
-        limits = torch.finfo(E4M3).max / self.hidden_state(module)["scaling_fwd.scale"]
-        variant = f"the {module.te_scheme.config.fp8_format.name} format"
-        return Description(
-            "delayed", {"input": limits[0], "weight": limits[1]}, variant=variant, served_recipe="tensorwise"
-        )
+        history = module.history()
+        limits = torch.finfo(E4M3).max / history["scaling_fwd.scale"] if history else ()
+        amaxes = dict(zip(("input", "weight"), limits, strict=False))
+        variant = f"the {scheme.config.fp8_format.name} format"
+        return Description("delayed", amaxes, variant=variant, served_recipe="tensorwise")
 
     def convert(self, module: nn.Module, scheme: Scheme) -> None:
-        classes.convert(module, TeLayer, recipes.ours(scheme))
-        vars(module).update(te_scheme=scheme, gathered_cast=None)  # it casts the weight itself
+        recipe, weights = recipes.ours(scheme), records.of(module).linear_weights
+        if not isinstance(module, FusedLayer):
+            classes.convert(module, TeLayer, recipe)
+        # It takes a weight with one scale as that has been gathered, but not weights that it joins under one.
+        is_joined = len(getattr(module, "weight_names", ())) > 1
+        is_direct = isinstance(module, FusedLayer) or vars(module).get("gathered_cast")
+        cast = recipe.output.b if scheme.recipe == "tensorwise" and is_direct and not is_joined else None
+        vars(module).update(te_scheme=scheme, fp8_recipe=recipe, gathered_cast=cast)
+        if weights:
+            vars(module)["gathered_stacks"] = dict.fromkeys(weights, cast)
 
     def revert(self, module: nn.Module, to_store: bool = False) -> None:
-        super().revert(module)
-        vars(module).pop("te_scheme", None)
-        _runners.pop(module, None)
+        if not isinstance(module, FusedLayer):  # that stays open, since its own kernels cannot take a stored weight
+            super().revert(module)
+        for name in _OF_TRAINING:
+            vars(module).pop(name, None)
+        RUNNERS.pop(module, None)
 
     def finish(self, job: PrepareJob, splits: Mapping[nn.Module, Split]) -> None:
         layers: list[Any] = list((job.present | job.new).values())
         if job.mesh is not None and layers[0].te_scheme.recipe not in recipes.PORTABLE:
-            _groups.update(dict.fromkeys(layers, meshes.group_of(job.mesh)))
+            GROUPS.update(dict.fromkeys(layers, meshes.group_of(job.mesh)))
+        for module in splits:  # each shard has a scale of its own
+            vars(module)["gathered_cast"] = None
         if not records.of(job.model).te_layers:
             forwards.wrap(job.model, _in_autocast)
         records.update(job.model, te_layers=layers)
 
     def hidden_state(self, module: Any) -> dict[str, Tensor]:
-        if module.te_scheme.recipe != "delayed":
-            return {}
-        return _runner(module).history(module.te_scheme.config, _groups.get(module))
+        history: dict[str, Tensor] = module.history()
+        return history
 
 
 ADAPTER = TeAdapter()

@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -65,6 +65,28 @@ def update_after_backward(*unused: object) -> None:
         autograd.after_backward(lambda: package.state().reduce_and_update_fp8_tensors(forward=False))
 
 
+def updating_after_backward(out: Any) -> Any:
+    """Has the backward through a layer's output lead to one update of the gradient scales, at its end."""
+    if (product := out[0] if isinstance(out, tuple) else out).requires_grad:
+        product.register_hook(update_after_backward)
+    return out
+
+
+def is_running() -> bool:
+    return _now.running is not None
+
+
+def enlist(module: Any, gemms: int) -> None:
+    """Enters a module among those whose amaxes are reduced, which must be the same on all ranks."""
+    with torch.inference_mode(False):  # its tensors outlive a validation pass
+        module.init_fp8_metadata(gemms)
+        package.state().add_fp8_tensors_to_global_buffer(module.fp8_meta)
+
+
+def _forward_state(module: Any) -> Any:
+    return module.fp8_meta["scaling_fwd"]
+
+
 class _Call(NamedTuple):
     during: Pass
     autocast: tuple[bool, Any, Any]
@@ -77,25 +99,25 @@ class LinearRunner:
         self.calls: collections.deque[_Call] = collections.deque(maxlen=_REMEMBERED)
 
     def multiply(self, x: Tensor, weight: Tensor, recipe: Any, group: Any) -> Tensor:
+        out: Tensor = self.call(self.linear, lambda: self._run(x, weight), recipe, group)
+        return out
+
+    def call(self, module: Any, forward: Callable[[], Any], recipe: Any, group: Any, gemms: int = 1) -> Any:
+        """Runs a module's forward in the autocast, or when it is recomputed, with the scales of its first run."""
         if autograd.in_backward() and self.calls:
-            return self._recompute(x, weight)
+            return self._recompute(module, forward)
         with begin(recipe, group, is_root=False) as during:
             state = package.state()
             autocast = (state.is_fp8_enabled(), state.get_fp8_recipe(), state.get_fp8_group())
             is_delayed = autocast[0] and autocast[1].delayed()
             if is_delayed:
-                self.enlist()
-            self.calls.append(_Call(during, autocast, self._forward_state().scale.clone() if is_delayed else None))
-            out = self._run(x, weight)
-        if is_delayed and during.updates_gradient_history and out.requires_grad:
-            out.register_hook(update_after_backward)
-        return out
+                enlist(module, gemms)
+            self.calls.append(_Call(during, autocast, _forward_state(module).scale.clone() if is_delayed else None))
+            out = forward()
+        return updating_after_backward(out) if is_delayed and during.updates_gradient_history else out
 
     def enlist(self) -> None:
-        """Enters this layer among those whose amaxes are reduced, which must be the same on all ranks."""
-        with torch.inference_mode(False):  # its tensors outlive a validation pass
-            self.linear.init_fp8_metadata()
-            package.state().add_fp8_tensors_to_global_buffer(self.linear.fp8_meta)
+        enlist(self.linear, 1)
 
     def history(self, recipe: Any, group: Any) -> dict[str, Tensor]:
         """The tensors of delayed scaling themselves, to be read or written."""
@@ -104,25 +126,17 @@ class LinearRunner:
                 self.linear.init_fp8_metadata()
         return {f"{side}.{name}": getattr(self.linear.fp8_meta[side], name) for side, name in _HISTORY}
 
-    def _recompute(self, x: Tensor, weight: Tensor) -> Tensor:
+    def _recompute(self, module: Any, forward: Callable[[], Any]) -> Any:
         number = autograd.running_node_number()
         call = next((each for each in reversed(self.calls) if each.during.first_node <= number), self.calls[-1])
         if call.scale is not None and call.during.updates_gradient_history:
             update_after_backward()
-        with replay(*call.autocast), self._with_scale(call.scale):
-            return self._run(x, weight)
-
-    @contextlib.contextmanager
-    def _with_scale(self, scale: Tensor | None) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            if scale is not None:
-                for tensor in (self._forward_state().scale, self._forward_state().amax_history):
+        with replay(*call.autocast), contextlib.ExitStack() as stack:
+            if call.scale is not None:
+                for tensor in (_forward_state(module).scale, _forward_state(module).amax_history):
                     stack.callback(tensor.copy_, tensor.clone())
-                self._forward_state().scale.copy_(scale)
-            yield
-
-    def _forward_state(self) -> Any:
-        return self.linear.fp8_meta["scaling_fwd"]
+                _forward_state(module).scale.copy_(call.scale)
+            return forward()
 
     def _run(self, x: Tensor, weight: Tensor) -> Tensor:
         return with_padding(self._with_lent_weight, _Plain.apply(x), weight, package.alignment())  # type: ignore[no-untyped-call]

@@ -7,17 +7,27 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fp8bridge.adapters.protocol import Adapter, Description, PrepareJob, Scheme, Site
-from fp8bridge.adapters.torchao import weights
+from fp8bridge.adapters import gather_weight
+from fp8bridge.adapters.protocol import Adapter, Description, Packed, PrepareJob, Scheme, Site
+from fp8bridge.adapters.torchao import own_layers, static_tensor, weights
 from fp8bridge.errors import Error
 from fp8bridge.functional import grouped
 from fp8bridge.kernels.scaling import MX, PER_TENSOR
+from fp8bridge.layers import classes, kinds
 from fp8bridge.parallel.dtensors import local_weight
 from fp8bridge.tensor.recipes import TrainingRecipe
 from fp8bridge.tensor.wrappers import is_fp8, unpack
 
 try:
-    from fp8bridge.adapters.torchao import float8_tensor, inference, mx_tensor, mx_training, training
+    from fp8bridge.adapters.torchao import (
+        block_training,
+        float8_tensor,
+        inference,
+        mx_tensor,
+        mx_training,
+        qat,
+        training,
+    )
 
     _TOO_OLD = None
 except ImportError as error:
@@ -26,27 +36,40 @@ except ImportError as error:
 
 
 def _trainer(recipe: object) -> Any:
-    """The module that serves a recipe's name or config."""
-    return mx_training if mx_training.takes(recipe) else training
+    """Returns the module that serves a recipe's name or config."""
+    return next((each for each in (mx_training, block_training, qat) if each.takes(recipe)), training)
+
+
+def _training_scheme(module: nn.Module, parameter: str) -> Scheme | None:
+    claimed = kinds.claimed(module)
+    names = claimed if parameter == "weight" else claimed.keys() & {parameter}
+    for name in (name for name in names if claimed[name].takes_recipe):
+        weight: Any = local_weight(module, name)
+        if gather_weight.catches_products(weight):
+            return _trainer(weight.config).scheme_for(weight.config, claimed[name].is_stack)  # type: ignore[no-any-return]
+    found = (each.existing_scheme(module) for each in (training, mx_training, block_training, qat))
+    return next(filter(None, found), None) if parameter == "weight" else None
 
 
 class TorchaoAdapter(Adapter):
     def resolve(self, mode: str, recipe: object) -> Scheme:
-        return _trainer(recipe).resolve(recipe) if mode == "train" else inference.resolve(recipe)
+        if mode == "train":
+            return _trainer(recipe).resolve(recipe)  # type: ignore[no-any-return]
+        return (static_tensor if static_tensor.takes(recipe) else inference).resolve(recipe)  # type: ignore[no-any-return]
 
-    def existing_scheme(self, module: nn.Module) -> Scheme | None:
-        return (
-            training.existing_scheme(module) or mx_training.existing_scheme(module) or inference.existing_scheme(module)
-        )
+    def existing_scheme(self, module: nn.Module, parameter: str = "weight") -> Scheme | None:
+        return _training_scheme(module, parameter) or inference.existing_scheme(module, parameter)
+
+    def packed(self, weight: Tensor) -> Packed | None:
+        return static_tensor.packed(weight)
 
     def fallback_reason(self, scheme: Scheme, site: Site) -> str | None:
         if site.experts is not None:
             return None if scheme.recipe == "weight_only" else "torchao's kernels for stacked experts are prototypes"
-        if mx_training.takes(scheme.config) or scheme.recipe == "mxfp8":
-            stored = MX if scheme.mode == "inference" else None
-            return mx_tensor.fallback_reason(scheme.config.kernel_preference, site._replace(stored=stored))
         if scheme.mode == "train":
-            return training.fallback_reason(scheme.config, site.device, site.tp_dim is not None)
+            return _trainer(scheme.config).fallback_reason(scheme.config, site)  # type: ignore[no-any-return]
+        if scheme.recipe == "mxfp8":
+            return mx_tensor.fallback_reason(scheme.config.kernel_preference, site._replace(stored=MX))
         return None if scheme.recipe == "weight_only" else float8_tensor.fallback_reason(scheme.recipe, site)
 
     def skip_reason(self, scheme: Scheme, site: Site) -> str | None:
@@ -57,8 +80,9 @@ class TorchaoAdapter(Adapter):
     def check(self, job: PrepareJob) -> None:
         super().check(job)
         for module in job.adopted:
-            if (scheme := mx_training.existing_scheme(module)) is not None:
+            if (scheme := _training_scheme(module, "weight")) is not None and mx_training.takes(scheme.config):
                 mx_tensor.check_rounding(scheme.config.scale_calculation_mode)
+            qat.check(qat.configs_of(module) or (None, None))
 
     def training_recipe(self, scheme: Scheme) -> TrainingRecipe:
         recipe: TrainingRecipe = _trainer(scheme.config).as_recipe(scheme.config)
@@ -67,6 +91,8 @@ class TorchaoAdapter(Adapter):
     def kernel(self, scheme: Scheme, site: Site) -> str:
         if scheme.mode == "inference" and not weights.is_in_op_table(float8_tensor.Float8Tensor):
             return "torchao"
+        if qat.takes(scheme.config):
+            return qat.KERNEL
         if scheme.recipe == "weight_only":
             return site.kernel()
         if reason := self.fallback_reason(scheme, site):
@@ -79,11 +105,15 @@ class TorchaoAdapter(Adapter):
         return "torchao (emulated)" if is_emulated else "torchao"
 
     def describe(self, module: nn.Module, parameter: str = "weight") -> Description:
-        scheme = training.existing_scheme(module) or mx_training.existing_scheme(module)
-        is_theirs = isinstance(module, training.TorchaoLayer) and issubclass(module.fp8_origin[0], module.linear_base)
+        if (scheme := _training_scheme(module, parameter)) is None:
+            return Description(other_format=qat.other_format(module))
         return Description(
-            served_recipe=scheme and scheme.recipe.removesuffix("_with_gw_hp"),
-            irreversible_reason="torchao has converted it" if is_theirs else None,
+            served_recipe=scheme.recipe.removesuffix("_with_gw_hp"),
+            stored_recipe=scheme.recipe if qat.takes(scheme.config) else None,
+            irreversible_reason=own_layers.irreversible_reason(module),
+            is_chosen_by_config=not (
+                isinstance(module, classes.Fp8Layer) or own_layers.is_theirs(module, "Float8Linear", "MXFP8Linear")
+            ),
         )
 
     def convert(self, module: nn.Module, scheme: Scheme) -> None:
@@ -94,6 +124,10 @@ class TorchaoAdapter(Adapter):
             mx_training.revert(module)
         elif isinstance(module, training.TorchaoLayer):
             training.revert(module)
+        else:
+            super().revert(module)
+        if to_store:
+            own_layers.make_plain(module)
 
     def quantize(self, weight: Tensor, scheme: Scheme, module: nn.Module) -> Tensor:
         return (mx_tensor if scheme.recipe == "mxfp8" else inference).quantize(weight, scheme.config)  # type: ignore[no-any-return]
@@ -117,7 +151,9 @@ class OldTorchaoAdapter(Adapter):
     def check(self, job: Any) -> None:
         self.resolve(job.scheme.mode, None)
 
-    def existing_scheme(self, module: Any) -> Scheme | None:
+    def existing_scheme(self, module: Any, parameter: str = "weight") -> Scheme | None:
+        if parameter != "weight":
+            return None
         if hasattr(module, "linear_mm_config"):
             by_row = "AXISWISE" in str(getattr(module.config.cast_config_weight, "scaling_granularity", ""))
             return Scheme("torchao", "train", "rowwise" if by_row else "tensorwise")

@@ -16,6 +16,7 @@ from torchao.quantization import (
 from torchao.quantization.quantize_.workflows.float8.float8_tensor import QuantizeTensorToFloat8Kwargs
 from torchao.quantization.utils import recommended_inductor_config_setter
 
+from fp8bridge import records
 from fp8bridge.adapters.protocol import Scheme, check_recipe
 from fp8bridge.adapters.torchao import mx_tensor
 from fp8bridge.adapters.torchao.float8_tensor import RECIPES, WRAPPER, block_for
@@ -69,8 +70,11 @@ def resolve(recipe: Any) -> Scheme:
     )
 
 
-def existing_scheme(module: nn.Module) -> Scheme | None:
-    weight: Any = local_weight(module)
+def existing_scheme(module: nn.Module, parameter: str = "weight") -> Scheme | None:
+    own = records.of(module).linear_weights or ("weight",)
+    weight: Any = local_weight(module, own[0] if parameter == "weight" else parameter)
+    if parameter not in ("weight", *own):
+        return None
     if type(weight) is mx_tensor.MXTensor and is_fp8(weight):
         return resolve(MXDynamicActivationMXWeightConfig(kernel_preference=weight.kernel_preference))
     if type(weight) is not Float8Tensor or weight.dim() != 2:

@@ -35,6 +35,14 @@ def existing_scheme(module: nn.Module) -> Scheme | None:
     return _scheme(MXFP8TrainingOpConfig(**{name: getattr(module, name) for name in _SETTINGS}))
 
 
+def scheme_for(config: Any, is_stack: bool) -> Scheme:
+    return _scheme(config)
+
+
+def fallback_reason(config: Any, site: Site) -> str | None:
+    return mx_tensor.fallback_reason(config.kernel_preference, site._replace(stored=None))
+
+
 def as_recipe(config: Any) -> TrainingRecipe:
     recipe = TRAINING["mxfp8"]
     return recipe._replace(weight_gradient=Product(None, None)) if config.wgrad_with_hp else recipe

@@ -16,8 +16,9 @@ from torchao.float8 import (
 from torchao.float8.float8_linear import Float8Linear
 from torchao.float8.float8_linear import matmul_with_hp_or_float8_args as upstream
 from torchao.float8.float8_utils import EPS
+from torchao.prototype.moe_training.config import Float8TrainingOpConfig
 
-from fp8bridge.adapters.protocol import Scheme, check_recipe
+from fp8bridge.adapters.protocol import Scheme, Site, check_recipe
 from fp8bridge.adapters.torchao.training_tensor import TrainingTensor
 from fp8bridge.adapters.torchao.weights import NO_FP8_CORES, NO_ROW_SCALING, PER_SHARD
 from fp8bridge.functional import transforms
@@ -35,19 +36,30 @@ RECIPES = ("tensorwise", "rowwise")
 
 
 def resolve(recipe: Any) -> Scheme:
-    if not isinstance(recipe, Float8LinearConfig):
-        name = check_recipe(
-            "torchao", "train", recipe, (*RECIPES, "mxfp8"), "Float8LinearConfig or MXFP8TrainingOpConfig"
-        )
-        return Scheme("torchao", "train", name, Float8LinearConfig.from_recipe_name(name))
-    return _scheme(recipe)
+    if isinstance(recipe, (Float8LinearConfig, Float8TrainingOpConfig)):
+        return scheme_for(recipe, False)
+    name = check_recipe(
+        "torchao", "train", recipe, (*RECIPES, "blockwise", "mxfp8"), "config of torchao's for training"
+    )
+    return Scheme("torchao", "train", name, Float8LinearConfig.from_recipe_name(name))
+
+
+def scheme_for(config: Any, is_stack: bool) -> Scheme:
+    """The config for experts has a recipe for linear layers, and always multiplies stacks by rows."""
+    if isinstance(config, Float8TrainingOpConfig):
+        config = Float8LinearConfig.from_recipe_name("rowwise" if is_stack else config.float8_linear_recipe)
+    return _scheme(config)
 
 
 def existing_scheme(module: Any) -> Scheme | None:
     return _scheme(module.config) if isinstance(module, (Float8Linear, TorchaoLayer)) else None
 
 
-def fallback_reason(config: Any, device: torch.device, is_split: bool) -> str | None:
+def fallback_reason(config: Any, site: Site) -> str | None:
+    return _fallback_reason(config, site.device, site.tp_dim is not None)
+
+
+def _fallback_reason(config: Any, device: torch.device, is_split: bool) -> str | None:
     if not (config.emulate or devices.has_fp8_cores(device)):
         return NO_FP8_CORES
     by_rows = config.cast_config_input.scaling_granularity is ScalingGranularity.AXISWISE
@@ -101,7 +113,7 @@ class TorchaoLayer(classes.Fp8Layer):
 
     def local_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, split: Split | None) -> Tensor:
         if (
-            fallback_reason(self.config, x.device, split is not None)
+            _fallback_reason(self.config, x.device, split is not None)
             or transforms.are_active()  # torchao's function takes no vmap or jvp
             or x.numel() == 0
             or x.shape[-1] != weight.shape[1]

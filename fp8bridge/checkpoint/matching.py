@@ -24,10 +24,16 @@ def following(state: State, content: dict[str, Any]) -> conversion.Following:
     in_fp8 = {
         (module, parameter): name in content["layers"]
         for name, module in state.modules.items()
-        if (name in content["layers"]) != (name in state.schemes)
+        if (name in content["layers"]) != (name in state.schemes) and not _is_unlisted(state, content, name)
         for parameter in kinds.claimed(module)
     }
     return conversion.following(state.model, in_fp8, modes.pop()) if len(modes) == 1 else conversion.Following([], {})
+
+
+def _is_unlisted(state: State, content: dict[str, Any], name: str) -> bool:
+    """Returns whether a checkpoint has floats for a layer that the backend's own config rounds in training."""
+    is_training = name in state.schemes and state.schemes[name].mode == "train"
+    return is_training and name not in content["layers"] and adapters.describe(state.modules[name]).is_chosen_by_config
 
 
 def check(state: State, folder: Path, content: dict[str, Any], followed: set[str]) -> None:
@@ -71,7 +77,7 @@ def _check_recipes(
         is_same = is_same or (
             is_exempt and own and own[:2] == (adapters.DEFAULT, "inference") and own.recipe in saved_recipes
         )
-        if not is_same and f"{name}.weight".lstrip(".") not in differing:
+        if not (is_same or _is_unlisted(state, content, name)) and f"{name}.weight".lstrip(".") not in differing:
             recipes = [saved and (saved["mode"], saved["recipe"]), own and (own.mode, own.recipe)]
             was, now = ("float" if each is None else "mode={!r}, recipe={!r}".format(*each) for each in recipes)
             raise Error(

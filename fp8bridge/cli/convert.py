@@ -19,10 +19,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--skip", help="layers that stay float", **patterns)  # type: ignore[arg-type]
     parser.add_argument("--include", help="layers that the defaults would skip", **patterns)  # type: ignore[arg-type]
     parser.add_argument("--revision", help="a branch, tag or commit on the Hub")
+    parser.add_argument("--adapter", help="a LoRA adapter to add to the weights: PEFT's folder, or a name on the Hub")
 
 
 def main(given: argparse.Namespace) -> int:
-    options = {name: getattr(given, name) for name in ("recipe", "format", "skip", "include", "revision")}
+    options = {name: getattr(given, name) for name in ("recipe", "format", "skip", "include", "revision", "adapter")}
     with warnings.catch_warnings():
         warnings.showwarning = _show
         try:

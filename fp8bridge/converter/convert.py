@@ -11,7 +11,7 @@ import torch
 
 from fp8bridge.converter import outputs, pipeline, summary
 from fp8bridge.converter.job import ConvertJob
-from fp8bridge.converter.options import SINGLE_FILE, Options
+from fp8bridge.converter.options import Options
 from fp8bridge.converter.pipeline import Pipeline
 from fp8bridge.converter.shards import Shards
 from fp8bridge.converter.source import SourceModel
@@ -19,7 +19,7 @@ from fp8bridge.converter.summary import Summary
 from fp8bridge.errors import Error
 from fp8bridge.formats.read import importing
 from fp8bridge.formats.source import carried_files
-from fp8bridge.io import folders, hub, lookup
+from fp8bridge.io import folders, hub, lookup, single_file
 from fp8bridge.planning.selection import Patterns, as_list
 
 WORK = ".fp8bridge-convert"
@@ -34,6 +34,7 @@ def convert(
     skip: Patterns = None,
     include: Patterns = None,
     revision: str | None = None,
+    adapter: str | os.PathLike[str] | None = None,
 ) -> Summary:
     """Converts a model's files a tensor at a time, so that the model need not fit in memory. Call it in one process.
 
@@ -46,13 +47,17 @@ def convert(
         format: "compressed-tensors", "fp8", "diffusers", "comfyui" or "float". By default it fits the model.
         skip, include: as for `prepare`. In a pipeline, a layer's name starts with its component's.
         revision: for a name on the Hub: its branch, tag or commit.
+        adapter: a LoRA adapter of PEFT's, as a folder or a name on the Hub, which is added to the weights.
     """
     place = folders.local_path(target)
     skip, include = (as_list(each) or None for each in (skip, include))  # an iterator is read only once
-    options = Options(recipe, format, skip, include, place.suffix == SINGLE_FILE).checked()
+    adapter = None if adapter is None else os.fspath(adapter)
+    options = Options(recipe, format, skip, include, place.suffix == single_file.SUFFIX, adapter).checked()
     path = _found(source, revision)
     if place.exists() and place.samefile(path if path.is_dir() == place.is_dir() else path.parent):
         raise Error(f"{place} holds the source, which is never replaced. Choose another target.")
+    if adapter is not None and place.exists() and os.path.exists(adapter) and place.samefile(adapter):
+        raise Error(f"{place} holds the adapter, which a loader would add once more. Choose another target.")
     with torch.inference_mode(False), _explaining(place):
         if (path / lookup.PIPELINE_INDEX).is_file():
             result = _convert_pipeline(Pipeline(path, options), place)

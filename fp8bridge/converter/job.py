@@ -9,19 +9,19 @@ import torch
 from torch import Tensor
 
 from fp8bridge import adapters, kernels, preparing
-from fp8bridge.converter.options import COMFYUI, DIFFUSERS, FLOAT, Options
+from fp8bridge.converter.options import FLOAT, Options
 from fp8bridge.converter.skeletons import Other
 from fp8bridge.converter.source import SourceModel
-from fp8bridge.errors import Error, warn
+from fp8bridge.converter.tuning import Tuning
+from fp8bridge.errors import Error
 from fp8bridge.formats import weight_conversions
-from fp8bridge.formats.conventions.comfyui import ComfyUi
-from fp8bridge.formats.conventions.diffusers_folder import DiffusersFolder
+from fp8bridge.formats.conventions.comfyui import COMFYUI, ComfyUi
+from fp8bridge.formats.conventions.diffusers_folder import DIFFUSERS
 from fp8bridge.formats.file_tensor import FileFp8Tensor
 from fp8bridge.formats.weight_conversions import SavedGroup
-from fp8bridge.formats.write import format_choice
-from fp8bridge.formats.write.serving import ServingWriter
+from fp8bridge.formats.write import format_choice, towers
 from fp8bridge.formats.write.transformers_preview import HUB
-from fp8bridge.formats.write.writer import FileWriter
+from fp8bridge.formats.write.writer import FileWriter, updated
 from fp8bridge.kernels.scaling import check_codes, grid, has_finite_scales
 from fp8bridge.planning import targets
 from fp8bridge.planning.plan import Request
@@ -50,11 +50,17 @@ class ConvertJob:
         self.skipped: dict[str, str] = {}
         self.worst = ("", 0.0)  # the weight that is furthest from the source's, and its relative error
         self._check_format()
+        self.tuning = None if options.adapter is None else Tuning(options.adapter, source.model)
+        self.tuned = set() if self.tuning is None else self.tuning.names
+        if self.tuned:
+            source.drop_static_scales()
+            self.reader = source.reader
         if options.format != FLOAT:
             self._prepare()
         self.state = state = State(source.model)
         self.names = self._names_in_file()
         state.tensors = {name: each for name, each in state.tensors.items() if name in self.names}
+        state.untie(self.tuned & state.tensors.keys())
         self.writer = self._writer()
         self.steps = [step for group in self.writer.groups for step in self._steps(group)]
 
@@ -63,11 +69,6 @@ class ConvertJob:
         if format not in (None, FLOAT, COMFYUI) and self.source.is_diffusers != (format == DIFFUSERS):
             library = "diffusers" if self.source.is_diffusers else "transformers"
             raise Error(f"{where} is a model of {library}, which cannot load format={format!r}. Leave format unset.")
-        if self.source.is_diffusers and format == COMFYUI:
-            warn(
-                "The file will have diffusers' names. Where a model's original names differ, as Flux's do, ComfyUI "
-                "joins layers and loses their scales. For such a model, convert its original single file."
-            )
 
     def _prepare(self) -> None:
         """Leaves each stored weight on the meta device, with the blocks and the recipe that it would get."""
@@ -76,6 +77,8 @@ class ConvertJob:
         self.reader = reader = self.source.new_reader() if options.format == HUB else self.reader
         recipe, found = options.recipe_for(reader.file), targets.find(model)
         by_file = reader.decisions(found, "the model's file has no such weight")
+        in_towers = set() if options.format == COMFYUI else towers.modules_of(model)
+        by_file |= {each.place: by_file.get(each.place) or towers.REASON for each in found if each.module in in_towers}
         choice: dict[str, Any] = {"skip": options.skip, "include": options.include, "by_file": by_file}
         request = Request(adapters.DEFAULT, None, "inference", recipe, **choice, is_for_files=True)
         plan = preparing.planned(model, request, lambda plan: reader.check_schemes(plan.schemes_by_place()))
@@ -99,19 +102,18 @@ class ConvertJob:
 
     def _writer(self) -> FileWriter:
         state, origin, format = self.state, self.source.origin, self.options.format
-        if format == COMFYUI or not self.source.has_config:
+        if format == FLOAT and not self.source.has_config:
             return FileWriter(state, ComfyUi(), origin)
-        if self.source.is_diffusers:
-            return FileWriter(state, DiffusersFolder(), origin)
-        if format == FLOAT:
-            return format_choice.chosen(state, origin, None, is_export=False)
-        return format_choice.chosen(state, origin, format, is_export=True)
+        # A folder of diffusers' may hold only embeddings or convolutions in FP8, which no engine would take.
+        is_export = format != FLOAT and not self.source.is_diffusers
+        return format_choice.chosen(state, origin, None if format == FLOAT else format, is_export)
 
     def _steps(self, group: SavedGroup) -> list[Step]:
         """Experts that both files have one by one are converted so, because a stack can take many gigabytes."""
         size, name = sum(self._size(name, group.keys[0] in self.writer.served) for name in group.names), group.names[0]
         if group.is_converted and len(group.names) == 1 and self.reader.sources[self.names[name]].is_by_expert:
-            (written,) = weight_conversions.sources(self.source.model, group.keys, group.names, self.writer.rules)
+            rules = self.writer.loading_rules
+            (written,) = weight_conversions.sources(self.source.model, group.keys, group.names, rules)
             if written.is_by_expert:
                 first, count = written.expert(0).all_keys, len(self.state.tensors[name])
                 keys = (dict(zip(first, written.expert(index).all_keys, strict=True)) for index in range(count))
@@ -133,14 +135,33 @@ class ConvertJob:
 
     def floats(self) -> dict[str, str]:
         """The layers that are written in float, with the reasons."""
-        unserved = self.writer.floats if isinstance(self.writer, ServingWriter) else {}
-        return self.skipped | {name.rpartition(".")[0]: reason for name, reason in unserved.items()}
+        return self.skipped | {name.rpartition(".")[0]: reason for name, reason in self.writer.floats.items()}
 
     @torch.no_grad()
     def run(self, step: Step) -> dict[str, Tensor]:
-        convert = self._stored if step.group.keys[0] in self.writer.served else self._floats
-        wholes = {name: convert(self.names[name], step.expert) for name in step.group.names}
+        wholes = {name: self._whole(name, step) for name in step.group.names}
         return self.writer.encoded(step.group, wholes, step.keys)
+
+    def _whole(self, name: str, step: Step) -> Tensor:
+        """Returns a tensor for the writer, which rounds those that are floats and are to be in FP8."""
+        in_file, is_served = self.names[name], step.group.keys[0] in self.writer.served
+        has_codes = isinstance(self.reader.found[in_file], FileFp8Tensor)
+        if self.tuning is not None and name in self.tuned:
+            values = self.tuning.applied(
+                name, step.expert, lambda each: self._floats(self.names[each], step.expert, True)
+            )
+            if not values.isfinite().all():
+                raise Error(f"{name} holds NaN or inf with the adapter. Pass one from before its run diverged.")
+            if is_served and has_codes:
+                stored = self._stored(in_file, step.expert)
+                return updated(stored, values.to(stored.device), stored)
+            return values if is_served else values.to(self.state.tensors[name].dtype)
+        is_joined = len(step.group.names) > 1 and self.options.format == COMFYUI  # and then has one scale for all parts
+        return (
+            self._stored(in_file, step.expert)
+            if is_served and (has_codes or not is_joined)
+            else self._floats(in_file, step.expert)
+        )
 
     def _parts(self, name: str, expert: int | None) -> Iterator[Tensor]:
         reader = self.reader
@@ -154,9 +175,9 @@ class ConvertJob:
                 check_codes(part.matrix(), f"{name} in {reader.file.where}")
             yield part
 
-    def _floats(self, name: str, expert: int | None) -> Tensor:
+    def _floats(self, name: str, expert: int | None, is_exact: bool = False) -> Tensor:
         """The source's values, never rounded to FP8 on the way. Floats keep the dtype that they have there."""
-        dtype = self.reader.target(name).dtype
+        dtype = torch.float32 if is_exact else self.reader.target(name).dtype
         parts = [part.to(dtype) if isinstance(part, FileFp8Tensor) else part for part in self._parts(name, expert)]
         return torch.cat(parts) if len(parts) > 1 else parts[0]
 

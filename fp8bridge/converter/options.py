@@ -3,18 +3,20 @@
 from typing import NamedTuple
 
 from fp8bridge.errors import Error
+from fp8bridge.formats.conventions.comfyui import COMFYUI
+from fp8bridge.formats.conventions.diffusers_folder import DIFFUSERS
 from fp8bridge.formats.file_tensor import FileFp8Tensor
 from fp8bridge.formats.read.model_files import ModelFiles
 from fp8bridge.formats.write.transformers_preview import COMPRESSED, HUB
+from fp8bridge.io import single_file
 from fp8bridge.kernels.scaling import PER_GROUP, PER_TENSOR, PER_TILE
 from fp8bridge.planning.selection import Patterns
 from fp8bridge.tensor import blocks
 from fp8bridge.tensor.recipes import STORAGE
 
-DIFFUSERS, COMFYUI, FLOAT = "diffusers", "comfyui", "float"
+FLOAT = "float"
 FORMATS = (COMPRESSED, HUB, DIFFUSERS, COMFYUI, FLOAT)
-SINGLE_FILE = ".safetensors"
-_RECIPES = {HUB: ("blockwise", "mxfp8"), COMFYUI: ("tensorwise",)}  # of the formats that hold only some
+_RECIPES = {HUB: ("blockwise", "mxfp8"), COMFYUI: ("tensorwise", "mxfp8")}  # of the formats that hold only some
 
 
 class Options(NamedTuple):
@@ -23,6 +25,7 @@ class Options(NamedTuple):
     skip: Patterns
     include: Patterns
     is_single_file: bool
+    adapter: str | None = None
 
     def checked(self) -> "Options":
         """With a single file's format filled in."""
@@ -31,7 +34,7 @@ class Options(NamedTuple):
                 raise Error(f"Unknown {name} {value!r}. Choose from {', '.join(map(repr, known))}.")
         format = self.format or (COMFYUI if self.is_single_file else None)
         if format != FLOAT and self.is_single_file != (format == COMFYUI):
-            target = f"a file that ends in {SINGLE_FILE}" if format == COMFYUI else "a folder"
+            target = f"a file that ends in {single_file.SUFFIX}" if format == COMFYUI else "a folder"
             raise Error(f"format={format!r} is written as {target}. Pass such a target.")
         if format == FLOAT and (self.recipe or self.skip or self.include):
             raise Error("format='float' puts no layer in FP8. Leave recipe, skip and include unset.")
@@ -46,6 +49,8 @@ class Options(NamedTuple):
             return self.recipe
         if self.format == HUB and found in ({PER_TILE}, {PER_GROUP}):
             return None
+        if self.format == COMFYUI and found == {PER_GROUP}:
+            return "mxfp8"
         if self.format in _RECIPES:
             return _RECIPES[self.format][0]
         return None if found else "rowwise"

@@ -8,8 +8,8 @@ from fp8bridge.converter.options import FLOAT
 from fp8bridge.converter.shards import MARK
 from fp8bridge.errors import Error
 from fp8bridge.formats.conventions import saved_tensors
-from fp8bridge.formats.write import export
-from fp8bridge.io import files, folders, lookup
+from fp8bridge.formats.write import configs
+from fp8bridge.io import folders, lookup, single_file
 from fp8bridge.io.model_folder import ModelFolder
 
 # Of a header's entries, those that describe the source's own bytes.
@@ -24,15 +24,8 @@ def check_is_free(target: Path, job: ConvertJob) -> None:
     found = [target] if target.is_file() else [path for pattern in patterns for path in target.glob(pattern)]
     weights = {path for path in found if path.name not in job.source.origin.files}
     for path in sorted(weights):
-        if not _is_from(path, job):
+        if single_file.header_of(path).get(MARK) != job.source.digest:
             raise Error(f"{target} holds another model ({path.name}). Remove it, or choose another target.")
-
-
-def _is_from(path: Path, job: ConvertJob) -> bool:
-    try:
-        return files.mapped(path)[1].get(MARK) == job.source.digest
-    except Error:
-        return False
 
 
 class Folder:
@@ -43,7 +36,7 @@ class Folder:
         self.place = stack.enter_context(ModelFolder(folder))
         self.configs = {"config.json": {**source.origin.config}}
         if not source.is_diffusers:
-            self.configs = export.configs_of(job.state, source.origin)
+            self.configs = configs.of(job.state, source.origin)
             self.configs["config.json"]["architectures"] = source.origin.config["architectures"]
         if job.options.format == FLOAT:
             self.configs["config.json"].pop("expert_dtype", None)
@@ -59,7 +52,7 @@ class Folder:
             self.place.write_json(name, content)
 
     def publish(self, shards: list[Path]) -> None:
-        stem = "diffusion_pytorch_model" if self.job.source.is_diffusers else "model"
+        stem = configs.weights_stem(self.job.source.model)
         if len(shards) == 1:
             shards[0].rename(self.place.draft / f"{stem}.safetensors")
         else:
@@ -71,9 +64,6 @@ class Folder:
 
 
 def publish_file(job: ConvertJob, shards: list[Path], target: Path) -> None:
-    """The tensors are mapped from the shards, and so take no memory."""
     header = job.source.file.header
     kept = {key: text for key, text in header.items() if key not in _OUTDATED and key not in job.source.file.tensors}
-    tensors = {key: each for path in shards for key, each in files.mapped(path)[0].items()}
-    files.write(draft := shards[0].with_name("joined.safetensors"), tensors, lambda: kept | {MARK: job.source.digest})
-    folders.commit(draft, target)
+    single_file.publish(shards, target, kept | {MARK: job.source.digest})

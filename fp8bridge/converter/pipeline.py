@@ -8,9 +8,10 @@ from pathlib import Path
 from torch import nn
 
 from fp8bridge.converter.job import ConvertJob
-from fp8bridge.converter.options import DIFFUSERS, FLOAT, Options
+from fp8bridge.converter.options import FLOAT, Options
 from fp8bridge.converter.source import SourceModel
 from fp8bridge.errors import Error, NothingToConvertError, listed, warn
+from fp8bridge.formats.conventions.diffusers_folder import DIFFUSERS
 from fp8bridge.formats.read import importing
 from fp8bridge.io import files, folders, hub, lookup, side_files
 from fp8bridge.planning import selection, targets
@@ -59,8 +60,9 @@ class Pipeline:
     """The constructor makes every decision and writes nothing."""
 
     def __init__(self, folder: Path, options: Options) -> None:
-        if options.is_single_file:
-            raise Error(f"{folder} is a whole pipeline. For a single file, pass the folder of one model in it.")
+        if options.is_single_file or options.adapter:
+            asked = "an adapter" if options.adapter else "a single file"
+            raise Error(f"{folder} is a whole pipeline. For {asked}, pass the folder of one model in it.")
         self.folder, self.options, libraries = folder, options, _components(folder)
         if absent := [name for name in libraries if not (folder / name).is_dir()]:
             raise Error(f"{folder} lacks its component {absent[0]}. Download the pipeline again.")

@@ -26,7 +26,8 @@ class Shards:
         steps = [(step.group.names, step.group.keys[0], step.expert, step.size) for step in job.steps]
         recipes = {name: each.recipe for name, each in writer.weights.items()}
         dtypes = sorted({str(each.dtype) for each in job.state.tensors.values()})
-        plan = VERSION, job.source.digest, type(writer.convention), steps, writer.served, recipes, dtypes
+        inputs = job.source.digest, job.tuning and job.tuning.digest
+        plan = VERSION, inputs, type(writer.convention), steps, writer.served, recipes, dtypes
         return hashlib.sha256(repr(plan).encode()).hexdigest()
 
     def _resume(self) -> int:

@@ -9,8 +9,9 @@ from torch import nn
 
 from fp8bridge import records, ties
 from fp8bridge.converter import skeletons
-from fp8bridge.errors import Error
+from fp8bridge.errors import Error, warn
 from fp8bridge.formats import weight_conversions
+from fp8bridge.formats.file_tensor import FileFp8Tensor
 from fp8bridge.formats.read import importing, model_files
 from fp8bridge.formats.read.model_files import ModelFiles
 from fp8bridge.formats.read.reader import FileReader
@@ -34,8 +35,8 @@ class SourceModel:
         self.has_config = (folder / "config.json").is_file() and not (as_single_file and path.is_file())
         if path.is_dir() and (path / "adapter_config.json").is_file():
             raise Error(
-                f"{path} holds an adapter, which transformers would apply. Merge it into its base first, "
-                "or pass a folder that holds the base alone."
+                f"{path} holds an adapter, which transformers would apply. Pass the base as the source, "
+                "and this folder as adapter=."
             )
         if self.has_config:
             self.model = skeletons.from_config(folder, file.decode().tensors)
@@ -64,6 +65,20 @@ class SourceModel:
 
     def new_reader(self) -> FileReader:
         return FileReader(self.model, self.file, weight_conversions.loading_rules(self.model, self.file.tensors))
+
+    def drop_static_scales(self) -> None:
+        """Forgets the scales of inputs and of the KV cache, which were measured on the weights without an adapter."""
+        file, cache = self.file, set(filter(model_files.ATTENTION_SCALE.search, self.origin.tensors))
+        if not (cache or origin.input_scales_of(file.tensors)):
+            return
+        warn(
+            f"{file.where} has static scales for inputs or the KV cache. They do not hold with the adapter, and are "
+            "not written. For new ones, load the result, and pass calibration= to prepare, or kv_cache= to export."
+        )
+        for each in (each for each in file.tensors.values() if isinstance(each, FileFp8Tensor)):
+            each.recipe = each.recipe._replace(input_scale=None)
+        file.layout, self.reader = file.layout._replace(static_inputs={}), self.new_reader()
+        self.origin = self.origin.without_static_scales()
 
     @property
     def size(self) -> int:

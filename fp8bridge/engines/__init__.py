@@ -8,4 +8,5 @@ ENGINES = (transformers.ENGINE, vllm.ENGINE, sglang.ENGINE)
 def fused_with(name: str) -> str:
     """A name that is the same for all parts of a layer that an engine fuses."""
     parent, _, leaf = name.rpartition(".")
-    return f"{parent}.{next((parts[0] for engine in ENGINES for parts in engine.fused if leaf in parts), leaf)}"
+    joined = (parts[0] for engine in ENGINES for parts in engine.fused.values() if leaf in parts)
+    return f"{parent}.{next(joined, leaf)}"

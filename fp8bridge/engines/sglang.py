@@ -18,16 +18,22 @@ ENGINE = Engine(
         "compressed-tensors": lambda entry, name: name.endswith(f".{entry}"),
     },
     float_only={
-        "": r"shared_expert_gate|patch_merger\.merging_layer",
-        "gemma4": r"patch_embedder\.input_proj",
-        "gemma4_unified": r"embedding_projection|patch_dense",
-        "kimi_k25": r"mm_projector\..*",
+        "": r"shared_expert_gate",
         "kimi_linear": r"self_attn\.b_proj",
         "olmo": r"self_attn\.[qkvo]_proj",
         "siglip2_vision_model": r"patch_embedding",
-        "step3p7": r"multi_modal_projector",
-        "voxtral": r"audio_tower\..*\.fc\d",
     },
     experts_recipes={PER_ROW: "rowwise"},
     rounds_inputs_for=(PER_TILE, PER_GROUP),
+    lacks_experts_in=(PER_GROUP,),
 )
+
+# By family: where the scales of a KV cache must lie within the attention module. "" is transformers' and vLLM's place.
+CACHE_SCALE_PLACES = {
+    **dict.fromkeys(("apertus", "arcee", "cohere", "cohere2", "exaone4", "llama", "llama4_text", "mistral"), ("",)),
+    **dict.fromkeys(("gemma2", "gemma3_text", "gemma3n_text", "gemma4_text", "minimax_m2", "phimoe"), ("",)),
+    **dict.fromkeys(("qwen3", "qwen3_moe"), ("",)),
+    **dict.fromkeys(("qwen2", "qwen2_moe", "mixtral"), ("", "attn.")),
+    **dict.fromkeys(("deepseek_v2", "deepseek_v3"), ("", "attn_mqa.")),
+    "qwen3_next": ("attn.",),  # it raises at a scale in any other place
+}

@@ -3,8 +3,6 @@
 from fp8bridge.engines.rules import Engine, Limit
 from fp8bridge.kernels.scaling import BLOCK_WIDTH, PER_ROW, PER_TILE
 
-_PROJECTOR = r"multi_modal_projector\.linear(_\d)?"
-
 ENGINE = Engine(
     name="vLLM",
     version="0.36",
@@ -18,31 +16,22 @@ ENGINE = Engine(
             only_experts=True,
         ),
     ),
-    fused=(  # in each, only the last part may end in a short block
-        ("q_proj", "k_proj", "v_proj"),
-        ("query", "key", "value"),
-        ("gate_proj", "up_proj"),
-        ("w1", "w3"),
-        ("q_a_proj", "kv_a_proj_with_mqa"),
-        ("in_proj_qkv", "in_proj_z"),
-        ("in_proj_b", "in_proj_a"),
-    ),
+    fused={  # in each, only the last part may end in a short block
+        "qkv_proj": ("q_proj", "k_proj", "v_proj"),
+        "qkv": ("query", "key", "value"),
+        "gate_up_proj": ("gate_proj", "up_proj"),
+        "w13": ("w1", "w3"),
+        "fused_qkv_a_proj": ("q_a_proj", "kv_a_proj_with_mqa"),
+        "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"),
+        "in_proj_ba": ("in_proj_b", "in_proj_a"),
+    },
+    other_names={"qkv": "qkv_proj"},
     float_only={
-        "": r"shared_expert_gate|indexer\.(scorer\.)?weights_proj|patch_merger\.merging_layer",
-        **dict.fromkeys(("paligemma", "audioflamingo3", "cohere2_vision", "lfm2_vl", "llava_next_video"), _PROJECTOR),
-        "voxtral": _PROJECTOR,
+        "": r"shared_expert_gate|indexer\.(scorer\.)?weights_proj",
         **dict.fromkeys(("bert", "roberta", "xlm-roberta"), r"(pooler|transform)\.dense|classifier\.(dense|out_proj)"),
-        "blip-2": r"qformer\..*|language_projection",
-        "clip": r"(text|visual)_projection",
-        "gemma3n": r"embedding_projection",
-        "granite_speech": r"input_linear|attn\.to_(q|kv|out)|projector\.linear",
-        "hyperclovax_vision_v2": r"projector",
-        "minicpmv4_6": r"merger\.(mlp\.\d+\.)?linear_\d|vit_merger\.linear_\d",
         "modernbert": r"head\.dense",
-        "muse_glimmer": r"vision_(tower|adapter)\..*|vision_projection",
-        "paddleocr_vl": r"projector\.linear_\d",
         "qwen4_exp_text": r"input_mix_weight_(down|up)|block_inject_weight",
-        "siglip": r"text_model\.head",
+        **dict.fromkeys(("siglip", "siglip2"), r"text_model\.head"),
         "zaya": r"mlp\.gate\..*",
     },
     experts_pattern=r"\.\d+\..*",  # it goes by the first expert's projection
@@ -50,5 +39,14 @@ ENGINE = Engine(
 )
 # For quant_method "mxfp8" it wants `weight_scale`, where the other engines want `weight_scale_inv`. These take both.
 MXFP8_FAMILIES = ("minimax_m3", "minimax_m3_vl", "mistral3")
-# Its renaming of their scales loses those of quant_method "fp8" that are by block.
-FAMILIES_WITHOUT_BLOCKS = ("mistral3",)
+# The formats from which their classes cannot load block scales.
+FORMATS_WITHOUT_BLOCKS = {
+    "mistral3": ("fp8",),  # it renames the scales, and loses them
+    "aria": ("fp8",),  # it does not find the float experts in that format's list
+    "minicpm3": ("fp8", "compressed-tensors"),  # it does not find the float `q_a_proj` in the list
+    "llama4_text": ("compressed-tensors",),  # it sorts the rows of a scale for the rotary embedding
+    "falcon": ("compressed-tensors",),  # its keys and values are narrower than a block
+    "bloom": ("fp8", "compressed-tensors"),  # it sorts the rows of a scale by attention head
+}
+# Without an `expert_dtype` in the config, it builds their experts in MXFP4.
+FAMILIES_WITH_EXPERT_DTYPE = ("deepseek_v4",)

@@ -170,6 +170,12 @@ def groups(
     return sorted(found, key=lambda group: order[group.names[0]])
 
 
+def renaming(model: nn.Module) -> Callable[[str], str]:
+    """Returns a function that gives one name to all the keys that transformers loads into the same place."""
+    rename = _renamer([each for each in rules_of(model) if not hasattr(each, "operations")])
+    return lambda key: rename(key)[0]
+
+
 def _renamer(rules: Sequence[Any]) -> Callable[[str], tuple[str, str | None, Any]]:
     if not rules:
         return lambda key: (key, None, None)

@@ -121,8 +121,7 @@ class _Training(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
-            raise Error("Experts that train in FP8 have no second derivative (create_graph=True). Pass them in skip=.")
+        transforms.refuse_second_derivative()
         weight, ends, places, x_codes, x_scale, codes, scale = ctx.saved_tensors
         (_, to_input, to_weight), (for_input, for_weight) = ctx.recipe, ctx.needs_input_grad[:2]
         cast: Any = group_casts.operands(

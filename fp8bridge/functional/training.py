@@ -97,7 +97,7 @@ class _TrainingLinear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        weight_only.refuse_second_derivative()
+        transforms.refuse_second_derivative()
         weight, x, amax, x_codes, x_scale, weight_codes, weight_scale = ctx.saved_tensors
         recipe, split, _ = ctx.how
         _, to_input, to_weight = recipe

@@ -87,3 +87,9 @@ def _refuse_second_derivative(ctx: Any) -> None:
 
 def are_active() -> bool:
     return not torch.compiler.is_compiling() and autograd.in_transform()
+
+
+def refuse_second_derivative() -> None:
+    """A backward calls it, which runs with gradients only under `create_graph=True`."""
+    if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        raise Error("A layer that trains in FP8 has no second derivative (create_graph=True). Pass it in skip=.")

@@ -9,17 +9,12 @@ import torch
 from torch import Tensor
 
 from fp8bridge import kernels
-from fp8bridge.errors import Error
+from fp8bridge.functional import transforms
 from fp8bridge.kernels import group_casts, grouped, panels, proofs
 from fp8bridge.kernels.reference import float_matmul
 from fp8bridge.kernels.scaling import Cast, Scaled, Stack
 from fp8bridge.tensor import dither, splits
 from fp8bridge.tensor.splits import Split
-
-
-def refuse_second_derivative() -> None:
-    if torch.is_grad_enabled() and not torch.compiler.is_compiling():
-        raise Error("A layer that trains in FP8 has no second derivative (create_graph=True). Pass it in skip=.")
 
 
 def _matrix(weight: Tensor, cast: Cast, dithered: Cast | None, split: Split | None) -> Scaled:
@@ -42,7 +37,7 @@ class RoundedLinear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_derivative()
+        transforms.refuse_second_derivative()
         (x, weight), (for_input, for_weight, for_bias) = ctx.saved_tensors, ctx.needs_input_grad[:3]
         grad_x = panels.matmul(grad, _matrix(weight, *ctx.how).t(), None, grad.dtype) if for_input else None
         grad_weight = float_matmul(grad.t(), x.t(), None, weight.dtype) if for_weight else None
@@ -60,7 +55,7 @@ class RoundedExperts(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_derivative()
+        transforms.refuse_second_derivative()
         (x, weight, ends), (for_input, for_weight) = ctx.saved_tensors, ctx.needs_input_grad[:2]
         grad_x = grouped.matmul(grad, _stack(weight, *ctx.how).t(), ends, grad.dtype) if for_input else None
         grad_weight = grouped.float_outer(grad, x, ends).mT.to(weight.dtype) if for_weight else None

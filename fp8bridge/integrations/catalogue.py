@@ -12,6 +12,7 @@ from fp8bridge.integrations import (
     peft_unloading,
     safetensors_files,
     save_pretrained,
+    trl_rollouts,
 )
 from fp8bridge.integrations.diffusers import fp8_files as diffusers_files
 from fp8bridge.integrations.diffusers import fusion, single_file
@@ -36,6 +37,7 @@ for _file in (frozen_training, peft_copies):
 for _file in (fusion, peft_tp, peft_merging, peft_unloading, resizing):
     register(_file.PATCH, "inference", "train")
 register(deepspeed_engine.PATCH, "inference", "train")
+register(trl_rollouts.PATCH, "inference", "train")
 for _patch in (safetensors_files.SAFETENSORS, safetensors_files.ACCELERATE, safetensors_files.PEFT):
     register(_patch, "inference", "train")
 for _patch in (graphs.EXPORT, graphs.TRACE, graphs.TRACED_ONNX):

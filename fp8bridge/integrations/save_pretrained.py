@@ -11,11 +11,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fp8bridge import records
-from fp8bridge.formats.conventions.diffusers_folder import DiffusersFolder
 from fp8bridge.formats.file_tensor import FileFp8Tensor
-from fp8bridge.formats.source import carried_files, carried_tensors, origin
+from fp8bridge.formats.source import carried_files, carried_tensors
 from fp8bridge.formats.write import format_choice
-from fp8bridge.formats.write.writer import FileWriter, check_is_exportable, without_stale_scales
+from fp8bridge.formats.write.writer import FileWriter
 from fp8bridge.integrations import safetensors_files
 from fp8bridge.io.model_folder import ModelFolder
 from fp8bridge.parallel import agreement, dtensors, zero
@@ -135,14 +134,7 @@ def _diffusers_edits() -> list[Edit]:
         if not has_stored_weights(model, _pickles(call)):
             return upstream(model, *args, **kwargs)
         state = State(model)
-        source = origin.agreed(state)
-        agreement.together(state.mesh, lambda: check_is_exportable(state))
-
-        def writer_for(source: origin.Origin) -> FileWriter:
-            return agreement.together(state.mesh, lambda: FileWriter(state, DiffusersFolder(), source))
-
-        writer = writer_for(without_stale_scales(source, lambda: writer_for(source)))
-        writer.check_recipes(writer.weights)
+        writer = format_choice.planned(state, None, is_export=False)
         config = FrozenDict({**model.config, "quantization_config": writer.config()})
         is_leader = _writes_here(state, call)
         tensors = _all_tensors(writer, is_leader)

@@ -119,7 +119,11 @@ def fetch_more(
     def fetch(name: str) -> Path:
         return Path(hf_hub_download(repository, prefix + name, **options))
 
-    names = list_repo_files(repository, revision=commit, token=token)
+    if is_offline():
+        cached = Path(cache, f"models--{repository.replace('/', '--')}", "snapshots", commit)
+        names = [path.relative_to(cached).as_posix() for path in cached.rglob("*") if path.is_file()]
+    else:
+        names = list_repo_files(repository, revision=commit, token=token)
     names = [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
     for name in choose(names, fetch):
         fetch(name)

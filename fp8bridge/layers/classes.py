@@ -23,6 +23,8 @@ class Fp8Layer(nn.Module):
     fp8_recipe: TrainingRecipe
     fp8_origin: tuple[type[nn.Module], type["Fp8Layer"]]
     linear_base: type[nn.Linear] = nn.Linear
+    replaces_forwards_in: tuple[str, ...] = ()  # the packages whose own layers' forward this one stands for
+    last_bases: tuple[type, ...] = ()  # of a layer that has a forward of its own, after the original class
     gathered_cast: Cast | None = None  # the form in which FSDP may gather the weight
     fp8_dither: Cast | None = None  # by which the forward dithers the weight, if that lies on a grid
 
@@ -40,10 +42,10 @@ class Fp8Layer(nn.Module):
         return _new_layer, self.fp8_origin, self.__getstate__()  # type: ignore[no-untyped-call]
 
 
-def own_forwards(cls: type, plain: type = nn.Linear) -> list[Callable[..., Any]]:
+def own_forwards(cls: type, plain: type = nn.Linear, replaced: tuple[str, ...] = ()) -> list[Callable[..., Any]]:
     """The `forward` methods that subclasses put before that of the `plain` linear layer."""
     forwards = [(base, vars(base)["forward"]) for base in cls.__mro__ if "forward" in vars(base) and base is not plain]
-    libraries = ("torch.nn.modules.", "transformers.pytorch_utils", __name__)
+    libraries = ("torch.nn.modules.", "transformers.pytorch_utils", __name__, *replaced)
     return [forward for base, forward in forwards if not base.__module__.startswith(libraries)]
 
 
@@ -52,7 +54,7 @@ def convert(module: nn.Module, layer: type, recipe: TrainingRecipe) -> None:
         forwards.wrap(module, _rerouted)
     elif not forwards.is_replaced(module):
         vars(module).pop("forward", None)  # Accelerate leaves the old bound method behind when it removes a hook
-    cls = _swap_class(module, lambda inner: _converted_class(inner, layer))
+    cls = swap_class(module, lambda inner: _converted_class(inner, layer))
     vars(module)["fp8_recipe"] = recipe
     if recipe.can_gather_fp8 and issubclass(cls, (_Direct, _Transposed)):  # another forward may change the weight first
         cast: Any = recipe.output.b
@@ -61,7 +63,7 @@ def convert(module: nn.Module, layer: type, recipe: TrainingRecipe) -> None:
 
 def irreversible_reason(module: nn.Module) -> str | None:
     if not isinstance(module, Fp8Layer):
-        return "prepare did not convert it"
+        return None
     arounds, innermost = forwards.unwrapped(module)
     is_foreign = innermost is not None and _rerouted not in arounds and not forwards.hook_slots(module)
     return "another library has wrapped its forward since" if is_foreign else None
@@ -70,7 +72,7 @@ def irreversible_reason(module: nn.Module) -> str | None:
 def revert(module: Any) -> None:
     arounds, innermost = forwards.unwrapped(module)
     original = module.fp8_origin[0]
-    _swap_class(module, lambda _: original)
+    swap_class(module, lambda _: original)
     for name in ("forward", "fp8_recipe", "gathered_cast", "fp8_dither"):
         vars(module).pop(name, None)
     if innermost is not None:
@@ -79,10 +81,25 @@ def revert(module: Any) -> None:
         forwards.wrap(module, around)
 
 
-def _swap_class(module: nn.Module, change: Callable[[type], type]) -> type:
+def wrap_class(module: nn.Module, layer: type) -> None:
+    """Puts a layer that has a forward of its own before the module's class."""
+    swap_class(module, lambda inner: _converted_class(inner, layer))
+
+
+def original_class(module: nn.Module) -> type:
+    """Returns the class that a module had before FSDP or we swapped it."""
+    cls = type(module)
+    return module.fp8_origin[0] if isinstance(module, Fp8Layer) else cls.__bases__[1] if _is_of_fsdp(cls) else cls
+
+
+def _is_of_fsdp(cls: type) -> bool:
+    return cls.__bases__[0].__name__ in ("FSDPModule", "ReplicateModule")
+
+
+def swap_class(module: nn.Module, change: Callable[[type], type]) -> type:
     cls: Any = type(module)
     slots = forwards.hook_slots(module)
-    if cls.__bases__[0].__name__ in ("FSDPModule", "ReplicateModule"):
+    if _is_of_fsdp(cls):
         # FSDP finds the class that it wrapped by its position among the bases.
         inner = change(cls.__bases__[1])
         cls = type(f"FSDP{inner.__name__}", (cls.__bases__[0], inner), {"__deepcopy__": vars(cls)["__deepcopy__"]})
@@ -97,9 +114,11 @@ def _swap_class(module: nn.Module, change: Callable[[type], type]) -> type:
 @functools.cache
 def _converted_class(cls: type, layer: Any) -> type[nn.Module]:
     bases: list[type]
-    if is_conv1d(cls):
+    if layer.forward is not nn.Module.forward:
+        bases = [layer, cls, *layer.last_bases]
+    elif is_conv1d(cls):
         bases = [_Intercepting if own_forwards(cls) else _Transposed, layer, cls]
-    elif own_forwards(cls, layer.linear_base):
+    elif own_forwards(cls, layer.linear_base, layer.replaces_forwards_in):
         bases = [_Intercepting, layer, cls, _PlainLinear, layer.linear_base]
     else:
         bases = [_Direct, layer, *([] if issubclass(layer.linear_base, cls) else [cls]), layer.linear_base]

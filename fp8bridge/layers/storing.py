@@ -42,15 +42,17 @@ class Replacer:
 
 
 @contextlib.contextmanager
-def in_fp32(places: Collection[Place]) -> Iterator[dict[Place, Tensor]]:
+def in_fp32(places: Collection[Place], notes_changes: bool = True) -> Iterator[dict[Place, Tensor]]:
     """Afterwards the dict has the values that have changed, and the parameters are as they were. It is a collective."""
     originals = {(module, name): own_parameters(module)[name] for module, name in places}
     changed: dict[Place, Tensor] = {}
     try:
         for (module, name), each in originals.items():
-            own_parameters(module)[name] = nn.Parameter(whole_floats(each).clone(), each.requires_grad)
+            floats = whole_floats(each)
+            is_new = each.dtype != torch.float32 or is_fp8(dtensors.local_part(each))
+            own_parameters(module)[name] = nn.Parameter(floats if is_new else floats.clone(), each.requires_grad)
         yield changed
-        for (module, name), each in originals.items():
+        for (module, name), each in originals.items() if notes_changes else ():
             if not (edited := getattr(module, name).detach()).equal(whole_floats(each)):
                 changed[module, name] = edited
     finally:

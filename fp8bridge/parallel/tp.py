@@ -8,6 +8,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from fp8bridge import records, ties
 from fp8bridge._torch import fsdp
+from fp8bridge._torch.modules import own_children
 from fp8bridge.errors import Error
 from fp8bridge.parallel import dtensors, ep, lora, replicas, tp_plans, whole_styles
 
@@ -69,7 +70,13 @@ def apply(model: nn.Module, mesh: DeviceMesh, styles: dict[str, Any], ignored: s
         if isinstance(style, str):
             continue
         before = dict(modules[path].named_parameters())
-        parallelize_module(modules[path], mesh, style)
+        children = own_children(modules[path])
+        # torch's styles would take a layer's quantizers for layers too.
+        hidden = {name: children.pop(name) for name in list(children) if split_dim(modules[path], style) is not None}
+        try:
+            parallelize_module(modules[path], mesh, style)
+        finally:
+            children.update(hidden)
         if split_dim(modules[path], style) is not None:
             records.update(modules[path], tp_style=style)
             whole_styles.unpack_runs(modules[path], style, split_dim(modules[path], style))

@@ -23,6 +23,8 @@ _EXPERT = re.compile(r"(?<=experts\.)(expert_)?\d+")
 
 def measured(model: nn.Module, plan: ConversionPlan) -> dict[Target, float]:
     """The scales, from the model as it is before the plan. It raises on every rank or on none, and changes nothing."""
+    if plan.job.calibration is None and plan.scheme.input_scale is not None:
+        return {each: plan.scheme.input_scale for each in plan.convert if each.takes_recipe}
     if plan.job.calibration is None or plan.scheme.backend != adapters.DEFAULT:
         return {}
     chosen = {each.keys[0]: each for each in plan.in_fp8 if each.takes_recipe and _rounds_input(each)}

@@ -11,6 +11,7 @@ from torch import nn
 from fp8bridge import adapters, records, ties
 from fp8bridge._torch import fsdp
 from fp8bridge._torch.modules import own_parameters
+from fp8bridge.adapters import gather_weight
 from fp8bridge.adapters.protocol import Scheme
 from fp8bridge.layers import calls, classes, experts, offloading, storing, strict
 from fp8bridge.parallel import agreement, dtensors, zero
@@ -40,11 +41,16 @@ def _apply(model: nn.Module, plan: ConversionPlan, need: object) -> None:
     with adapter.starting(plan.job) as declined:
         plan.leave_out(declined)
         agreement.together(plan.job.mesh, lambda: checks.warn_of_small_share(plan))
-    trained = {each: dithering.forward_cast(*each.place, plan.sharding.records) for each in plan.trained}
-    for target in plan.trained:
-        _stop_training(target, plan.sharding.records, to_store=True)
     schemes = {target: plan.scheme_for(target) for target in plan.convert}
     schemes |= {target: targets.scheme_of(target) or plan.scheme for target in plan.adopt}
+    rounded = plan.trained or _rounded_by_config(model, plan)
+    trained = {each: dithering.forward_cast(*each.place, plan.sharding.records) for each in rounded}
+    for target in rounded:
+        _stop_training(target, plan.sharding.records, to_store=True)
+    for module in model.modules():  # from now on a layer's class catches its products
+        is_caught = any(gather_weight.catches_products(dtensors.local_part(each)) for each in module.parameters(False))
+        if is_caught:
+            gather_weight.unwrap(module, plan.sharding.records)
     convert(model, schemes, need, plan.sharding.ignored, trained)
     static_scales.set_scales(model, {target.place: scale for target, scale in input_scales.items()})
     if plan.scheme.mode == "train":
@@ -52,6 +58,8 @@ def _apply(model: nn.Module, plan: ConversionPlan, need: object) -> None:
     for target, reason in plan.skipped:
         if not targets.float_reason(target):
             targets.mark(target, reason)
+    for target in plan.included:
+        records.update(target.module, is_included=True)
     _close_fast_paths(model, {target.module for target in schemes})
     _set_options(model, plan)
 
@@ -68,6 +76,15 @@ def _apply(model: nn.Module, plan: ConversionPlan, need: object) -> None:
             static_scales.watch(model)
     else:
         dithering.note_values(model)
+
+
+def _rounded_by_config(model: nn.Module, plan: ConversionPlan) -> list[Target]:
+    """Returns the weights to store that a backend's own config has just rounded, maybe with scales that it searched."""
+    is_bound = not adapters.load(plan.scheme.backend).converts_single_layers
+    if not (is_bound and plan.scheme.mode == "inference" and plan.scheme.config is not None):
+        return []
+    dithering.decide(model, rounded := [each for each in plan.convert if each.takes_recipe])
+    return rounded
 
 
 def _set_options(model: nn.Module, plan: ConversionPlan) -> None:
@@ -126,6 +143,7 @@ def _stop_training(target: Target, held: targets.FsdpRecords, to_store: bool) ->
     targets.mark(target, "not prepared")
     if (record := held.get(target.place)) is not None:
         fsdp.gather_from_shard(record)
+    gather_weight.unwrap(target.module, held)
 
 
 def _close_fast_paths(model: nn.Module, converted: set[nn.Module]) -> None:

@@ -52,7 +52,7 @@ def forward_cast(module: nn.Module, parameter: str, held: targets.FsdpRecords) -
     dither, description = getattr(module, "fp8_dither", None), adapters.describe(module, parameter)
     amax = description.amaxes.get("weight") if description.scales != "delayed" else None
     dtype = getattr(held.get((module, parameter)), "param_dtype", None)
-    return ForwardCast(dither or casts[0], dither is not None, dtype, amax)
+    return ForwardCast(dither or casts[0], dither is not None, dtype, amax, False, description.expert_amaxes)
 
 
 def restore(model: nn.Module, saved: Mapping[tuple[nn.Module, str], ForwardCast]) -> None:
@@ -139,15 +139,10 @@ def _set(module: nn.Module, cast: Cast | None, held: targets.FsdpRecords) -> Non
     scheme = adapters.existing_scheme(module)
     if scheme is not None and cast != getattr(module, "fp8_dither", None):
         adapters.load(scheme.backend).set_dither(module, cast)
-        for name, weight in own_parameters(module).items():  # FSDP would gather the nearest codes, by us or by torchao
-            record = held.get((module, name))
-            if record is not None:
+        for name in own_parameters(module):  # FSDP would gather the nearest codes, by us or by torchao
+            if (record := held.get((module, name))) is not None:
                 fsdp.gather_from_shard(record)
-            if gather_weight.is_wrapped(local := dtensors.local_part(weight)):
-                plain_weight = dtensors.with_local(weight, gather_weight.unwrapped(local).detach())
-                torch.utils.swap_tensors(weight, nn.Parameter(plain_weight, weight.requires_grad))
-                if record is not None:
-                    fsdp.replace(record, weight)
+        gather_weight.unwrap(module, held)
 
 
 def _before_load(model: nn.Module, state: dict[str, Any], prefix: str, *unused: object) -> None:

@@ -34,7 +34,7 @@ def claims(named: list[Target]) -> Claims:
 def _is_own(target: Target) -> bool:
     """torch's classes are known not to be such layers, and a backend's are in FP8 already."""
     cls = type(target.module)
-    is_known = cls.forward.__module__.startswith("torch.") or adapters.derives_from_a_backends_class(cls)
+    is_known = cls.forward.__module__.startswith("torch.") or adapters.owner_of(target.module)
     return not (is_known or kinds.claimed(target.module))
 
 

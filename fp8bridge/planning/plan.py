@@ -2,12 +2,12 @@
 
 import hashlib
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import nn
 
-from fp8bridge import adapters
+from fp8bridge import adapters, records
 from fp8bridge._torch import fsdp
 from fp8bridge._torch.modules import has_fsdp1
 from fp8bridge.adapters import WEIGHT_ONLY
@@ -19,6 +19,7 @@ from fp8bridge.planning import selection, sharding, targets
 from fp8bridge.planning.selection import FLOAT_WHEN_STORED, Patterns, Skip, Way
 from fp8bridge.planning.sharding import Sharding
 from fp8bridge.planning.targets import Target
+from fp8bridge.tensor.recipes import STORAGE
 from fp8bridge.ties import Place
 
 _START_OVER = "Prepare a fresh float copy of the model instead."
@@ -76,6 +77,7 @@ class ConversionPlan:
     kept: list[Target] = field(default_factory=list)  # already in FP8, by an earlier prepare
     trained: list[Target] = field(default_factory=list)  # to be reverted first, and then converted or skipped
     skipped: list[tuple[Target, str]] = field(default_factory=list)
+    included: set[Target] = field(default_factory=set)  # named by include=
     sharding: Sharding = field(default_factory=Sharding)
     job: PrepareJob = field(init=False)
 
@@ -118,6 +120,7 @@ def make(model: nn.Module, request: Request, mesh: object) -> ConversionPlan:
     if claims := selection.claims(model, found, request.include):
         found = targets.find(model, claims)
     existing = {target: scheme for target in found if (scheme := targets.scheme_of(target))}
+    request = _with_backend(request, found, existing)
     asks_to_store = request.mode == "inference" and not isinstance(request.mode, Default)
     has_trained = asks_to_store and {scheme.mode for scheme in existing.values()} == {"train"}
     chosen = _scheme_after_training(request, existing) if has_trained else _choose_scheme(request, existing)
@@ -129,6 +132,7 @@ def make(model: nn.Module, request: Request, mesh: object) -> ConversionPlan:
         plan.trained, existing = list(existing), {}
     else:
         reasons, included = selection.select(model, found, way, request.skip, request.include, request.by_file)
+    plan.included = included
     if not adapter.converts_single_layers:  # a file's FP8 head could not be stored later
         reasons = {target: None if reason in FLOAT_WHEN_STORED else reason for target, reason in reasons.items()}
     plan.sharding = sharding.plan(model, request.mesh, request.tp_plan, request.fsdp, stores)
@@ -140,6 +144,8 @@ def make(model: nn.Module, request: Request, mesh: object) -> ConversionPlan:
         reason, earlier = reasons[target], None if has_trained else targets.skip_reason(target)
         if reason is None and target.is_linear:
             reason = adapter.skip_reason(plan.scheme, plan.sharding.site(target))
+        if reason is None and records.of(target.module).linear_weights:
+            reason = _own_layers_reason(target, plan.scheme)
         if reason == Skip.BY_USER and (target in existing or adapters.rounded_by(target.module)):
             raise Error(f"{target.name} is in FP8 already, so skip= cannot leave it out. {_START_OVER}")
         if target in existing:
@@ -155,6 +161,27 @@ def make(model: nn.Module, request: Request, mesh: object) -> ConversionPlan:
 
     plan.job = _job(model, plan, request, mesh)
     return plan
+
+
+def _with_backend(request: Request, found: list[Target], existing: dict[Target, Scheme]) -> Request:
+    """Fills in the backend whose config object the recipe is, or whose own layers are to train, and their recipe."""
+    backend, recipe = request.backend, request.recipe
+    if backend == "auto":
+        backend = adapters.backend_of_recipe(recipe) or backend
+    if not existing and request.mode == "train":
+        own = [each.module for each in found if each.is_linear and adapters.owner_of(each.module)]
+        trainers = [name for name in map(adapters.owner_of, own) if name and not adapters.load(name).stores]
+        backend = trainers[0] if backend == "auto" and trainers else backend
+        if recipe is None and backend in trainers:
+            recipe = next(filter(None, map(adapters.load(backend).recipe_in_use, own)), None)
+    return replace(request, backend=backend, recipe=recipe)
+
+
+def _own_layers_reason(target: Target, scheme: Scheme) -> str | None:
+    owner, adapter = adapters.owner_of(target.module), adapters.load(scheme.backend)
+    if scheme.backend == owner or (scheme.mode == "inference" and adapter.converts_single_layers):
+        return None
+    return f"a layer of backend='{owner}', which backend='{scheme.backend}' does not convert"
 
 
 def _job(model: nn.Module, plan: ConversionPlan, request: Request, mesh: object) -> PrepareJob:
@@ -244,11 +271,14 @@ def _scheme_after_training(request: Request, trained: dict[Target, Scheme]) -> S
     present = next(iter(trained.values()))
     adapter = adapters.load(present.backend)
     backend = request.backend if request.backend != "auto" else present.backend if adapter.stores else adapters.DEFAULT
-    recipe = request.recipe or (DEFAULT_RECIPES["inference"] if adapter.converts_single_layers else present.recipe)
-    is_bound = not (adapter.converts_single_layers and adapters.load(backend).converts_single_layers)
-    if is_bound and (backend, recipe) != (present.backend, present.recipe):
-        raise Error(f"The model has {present}, and cannot change that backend or recipe in place. {_BY_CHECKPOINT}")
-    return adapters.load(backend).resolve("inference", recipe)
+    if not (adapter.converts_single_layers and adapters.load(backend).converts_single_layers):
+        if (backend, request.recipe or present.recipe) != (present.backend, present.recipe):
+            raise Error(f"The model has {present}, and cannot change that backend or recipe in place. {_BY_CHECKPOINT}")
+        return Scheme(backend, "inference", present.recipe)
+    trained_for = adapters.describe(*next(iter(trained)).place).stored_recipe
+    if request.recipe is None and trained_for not in (None, *STORAGE):
+        raise Error("The model has trained for casts that no stored recipe has. To store it in another, pass recipe=.")
+    return adapters.load(backend).resolve("inference", request.recipe or trained_for or DEFAULT_RECIPES["inference"])
 
 
 def irreversible_reason(target: Target, scheme: Scheme) -> str | None:
@@ -287,15 +317,15 @@ def _settle_experts(reasons: dict[Target, str | None], scheme: Scheme, request: 
 
 
 def _experts_reason(target: Target, scheme: Scheme, request: Request, sharding: Sharding) -> str | None:
-    adapter, records = adapters.load(scheme.backend), sharding.records
+    adapter, held = adapters.load(scheme.backend), sharding.records
     if reason := adapter.skip_reason(scheme, sharding.site(target)):
         return reason
     if request.sparsity is not None:
         return "stacked experts, which sparsity= cannot prune"
     if not request.fallback and (reason := adapter.fallback_reason(scheme, sharding.site(target))):
         return f"{reason}, and fallback=False rules out fp8bridge's"
-    record: Any = records.get(target.place)
-    layout: Any = target.tp_layout(records) if scheme.mode == "train" else target.weight
+    record: Any = held.get(target.place)
+    layout: Any = target.tp_layout(held) if scheme.mode == "train" else target.weight
     if any(getattr(each, "dim", 0) for each in (layout.placements if dtensors.is_sharded(layout) else ())):
         return "each expert is split over ranks, and in FP8 a rank must hold whole ones"
     is_gathered_in_fp8 = record is not None and fsdp.reshards_in_one_step(record)

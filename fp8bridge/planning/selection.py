@@ -12,6 +12,7 @@ from torch.nn.parameter import is_lazy
 
 from fp8bridge import adapters, ties
 from fp8bridge._torch.modules import own_buffers, own_children, own_parameters
+from fp8bridge.adapters import gather_weight
 from fp8bridge.adapters.protocol import MASK, Scheme
 from fp8bridge.errors import Error, NothingToConvertError
 from fp8bridge.kernels.scaling import FLOAT_DTYPES
@@ -19,7 +20,7 @@ from fp8bridge.layers import experts, kinds
 from fp8bridge.parallel.dtensors import is_sharded, local_part
 from fp8bridge.parallel.forwards import is_opaque
 from fp8bridge.planning import own_layers
-from fp8bridge.planning.targets import Claims, Target
+from fp8bridge.planning.targets import Claims, Target, find
 from fp8bridge.tensor.wrappers import is_fp8
 
 Pattern = str | Callable[[str, nn.Module], bool]
@@ -69,12 +70,14 @@ def unconvertible(target: Target, way: Way) -> str | None:
         return _unclaimed(target)
     if not converts(kind, way):
         return kind.name
+    if other := adapters.describe(module, target.parameter).other_format:
+        return f"it is quantized to {other}, which is not FP8"
     if own_parameters(module).get(target.parameter) is None:
         return "its weight is computed, by a parametrization or by pruning"
     if is_lazy(weight := target.weight):
         return "a lazy layer that has not run yet"
     local = local_part(weight)
-    if type(local) not in (nn.Parameter, Tensor) and not is_fp8(local):
+    if type(gather_weight.unwrapped(local)) not in (nn.Parameter, Tensor) and not is_fp8(local):
         return f"its weight is a {type(local).__name__}"
     if weight.dtype not in FLOAT_DTYPES:
         return f"its weight is {weight.dtype}, not float32, bfloat16 or float16"
@@ -233,6 +236,12 @@ def select(
     if way is Way.STORING:
         _keep_ties(chosen, barred)
     return Selection(chosen, included)
+
+
+def stored_by_default(model: nn.Module) -> list[Target]:
+    """Returns the weights that `prepare(model, mode="inference")` would store."""
+    reasons = select(model, find(model), Way.STORING, None, None).reasons
+    return [target for target, reason in reasons.items() if reason is None]
 
 
 def claims(model: nn.Module, targets: list[Target], include: Patterns) -> Claims:

@@ -1,6 +1,7 @@
 """A model's tensors and recipes, under the names that they have without any wrapper."""
 
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
@@ -65,13 +66,18 @@ class State:
     def _find_ties(self) -> None:
         self.ties = {name: first for first, *rest in ties.by_identity(self.tensors.items()).values() for name in rest}
 
+    def untie(self, names: Iterable[str]) -> None:
+        """Describes these tensors as tied to no other, as they are once an adapter is added to them."""
+        self.tensors |= {name: self.tensors[name].detach() for name in names}
+        self._find_ties()
+
     def unwrap(self, children: dict[str, str]) -> None:
         """Describes a child in place of each of these modules, and forgets all else in them."""
 
         def renamed(named: dict[str, Any]) -> dict[str, Any]:
             return {new: each for name, each in named.items() if (new := _unwrapped(name, children)) is not None}
 
-        self.tensors |= {name: self.tensors[name].detach() for name in self.adapters}  # an adapter ends a tie
+        self.untie(self.adapters)
         self.modules, self.schemes = renamed(self.modules), renamed(self.schemes)
         self.tensors, self.adapters = renamed(self.tensors), renamed(self.adapters)
         self._find_ties()

@@ -6,7 +6,7 @@ step, on every mesh and when the weight is stored, and they leave a value that l
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fp8bridge import kernels
 from fp8bridge.kernels import group_casts, reference
-from fp8bridge.kernels.scaling import PER_TENSOR, Block, Cast, Scaled, Stack, scales_as, spread
+from fp8bridge.kernels.scaling import PER_TENSOR, Block, Cast, Scaled, Stack, grid, scales_as, spread
 from fp8bridge.tensor import splits
 from fp8bridge.tensor.splits import Split
 
@@ -31,6 +31,13 @@ class ForwardCast(NamedTuple):
     dtype: torch.dtype | None = None  # that mixed precision gives the weight first
     amax: Tensor | None = None  # calibrated, in place of each block's own
     is_transposed: bool = False  # the matrix that is to be stored has a row for each input
+    expert_amaxes: Sequence[Tensor | None] = ()  # of a stack, in place of `amax`
+
+    def for_experts(self, indices: range) -> "ForwardCast":
+        return self._replace(expert_amaxes=self.expert_amaxes[indices.start : indices.stop])
+
+    def of_expert(self, index: int) -> "ForwardCast":
+        return self._replace(amax=self.expert_amaxes[index]) if self.expert_amaxes else self
 
     def fits(self, stored: Cast) -> bool:
         """Returns whether a weight with that cast can hold these codes."""
@@ -39,7 +46,8 @@ class ForwardCast(NamedTuple):
 
     def quantize(self, weight: Tensor) -> Scaled:
         values = (weight.t() if self.is_transposed else weight).detach().to(self.dtype or weight.dtype)
-        amax = None if self.amax is None else self.amax.to(values.device, torch.float32).reshape(-1, 1)
+        amax = None if self.amax is None else self.amax.to(values.device, torch.float32)
+        amax = None if amax is None else amax.reshape(grid(values.shape, self.cast.block))
         if self.dithers and not values.is_meta:
             out = quantize(values, self.cast, amax=amax)
         else:
@@ -53,7 +61,8 @@ def quantize(weight: Tensor, cast: Cast, split: Split | None = None, amax: Tenso
     if amax is None:
         _, scale, block = splits.quantize(weight, cast, split)
     else:
-        scale, block = reference.scaling(amax.float().reshape(-1, 1), cast, torch.float32)[0], cast.block
+        amax = amax.float().reshape(grid(weight.shape, cast.block))
+        scale, block = reference.scaling(amax, cast, torch.float32)[0], cast.block
     start = (0, 0) if split is None else (0, split.start) if split.dim else (split.start, 0)
     along_rows = split.peers.maximum if split is not None and split.dim == 1 else None
     return Scaled(codes(weight, _by_element(scale, block, weight), cast.dtype, start, maximum=along_rows), scale, block)

@@ -59,12 +59,13 @@ def quantize(
     codes = codes.t() if transposed else codes
     scale = values.new_empty((count * size // height, block_count(width, extents[1])), dtype=cast.scale_dtype)
     for index in () if values.is_meta else range(count):
+        own = trained and trained.of_expert(index)
         if transposed:
-            expert = rounding.quantize(values[index].t(), cast, dtype, trained=trained).t()
+            expert = rounding.quantize(values[index].t(), cast, dtype, trained=own).t()
         else:
             before = None if old is None else blocks.in_blocks(old.matrix(index), cast.block)
             expert = rounding.quantize(
-                values[index], cast, dtype, old=before, exact=None if exact is None else exact[index], trained=trained
+                values[index], cast, dtype, old=before, exact=None if exact is None else exact[index], trained=own
             )
         codes.unflatten(0, (count, size))[index] = expert.codes
         scale.unflatten(0, (count, -1))[index] = blocks.refine(expert, (height, extents[1])).scale

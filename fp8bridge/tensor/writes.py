@@ -133,6 +133,8 @@ def quantize_rows(whole: Tensor, rows: range, part: Tensor, device: torch.device
 
 def updated(whole: Tensor, values: Tensor, part: Tensor) -> Tensor:
     """What a write would make of a weight that has been gathered from shards like `part`, had it never been cut."""
+    if stacks.is_stack(part):
+        return whole.clone().copy_(values)
     gathered = unpack(whole)
     old = blocks.in_blocks(gathered, _whole_cast(part).block) or gathered
     new = rounding.quantize(values.reshape(old.codes.shape), _cast(part, old), _float_dtype(part), old=old)

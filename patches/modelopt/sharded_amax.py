@@ -13,13 +13,13 @@ from fp8bridge.tensor.splits import Split
 def _edits() -> list[Edit]:
     from modelopt.torch.quantization.nn import TensorQuantizer
 
-    from fp8bridge.adapters.modelopt.quantizers import SPLITS
+    from fp8bridge.adapters.modelopt.quantizers import SPLITS, has_static_blocks, rounded_in_blocks
 
     upstream_forward, upstream_amax = TensorQuantizer.forward, TensorQuantizer._get_amax
 
     def forward(quantizer: Any, x: Any) -> Any:
         if not dtensors.is_sharded(x):
-            return upstream_forward(quantizer, x)
+            return on_shard(quantizer, x)
         if (
             not quantizer.is_enabled
             and quantizer.pre_quant_scale is None
@@ -28,9 +28,15 @@ def _edits() -> list[Edit]:
             return x
         known, SPLITS[quantizer] = SPLITS.get(quantizer, []), _splits(x)
         try:
-            return dtensors.on_local(x, lambda local: upstream_forward(quantizer, local))
+            return dtensors.on_local(x, lambda local: on_shard(quantizer, local))
         finally:
             SPLITS[quantizer] = known
+
+    def on_shard(quantizer: Any, x: Any) -> Any:
+        splits = SPLITS.get(quantizer)
+        if splits and x.dim() == 2 and quantizer.is_enabled and quantizer._if_quant and has_static_blocks(quantizer):
+            return rounded_in_blocks(quantizer, x, splits[0])
+        return upstream_forward(quantizer, x)
 
     def amax_of(quantizer: Any, x: Tensor) -> Any:
         amax = upstream_amax(quantizer, x)

@@ -13,7 +13,7 @@ from published_files import plant_files
 from ranks import values
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
-from support import data, error, flux, flux_loss
+from support import data, error, flux, flux_loss, unet
 
 import fp8bridge
 from fp8bridge.converter import shards
@@ -151,7 +151,10 @@ def test_a_single_file_for_comfyui_and_back(tmp_path):
     assert summary.skipped["first_stage_model.mid.0.to"] == "not known to be a linear layer"
     for name in linear:
         want = tensors.pop(f"{name}.weight").float()
-        assert json.loads(bytes(got.pop(f"{name}.comfy_quant"))) == {"format": "float8_e4m3fn"}
+        assert json.loads(bytes(got.pop(f"{name}.comfy_quant"))) == {
+            "format": "float8_e4m3fn",
+            "full_precision_matrix_mult": True,
+        }
         assert (scale := got.pop(f"{name}.weight_scale")).shape == () and scale == pytest.approx(want.abs().max() / 448)
         assert error(got.pop(f"{name}.weight").float() * scale, want) < 0.03
     assert got.keys() == tensors.keys() and all(torch.equal(each, tensors[key]) for key, each in got.items())
@@ -168,15 +171,14 @@ def test_a_single_file_for_comfyui_and_back(tmp_path):
         fp8bridge.convert(target, source)
 
 
-def test_diffusers_loads_the_single_file_of_a_folder(tmp_path):
-    flux().save_pretrained(tmp_path)
+@pytest.mark.expects_warning("of the weights are in FP8")
+def test_a_model_whose_original_names_are_not_known_keeps_diffusers_own(tmp_path):
+    unet().save_pretrained(tmp_path)
     with pytest.warns(fp8bridge.Fp8Warning, match="diffusers' names"):
-        fp8bridge.convert(tmp_path, target := tmp_path / "out" / "flux.safetensors")
-    config = fp8bridge.Fp8Config(recipe="tensorwise")
-    got = diffusers.FluxTransformer2DModel.from_single_file(
-        str(target), config=str(tmp_path), quantization_config=config
-    )
-    assert flux_loss(got, 0) == flux_loss(fp8bridge.prepare(flux(), mode="inference", recipe="tensorwise"), 0)
+        fp8bridge.convert(tmp_path, target := tmp_path / "out" / "unet.safetensors")
+    got = type(unet()).from_single_file(str(target), config=str(tmp_path), quantization_config=fp8bridge.Fp8Config())
+    want = fp8bridge.prepare(unet(), mode="inference", recipe="tensorwise")
+    assert all(torch.equal(a.float(), b.float()) for a, b in zip(got.parameters(), want.parameters(), strict=True))
 
 
 @pytest.mark.expects_warning("of the weights are in FP8", "no part of the pipeline")

@@ -1,10 +1,12 @@
 """Exports follow the rules of each program that reads them."""
 
+import json
+
 import pytest
 import torch
 import transformers
-from expert_checks import moe, twin_of
-from published_files import E4M3, written
+from expert_checks import deepseek_v4, moe, twin_of
+from published_files import E4M3, edit, pretrained, written
 from support import error, llama, tokens
 from torch import nn
 
@@ -98,3 +100,111 @@ def test_a_model_whose_parts_run_first_loads_ready_for_that(tmp_path, way):
 def test_a_saved_language_models_decoder_runs_first(tmp_path):
     (model := fp8bridge.prepare(llama().eval(), mode="inference")).save_pretrained(tmp_path)
     assert error(type(model).from_pretrained(tmp_path).model(tokens(2, 8))[0], model.model(tokens(2, 8))[0]) < 1e-5
+
+
+def llava():
+    torch.manual_seed(0)
+    layer = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    vision = layer | {"model_type": "clip_vision_model", "image_size": 28, "patch_size": 14}
+    config = transformers.LlavaConfig(vision_config=vision, text_config=layer | {"vocab_size": 128})
+    return transformers.LlavaForConditionalGeneration(config).bfloat16()
+
+
+def by_convert(cls, source, target, **options):
+    fp8bridge.convert(source, target, **options)
+
+
+def by_export(cls, source, target, recipe="rowwise", **options):
+    fp8bridge.export(stored(cls.from_pretrained(source), recipe, **options), target)
+
+
+@pytest.mark.expects_warning("of the weights are in FP8", "a tower or a projector")
+@pytest.mark.parametrize("write", [by_convert, by_export])
+def test_towers_stay_float_under_their_published_names_unless_they_are_included(tmp_path, write):
+    llava().save_pretrained(source := tmp_path / "source")
+    edit(
+        source,
+        lambda tensors: {k.replace("vision_tower.", "vision_tower.vision_model."): v for k, v in tensors.items()},
+    )
+    write(type(llava()), source, tmp_path / "default")
+    tensors, config = written(tmp_path / "default")
+    assert {key for key in tensors if not key.endswith("_scale")} == written(source)[0].keys()
+    assert {key.partition(".")[0] for key, each in tensors.items() if each.dtype == E4M3} == {"language_model"}
+    assert "vision_tower.vision_model.encoder.layers.0.self_attn.qkv_proj" in config["quantization_config"]["ignore"]
+    with pytest.warns(Fp8Warning, match="projector.* is in FP8, as include= asks"):
+        write(type(llava()), source, tmp_path / "named", include="*.multi_modal_projector")
+    assert written(tmp_path / "named")[0]["multi_modal_projector.linear_1.weight"].dtype == E4M3
+
+
+@pytest.mark.expects_warning("will be float", "of the weights are in FP8")
+@pytest.mark.parametrize("write", [by_convert, by_export])
+def test_tensors_and_config_entries_keep_the_names_of_the_source(tmp_path, write):
+    deepseek_v4().bfloat16().save_pretrained(source := tmp_path / "source")
+
+    def as_published(key):
+        return key.removeprefix("model.").replace("hc_head.hc_", "hc_head_").replace(".attn.norm.", ".attn.kv_norm.")
+
+    edit(source, lambda tensors: {as_published(key): each for key, each in tensors.items()})
+    config = {key: each for key, each in written(source)[1].items() if not key.endswith("layer_types")}
+    (source / "config.json").write_text(json.dumps(config := config | {"compress_ratios": [128]}))
+    write(type(deepseek_v4()), source, tmp_path / "out", recipe="blockwise")
+    tensors, got = written(tmp_path / "out")
+    assert {key for key in tensors if "weight_scale" not in key} == written(source)[0].keys()
+    assert got == config | {"expert_dtype": "fp8", "quantization_config": got["quantization_config"]}
+
+
+def test_a_changed_entry_is_written_beside_the_sources_outdated_ones(tmp_path):
+    llama().save_pretrained(source := tmp_path / "source")
+    config = {key: each for key, each in written(source)[1].items() if key not in ("rope_parameters", "dtype")}
+    (source / "config.json").write_text(json.dumps(config | {"rope_theta": 500.0, "torch_dtype": "float32"}))
+    model = stored(pretrained(source), "rowwise")
+    model.config.eos_token_id = 7
+    fp8bridge.export(model, tmp_path / "out")
+    got = written(tmp_path / "out")[1]
+    assert (got["rope_theta"], got["eos_token_id"], got["torch_dtype"]) == (500, 7, "bfloat16")
+    assert "rope_parameters" not in got
+    model.config.rope_parameters["rope_theta"] = 900.0
+    fp8bridge.export(model, tmp_path / "longer")
+    assert transformers.AutoConfig.from_pretrained(tmp_path / "longer").rope_parameters["rope_theta"] == 900
+    assert written(tmp_path / "longer")[1].get("rope_theta", 900) == 900
+
+
+def test_no_entry_calls_fp8_experts_mxfp4(tmp_path):
+    fp8bridge.export(stored(moe(), "rowwise"), source := tmp_path / "source")
+    config = written(source)[1]
+    config["quantization_config"] |= {"store_dtype": "mxfp4", "note": "kept"}
+    (source / "config.json").write_text(json.dumps(config))
+    fp8bridge.convert(source, tmp_path / "out")
+    got = written(tmp_path / "out")[1]["quantization_config"]
+    assert "store_dtype" not in got and got["note"] == "kept"
+
+
+def test_mxfp8_experts_warn_of_the_engine_that_cannot_load_them(tmp_path):
+    model = stored(moe(**WIDE, moe_intermediate_size=128), "mxfp8")
+    for format, engine in ((None, "SGLang"), ("fp8", "vLLM")):
+        with pytest.warns(Fp8Warning, match=f"{engine} cannot load .*MXFP8"):
+            fp8bridge.export(model, tmp_path / engine, format)
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "places", "warning"),
+    [
+        ("mixtral", {}, ["", "attn."], None),
+        ("deepseek_v3", {}, ["", "attn_mqa."], "vLLM reads no scales"),
+        ("qwen3_next", {"layer_types": ["full_attention"], "num_experts": 4}, ["attn."], "transformers will find no"),
+        ("olmoe", {"num_experts": 4}, [""], "SGLang is not known"),
+    ],
+)
+def test_cache_scales_lie_where_the_familys_engines_read_them(tmp_path, recwarn, family, options, places, warning):
+    fp8bridge.export(stored(moe(family, **options), "rowwise"), tmp_path / "first", kv_cache=[tokens(2, 8)])
+    said = [str(each.message) for each in recwarn if "KV cache" in str(each.message)]
+    assert len(said) == bool(warning) and all(warning in each for each in said)
+    fp8bridge.convert(tmp_path / "first", tmp_path / "again")
+    first, again = (
+        {k: float(v) for k, v in written(tmp_path / n)[0].items() if "k_scale" in k} for n in ("first", "again")
+    )
+    assert (
+        first
+        == again
+        == dict.fromkeys((f"model.layers.0.self_attn.{each}k_scale" for each in places), min(first.values()))
+    )

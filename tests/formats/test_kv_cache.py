@@ -13,7 +13,7 @@ from support import error, llama, tokens
 
 import fp8bridge
 
-pytestmark = pytest.mark.expects_warning("The export has no tokenizer")
+pytestmark = pytest.mark.expects_warning("has no tokenizer", "vLLM reads no scales", "SGLang is not known")
 BATCHES = [tokens(2, 24), {"input_ids": tokens(1, 9, 1)}]
 SIZES = {
     "hidden_size": 64,
@@ -35,7 +35,9 @@ def built(family, **options):
 
 
 def scales_in(folder):
-    return {key: float(each) for key, each in written(folder)[0].items() if key.endswith((".k_scale", ".v_scale"))}
+    return {
+        key: float(each) for key, each in written(folder)[0].items() if key.endswith(("attn.k_scale", "attn.v_scale"))
+    }
 
 
 @torch.no_grad()
@@ -80,6 +82,7 @@ def test_they_replace_the_sources_and_are_carried_on(tmp_path):
     assert scales_in(tmp_path / "converted") == scales_in(tmp_path / "direct")
 
 
+@pytest.mark.expects_warning("a tower or a projector")
 def test_they_have_the_names_of_the_file(tmp_path):
     text, vision = llama().config, transformers.CLIPVisionConfig(**SIZES, image_size=8, patch_size=4)
     model = transformers.LlavaForConditionalGeneration(transformers.LlavaConfig(vision_config=vision, text_config=text))

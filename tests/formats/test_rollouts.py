@@ -15,6 +15,7 @@ from support import error, llama, tokens
 from torch import nn
 
 import fp8bridge
+from fp8bridge import records
 from fp8bridge.tensor.recipes import STORAGE
 
 pytestmark = pytest.mark.expects_warning("has no tokenizer", "expands MXFP8", "experts will have the recipe")
@@ -49,6 +50,7 @@ def with_adapter(model, **options):
 
 @pytest.mark.parametrize("build", [dense, experts])
 @pytest.mark.parametrize("recipe", STORAGE)
+@pytest.mark.expects_warning("SGLang cannot load MXFP8 experts")
 def test_a_float_model_is_sent_as_prepare_would_store_it(build, recipe):
     model = build().bfloat16()
     before = as_bytes(model.state_dict().items())
@@ -161,6 +163,10 @@ def a_pipeline_is_sent_and_exported(folder, mode):
     want, parts = sent(fp8bridge.prepare(build(0), **options)), [None, None]
     dist.all_gather_object(parts, sent(stage))
     assert parts[0] | parts[1] == want and parts[0].keys().isdisjoint(parts[1])
+    floats = stage_of(build(0), dist.get_rank())
+    records.update(floats, stage=dist.get_rank())
+    with pytest.raises(fp8bridge.Error, match="call prepare first, or pass recipe="):
+        fp8bridge.export_tensors(floats)
     with pytest.raises(fp8bridge.Error, match="load that folder into the whole model"):
         fp8bridge.export(stage, folder / "export")
     fp8bridge.save(stage, folder / "checkpoint", extra={"step": torch.tensor(3)})

@@ -34,15 +34,16 @@ def auto_classes():
     return {config.model_type: auto for config, auto in pairs if config.__module__.startswith("transformers.")}
 
 
-def _options(config, width):
+def smaller_options(config, width, more=()):
+    """Returns the options for a small config like this one. `more` has further sizes, by a pattern of their names."""
     from transformers import PreTrainedConfig
 
     options, layers = {}, getattr(config, "num_hidden_layers", None)
     for name, value in vars(config).items():
-        sizes = dict.fromkeys(_SIZES, width) | _COUNTS | {r"^(head_dim|d_kv)$": width // 4}
+        sizes = dict.fromkeys(_SIZES, width) | _COUNTS | {r"^(head_dim|d_kv)$": width // 4} | dict(more)
         size = next((size for pattern, size in sizes.items() if re.search(pattern, name)), None)
         if isinstance(value, PreTrainedConfig):
-            options[name] = value.to_dict() | _options(value, width)
+            options[name] = value.to_dict() | smaller_options(value, width, more)
         elif size and type(value) is int and not (name == "head_dim" and hasattr(config, "qk_rope_head_dim")):
             options[name] = size
         elif isinstance(value, list) and len(value) == layers and "layer" in name:
@@ -54,7 +55,7 @@ def build(name, width=128):
     import transformers
 
     default, auto = transformers.AutoConfig.for_model(name), auto_classes()[name]
-    config = type(default)(**_options(default, width))
+    config = type(default)(**smaller_options(default, width))
     with torch.device("meta"):
         assert sum(each.numel() for each in auto.from_config(config).parameters()) < 2 * 10**7, "it has not shrunk"
     torch.manual_seed(0)

@@ -1,7 +1,7 @@
 """A STAND-IN for Transformer Engine's compiled extension, so that its real Python code runs on a CPU.
 
-It has the kernels that `te.Linear` calls with one scale per tensor, written in torch. It proves nothing about the CUDA
-kernels. Where the compiled package is installed, `install` only counts the calls to that.
+Its kernels are those of te_kernels.py, and prove nothing about the CUDA ones.
+Where the compiled package is installed, `install` only counts the calls to that.
 """
 
 import collections
@@ -16,6 +16,7 @@ import sys
 import types
 from pathlib import Path
 
+import te_kernels
 import torch
 
 from stacks import TE_FOLDER
@@ -24,20 +25,6 @@ EXTENSION = "transformer_engine_torch"
 CALLS = collections.Counter()
 IS_COMPILED = torch.cuda.is_available() and importlib.util.find_spec("transformer_engine") is not None
 IS_PRESENT = IS_COMPILED or TE_FOLDER.is_dir()
-
-_DTYPES = {
-    "kByte": (0, torch.uint8),
-    "kInt32": (2, torch.int32),
-    "kFloat32": (4, torch.float32),
-    "kFloat16": (5, torch.float16),
-    "kBFloat16": (6, torch.bfloat16),
-    "kFloat8E4M3": (7, torch.float8_e4m3fn),
-    "kFloat8E5M2": (8, torch.float8_e5m2),
-    "kFloat8E8M0": (9, None),
-    "kFloat4E2M1": (10, None),
-    "kFloat8UE5M3": (11, None),
-}
-_TORCH_DTYPE = dict(_DTYPES.values())
 
 
 @functools.cache
@@ -48,6 +35,7 @@ def install():
         sys.path.append(str(TE_FOLDER))
         # Its own switches: load no CUDA library, and update delayed scales in torch.
         os.environ.update(NVTE_PROJECT_BUILDING="1", NVTE_UNFUSED_FP8_UPDATE="1", NVTE_TORCH_COMPILE="0")
+        os.environ.update(NVTE_FUSED_ATTN="0", NVTE_FLASH_ATTN="0", NVTE_MASKED_SOFTMAX_FUSION="0")
         sys.modules[EXTENSION] = _extension()
         sys.meta_path.insert(0, _SourceFinder)
     for name in ("quantize", "generic_gemm"):
@@ -103,65 +91,16 @@ def _extension():
     module, constants = _hollow_module(EXTENSION), source("constants.py")
     # Newer versions check the extension's dtypes against a list of their own.
     enumerate_as(
-        "DType", {name: n for name, (n, _) in _DTYPES.items() if name in constants or "class DType" not in constants}
+        "DType",
+        {name: n for name, (n, _) in te_kernels.DTYPES.items() if name in constants or "class DType" not in constants},
     )
     enumerate_as("FP8FwdTensors", [f"GEMM{n}_{part}" for n in "123" for part in ("INPUT", "WEIGHT", "OUTPUT")])
     enumerate_as("FP8BwdTensors", [f"GRAD_{part}{n}" for n in "123" for part in ("OUTPUT", "INPUT")])
     backends = re.findall(r"NVTE_Fused_Attn_Backend\.(\w+)", source("cpp_extensions/fused_attn.py"))
     enumerate_as("NVTE_Fused_Attn_Backend", [name for name in dict.fromkeys(backends) if name.startswith("NVTE")])
-    vars(module).update(quantize=_quantize, generic_gemm=_gemm, dequantize=_dequantize, fp8_transpose=_transpose)
-    vars(module).update(get_cudnn_version=lambda: 91500, get_cublasLt_version=lambda: 130100)
-    module.bgrad_quantize = lambda grad, quantizer: (grad.flatten(0, -2).sum(0), module.quantize(grad, quantizer))
+    vars(module).update(te_kernels.by_name(), get_cudnn_version=lambda: 91500, get_cublasLt_version=lambda: 130100)
+    module.get_num_cublas_streams = lambda: 1
     return module
-
-
-def _quantize(x, quantizer, *unused):
-    classes = importlib.import_module("transformer_engine.pytorch.tensor.float8_tensor")
-    dtype, amax = _TORCH_DTYPE[int(quantizer.dtype)], x.abs().max().float()
-    largest = torch.finfo(dtype).max
-    if isinstance(quantizer, classes.Float8Quantizer):  # delayed: it uses the scale that it is given
-        factor = quantizer.scale.clone()
-        quantizer.amax.clamp_(min=amax)
-    else:
-        assert isinstance(quantizer, classes.Float8CurrentScalingQuantizer) and not quantizer.with_amax_reduction
-        factor = torch.where(amax > 0, torch.full_like(amax, largest) / amax, 1.0)
-    codes = (x.float() * factor).clamp(-largest, largest).to(dtype).view(torch.uint8)
-    parts = {
-        "data": codes if quantizer.rowwise_usage else None,
-        "data_transpose": _transpose(codes) if quantizer.columnwise_usage else None,
-        "fp8_scale_inv": factor.reciprocal().reshape(1),
-        "fp8_dtype": quantizer.dtype,
-        "quantizer": quantizer,
-    }
-    if quantizer.internal:
-        return (getattr(classes, "Float8TensorStorage", None) or classes.Float8TensorBase)(**parts)
-    return classes.Float8Tensor(shape=x.shape, dtype=x.dtype, **parts)
-
-
-def _transpose(codes, *unused, **options):
-    return codes.movedim(-1, 0).contiguous()
-
-
-def _dequantize(tensor, dtype=4):
-    if not hasattr(tensor, "_scale_inv"):
-        return tensor.float()
-    codes = tensor._transpose.movedim(0, -1) if tensor._data is None else tensor._data
-    return (codes.view(_TORCH_DTYPE[int(tensor._fp8_dtype)]).float() * tensor._scale_inv).to(_TORCH_DTYPE[int(dtype)])
-
-
-def _gemm(
-    a, turn_a, b, turn_b, out, quantizer, dtype, bias, bias_dtype, gelu, gelu_input, is_gradient, *rest, **options
-):
-    """cuBLAS is column-major, so `b` is the left operand."""
-    assert out is None and quantizer is None and not gelu
-    left, right = _dequantize(b), _dequantize(a).flatten(0, -2)
-    assert not hasattr(a, "_scale_inv") or not any(size % 16 for size in (*right.shape, *left.flatten(0, -2).shape))
-    product = (left.flatten(0, -2).t() if turn_b else left) @ (right.t() if turn_a else right)
-    has_bias = bias is not None and bias.numel() > 0
-    if has_bias and not is_gradient:
-        product = product + bias
-    bias_gradient = left.flatten(0, -2).sum(0).to(bias.dtype) if has_bias and is_gradient else None
-    return product.to(_TORCH_DTYPE[int(dtype)]), bias_gradient, None, None
 
 
 def _nothing(*args, **kwargs):
@@ -188,6 +127,8 @@ class _Hopper:
 
 _DEVICE_CHECKS = {
     r"from torch\.cuda import _lazy_call, _lazy_init": "_lazy_call = lambda call: call(); _lazy_init = dict",
+    r"device=torch\.cuda\.current_device\(\)": 'device="cpu"',
+    r"float\(torch\.version\.cuda\)": "13.0",
     r"(?<!from )(?<!import )\btorch\.cuda\.": "_cuda.",
     r"torch\.is_autocast_enabled\(\)": 'torch.is_autocast_enabled("cpu")',
     r"\.is_cuda\b": ".is_cpu",

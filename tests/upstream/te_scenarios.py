@@ -76,3 +76,18 @@ def a_packed_batch():
         got = forward_backward(own_layers(0), data(1, 23, 32, device=device()))
     want = forward_backward(mlp(32, 32), data(1, 23, 32))
     assert all(error(got[name], each) < FP8_GRADIENT for name, each in want.items())
+
+
+@cures("te-first-layer", ranks="te_two")
+def a_probe_that_takes_no_part_in_the_loss():
+    from fp8bridge.adapters.te import package
+
+    probe, model, floats, x = own_layers(1), own_layers(0), mlp(32, 32), data(16, 32, device=device())
+    for _ in range(3):
+        model.zero_grad()
+        with package.autocast(True, delayed(), None):
+            probe(x)
+            out = model(x)
+        (out.square().mean() * 1e-4).backward()
+    (floats(x.cpu()).square().mean() * 1e-4).backward()
+    assert error(model[0].weight.grad, floats[0].weight.grad) < FP8_GRADIENT

@@ -76,6 +76,16 @@ def a_quantized_optimizer_on_sharded_bf16_weights():
     assert error(sharded[0].weight.full_tensor(), whole[0].weight) < 1e-2
 
 
+@cures("torchao-blockwise-layer")
+def blockwise_training_with_a_bias():
+    from torchao.quantization import quantize_
+
+    config = pytest.importorskip("torchao.prototype.blockwise_fp8_training.linear").Float8BlockwiseLinearConfig()
+    quantize_(model := mlp(128, 96), config)
+    want = forward_backward(fp8bridge.prepare(mlp(128, 96), recipe="blockwise"), data(8, 128))
+    assert all(error(each, want[name]) < 1e-5 for name, each in forward_backward(model, data(8, 128)).items())
+
+
 @cures("torchao-device-check", "no warning")
 def dynamic_activations_on_a_cpu():
     reference, x = mlp(32, 48, 32, dtype=torch.bfloat16), data(5, 32, dtype=torch.bfloat16)

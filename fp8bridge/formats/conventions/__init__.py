@@ -31,6 +31,8 @@ CONVENTIONS: tuple[Convention, ...] = (
     saved_tensors.SavedTensors(),
     mxfp4.Mxfp4(),
 )
+WRITABLE = {each.format: each for each in CONVENTIONS if each.format}
+_FOUR_BITS = ("fp4", "mxfp4", "nvfp4")
 _COMMON_KEYS = ("quant_method", "modules_to_not_convert", "ignored_layers", "dequantize")
 
 
@@ -56,11 +58,11 @@ def unknown_keys(config: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the entries of a `quantization_config` that an export does not write anew."""
     convention = convention_of(config)
     known = {*_COMMON_KEYS, *(convention.config_keys if convention else ())}
-    return {key: value for key, value in config.items() if key not in known}
+    # What we write has nothing in four bits, and an engine would build its experts so by such an entry.
+    return {key: value for key, value in config.items() if key not in known and value not in _FOUR_BITS}
 
 
 def named(format: str) -> Convention:
-    writable = {each.format: each for each in CONVENTIONS if each.format}
-    if format not in writable:
-        raise Error(f"Unknown format {format!r}. Choose from {', '.join(map(repr, writable))}.")
-    return writable[format]
+    if format not in WRITABLE:
+        raise Error(f"Unknown format {format!r}. Choose from {', '.join(map(repr, WRITABLE))}.")
+    return WRITABLE[format]

@@ -7,46 +7,46 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8bridge.errors import Error, warn
+from fp8bridge.errors import Error
 from fp8bridge.formats.conventions.protocol import Convention, Unpacked, not_fp8
-from fp8bridge.kernels.scaling import E4M3, E5M2, PER_TENSOR, Scaled
-from fp8bridge.tensor import blocks
+from fp8bridge.kernels import swizzle
+from fp8bridge.kernels.scaling import E4M3, E5M2, E8M0, PER_GROUP, Scaled, grid, round_up
 from fp8bridge.tensor.recipes import StorageRecipe
+
+COMFYUI = "comfyui"
+_DTYPES = {"float8_e4m3fn": E4M3, "float8_e5m2": E5M2, "mxfp8": E4M3}
 
 
 class ComfyUi(Convention):
     scales = ("scale_weight",)
     input_scales = ("scale_input",)
     markers = ("comfy_quant", "scaled_fp8")
-
-    def in_own_blocks(self, key: str, parts: Scaled, recipe: StorageRecipe) -> Scaled | None:
-        if (
-            parts.codes.dim() == 2
-            and parts.codes.dtype in (E4M3, E5M2)
-            and (exact := blocks.in_blocks(parts, PER_TENSOR))
-        ):
-            return exact
-        warn(f"{key} will be float, with the same values: ComfyUI reads linear layers with one scale.")
-        return None
+    format = COMFYUI
 
     def encode(self, key: str, parts: Scaled, recipe: StorageRecipe) -> dict[str, Tensor]:
-        """Returns a weight's tensors, with scales that have no dimension and a tensor of text that describes it."""
-        found = {name: each if name == key else each[0] for name, each in super().encode(key, parts, recipe).items()}
-        note: dict[str, Any] = {"format": str(parts.codes.dtype).removeprefix("torch.")}
+        """Returns a weight's tensors, with a tensor of text that describes it. MX scales lie as cuBLAS reads them."""
+        layer, found = key.removesuffix("weight"), super().encode(key, parts, recipe)
+        note: dict[str, Any] = {"format": "mxfp8" if recipe.is_mx else str(parts.codes.dtype).removeprefix("torch.")}
         if recipe.activation is None:
             note["full_precision_matrix_mult"] = True
-        text = torch.tensor(list(json.dumps(note).encode()), dtype=torch.uint8)
-        return found | {f"{key.removesuffix('weight')}comfy_quant": text}
+        for name, scale in found.items():
+            if name != key:
+                found[name] = swizzle.swizzled(scale).view(round_up(len(scale), 128), -1) if recipe.is_mx else scale[0]
+        return found | {f"{layer}comfy_quant": torch.tensor(list(json.dumps(note).encode()), dtype=torch.uint8)}
 
     def unpack(self, tensors: dict[str, Any], header: Mapping[str, str], where: object) -> Unpacked:
-        """Views codes that were saved as bytes in the FP8 format that their layer's note names."""
+        """Views codes that were saved as bytes in the format that their layer's note names, and orders MX scales."""
+        in_mx: Unpacked = {}
         for layer, about in _notes(tensors, header, where).items():
-            if (name := about.get("format")) not in ("float8_e4m3fn", "float8_e5m2"):
+            if (name := about.get("format")) not in tuple(_DTYPES):
                 raise not_fp8(f"{layer} in {where} is quantized to {name}")
-            for key in _keys(layer):
-                if key in tensors and tensors[key].dtype == torch.uint8:
-                    tensors[key] = tensors[key].view(getattr(torch, name))
-        return {}
+            for key in (key for key in _keys(layer) if key in tensors and tensors[key].itemsize == 1):
+                if tensors[key].dtype == torch.uint8:
+                    tensors[key] = tensors[key].view(_DTYPES[name])
+                if name == "mxfp8" and f"{key}_scale" in tensors:
+                    tensors[f"{key}_scale"] = _unswizzled(tensors[f"{key}_scale"], tensors[key], f"{key} in {where}")
+                    in_mx[key] = key, PER_GROUP
+        return in_mx
 
     def float_input_layers(self, tensors: dict[str, Any], header: Mapping[str, str], where: object) -> Collection[str]:
         notes = _notes(tensors, header, where)
@@ -55,6 +55,12 @@ class ComfyUi(Convention):
         markers = (key for key in tensors if key.endswith("scaled_fp8") and tensors[key].numel() == 2)
         models = tuple(key.removesuffix("scaled_fp8") for key in markers)
         return marked | {key for key in tensors if key.startswith(models)}
+
+
+def _unswizzled(scale: Tensor, codes: Tensor, what: str) -> Tensor:
+    if codes.dim() != 2 or scale.itemsize != 1 or scale.numel() != swizzle.size(*grid(codes.shape, PER_GROUP)):
+        raise Error(f"The MXFP8 scales of {what} do not fit it. Download the file again.")
+    return swizzle.unswizzled(scale.view(E8M0), *grid(codes.shape, PER_GROUP))
 
 
 def _notes(tensors: dict[str, Any], header: Mapping[str, str], where: object) -> dict[str, dict[str, Any]]:

@@ -9,12 +9,13 @@ from fp8bridge.kernels.scaling import PER_GROUP, Scaled
 from fp8bridge.tensor import blocks
 from fp8bridge.tensor.recipes import STORAGE, StorageRecipe, name_of
 
-METHOD = "fp8bridge"
+METHOD, DIFFUSERS = "fp8bridge", "diffusers"
 
 
 class DiffusersFolder(Convention):
     methods = (METHOD,)
     config_keys = ("recipe",)
+    format = DIFFUSERS
 
     def layout(self, config: Mapping[str, Any], where: object) -> ScaleLayout:
         """Returns the possible blocks with the recipe's own first, because a small weight's one scale fits several."""

@@ -1,16 +1,19 @@
-"""Layers that transformers, ModelOpt or a cast has put in FP8, made into ones of ours with the same codes."""
+"""Layers that transformers, a backend or a cast has put in FP8, made into ones of ours with the same codes."""
 
 import contextlib
 import copy
 import dataclasses
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
+from fp8bridge import adapters, kernels
 from fp8bridge._torch.modules import own_buffers, own_children, own_parameters, replace_tables
 from fp8bridge.adapters.modelopt import packed
+from fp8bridge.adapters.protocol import Packed
 from fp8bridge.errors import Error
 from fp8bridge.formats import weight_conversions
 from fp8bridge.formats.conventions import layout_of, mxfp4
@@ -19,7 +22,7 @@ from fp8bridge.formats.file_tensor import FileFp8Tensor
 from fp8bridge.formats.read import model_files
 from fp8bridge.formats.read.model_files import ModelFiles
 from fp8bridge.formats.read.reader import FileReader
-from fp8bridge.kernels.scaling import E4M3, FLOAT_DTYPES, check_codes, element_scales
+from fp8bridge.kernels.scaling import E4M3, E8M0, FLOAT_DTYPES, MX, PER_TENSOR, Cast, check_codes, element_scales
 from fp8bridge.parallel import agreement, dtensors, meshes
 from fp8bridge.planning import targets
 from fp8bridge.planning.plan import ConversionPlan, Default, Request
@@ -54,23 +57,36 @@ def published_layers(model: nn.Module, request: Request) -> Iterator[Adoption]:
         [] if loaded or (request.mode == "train" and not isinstance(request.mode, Default)) else _in_raw_float8(model)
     )
     compressed = [(name, each, parts) for name, each in model.named_modules() if (parts := packed.parts(each))]
-    if not (loaded or unscaled or compressed):
+    own = [each for each in model.modules() if adapters.concerned_with(each)]
+    if not (loaded or unscaled or compressed or own):
         yield Adoption(request)
         return
-    request = dataclasses.replace(request, mode="inference" if isinstance(request.mode, Default) else request.mode)
-    adoption, before = Adoption(request), dict[nn.Module, Any]()
+    mesh = dtensors.mesh_of(model) if request.mesh is None else request.mesh
+    if mesh is not None:
+        meshes.check(mesh)
+    in_codes = agreement.together(mesh, lambda: _packed_weights(own))
+    is_static = any(each.input_scale for each in in_codes.values())
+    if isinstance(request.mode, Default) and (loaded or unscaled or compressed or is_static):
+        request = dataclasses.replace(request, mode="inference")
+    if is_static and request.mode == "inference" and request.recipe is None:
+        request = dataclasses.replace(request, recipe="tensorwise")
+    adoption, before, undo = Adoption(request), dict[nn.Module, Any](), contextlib.ExitStack()
 
     def take() -> None:
+        for module in own:
+            _remember(module, before)
+        _take_own(own, in_codes, adoption, undo)
         for root in loaded:
             _make_plain(root, before, None if request.mode == "train" else adoption.weights)
         _take_unscaled(model, unscaled, adoption, before)
         for name, layer, parts in compressed:
             _take_packed(name, layer, parts, before)
 
-    if request.mesh is not None:
-        meshes.check(request.mesh)
     try:
-        agreement.together(request.mesh, take)
+        agreement.together(mesh, take)
+        if not (loaded or unscaled or compressed or adoption.weights):
+            yield adoption
+            return
         paths = {module: path for path, module in model.named_modules()}
         named = {f"{paths[module]}.{key}".lstrip("."): each for (module, key), each in adoption.weights.items()}
         reader = adoption.reader = FileReader(model, ModelFiles((), named, "The model's file"))
@@ -79,6 +95,7 @@ def published_layers(model: nn.Module, request: Request) -> Iterator[Adoption]:
             adoption.request = dataclasses.replace(request, by_file=reader.decisions(targets.find(model), reason))
         yield adoption
     except BaseException:
+        undo.close()
         _put_back(before)
         raise
     for root in loaded:
@@ -86,6 +103,41 @@ def published_layers(model: nn.Module, request: Request) -> Iterator[Adoption]:
     with torch.inference_mode(False), torch.no_grad():
         for name, coded in named.items():
             reader.fill(name, coded.device if request.mesh is None else request.mesh.device_type)
+
+
+def _packed_weights(modules: list[nn.Module]) -> dict[Place, Packed]:
+    found = {}
+    for module in modules:
+        for (key, weight), backend in itertools.product(
+            own_parameters(module).items(), adapters.concerned_with(module)
+        ):
+            if weight is not None and (parts := backend.packed(dtensors.local_part(weight))):
+                if dtensors.is_sharded(weight):
+                    raise Error(f"A {type(module).__name__} was sharded with its weight in FP8. Call prepare first.")
+                found[module, key] = parts
+    return found
+
+
+def _take_own(
+    modules: list[nn.Module], in_codes: dict[Place, Packed], adoption: Adoption, undo: contextlib.ExitStack
+) -> None:
+    """Opens the backends' own modules. Their packed weights become floats to train, or else give up their codes."""
+    for module in modules:
+        for backend in adapters.concerned_with(module):
+            backend.open(module)
+    for (module, key), (matrix, input_scale) in in_codes.items():
+        if (weight := own_parameters(module).get(key)) is None:  # the module held another's, and has let go of it
+            continue
+        if adoption.request.mode == "train":  # the parameter stays the same object, which an optimizer may hold
+            floats = nn.Parameter(kernels.dequantize(matrix, weight.dtype), weight.requires_grad)
+            torch.utils.swap_tensors(weight, floats)
+            undo.callback(torch.utils.swap_tensors, weight, floats)
+            continue
+        cast = (MX if matrix.scale.dtype == E8M0 else Cast(matrix.block))._replace(dtype=matrix.codes.dtype)
+        adoption.weights[module, key] = FileFp8Tensor(matrix, StorageRecipe(cast, Cast(PER_TENSOR), input_scale))
+        placeholder = nn.Parameter(torch.empty(weight.shape, dtype=weight.dtype, device="meta"), requires_grad=False)
+        replace_tables(module, {**own_parameters(module), key: placeholder}, own_buffers(module))
+        vars(module).pop("extra_repr", None)  # it describes the earlier tensor
 
 
 def expand(model: nn.Module) -> None:
@@ -109,9 +161,14 @@ def _is_of_fp8_file(root: Any) -> bool:
     return True
 
 
+def _remember(module: nn.Module, before: dict[nn.Module, Any]) -> None:
+    before.setdefault(module, (type(module), dict(vars(module))))
+
+
 def _put_back(before: dict[nn.Module, Any]) -> None:
     for module, (cls, attributes) in before.items():
-        module.__class__, module.__dict__ = cls, attributes
+        object.__setattr__(module, "__class__", cls)
+        object.__setattr__(module, "__dict__", attributes)
 
 
 def _is_raw(parameter: Any) -> bool:
@@ -144,7 +201,7 @@ def _take_unscaled(
                 parameters[key] = ties.setdefault(id(each), nn.Parameter(each.to("meta", dtype), requires_grad=False))
             elif _is_raw(each) and not casting:  # whose hook casts it at each call
                 parameters[key] = ties.setdefault(id(each), nn.Parameter(each.to(dtype), each.requires_grad))
-        before[module] = type(module), dict(vars(module))
+        _remember(module, before)
         replace_tables(module, parameters, own_buffers(module))
 
 
@@ -155,7 +212,7 @@ def _take_packed(name: str, layer: nn.Module, parts: tuple[Any, ...], before: di
     layout = ScaleLayout((block,))
     coded = ModelFiles((), {"weight": codes, "weight_scale": scale}, name).decode(layout).tensors["weight"]
     for module in packed.changed_by_unpacking(layer):
-        before[module] = type(module), dict(vars(module))
+        _remember(module, before)
     packed.unpack(layer, Fp8Tensor(coded.matrix(), StorageRecipe(coded.recipe.weight, None), dtype))
 
 
@@ -178,7 +235,7 @@ def _make_plain(root: Any, before: dict[nn.Module, Any], coded: dict[Place, File
         if type(module) is not nn.Linear and skeleton is None:
             with torch.device("meta"):
                 skeleton = type(root)(copy.deepcopy(root.config))
-        before[module] = type(module), dict(vars(module))
+        _remember(module, before)
         if type(module) is not nn.Linear:
             _take_class(module, skeleton.get_submodule(name))  # type: ignore[union-attr]
         parameters = {key: None for key, each in own_parameters(module).items() if each is None and "scale" not in key}

@@ -24,6 +24,7 @@ from fp8bridge.io import files
 from fp8bridge.kernels.scaling import (
     E8M0,
     MX,
+    MX_WIDTH,
     PER_GROUP,
     PER_ROW,
     PER_TENSOR,
@@ -34,6 +35,7 @@ from fp8bridge.kernels.scaling import (
     grid,
     has_finite_scales,
     has_nan_codes,
+    round_up,
     scales_as,
     with_float_scales,
 )
@@ -115,6 +117,14 @@ class ModelFiles:
         raw = self.reader.read(self.places[raw_key], raw_key)
         return tensor.with_raw(raw) if isinstance(tensor, FileFp8Tensor) else raw
 
+    def remove_padding(self, key: str, shape: Sequence[int]) -> None:
+        """Cuts a single file's MXFP8 weight to its layer's shape, if it has been padded to whole groups."""
+        tensor, padded = self.tensors[key], tuple(round_up(size, MX_WIDTH) for size in shape)
+        is_mx = isinstance(tensor, FileFp8Tensor) and tensor.recipe.is_mx
+        if is_mx and not self.layout.is_declared and tensor.shape == padded != tuple(shape):
+            self.tensors[key] = self.read(key)[: shape[0], : shape[1]]
+            self.places.pop(key, None)
+
     def check_codes(self, index: int = 0, count: int = 1) -> None:
         """Refuses NaN codes. It reads one of `count` ranks' share of the weights."""
         coded_keys = [
@@ -194,6 +204,10 @@ def _take(tensors: dict[str, Any], key: str, declared: ScaleLayout, is_scaled: b
     scale = scale.view(E8M0) if is_e8m0 else _as_float(scale)
     if declared.stacks_by_column and codes.dim() == 3:
         scale = scale.reshape(len(scale), 1, -1)
+    if not declared.is_declared and codes.dim() == 2 and scale.dim() == 3 and scale.shape[::2] == (len(codes), 1):
+        groups = scale.shape[1]  # a single file's scales for runs of each row
+        if groups > 1 and codes.shape[1] % groups == 0:
+            declared = declared._replace(blocks=((1, codes.shape[1] // groups),))
     for layout in declared.blocks if codes.dim() > 1 else (PER_TENSOR,):
         if (block := _fitted(scale, codes, layout)) is not None:
             break

@@ -62,8 +62,8 @@ class FileReader:
         self.model, self.file = model, file
         self.modules = state.modules if state else dict(model.named_modules(remove_duplicate=False))
         self.reserved: dict[str, Tensor] = {}
-        names = set(state.tensors if state else model.state_dict(keep_vars=True))
-        names |= {without_adapter(name) for name in names if with_wrapped}
+        own = state.tensors if state else model.state_dict(keep_vars=True)
+        names = {*own, *(without_adapter(name) for name in own if with_wrapped)}
         self.found: dict[str, Tensor] = {}
         self.sources: dict[str, weight_conversions.SourceKeys] = {}
         self.spare: dict[str, list[str]] = {}  # the keys that the model has no tensor for, by their would-be name
@@ -71,6 +71,8 @@ class FileReader:
             if source.name not in names:
                 self.spare[source.name] = source.all_keys
                 continue
+            if source.converter is None and isinstance(own.get(source.name), Tensor):
+                file.remove_padding(source.all_keys[0], own[source.name].shape)
             try:
                 made = source.tensors(model, lambda key: file.tensors[key].to("meta"))
             except (RuntimeError, ValueError, KeyError) as error:

@@ -26,11 +26,11 @@ def unused(model: nn.Module, keys: Iterable[str], config: Mapping[str, Any]) -> 
     A reader of the export would refuse the tensors of another architecture.
     """
     found = Unused([], {})
-    is_other_task, is_shorter = _is_other_task(model, config), has_other_depth(model, config)
+    has_other_task, is_shorter = is_other_task(model, config), has_other_depth(model, config)
     for key in (key for key in keys if not RECOMPUTED.search(key)):
         if is_shorter and IN_A_LAYER.search(key):
             found.left[key] = FEWER_LAYERS
-        elif is_other_task and not ATTENTION_SCALE.search(key):
+        elif has_other_task and not ATTENTION_SCALE.search(key):
             found.left[key] = OTHER_TASK
         else:
             found.carried.append(key)
@@ -49,9 +49,9 @@ def check_missing(
     tied = {name for pair in ties if not set(missing).issuperset(pair) for name in pair}
     lacking = [name for name in missing if name not in tied and not any(re.search(each, name) for each in optional)]
     candidates = [key for key in spare if not (RECOMPUTED.search(key) or ATTENTION_SCALE.search(key))]
-    if _is_other_task(model, config) or not config.get("architectures"):
+    if is_other_task(model, config) or not config.get("architectures"):
         lacking = [name for name in lacking if not _is_head(model, name, missing)]
-    if _is_other_task(model, config):  # whose head is not these weights under another name
+    if is_other_task(model, config):  # whose head is not these weights under another name
         candidates = list(filter(IN_A_LAYER.search, candidates))
     if not lacking:
         return
@@ -72,7 +72,7 @@ def _is_head(model: Any, name: str, missing: Collection[str]) -> bool:
     return has_head and all(each in missing for each in model.state_dict() if each.partition(".")[0] == child)
 
 
-def _is_other_task(model: nn.Module, config: Mapping[str, Any]) -> bool:
+def is_other_task(model: nn.Module, config: Mapping[str, Any]) -> bool:
     """Returns whether the file was saved for another task.
 
     Remote code may call the same architecture otherwise, so only the part after "For" counts.

@@ -3,7 +3,6 @@
 import contextlib
 import re
 from collections.abc import Collection, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,13 +12,13 @@ from fp8bridge.errors import Error, listed, warn
 from fp8bridge.formats import weight_conversions
 from fp8bridge.formats.file_tensor import FileFp8Tensor
 from fp8bridge.formats.read.model_files import ATTENTION_SCALE, ModelFiles
-from fp8bridge.formats.source import accounting
+from fp8bridge.formats.source import accounting, source_names
 from fp8bridge.formats.source.origin import Origin, checksum
-from fp8bridge.io import lookup
 from fp8bridge.planning.state import plain
 
 _ROWS = 32  # of each tensor, that are compared with the source's
-# Engines and transformers alike read these under the attention module itself.
+# Files have these on a projection, or on an engine's own layer. They are carried under the attention module itself.
+_ON_AN_ENGINES_LAYER = re.compile(r"(?<=self_attn)\.attn(_mqa)?(?=\.[qkv]_scale$)")
 _ON_A_PROJECTION = re.compile(r"\.([qkv])_proj\.(?:\1|output)_scale$")
 _CACHE_SCALE = re.compile(r"\.[qkv]_scale$")
 
@@ -117,19 +116,16 @@ def _keys_of_model(model: nn.Module, keys: Collection[str]) -> list[str]:
 
 
 def _opened(origin: Origin) -> ModelFiles:
-    """Opens the source's weight files. If an export has replaced them, the new ones hold the same."""
-    folder = Path(origin.folder)
-    if origin.weight_files and (origin.tensors or origin.input_scales):
-        paths = [folder / name for name in origin.weight_files]
+    if origin.tensors or origin.input_scales:
         with contextlib.suppress(Error):
-            return ModelFiles(paths if all(map(Path.is_file, paths)) else lookup.weight_files(folder)).decode()
+            return source_names.files_of(origin).decode()
     return ModelFiles()
 
 
 def _as_written(key: str) -> list[str]:
     if key.endswith(".kv_scale"):
         return [key.replace(".kv_scale", f".{part}_scale") for part in "kv"]
-    key = _ON_A_PROJECTION.sub(r".\1_scale", key)
+    key = _ON_A_PROJECTION.sub(r".\1_scale", _ON_AN_ENGINES_LAYER.sub("", key))
     return [] if ATTENTION_SCALE.search(key) and not _CACHE_SCALE.search(key) else [key]
 
 

@@ -61,6 +61,10 @@ class Origin:
     def layout(self) -> ScaleLayout:
         return conventions.layout_of(self.quantization, self.folder)
 
+    def without_static_scales(self) -> "Origin":
+        tensors = {key: each for key, each in self.tensors.items() if not model_files.ATTENTION_SCALE.search(key)}
+        return dataclasses.replace(self, tensors=tensors, input_scales={}, largest_input_scales={})
+
     def carried(self) -> dict[str, list[str]]:
         scales = [f"{key.removesuffix('.weight')}.input_scale" for key in self.input_scales]
         keys = [f"quantization_config.{key}" for key in conventions.unknown_keys(self.quantization)]

@@ -2,9 +2,9 @@
 
 import contextlib
 import itertools
-import json
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -13,14 +13,14 @@ from torch import Tensor, nn
 
 from fp8bridge import adapters
 from fp8bridge.adapters.protocol import check_recipe
-from fp8bridge.errors import Error, NothingToConvertError, listed, warn
-from fp8bridge.formats.source import carried_files, carried_tensors
-from fp8bridge.formats.source.origin import Origin
-from fp8bridge.formats.write import format_choice, lora, transformers_preview
-from fp8bridge.formats.write.kv_cache import measured
+from fp8bridge.errors import Error, listed
+from fp8bridge.formats.conventions.comfyui import COMFYUI
+from fp8bridge.formats.write import format_choice, lora, towers
+from fp8bridge.formats.write import kv_cache as cache
+from fp8bridge.formats.write.destinations import Destination, FileDestination, FolderDestination
 from fp8bridge.formats.write.serving import ServingWriter
-from fp8bridge.io import files, folders
-from fp8bridge.io.model_folder import INDEX, ModelFolder
+from fp8bridge.formats.write.writer import FileWriter
+from fp8bridge.io import folders, single_file
 from fp8bridge.parallel import agreement
 from fp8bridge.planning import selection, static_scales, targets
 from fp8bridge.planning.state import State
@@ -37,7 +37,7 @@ class TensorMetadata(NamedTuple):
 class ExportedTensors(Iterator[tuple[str, Tensor]]):
     """Yields an export's names and tensors, one at a time."""
 
-    def __init__(self, plan: ServingWriter) -> None:
+    def __init__(self, plan: FileWriter) -> None:
         device = next((each.device for each in plan.state.tensors.values()), None)
         carried = ({key: each.to(device) for key, each in group.items()} for group in plan.carried_tensors())
         self._plan = plan
@@ -70,13 +70,15 @@ def export(
     tokenizer: Any = None,
     kv_cache: Iterable[Any] | None = None,
 ) -> None:
-    """Writes a folder for vLLM, SGLang and transformers. Every rank of the model's mesh must call it.
+    """Writes a model for the programs that serve it. Every rank of the model's mesh must call it.
 
     What the model's source held beside it goes there too: unused tensors, scales, config keys, code and the tokenizer.
 
     Args:
-        format: "compressed-tensors" holds every named recipe, and "fp8" holds "blockwise" or "mxfp8". By default it is
-            the first, unless the model came from the second, or only that serves it whole.
+        path: a folder, or for ComfyUI a file that ends in ".safetensors".
+        format: for vLLM, SGLang and transformers, "compressed-tensors" holds every named recipe, and "fp8" holds
+            "blockwise" or "mxfp8". By default it is the first, unless the model came from the second, or only that
+            serves it whole. A diffusers model gets "diffusers", and a single file "comfyui".
         recipe: in which to write float weights. A float model needs it, and one that trains in FP8 has its own.
         tokenizer: a tokenizer or a processor, in place of the source's.
         kv_cache: batches, on which the scales of an FP8 KV cache are measured.
@@ -84,39 +86,43 @@ def export(
     from rich.progress import track  # it is slow to import
 
     state = _as_served(model, recipe)
-    folder = agreement.together(state.mesh, lambda: folders.local_path(path))
-    plan = format_choice.planned(state, format and str(format), is_export=True, measures_cache=kv_cache is not None)
+    target = agreement.together(state.mesh, lambda: folders.local_path(path))
+    format = str(format) if format else COMFYUI if target.suffix == single_file.SUFFIX else None
+    agreement.together(state.mesh, lambda: _check_target(target, format, tokenizer, kv_cache))
+    plan = format_choice.planned(state, format, is_export=True, measures_cache=kv_cache is not None)
     if kv_cache is not None:
-        plan.use_cache_amaxes(measured(state, kv_cache))
-    configs = agreement.together(state.mesh, lambda: _first_configs(state, plan))
+        amaxes = cache.measured(state, kv_cache)
+        assert isinstance(plan, ServingWriter), "only a language model has a cache, and its format is checked"
+        if not plan.has_cache_scales():  # else it has been said
+            agreement.together(state.mesh, lambda: cache.warn_of_readers(state))
+        plan.use_cache_amaxes(amaxes)
+    destination: Destination = agreement.together(
+        state.mesh, lambda: FileDestination(target) if format == COMFYUI else FolderDestination(target, plan, tokenizer)
+    )
     is_leader = state.mesh is None or dist.get_rank() == min(agreement.gather_objects(state.mesh, None))
 
-    def on_the_leader(step: Callable[..., Any], *args: Any) -> Any:
-        return agreement.together(state.mesh, lambda: step(*args) if is_leader else None)
-
-    def begin() -> None:
-        stack.enter_context(place)
-        for name, content in configs.items():
-            place.write_json(name, content)
-        place.check_config()
-        carried_files.add_to_export(place, state.model, plan.origin, tokenizer)
+    def on_the_leader(step: Callable[..., None], *args: Any) -> None:
+        agreement.together(state.mesh, lambda: step(*args) if is_leader else None)
 
     def finish() -> None:
         for group in plan.carried_tensors():
-            writer.add(group)
-        writer.flush()
-        place.write_json("config.json", configs["config.json"] | {"quantization_config": plan.config()})
-        place.write_index(INDEX, writer.sizes)
-        place.publish()
+            destination.add(group)
+        destination.publish()
         stack.close()
 
-    place = ModelFolder(folder)
-    writer = files.ShardWriter(lambda n: place.draft / f"model-{n:05}-{place.token}.safetensors", files.FILE_BYTES)
     with contextlib.ExitStack() as stack:
-        on_the_leader(begin)
+        on_the_leader(destination.open, stack)
         for group in track(plan.tensors(is_leader), "Exporting", len(plan.groups), disable=not is_leader):
-            on_the_leader(writer.add, group)
+            on_the_leader(destination.add, group)
         on_the_leader(finish)
+
+
+def _check_target(target: Path, format: str | None, tokenizer: Any, kv_cache: Any) -> None:
+    if (format == COMFYUI) != (target.suffix == single_file.SUFFIX):
+        wanted = f"a file that ends in {single_file.SUFFIX}" if format == COMFYUI else "a folder"
+        raise Error(f"format={format!r} is written as {wanted}. Pass such a path.")
+    if format == COMFYUI and (tokenizer is not None or kv_cache is not None):
+        raise Error("A single file holds no tokenizer, and no scales of a KV cache. Leave them unset.")
 
 
 def _as_served(model: nn.Module, recipe: str | None) -> State:
@@ -133,13 +139,14 @@ def _as_served(model: nn.Module, recipe: str | None) -> State:
 def _weights_for(state: State, recipe: str) -> list[Target]:
     """Returns the float weights that get the recipe: those that train in FP8, or else what `prepare` would store."""
     check_recipe(adapters.DEFAULT, "inference", recipe, STORAGE)
-    found = targets.find(state.model)
     if not state.schemes:
-        with contextlib.suppress(NothingToConvertError):
-            reasons = selection.select(state.model, found, selection.Way.STORING, None, None).reasons
-            # PEFT's copy of a head stays float, and so must the head.
-            return [each for each in found if reasons[each] is None and not each.name.endswith(".original_module")]
-        return []
+        in_towers = towers.modules_of(state.model)
+        # A layer of which PEFT trains a float copy stays float when the adapter is off, too.
+        found = [
+            each for each in selection.stored_by_default(state.model) if not each.name.endswith(".original_module")
+        ]
+        return [each for each in found if each.module not in in_towers]
+    found = targets.find(state.model)
     schemes = {target: scheme for target in found if target.takes_recipe and (scheme := targets.scheme_of(target))}
     for target, scheme in schemes.items():
         if scheme.mode == "inference" and scheme.recipe != recipe:
@@ -173,30 +180,3 @@ def _unwrapped(model: nn.Module) -> State:
 def _is_loadable(module: nn.Module) -> bool:
     """Returns whether a loader can build the module. It asks the class, since a wrapper may hand on attributes."""
     return any(hasattr(type(module), name) for name in ("base_model_prefix", "register_to_config"))
-
-
-def _first_configs(state: State, plan: ServingWriter) -> dict[str, Any]:
-    if hasattr(state.model, "save_config"):
-        warn("diffusers cannot load an export. For a folder that it loads, call model.save_pretrained.")
-    configs = configs_of(state, plan.origin)
-    configs["config.json"]["quantization_config"] = plan.config()
-    return configs
-
-
-def configs_of(state: State, origin: Origin) -> dict[str, Any]:
-    """Returns a model's configs by the names of their files, without a `quantization_config`."""
-    own: Any = getattr(state.model, "config", None)
-    config = dict(own) if isinstance(own, Mapping) else {}
-    if hasattr(own, "to_json_string"):
-        cls = transformers_preview.own_class(state.model)
-        dtype = str(next(state.model.parameters()).dtype).removeprefix("torch.")
-        config = json.loads(own.to_json_string()) | {"architectures": [cls.__name__], "dtype": dtype}
-    config |= carried_tensors.config_keys(state.model, origin, config)
-    for part in (config, *(each for each in config.values() if isinstance(each, dict))):
-        for name in ("distributed_config", "torch_dtype", "quantization_config"):
-            part.pop(name, None)
-        if part.get("tie_word_embeddings") and transformers_preview.has_own_head(state):  # vLLM would drop the head
-            part["tie_word_embeddings"] = False
-    generation = getattr(state.model, "generation_config", None)
-    configs = {} if generation is None else {"generation_config.json": json.loads(generation.to_json_string())}
-    return configs | {"config.json": config}

@@ -8,40 +8,63 @@ from fp8bridge import adapters
 from fp8bridge.engines import ENGINES, vllm
 from fp8bridge.errors import Error, listed, warn
 from fp8bridge.formats import weight_conversions
+from fp8bridge.formats.conventions.comfyui import COMFYUI
+from fp8bridge.formats.conventions.diffusers_folder import DIFFUSERS, DiffusersFolder
 from fp8bridge.formats.conventions.protocol import method_of
 from fp8bridge.formats.source import origin
+from fp8bridge.formats.write import configs, kv_cache
+from fp8bridge.formats.write.comfyui_writer import ComfyWriter
 from fp8bridge.formats.write.serving import ServingWriter
 from fp8bridge.formats.write.transformers_preview import COMPRESSED, HUB
-from fp8bridge.formats.write.writer import check_is_exportable, without_stale_scales
+from fp8bridge.formats.write.writer import FileWriter, check_is_exportable, without_stale_scales
 from fp8bridge.kernels.scaling import PER_GROUP, PER_TILE
 from fp8bridge.layers import kinds
 from fp8bridge.parallel import agreement
+from fp8bridge.planning import selection
 from fp8bridge.planning.state import State
 
 
 def planned(
     state: State, format: str | None, is_export: bool, measures_cache: bool = False, takes_stage: bool = False
-) -> ServingWriter:
-    """Returns the writer for a format, or refuses on every rank. What is no export is for transformers alone."""
+) -> FileWriter:
+    """Returns the writer for a format, or refuses on every rank. What is no export is for the model's library alone."""
     source = origin.agreed(state)
     agreement.together(state.mesh, lambda: check_is_exportable(state, takes_stage))
 
-    def first_writer() -> ServingWriter:
+    def first_writer() -> FileWriter:
+        if configs.is_diffusers(state.model) or format == COMFYUI:  # its keys must be those that the source is read by
+            return agreement.together(state.mesh, lambda: FileWriter(state, DiffusersFolder(), source))
         return agreement.together(state.mesh, lambda: ServingWriter(state, source, format or COMPRESSED, is_export))
 
     current = without_stale_scales(source, first_writer, measures_cache)
     return agreement.together(state.mesh, lambda: chosen(state, current, format, is_export))
 
 
-def chosen(state: State, source: origin.Origin, format: str | None, is_export: bool) -> ServingWriter:
+def chosen(state: State, source: origin.Origin, format: str | None, is_export: bool) -> FileWriter:
     """Returns the writer for the given format, or for the one that serves the model best. It reads no weight."""
+    is_diffusers = configs.is_diffusers(state.model)
+    if format == DIFFUSERS and not is_diffusers:
+        raise Error(f"diffusers cannot load a {type(state.model).__name__}. Leave format unset.")
+    writer: FileWriter
+    if format == COMFYUI:
+        writer = ComfyWriter(state, source)
+    elif is_diffusers and format in (None, DIFFUSERS):
+        writer = FileWriter(state, DiffusersFolder(), source)
+        writer.check_recipes(writer.weights)
+    else:
+        writer = _serving(state, source, format, is_export)
+    if is_export:
+        _check_has_fp8(writer)
+    if isinstance(writer, ServingWriter):
+        _warn(writer)
+    return writer
+
+
+def _serving(state: State, source: origin.Origin, format: str | None, is_export: bool) -> ServingWriter:
     serving = ServingWriter(state, source, COMPRESSED if format is None else format, is_export)
     if format is None and serving.blocks() in ({PER_TILE}, {PER_GROUP}):
         other = ServingWriter(state, source, HUB, is_export)
-        serving = other if not is_export or _serves_better(other, serving) else serving
-    if is_export and state.stage is None:  # a stage may hold only the embedding
-        _check_has_fp8(serving)
-    _warn(serving)
+        return other if not is_export or _serves_better(other, serving) else serving
     return serving
 
 
@@ -53,20 +76,29 @@ def _serves_better(hub: ServingWriter, compressed: ServingWriter) -> bool:
 
 
 def _unreadable_reason(plan: ServingWriter) -> str | None:
-    """Returns why an engine would not load the export, if one would not."""
+    """Returns why an engine would not load the export, and the way round, if one would not."""
     for engine in ENGINES if plan.format == COMPRESSED else ():
         if any(not each.activation and each.weight.block in engine.rounds_inputs_for for each in plan.served.values()):
-            return f"{engine.name} cannot load block scales beside float inputs from compressed-tensors"
+            return (
+                f"{engine.name} cannot load block scales beside float inputs from compressed-tensors. "
+                "Leave format unset, or use a recipe that rounds inputs."
+            )
     if plan.method == "mxfp8" and plan.model_types.isdisjoint(vllm.MXFP8_FAMILIES):
-        return "vLLM cannot load this family's MXFP8 from format='fp8': it wants another name for the scales"
-    if plan.method == HUB and not plan.model_types.isdisjoint(vllm.FAMILIES_WITHOUT_BLOCKS):
-        return "vLLM cannot load this family's block scales from format='fp8'"
+        return (
+            "vLLM cannot load this family's MXFP8 from format='fp8': it wants another name for the scales. "
+            "For it, use format='compressed-tensors'."
+        )
+    lacking = (format for each in plan.model_types for format in vllm.FORMATS_WITHOUT_BLOCKS.get(each, ()))
+    if PER_TILE in plan.blocks() and plan.format in lacking:
+        return f"vLLM cannot load this family's block scales from format={plan.format!r}. For it, use recipe='rowwise'."
     return None
 
 
-def _check_has_fp8(plan: ServingWriter) -> None:
+def _check_has_fp8(plan: FileWriter) -> None:
     if plan.weights.keys() - plan.floats.keys() and "weight" not in plan.weights:
         return
+    if plan.state.stage is not None and not plan.weights and not selection.stored_by_default(plan.state.model):
+        return  # a stage may hold only the embedding
     reasons = [why for name, why in plan.floats.items() if plan.weights[name].kind is kinds.LINEAR]
     cause = "call prepare first, or pass recipe="
     if plan.origin.from_mxfp4 and not reasons:
@@ -111,7 +143,22 @@ def _warn(plan: ServingWriter) -> None:
 
 def _warn_of_engines(plan: ServingWriter) -> None:
     if reason := _unreadable_reason(plan):
-        warn(f"{reason}. Leave format unset, with a recipe that rounds inputs.")
+        warn(reason)
+    for engine in ENGINES if plan.format == COMPRESSED else ():
+        stacks = (recipe for layer, recipe in plan.layers.items() if layer.is_stack)
+        if any(recipe.weight.block in engine.lacks_experts_in for recipe in stacks):
+            warn(f"{engine.name} cannot load MXFP8 experts from compressed-tensors. For it, pass format='fp8'.")
+    if included := [
+        name for name in plan.wanted if plan.weights[name].module in plan.towers and name not in plan.floats
+    ]:
+        warn(
+            f"{listed(included)} is in FP8, as include= asks. vLLM and SGLang build many towers and projectors only in "
+            "float, and then refuse the folder. If they do, leave these out of include=."
+        )
+    if configs.is_diffusers(plan.state.model):
+        warn(f"diffusers cannot load format={plan.format!r}. For a folder that it loads, leave format unset.")
+    if plan.has_cache_scales():
+        kv_cache.warn_of_readers(plan.state)
     if misread := plan.misread_without_gpu & plan.served.keys():
         warn(
             f"{listed(misread)} keeps the short blocks of its source. On a device below sm89, transformers "

@@ -1,7 +1,7 @@
 """The list of an export's float layers. Each engine matches its entries in another way, and all must read it alike."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from torch import Tensor, nn
 
@@ -24,7 +24,9 @@ def layer_of(state: State, group: SavedGroup) -> ExportedLayer | None:
     kind = kinds.of(module := state.modules.get(path, nn.Module()), parameter)
     is_stack = kind is not None and kind.is_stack and kind.is_default
     in_file = [key.rpartition(".")[0] for key in group.keys]
-    if is_stack and len(set(in_file)) > 1:  # the parent of the single experts
+    if is_stack and len(set(in_file)) == 1:  # a family may save each stack under a child of the experts
+        in_file = [re.sub(r"(?<=\.experts)\.[^.]+$", "", in_file[0])]
+    elif is_stack:  # the parent of the single experts
         in_file = [re.sub(r"\.\d+(\.[^.]+)?$", "", in_file[0])]
     names = dict.fromkeys(transformers_preview.with_other_prefix(state.model, filter(None, (*modules, *in_file))))
     return ExportedLayer(tuple(names), is_stack, is_stack or (isinstance(module, nn.Linear) and parameter == "weight"))
@@ -40,6 +42,19 @@ def carried_layers(tensors: Mapping[str, Tensor]) -> dict[ExportedLayer, list[st
             is_stack = parent.endswith("experts") and (parent != path or each.dim() == 3)
             found.setdefault(ExportedLayer((parent,), is_stack), []).append(key)
     return found
+
+
+def with_joined(layers: Sequence[ExportedLayer]) -> list[ExportedLayer]:
+    """Adds the names of the layers that engines make of these, which not every family's class can work out."""
+    names = {name: None for layer in layers for name in layer.names}
+    joined: dict[str, None] = {}
+    for parent, _, leaf in (name.rpartition(".") for name in names):
+        for whole, parts in (pair for engine in ENGINES for pair in engine.fused.items()):
+            if leaf == parts[0] and all(f"{parent}.{part}" in names for part in parts):
+                joined[f"{parent}.{whole}"] = None
+        for other in (engine.other_names[leaf] for engine in ENGINES if leaf in engine.other_names):
+            joined[f"{parent}.{other}"] = None
+    return [*layers, *(ExportedLayer((name,)) for name in joined if name not in names)]
 
 
 def taken_in(entries: Iterable[str], layers: Collection[ExportedLayer], method: str) -> dict[ExportedLayer, str]:

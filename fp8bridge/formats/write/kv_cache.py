@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from fp8bridge import adapters, batches
 from fp8bridge._torch import fsdp
-from fp8bridge.errors import Error, listed
+from fp8bridge.engines import sglang
+from fp8bridge.errors import Error, listed, warn
 from fp8bridge.formats.weight_conversions import SavedGroup
 from fp8bridge.kernels.scaling import PER_TENSOR, Cast
 from fp8bridge.parallel import agreement, feeding
@@ -66,6 +67,44 @@ def scales(amaxes: Amaxes, groups: Sequence[SavedGroup]) -> dict[str, Tensor]:
         for name, pair in amaxes.items()
         for role, amax in zip("kv", pair, strict=True)
     }
+
+
+def under_engines_names(tensors: dict[str, Tensor], model: Any) -> dict[str, Tensor]:
+    """Returns tensors with each scale of the cache under all the names that the family's readers need."""
+    renamed = {}
+    for key, each in tensors.items():
+        if not key.endswith(("self_attn.k_scale", "self_attn.v_scale")):
+            renamed[key] = each
+            continue
+        attention, _, leaf = key.rpartition(".")
+        places = sglang.CACHE_SCALE_PLACES.get(_family(model), ("",))
+        renamed |= {f"{attention}.{place}{leaf}": each.clone() for place in places}
+    return renamed
+
+
+def warn_of_readers(state: State) -> None:
+    """Says which programs will not read the scales of this family's cache."""
+    places = sglang.CACHE_SCALE_PLACES.get(family := _family(state.model))
+    if any(map(_is_latent, state.modules.values())):
+        warn(
+            "vLLM reads no scales of a KV cache for latent attention, and takes 1 for them. "
+            "Serve it there with --kv-cache-dtype bfloat16, or use SGLang."
+        )
+    if places is None:
+        warn(
+            f"SGLang is not known to read the scales of a KV cache for {family}. If its log says that it has dropped "
+            "them, serve it there with --kv-cache-dtype bf16."
+        )
+    elif "" not in places:
+        warn(
+            f"transformers will find no scales of the KV cache, since SGLang refuses its names for them in {family}. "
+            "To load this export in transformers, pass an Fp8Config."
+        )
+
+
+def _family(model: Any) -> str:
+    config = getattr(model, "config", None)
+    return str(getattr(getattr(config, "text_config", config), "model_type", type(model).__name__))
 
 
 def _check_has_cache(model: nn.Module, given: Any) -> None:

@@ -7,10 +7,8 @@ from torch import Tensor
 from fp8bridge._torch.modules import own_parameters
 from fp8bridge.adapters import peft_layers
 from fp8bridge.layers import offloading, storing
-from fp8bridge.parallel import agreement, dtensors
+from fp8bridge.parallel import agreement
 from fp8bridge.planning.state import State
-from fp8bridge.tensor import stacks, writes
-from fp8bridge.tensor.wrappers import is_fp8
 
 
 def unwrap(state: State) -> None:
@@ -32,17 +30,18 @@ def unwrap(state: State) -> None:
 
 
 def merged(state: State, name: str) -> Tensor:
-    """Returns a whole weight with its adapters: in fp32, or stored as a merge would leave it. It is a collective."""
-    place, layers = state.place(name), state.adapters[name]
-    modules = dict.fromkeys(each for layer in layers for each in layer.modules())
+    """Returns a whole weight with its adapters, in fp32. It is a collective."""
+    layers = state.adapters[name]
+    modules = dict.fromkeys(each for layer in layers for each in peft_layers.adapter_modules(layer))
     places = [(each, key) for each in modules for key, value in own_parameters(each).items() if value is not None]
-    with storing.in_fp32(places):
+    with storing.in_fp32([*map(state.place, merged_together(state, name)), *places], notes_changes=False):
         for layer in layers:
             agreement.together(state.mesh, functools.partial(peft_layers.merge_unrecorded, layer))
-        values: Tensor = getattr(*place).detach()
-    if not is_fp8(local := dtensors.local_part(state.tensors[name])):
-        return values
-    stored: Tensor = dtensors.whole(state.tensors[name])
-    if values.equal(storing.whole_floats(stored)):
-        return stored
-    return stored.clone().copy_(values) if stacks.is_stack(local) else writes.updated(stored, values, local)
+        values: Tensor = getattr(*state.place(name)).detach()
+    return values
+
+
+def merged_together(state: State, name: str) -> list[str]:
+    """Returns the tensors that PEFT writes as it merges this one: itself, and the bias if the adapter has one."""
+    siblings = (f"{name.rpartition('.')[0]}.{key}" for key in own_parameters(state.owner(name)))
+    return [each for each in siblings if state.adapters.get(each) == state.adapters[name]]

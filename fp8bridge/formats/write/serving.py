@@ -8,14 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fp8bridge import records
 from fp8bridge.engines import ENGINES, fused_with
 from fp8bridge.errors import listed, warn
 from fp8bridge.formats import conventions, weight_conversions
 from fp8bridge.formats.conventions.protocol import ExportedLayer
 from fp8bridge.formats.file_tensor import FileFp8Tensor
+from fp8bridge.formats.source import source_names
 from fp8bridge.formats.source.origin import Origin
 from fp8bridge.formats.weight_conversions import SavedGroup
-from fp8bridge.formats.write import ignore_list, kv_cache, transformers_preview
+from fp8bridge.formats.write import ignore_list, kv_cache, towers, transformers_preview
 from fp8bridge.formats.write.transformers_preview import COMPRESSED, HUB
 from fp8bridge.formats.write.writer import FileWriter
 from fp8bridge.kernels.scaling import BLOCK_WIDTH, E4M3, PER_GROUP, PER_ROW, Block
@@ -30,6 +32,7 @@ class ServingWriter(FileWriter):
     def __init__(self, state: State, source: Origin, format: str, is_export: bool) -> None:
         super().__init__(state, conventions.named(format), source)
         self.format, self.is_export, self.model_types = format, is_export, transformers_preview.model_types(state.model)
+        self.towers = towers.modules_of(state.model) if is_export else set()
         dropped = transformers_preview.tied_by_loader(state)
         self.names = [name for group in self.groups for name in group.names if name not in dropped]
         self.floats = {name: reason for name in self.weights if (reason := self._float_reason(name))}
@@ -37,15 +40,16 @@ class ServingWriter(FileWriter):
         self.check_recipes(self.wanted)
         self.method = "mxfp8" if format == HUB and self.blocks() == {PER_GROUP} else format
         self.expands_at_load = format == COMPRESSED and self._must_expand_at_load()
-        self.own_rules = weight_conversions.rules_of(state.model, for_saving=True)
+        own_rules = weight_conversions.rules_of(state.model, for_saving=True)
+        self.rules_of_transformers = weight_conversions.rules_of(state.model)
         self.misread_without_gpu: set[str] = set()  # what transformers reads no better from the source
-        self._decide([*self.own_rules, *weight_conversions.stacking_rules(state.model, self._single_experts())])
+        self._decide(own_rules, weight_conversions.stacking_rules(state.model, self._single_experts()))
         if self.served and (
             reason := transformers_preview.model_failure_reason(state.model, format, self.groups, self.served)
         ):
             self.floats = dict.fromkeys(self.weights, reason) | self.floats
         if self.floats.keys() == self.weights.keys():  # it is a float model's folder, then
-            self._decide(self.own_rules)
+            self._decide(own_rules, [])
         self.rounded_experts = self._round_experts_inputs() if is_export and format == COMPRESSED else {}
         self._serve_carried()
         self._separate_names()
@@ -76,20 +80,27 @@ class ServingWriter(FileWriter):
             return "serving formats hold no tied weight in FP8"
         if weight.cast.block == PER_GROUP and not weight.recipe.is_mx:
             return "serving formats hold a scale for each 32 inputs only as MXFP8, which backend='native' keeps"
+        if weight.module in self.towers and not records.of(weight.module).is_included:
+            return towers.REASON
         for engine in ENGINES if self.is_export else ():
             patterns = (engine.float_only[each] for each in engine.float_only.keys() & {"", *self.model_types})
             if any(re.search(rf"(^|\.)({each})\.weight$", name) for each in patterns):
                 return f"{engine.name} builds it only in float"
         return None if weight.cast.dtype == E4M3 else "serving formats hold only e4m3"
 
-    def _decide(self, rules: list[Any]) -> None:
+    def _decide(self, own_rules: list[Any], stacking_rules: list[Any]) -> None:
         """Decides each weight's keys and format, by running transformers' conversions on the meta device."""
-        state, self.rules = self.state, rules
+        state, rules = self.state, [*own_rules, *stacking_rules]
+        self.rules, self.loading_rules = rules, [*self.rules_of_transformers, *stacking_rules]
         on_meta = {name: torch.empty(state.tensors[name].shape, device="meta") for name in self.names}
         on_meta |= {name: each.on_meta() for name, each in self.weights.items() if name not in self.floats}
         saved = weight_conversions.as_saved(state.model, on_meta, rules)
-        self.groups = weight_conversions.groups(state.model, on_meta, saved, rules)
-        self.served = {}
+        self.source_keys = source_names.tensor_keys(state.model, self.origin, saved)
+        self.groups = [
+            group._replace(keys=[self.source_keys.get(key, key) for key in group.keys])
+            for group in weight_conversions.groups(state.model, on_meta, saved, rules)
+        ]
+        saved, self.served = self._under_source_keys(saved), {}
         for group in self.groups:
             if self.weights.keys() & group.names and (reason := self._serve(group, saved)):
                 self._leave_float(group, reason)
@@ -111,7 +122,8 @@ class ServingWriter(FileWriter):
             return "the file joins it with a layer that is float, or has another recipe"
         wanted, is_stack = weights[0].declared, weights[0].kind.is_stack
         for key, coded in ((key, saved[key]) for key in group.keys):
-            if not isinstance(coded, FileFp8Tensor) or coded.dim() != 2 or not key.endswith(".weight"):
+            is_named = key.endswith(".weight") or not (is_stack or group.is_converted)
+            if not isinstance(coded, FileFp8Tensor) or coded.dim() != 2 or not is_named:
                 return "this family saves it in a form that has no FP8 convention"
             if reason := self._limit_reason(key, wanted.weight.block, coded.shape, is_stack):
                 return reason
@@ -123,12 +135,12 @@ class ServingWriter(FileWriter):
             return None
         if group.is_converted and self.expands_at_load:
             return transformers_preview.LOSES_SCALES
-        served = self.served[group.keys[0]]
-        return transformers_preview.layer_failure_reason(self.state, self.convention, group, served, self.own_rules)
+        served, rules = self.served[group.keys[0]], self.rules_of_transformers
+        return transformers_preview.layer_failure_reason(self.state, self.convention, group, served, rules)
 
     def _limit_reason(self, key: str, block: Block, shape: Sequence[int], is_stack: bool) -> str | None:
         leaf = key.removesuffix(".weight").rpartition(".")[2]
-        is_followed = any(leaf in parts[:-1] for engine in ENGINES for parts in engine.fused)
+        is_followed = any(leaf in parts[:-1] for engine in ENGINES for parts in engine.fused.values())
         is_as_published = (
             self.is_export and key in self.origin.short_blocks and not (is_followed and shape[0] % BLOCK_WIDTH)
         )
@@ -214,7 +226,11 @@ class ServingWriter(FileWriter):
     def config(self) -> dict[str, Any] | None:
         if not self.layers:
             return None
-        config = self.convention.config(self.layers, self.ignored)
+        ignored = ignore_list.with_joined(self.ignored) if self.is_export else self.ignored
+        if self.format == COMPRESSED:
+            in_fp8 = (name for layer in self.layers for name in layer.names)
+            ignored = [*ignored, ExportedLayer(tuple(towers.patterns(self.state.modules, self.towers, in_fp8)))]
+        config = self.convention.config(self.layers, ignored)
         if self.expands_at_load:
             config["dequantize"] = True
         if self.cache_amaxes:
@@ -248,14 +264,20 @@ class ServingWriter(FileWriter):
         )
         return self.origin.layout.has_fp8_cache and bool(of_keys) and of_keys == of_values
 
+    def has_cache_scales(self) -> bool:
+        return bool(self.cache_amaxes or self.carried.cache_scales())
+
+    def _for_engines(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        return kv_cache.under_engines_names(tensors, self.state.model) if self.is_export else tensors
+
     def on_meta(self) -> dict[str, Tensor]:
         measured = {key: each.to("meta") for key, each in self.cache_scales.items()} if self.cache_amaxes else {}
-        return super().on_meta() | measured
+        return self._for_engines(super().on_meta() | measured)
 
     def carried_tensors(self) -> Iterator[dict[str, Tensor]]:
-        yield from super().carried_tensors()
+        yield from map(self._for_engines, super().carried_tensors())
         if self.cache_amaxes:
-            yield self.cache_scales
+            yield self._for_engines(self.cache_scales)
         config = self.config() or {}
         unknown = conventions.unknown_keys(self.origin.quantization) if self.weights else {}
         if lost := [key for key, value in unknown.items() if value is not None and key not in config]:

@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fp8bridge import adapters, records
 from fp8bridge._torch import fsdp
+from fp8bridge.adapters import gather_weight
 from fp8bridge.adapters.protocol import MASK
 from fp8bridge.errors import Error, listed, warn
 from fp8bridge.formats import conventions, weight_conversions
@@ -30,13 +31,13 @@ from fp8bridge.kernels.scaling import (
     Scaled,
     grid,
 )
-from fp8bridge.layers import kinds
+from fp8bridge.layers import kinds, storing
 from fp8bridge.parallel import agreement, dtensors
 from fp8bridge.planning import dithering
 from fp8bridge.planning.calibration import scale_for
 from fp8bridge.planning.state import State
 from fp8bridge.planning.targets import FsdpRecords
-from fp8bridge.tensor import rounding, stacks
+from fp8bridge.tensor import rounding, stacks, writes
 from fp8bridge.tensor.native import Fp8Tensor
 from fp8bridge.tensor.recipes import STORAGE, StorageRecipe
 from fp8bridge.tensor.wrappers import as_floats, is_fp8, unpack
@@ -53,7 +54,10 @@ class FileWriter:
         held = fsdp.records(state.model)
         self.weights = {name: Weight(state, name, origin, held) for name in state.tensors if _runs_in_fp8(state, name)}
         self.groups = [SavedGroup([name], [name], False) for name in state.tensors if not state.is_bookkeeping(name)]
-        self.rules: Sequence[Any] = ()  # that turn a group's names into its keys
+        self.rules: Sequence[Any] = ()  # that turn a group's names into transformers' keys
+        self.source_keys: Mapping[str, str] = {}  # for those of them that the source spells otherwise
+        self.loading_rules: Sequence[Any] = ()  # that turn its keys back into its names
+        self.floats: dict[str, str] = {}  # the FP8 weights that are written in float, with the reasons
         self.served = {name: each.declared for name, each in self.weights.items()}  # by key
         self.input_scales: set[str] = set()  # the keys of those from the source that have been written
         self.has_only_powers_of_two = True  # among the scales that have been
@@ -159,9 +163,12 @@ class FileWriter:
     def _as_saved(self, group: SavedGroup, own: dict[str, Any], keys: Mapping[str, str]) -> dict[str, Tensor]:
         if not group.is_converted:
             return dict(zip(group.keys, own.values(), strict=True))
-        saved = weight_conversions.as_saved(self.state.model, own, self.rules)
+        saved = self._under_source_keys(weight_conversions.as_saved(self.state.model, own, self.rules))
         assert saved.keys() == set(keys or group.keys), "the conversion is the one that ran on the meta device"
         return {keys.get(key, key): each for key, each in saved.items()}
+
+    def _under_source_keys(self, saved: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {self.source_keys.get(key, key): each for key, each in saved.items()}
 
     def _entries(self, key: str, coded: FileFp8Tensor, dtype: torch.dtype) -> dict[str, Tensor]:
         recipe = self.served.get(key)
@@ -197,6 +204,8 @@ class Weight:
         self.amaxes = {} if description.scales == "delayed" else description.amaxes
         self.trained = dithering.forward_cast(self.module, self.parameter, held)
         self.cast = self._cast(local, self.recipe_name)
+        if self.trained is not None and self.recipe_name == "weight_only" and name not in state.recipes:
+            self.cast = self.cast._replace(block=self.trained.cast.block)  # beside float inputs, any blocks will do
         input_scale = local.recipe.input_scale if type(local) is Fp8Tensor else None
         if input_scale is None and "input" in self.amaxes and self.recipe_name == "tensorwise":
             input_scale = scale_for(max(float(self.amaxes["input"]), self.cast.least_amax))
@@ -249,14 +258,15 @@ class Weight:
         codes = torch.empty(self.shape, dtype=self.cast.dtype, device="meta")
         return FileFp8Tensor(Scaled(codes, torch.empty(grid(self.shape, block), device="meta"), block), self.recipe)
 
-    def coded(self, whole: Tensor) -> FileFp8Tensor:
+    def coded(self, whole: Tensor, cast: Cast | None = None) -> FileFp8Tensor:
+        """Returns the weight's codes. A float matrix may be given another cast than its own."""
         if is_fp8(whole):
             coded = FileFp8Tensor.of(whole, self.recipe)
         elif self.kind.is_stack:
             matrix = stacks.quantize(whole, self.cast, self.is_transposed, trained=self.trained)
             coded = FileFp8Tensor.of(Fp8Tensor(matrix, shape=whole.shape), self.recipe)
         else:
-            coded = FileFp8Tensor(rounding.quantize(whole, self.cast, trained=self.trained), self.recipe)
+            coded = FileFp8Tensor(rounding.quantize(whole, cast or self.cast, trained=self.trained), self.recipe)
         if not coded.parts.scale.isfinite().all():
             layer = self.name.removesuffix(".weight")
             raise Error(f"The weight of {layer} holds NaN or inf. Export a checkpoint from before the run diverged.")
@@ -287,8 +297,7 @@ def without_stale_scales(source: Origin, make: Callable[[], FileWriter], measure
         "Engines will do without. For new scales, pass calibration= to prepare, or kv_cache= to export."
     )
     agreement.together(writer.state.mesh, lambda: warn(message) if lost else None)
-    tensors = {key: each for key, each in source.tensors.items() if key not in cache}
-    return dataclasses.replace(source, tensors=tensors, input_scales={}, largest_input_scales={})
+    return source.without_static_scales()
 
 
 def check_is_exportable(state: State, takes_stage: bool = False) -> None:
@@ -299,6 +308,15 @@ def check_is_exportable(state: State, takes_stage: bool = False) -> None:
             f"The model has unmerged LoRA or other adapters ({listed(unmerged)}). "
             "Call merge_and_unload(), or serve them apart."
         )
+    for name, each in state.tensors.items():
+        local = gather_weight.unwrapped(dtensors.local_part(each))
+        module, is_plain = state.modules.get(name.rpartition(".")[0]), type(local) in (Tensor, nn.Parameter)
+        other = None if module is None else adapters.describe(module).other_format
+        if other or not (is_plain or is_fp8(local)):
+            raise Error(
+                f"{name} is quantized to {other or type(local).__name__}, which fp8bridge does not write. "
+                "Export the model with the library that quantized it."
+            )
     if empty := [name for name, each in state.tensors.items() if each.is_meta]:
         raise Error(f"{listed(empty)} is on the meta device. Load the model's weights first.")
     if state.stage is not None and not takes_stage:
@@ -309,6 +327,14 @@ def check_is_exportable(state: State, takes_stage: bool = False) -> None:
 
 
 def _whole(state: State, name: str) -> Tensor:
-    whole = lora.merged(state, name) if name in state.adapters else dtensors.whole(state.tensors[name])
+    own = state.tensors[name]
+    whole: Tensor = dtensors.whole(own) if name not in state.adapters else lora.merged(state, name)
+    if name in state.adapters and is_fp8(local := dtensors.local_part(own)):
+        whole = updated(dtensors.whole(own), whole, local)
     mask = state.tensors.get(name.removesuffix("weight") + MASK)
     return whole if mask is None else whole * dtensors.whole(mask).to(whole.device)
+
+
+def updated(stored: Tensor, values: Tensor, like: Tensor) -> Tensor:
+    """Returns a whole stored weight as a merge would leave it. An adapter that adds nothing changes no code."""
+    return stored if values.equal(storing.whole_floats(stored)) else writes.updated(stored, values, like)

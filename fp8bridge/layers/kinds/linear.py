@@ -1,4 +1,4 @@
-"""`nn.Linear`, its subclasses, and what `include=` has named as a linear layer."""
+"""`nn.Linear`, its subclasses, a backend's own layers, and what `include=` has named as a linear layer."""
 
 from typing import Any
 
@@ -15,7 +15,8 @@ class _Linear(Kind):
     is_linear = is_default = True
 
     def parameters(self, module: nn.Module) -> tuple[str, ...]:
-        return ("weight",) if isinstance(module, nn.Linear) or records.of(module).included_as == "linear" else ()
+        record = records.of(module)
+        return ("weight",) if isinstance(module, nn.Linear) or record.included_as == "linear" else record.linear_weights
 
     def declared_shape(self, module: Any, parameter: str) -> tuple[int, ...]:
         return module.out_features, module.in_features
