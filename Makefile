@@ -50,6 +50,7 @@ bench: $(VENV)/installed
 engines: $(VENV)/installed $(ENGINES)/installed
 	$(BIN)/python judges/vllm_families.py $(ENGINES)/bin/python $(ENGINES)/newest
 	$(BIN)/python judges/flux_file.py
+	$(BIN)/python judges/smollm_adapter.py
 	$(WITH_VLLM) judges/vllm_serving.py
 	$(WITH_VLLM) examples/reinforce_with_vllm.py --recipe rowwise
 	$(WITH_VLLM) judges/trl_rollouts.py full

@@ -3,6 +3,7 @@
 import copy
 import json
 import sys
+from collections.abc import Collection
 from typing import Any
 
 from safetensors import SafetensorError
@@ -25,14 +26,18 @@ def child_in_use(module: Any) -> str | None:
     return copies[0] if copies and not module.disable_adapters else "original_module"
 
 
-def adds_to(layer: Any, parameter: str) -> bool:
-    """Returns whether a LoRA layer's forward has an adapter beside that parameter of its base layer."""
+def added_to(layer: Any, parameters: Collection[str]) -> list[str]:
+    """Returns those of a base layer's parameters beside which a LoRA layer's forward has an adapter."""
     if layer.merged and layer.disable_adapters:
         raise Error("The model's adapter is merged, and yet disabled. Call unmerge_adapter() first.")
-    is_own = parameter == getattr(layer, "parameter_name", "weight") or (
-        parameter == "bias" and any(layer.lora_bias.values())
-    )
-    return is_own and not (layer.merged or layer.disable_adapters)
+    if layer.merged or layer.disable_adapters:
+        return []
+    if (weight := getattr(layer, "parameter_name", "weight")) not in parameters:
+        raise Error(
+            f"A LoRA on a {type(layer.get_base_layer()).__name__} cannot be added as its weights are written. "
+            "Load the model with it, call merge_and_unload(), and export that."
+        )
+    return [weight, "bias"] if "bias" in parameters and any(layer.lora_bias.values()) else [weight]
 
 
 def merge_unrecorded(layer: Any) -> None:

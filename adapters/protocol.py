@@ -105,8 +105,9 @@ class Description(NamedTuple):
     served_recipe: str | None = None  # for an export, where the recipe's name is not that of a stored one
     stored_recipe: str | None = None  # that it has trained for, and is stored in by default
     expert_amaxes: Sequence[Tensor | None] = ()  # of a stack's weights, unless dynamic
+    is_transformed: bool = False  # its weight is right only beside a rescaled or rotated input, or a further branch
     other_format: str | None = None  # what the backend rounds it to, if that is not FP8
-    is_chosen_by_config: bool = False  # the backend's, so that a checkpoint which has it in float changes nothing
+    is_chosen_by_config: bool = False  # or by its class, so that a checkpoint which has it in float changes nothing
     irreversible_reason: str | None = None  # why it cannot be stored after training
     rounds: bool = False  # the backend's own tool rounds its weights, though it need not be a layer with a scheme
     bookkeeping: Collection[str] = ()  # its own keys in a state dict that mean nothing to other programs

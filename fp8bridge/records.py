@@ -23,6 +23,7 @@ class Record:
     is_named_weight_only: bool = False  # and not by default, in place of a file's own recipe
     warned: bool = False  # that it runs in float after all
     linear_weights: tuple[str, ...] = ()  # of a backend's own layer, which may have several
+    is_watched: bool = False  # such a layer then multiplies by F.linear, so that calibration sees each input
     is_included: bool = False  # include= has named it
     included_as: str | None = None  # "linear" or "experts", where only include= has said so
     shares_casts: bool = False

@@ -34,13 +34,18 @@ ENTRIES = {
     "afmoe": {"n_group": 1, "topk_group": 1, "score_func": "sigmoid", "route_norm": True},
     "clip_vision_model": {"image_size": 28, "patch_size": 14},
     "deepseek_v3": {"topk_method": "noaux_tc"},
-    "deepseek_v4": {"layer_types": ["heavily_compressed_attention", "compressed_sparse_attention"]},
+    "deepseek_v4": {
+        "layer_types": ["heavily_compressed_attention", "compressed_sparse_attention"],
+        "mlp_layer_types": ["hash_moe", "moe"],
+        "topk_method": "noaux_tc",
+    },
     "falcon": {"ffn_hidden_size": 4 * WIDTH},
     "gemma3n_text": {"intermediate_size": WIDTH, "activation_sparsity_pattern": [0.0, 0.0], "num_kv_shared_layers": 0},
     **dict.fromkeys(("gemma4_text", "gemma4_unified_text", "diffusion_gemma_text", "embedding_gemma2_text"), _GEMMA),
-    **dict.fromkeys(("glm4_moe", "glm4v_moe_text", "qwen3_vl_moe_text"), _EXPERTS),
+    **dict.fromkeys(("glm4_moe", "glm4v_moe_text"), _EXPERTS),
     "glm4_moe_lite": {"topk_method": "noaux_tc", "first_k_dense_replace": 1},
     "gpt_bigcode": {"n_head": 2, "num_key_value_heads": 1},
+    "gemma4": {"vision_config": {"num_hidden_layers": 1, "hidden_size": WIDTH, "intermediate_size": WIDTH}},
     **dict.fromkeys(("hunyuan_v1_dense", "hunyuan_v1_moe"), _ROTARY | {"head_dim": 64}),
     "lfm2": {"block_dim": WIDTH, "block_ff_dim": WIDTH, "conv_dim": WIDTH},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1, "conv_dim": WIDTH},
@@ -50,6 +55,7 @@ ENTRIES = {
     "minimax_m2": {"rotary_dim": 32, "scoring_func": "sigmoid", "use_routing_bias": True},
     "nemotron": {"num_key_value_heads": 4},
     "qwen3_asr_encoder": {"conv_chunksize": 500},
+    "qwen3_vl_moe_text": _EXPERTS | {"moe_intermediate_size": 384},
     "xlm-roberta": {"position_embedding_type": "absolute"},
     "zaya": {"num_experts_per_tok": 1},
 }
@@ -66,6 +72,8 @@ def save(architecture, folder):
     model.save_pretrained(folder)
     tensors, saved = load_file(folder / "model.safetensors"), json.loads((folder / "config.json").read_text())
     renamed = {_as_published(key, model): each.clone() for key, each in tensors.items()}
+    if config.model_type == "qwen3_vl_moe":  # its published experts have a row for each input
+        renamed |= {key: each.mT.contiguous() for key, each in renamed.items() if ".experts." in key}
     save_file(renamed, folder / "model.safetensors", {"format": "pt"})
     if config.model_type == "deepseek_v4":
         saved = {key: each for key, each in saved.items() if not key.endswith("layer_types")}

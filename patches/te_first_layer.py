@@ -15,23 +15,17 @@ from fp8bridge.patches.ledger import Edit, Patch
 def _edits() -> list[Edit]:
     from fp8bridge.adapters.te import engine, package
 
-    def updating(upstream: Any) -> Any:
-        @functools.wraps(upstream)
-        def forward(*args: Any, **kwargs: Any) -> Any:
-            state = package.state()
-            is_delayed = state.is_fp8_enabled() and state.get_fp8_recipe().delayed()
-            is_replay = autograd.in_backward() or state.fp8_graph_capturing()
-            if not is_delayed or is_replay or engine.is_running() or not torch.is_grad_enabled():
-                return upstream(*args, **kwargs)
-            state.is_first_fp8_module()  # so that the layer does not take the duty too
-            return engine.updating_after_backward(upstream(*args, **kwargs))
+    def call(layer: Any, *args: Any, **kwargs: Any) -> Any:
+        upstream, state = functools.partial(torch.nn.Module.__call__, layer, *args, **kwargs), package.state()
+        if torch.compiler.is_compiling() or not (state.is_fp8_enabled() and state.get_fp8_recipe().delayed()):
+            return upstream()
+        is_replay = autograd.in_backward() or state.fp8_graph_capturing()
+        if is_replay or engine.is_running() or not torch.is_grad_enabled():
+            return upstream()
+        state.is_first_fp8_module()  # so that the layer does not take the duty too
+        return engine.updating_after_backward(upstream())
 
-        return forward
-
-    classes = (
-        getattr(package.module(), name) for name in ("Linear", "LayerNormLinear", "LayerNormMLP", "GroupedLinear")
-    )
-    return [Edit(cls, "forward", updating(cls.forward)) for cls in classes]
+    return [Edit(package.module("pytorch.module.base").TransformerEngineBaseModule, "__call__", call, may_be_new=True)]
 
 
 PATCH = Patch(

@@ -101,6 +101,7 @@ class ModeloptAdapter(Adapter):
             "2:4 sparsity" if is_masked or records.of(module).pruned else None,
             served_recipe=quantizers.served_recipe(module, parameter),
             expert_amaxes=list(map(quantizers.amax_of, of_experts)),
+            is_transformed=quantizers.is_transformed(module),
             other_format=quantizers.other_format(module),
             is_chosen_by_config="weight_quantizer" not in own_children(module)
             and (converted is None or converted.scheme.config is not None),
@@ -230,7 +231,7 @@ def _has_scale_for_each_expert(module: nn.Module) -> bool:
 def _unstorable_reason(module: nn.Module) -> str | None:
     if not quantizers.rounds_weight(module) or not (kinds.of(module) or kinds.EMBEDDING).is_linear:
         return None
-    if quantizers.is_transformed(module):
+    if quantizers.has_low_rank_branch(module):
         return "a low-rank branch holds a part of its weight"
     return None if quantizers.cast_of(module.weight_quantizer) else "no stored weight has the scales of its config"
 

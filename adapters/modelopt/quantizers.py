@@ -162,18 +162,17 @@ def other_format(module: nn.Module) -> str | None:
 def served_recipe(module: nn.Module, parameter: str = "weight") -> str | None:
     """Returns the recipe that a file would name. Beside float inputs, that is the same for any blocks."""
     recipe, (weight, activation) = recipe_of(module, parameter), pair_of(module, parameter)
-    if recipe is None or is_transformed(module):
-        return recipe and "custom"
-    has_float_inputs = not (activation.is_enabled or hasattr(activation, "_pre_quant_scale"))
-    return (
-        "weight_only"
-        if has_float_inputs and cast_of(weight) and not getattr(activation, "rotate_is_enabled", False)
-        else recipe
-    )
+    return "weight_only" if recipe and not activation.is_enabled and cast_of(weight) else recipe
 
 
 def is_transformed(module: nn.Module) -> bool:
-    """Returns whether a low-rank branch, as SVDQuant's, holds a part of the weight."""
+    """Returns whether a weight is right only for an input that is rescaled or rotated first, or beside a branch."""
+    activation = pair_of(module)[1]
+    is_rescaled = hasattr(activation, "_pre_quant_scale") or getattr(activation, "rotate_is_enabled", False)
+    return bool(is_rescaled) or has_low_rank_branch(module)
+
+
+def has_low_rank_branch(module: nn.Module) -> bool:
     return getattr(pair_of(module)[0], "svdquant_lora_a", None) is not None
 
 
@@ -182,10 +181,8 @@ def recipe_of(module: Any, parameter: str = "weight") -> str | None:
     weight, activation = pair_of(module, parameter)
     if not isinstance(weight, TensorQuantizer) or weight.num_bits != E4M3:
         return None
-    if activation.is_enabled and activation.num_bits != E4M3:
+    if is_transformed(module) or (activation.is_enabled and activation.num_bits != E4M3):
         return "custom"
-    if hasattr(activation, "_pre_quant_scale") or getattr(activation, "rotate_is_enabled", False):
-        return "custom"  # the weight is right only for an input that is transformed first
     if is_mx(weight) and is_mx(activation) and activation.is_enabled:
         return "mxfp8"
     by_row = weight.axis in (0, (0,)) and not weight.block_sizes

@@ -84,13 +84,14 @@ class TeAdapter(Adapter):
         return [cast] if cast and scheme.recipe in (*recipes.PORTABLE, "delayed") else []
 
     def describe(self, module: Any, parameter: str = "weight") -> Description:
+        is_own = issubclass(classes.original_class(module), own_layers.BasicLinear) or isinstance(module, FusedLayer)
         if (scheme := self.existing_scheme(module)) is None or scheme.recipe != "delayed":
-            return Description()
+            return Description(is_chosen_by_config=is_own)
         history = module.history()
         limits = torch.finfo(E4M3).max / history["scaling_fwd.scale"] if history else ()
         amaxes = dict(zip(("input", "weight"), limits, strict=False))
         variant = f"the {scheme.config.fp8_format.name} format"
-        return Description("delayed", amaxes, variant=variant, served_recipe="tensorwise")
+        return Description("delayed", amaxes, variant=variant, served_recipe="tensorwise", is_chosen_by_config=is_own)
 
     def convert(self, module: nn.Module, scheme: Scheme) -> None:
         recipe, weights = recipes.ours(scheme), records.of(module).linear_weights

@@ -122,6 +122,8 @@ class FusedLayer(TeLayer):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, inp: Tensor, *args: Any, **kwargs: Any) -> Any:
         scheme, weights = self.te_scheme, {name: getattr(self, name) for name in records.of(self).linear_weights}
+        if records.of(self).is_watched:
+            return self.plain_forward(self._plain_product, inp, *args, **kwargs)
         if scheme is not None:
             calls.note(self)
         if any(is_fp8(each) or dtensors.is_sharded(each) for each in weights.values()):
@@ -139,9 +141,13 @@ class FusedLayer(TeLayer):
             )
 
     def _product(self, x: Tensor, names: Sequence[str], bias: Tensor | None) -> Tensor:
+        if self.te_scheme is None:
+            return self._plain_product(x, names, bias)
+        weights = [getattr(self, name) for name in names]  # Transformer Engine gives joined weights one scale
+        return self.fp8_linear(x, torch.cat(weights) if len(weights) > 1 else weights[0], bias)
+
+    def _plain_product(self, x: Tensor, names: Sequence[str], bias: Tensor | None) -> Tensor:
         weights = [getattr(self, name) for name in names]
-        if self.te_scheme is not None:  # Transformer Engine gives joined weights one scale
-            return self.fp8_linear(x, torch.cat(weights) if len(weights) > 1 else weights[0], bias)
         if len(weights) == 1:
             return nn.functional.linear(x, weights[0], bias)
         out = torch.cat([nn.functional.linear(x, each) for each in weights], -1)

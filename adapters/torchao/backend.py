@@ -14,7 +14,7 @@ from fp8bridge.errors import Error
 from fp8bridge.functional import grouped
 from fp8bridge.kernels.scaling import MX, PER_TENSOR
 from fp8bridge.layers import classes, kinds
-from fp8bridge.parallel.dtensors import local_weight
+from fp8bridge.parallel.dtensors import local_part, local_weight
 from fp8bridge.tensor.recipes import TrainingRecipe
 from fp8bridge.tensor.wrappers import is_fp8, unpack
 
@@ -106,7 +106,9 @@ class TorchaoAdapter(Adapter):
 
     def describe(self, module: nn.Module, parameter: str = "weight") -> Description:
         if (scheme := _training_scheme(module, parameter)) is None:
-            return Description(other_format=qat.other_format(module))
+            weights = (local_part(each) for each in module.parameters(recurse=False) if each.dim() > 1)
+            rounds = not isinstance(module, nn.Embedding) and any(map(gather_weight.catches_products, weights))
+            return Description(other_format=qat.other_format(module), rounds=rounds)
         return Description(
             served_recipe=scheme.recipe.removesuffix("_with_gw_hp"),
             stored_recipe=scheme.recipe if qat.takes(scheme.config) else None,
@@ -120,14 +122,15 @@ class TorchaoAdapter(Adapter):
         _trainer(scheme.config).convert(module, scheme.config)
 
     def revert(self, module: nn.Module, to_store: bool = False) -> None:
+        if _training_scheme(module, "weight") is None:
+            return
         if isinstance(module, mx_training.TorchaoMxLayer):
             mx_training.revert(module)
         elif isinstance(module, training.TorchaoLayer):
             training.revert(module)
         else:
             super().revert(module)
-        if to_store:
-            own_layers.make_plain(module)
+        own_layers.make_plain(module)
 
     def quantize(self, weight: Tensor, scheme: Scheme, module: nn.Module) -> Tensor:
         return (mx_tensor if scheme.recipe == "mxfp8" else inference).quantize(weight, scheme.config)  # type: ignore[no-any-return]

@@ -31,7 +31,7 @@ def following(state: State, content: dict[str, Any]) -> conversion.Following:
 
 
 def _is_unlisted(state: State, content: dict[str, Any], name: str) -> bool:
-    """Returns whether a checkpoint has floats for a layer that the backend's own config rounds in training."""
+    """Returns whether a checkpoint has floats for a layer that the user's own calls have put in FP8."""
     is_training = name in state.schemes and state.schemes[name].mode == "train"
     return is_training and name not in content["layers"] and adapters.describe(state.modules[name]).is_chosen_by_config
 
@@ -52,7 +52,8 @@ def check(state: State, folder: Path, content: dict[str, Any], followed: set[str
     else:
         _check_recipes(state, folder, content, differing, followed)
     for name, layer in state.layers().items():
-        if layer["variant"] not in (None, saved := content["layers"].get(name, {"variant": None})["variant"]):
+        saved = content["layers"].get(name, {"variant": None})["variant"]
+        if layer["variant"] not in (None, saved) and not _is_unlisted(state, content, name):
             raise Error(
                 f"{folder} has another recipe: {name} has {layer['variant']}, and was saved with {saved or 'none'}."
             )

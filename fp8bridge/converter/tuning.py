@@ -57,8 +57,8 @@ class Tuning:
 
 
 def _placeholder(like: Tensor) -> nn.Parameter:
-    """Returns NaNs that take no memory. On the meta device, PEFT would move the adapter there too."""
-    return nn.Parameter(torch.tensor(torch.nan, dtype=like.dtype).expand(like.shape), requires_grad=False)
+    """Returns NaNs that take no memory. PEFT gives the adapter their device and dtype, so they are fp32 on the CPU."""
+    return nn.Parameter(torch.tensor(torch.nan, dtype=torch.float32).expand(like.shape), requires_grad=False)
 
 
 def _has_values(tensor: Tensor) -> bool:

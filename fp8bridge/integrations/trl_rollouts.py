@@ -5,38 +5,42 @@ Such an engine gets the model's export instead. TRL 1.21 refuses to start one, a
 
 import functools
 import math
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from torch import nn
-
 from fp8bridge.errors import Error
 from fp8bridge.formats.conventions.protocol import method_of
-from fp8bridge.formats.source import origin, source_names
+from fp8bridge.formats.read import model_files
+from fp8bridge.formats.read.model_files import ModelFiles
 from fp8bridge.formats.write.export import ExportedTensors, export_tensors
 from fp8bridge.formats.write.transformers_preview import COMPRESSED, HUB
+from fp8bridge.io import hub, lookup
 from fp8bridge.patches.ledger import Edit, Patch, TooOldError, with_attributes
 
 _FORMATS = {COMPRESSED: COMPRESSED, "fp8": HUB, "mxfp8": HUB}
 
 
-def _tensors_for_engine(model: nn.Module) -> ExportedTensors | None:
-    """Returns the model's weights as the folder that it came from holds them, or None if that is no FP8 folder."""
-    source = origin.known_in(model)
-    if source is None or not source.quantization:
+def _tensors_for_engine(model: Any) -> ExportedTensors | None:
+    """Returns the model's weights as the engine's folder holds them, or None if that is no FP8 folder."""
+    name = str(model.name_or_path)
+    folder = Path(name) if Path(name).is_dir() else next(iter(hub.cached_snapshots(name)), None)
+    config = model_files.config_in(folder)[0]
+    if folder is None or not config or not model_files.holds_fp8(held := ModelFiles(lookup.weight_files(folder)).raw):
         return None
     remedy = (
-        "Write the folder with fp8bridge.export or convert, and load it with "
+        "Write the folder with fp8bridge.export or convert, without calibration. Load it with "
         "Fp8Config(mode='train', recipe=...) and the folder's recipe, or with Fp8Config() for LoRA."
     )
-    if (format := _FORMATS.get(method_of(source.quantization) or "")) is None:
-        raise Error(f"No weights can be sent to an engine that starts from {source.folder}. {remedy}")
+    if any(key.endswith(("input_scale", "k_scale")) for key in held):
+        raise Error(f"The engine starts from {folder}, whose static scales would not hold after an update. {remedy}")
+    if (format := _FORMATS.get(method_of(config) or "")) is None:
+        raise Error(f"No weights can be sent to an engine that starts from {folder}. {remedy}")
     tensors = export_tensors(model, format)
-    sent = {name: math.prod(shape) for name, _, shape in tensors.metadata()}
-    held = {name: each.numel() for name, each in source_names.files_of(source).raw.items()}
-    for key in sorted(sent.keys() | held.keys()):
-        if key.endswith(("weight_scale", "weight_scale_inv", "input_scale")) and sent.get(key) != held.get(key):
-            raise Error(f"The engine starts from {source.folder}, which differs from the model in {key}. {remedy}")
+    sent = {key: math.prod(shape) for key, _, shape in tensors.metadata()}
+    for key in sorted(key for key in sent.keys() | held.keys() if key.endswith(("weight_scale", "weight_scale_inv"))):
+        if key not in held or sent.get(key) != held[key].numel():
+            raise Error(f"The engine starts from {folder}, which differs from the model in {key}. {remedy}")
     return tensors
 
 

@@ -11,6 +11,7 @@ from torch import nn
 from fp8bridge import adapters, records, ties
 from fp8bridge._torch import fsdp
 from fp8bridge._torch.modules import forward_pre_hooks, remove_forward_hook
+from fp8bridge.adapters import gather_weight
 from fp8bridge.errors import Error, NothingToConvertError, warn
 from fp8bridge.kernels import devices
 from fp8bridge.kernels.scaling import BLOCK_WIDTH, MX_WIDTH, block_count, check_codes, has_finite_scales, is_finite
@@ -121,6 +122,11 @@ def _check_weight(target: Target, plan: ConversionPlan) -> None:
     name, local = target.name or "the model", dtensors.local_part(target.weight)
     if dtensors.is_interleaved(target.weight):
         raise Error(f"{name} is split into interleaved runs, as a packed projection is. Pass it in skip=.")
+    is_unwrapped = gather_weight.catches_products(local) or (gather_weight.is_wrapped(local) and plan.trained)
+    if is_unwrapped and any(map(weakref.getweakrefs, target.module.parameters(recurse=False))):
+        raise Error(
+            f"The weight of {name} cannot leave torchao's wrapper while it is in use. Call prepare before torch.compile."
+        )
     replaced = plan.scheme.mode == "inference" and not is_fp8(local)
     for _, dim in dtensors.cuts(target.weight) if replaced else ():
         if target.kind is not None and dim not in target.kind.shardable_dims:

@@ -47,10 +47,9 @@ def _apply(model: nn.Module, plan: ConversionPlan, need: object) -> None:
     trained = {each: dithering.forward_cast(*each.place, plan.sharding.records) for each in rounded}
     for target in rounded:
         _stop_training(target, plan.sharding.records, to_store=True)
-    for module in model.modules():  # from now on a layer's class catches its products
-        is_caught = any(gather_weight.catches_products(dtensors.local_part(each)) for each in module.parameters(False))
-        if is_caught:
-            gather_weight.unwrap(module, plan.sharding.records)
+    for target in plan.adopt:  # from now on its layer catches its products
+        if gather_weight.catches_products(dtensors.local_part(target.weight)):
+            gather_weight.unwrap(target.module, plan.sharding.records)
     convert(model, schemes, need, plan.sharding.ignored, trained)
     static_scales.set_scales(model, {target.place: scale for target, scale in input_scales.items()})
     if plan.scheme.mode == "train":

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fp8bridge import ties
+from fp8bridge import records, ties
 from fp8bridge._torch import fsdp
 from fp8bridge._torch.dispatch import ObservingOps
 from fp8bridge._torch.pytree import tree_tensors
@@ -56,7 +56,10 @@ def _observing(
         running.enter_context(_Products(stacks, observe))
 
     with contextlib.ExitStack() as hooks, contextlib.ExitStack() as running:
-        if not stacks:
+        if records.of(module).linear_weights:  # it may norm its input first
+            records.update(module, is_watched=True)
+            hooks.callback(records.update, module, is_watched=False)
+        elif not stacks:
             hooks.enter_context(module.register_forward_pre_hook(note_input, with_kwargs=True))
         elif transformers_experts.is_registered(module):
             hooks.enter_context(transformers_experts.observing(module, observe))

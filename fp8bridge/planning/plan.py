@@ -229,6 +229,7 @@ def _choose_scheme(request: Request, existing: dict[Target, Scheme]) -> Scheme:
     backend = backend if backend != "auto" else adapters.DEFAULT if scheme is None else scheme.backend
     if scheme is None or recipe is not None or (backend, mode) != (scheme.backend, scheme.mode):
         scheme = adapters.load(backend).resolve(mode, DEFAULT_RECIPES[mode] if recipe is None else recipe)
+    backend = scheme.backend  # another may serve a config
     compares_recipes = isinstance(recipe, str) or adapters.load(backend).converts_single_layers
     for target, present in existing.items():
         differs = (present.backend, present.mode) != (backend, mode)

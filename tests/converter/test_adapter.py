@@ -69,6 +69,14 @@ def test_a_tuning_finer_than_bfloat16_is_kept(tmp_path, build, is_fp8):
     assert update.norm() < 0.01 * before.norm() and 0.95 < kept(before, after, update) < 1.05
 
 
+def test_an_fp32_adapter_is_not_rounded_to_the_bases_dtype(tmp_path):
+    llama().bfloat16().save_pretrained(tmp_path / "base")
+    want = tuned(llama().bfloat16().float(), tmp_path / "adapter", 1e-4, **LINEAR, use_dora=True).merge_and_unload()
+    fp8bridge.convert(tmp_path / "base", tmp_path / "out", adapter=tmp_path / "adapter")
+    got, key = written(tmp_path / "out")[0], "model.layers.0.mlp.up_proj.weight"
+    assert error(got[f"{key}_scale"][:, 0] * 448, want.get_parameter(key).abs().amax(1)) < 1e-6
+
+
 def test_static_scales_end_with_the_adapter(tmp_path):
     model = fp8bridge.prepare(llama(), mode="inference", recipe="tensorwise", calibration=[tokens(2, 8)])
     fp8bridge.export(model, tmp_path / "base", kv_cache=[tokens(2, 8)])

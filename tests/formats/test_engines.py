@@ -208,3 +208,16 @@ def test_cache_scales_lie_where_the_familys_engines_read_them(tmp_path, recwarn,
         == again
         == dict.fromkeys((f"model.layers.0.self_attn.{each}k_scale" for each in places), min(first.values()))
     )
+
+
+@pytest.mark.expects_warning("will be float", "of the weights are in FP8")
+@pytest.mark.parametrize("write", [by_convert, by_export])
+def test_experts_keep_the_layout_of_their_source(tmp_path, write):
+    text = WIDE | {"num_hidden_layers": 1, "num_attention_heads": 4, "vocab_size": 128, "num_experts": 2}
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 128}
+    config = transformers.Qwen3VLMoeConfig(text_config=text | {"moe_intermediate_size": 48}, vision_config=vision)
+    (model := transformers.Qwen3VLMoeForConditionalGeneration(config)).save_pretrained(source := tmp_path / "source")
+    edit(source, lambda tensors: {key: each.mT if ".experts." in key else each for key, each in tensors.items()})
+    write(type(model), source, tmp_path / "out")
+    got, want = (written(each)[0] for each in (tmp_path / "out", source))
+    assert all(error(got[key], each) < 0.03 for key, each in want.items() if ".experts." in key)

@@ -180,3 +180,11 @@ def a_pipeline_is_sent_and_exported(folder, mode):
 @pytest.mark.parametrize("mode", ["train", "inference"])
 def test_a_pipeline_is_sent_by_stages_and_loads_into_the_whole_model(two, tmp_path, mode):
     two.run(a_pipeline_is_sent_and_exported, tmp_path, mode)
+
+
+def test_an_adapter_on_a_layer_without_one_weight_is_refused():
+    from peft import LoraConfig, get_peft_model
+
+    layers = nn.ModuleDict({"attention": nn.MultiheadAttention(32, 2), "out": nn.Linear(32, 32)})
+    with pytest.raises(fp8bridge.Error, match="LoRA on a MultiheadAttention"):
+        fp8bridge.export_tensors(get_peft_model(layers, LoraConfig(target_modules=["attention"])), recipe="rowwise")

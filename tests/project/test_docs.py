@@ -8,6 +8,7 @@ import sys
 
 import pytest
 from generated_docs import DOCS, hold, row, with_table
+from library_lists import ADOPTED, EXCUSED
 
 from fp8bridge import patches
 
@@ -37,6 +38,19 @@ def test_the_table_of_what_is_supported(request):
     ]
     page = (DOCS / "support.md").read_text(encoding="utf-8")
     hold(DOCS / "support.md", with_table(page, ("Backend", "Mode", "Recipe", *PARALLELISMS), rows), request, UPDATE)
+
+
+def test_the_table_of_what_each_library_makes(request):
+    rows = []
+    for library, adopted in ADOPTED.items():
+        names = collections.defaultdict(list)
+        for name, fate in (
+            {name: f"Adopted as `{each}`." for name, each in adopted.items()} | EXCUSED[library]
+        ).items():
+            names[fate].append(f"`{name}`")
+        rows += [row(library, ", ".join(each), fate) for fate, each in names.items()]
+    page = (DOCS / "support.md").read_text(encoding="utf-8")
+    hold(DOCS / "support.md", with_table(page, ("Library", "Its own name", "After `prepare`"), rows), request, UPDATE)
 
 
 def test_the_readmes_command_patches_a_script(tmp_path):

@@ -78,7 +78,7 @@ def a_packed_batch():
     assert all(error(got[name], each) < FP8_GRADIENT for name, each in want.items())
 
 
-@cures("te-first-layer", ranks="te_two")
+@cures("te-first-layer", "no gradient", ranks="te_two")
 def a_probe_that_takes_no_part_in_the_loss():
     from fp8bridge.adapters.te import package
 
@@ -90,4 +90,4 @@ def a_probe_that_takes_no_part_in_the_loss():
             out = model(x)
         (out.square().mean() * 1e-4).backward()
     (floats(x.cpu()).square().mean() * 1e-4).backward()
-    assert error(model[0].weight.grad, floats[0].weight.grad) < FP8_GRADIENT
+    assert error(model[0].weight.grad, floats[0].weight.grad) < FP8_GRADIENT, "no gradient"

@@ -9,7 +9,8 @@ from adoption_checks import assert_keeps_its_values, assert_two_ranks_equal_one,
 from expert_checks import EXPERTS, moe
 from library_lists import ADOPTED, EXCUSED
 from ranks import mesh, values
-from support import data, error, llama, mlp, tokens
+from safetensors.torch import load_file
+from support import data, error, flux, flux_loss, llama, mlp, tokens
 
 import fp8bridge
 from fp8bridge import patches
@@ -76,16 +77,16 @@ def test_it_keeps_modelopts_values(name):
 
 
 def on_two_ranks(name):
-    need = patches.enable_for("modelopt", "train", False)
-    assert_two_ranks_equal_one(functools.partial(build, name), X)
+    need, want = patches.enable_for("modelopt", "train", False), build(name, 0)
+    assert_two_ranks_equal_one(lambda seed: copy.deepcopy(want), X)
     for sharding in ({"mesh": mesh()}, {"mesh": mesh(tp=2), "tp_plan": {"0": "colwise", "2": "rowwise"}}):
-        want, model = build(name, 0), fp8bridge.prepare(build(name, 0), **sharding)
+        model = fp8bridge.prepare(copy.deepcopy(want), **sharding)
         fp8bridge.prepare(model, mode="inference")
         assert all(error(values(model[index].weight), own_weight(want[index])) < 1e-6 for index in (0, 2))
     del need
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if not name.startswith("MAMBA") and "_KV_" not in name])
+@pytest.mark.parametrize("name", NAMES)
 def test_two_ranks_equal_one_process(two, name):
     two.run(on_two_ranks, name)
 
@@ -163,5 +164,17 @@ def test_a_mixed_model_keeps_its_other_layers(tmp_path):
 def test_rescaled_inputs_train_and_are_not_exported(tmp_path, name):
     want, model = build(name, 0)(X), fp8bridge.prepare(build(name, 0))
     assert torch.equal(model(X), want)
-    with pytest.raises(fp8bridge.Error, match="No serving format holds"):
-        fp8bridge.export(model, tmp_path)
+    for recipe in (None, "rowwise") if name != "smoothquant" else (None,):  # that one leaves FP8 weights as they are
+        with pytest.raises(fp8bridge.Error, match="o serving format holds"):
+            fp8bridge.export(model, tmp_path, recipe=recipe)
+
+
+@pytest.mark.expects_warning("of the weights are in FP8")
+def test_comfyuis_joined_layers_are_not_clipped_at_one_parts_amax(tmp_path):
+    attention = (model := flux()).transformer_blocks[0].attn
+    attention.to_v.weight.data *= 3
+    want = torch.cat([each.weight.data for each in (attention.to_q, attention.to_k, attention.to_v)])
+    fp8bridge.prepare(model, "modelopt", calibration=lambda model: flux_loss(model, 0))
+    fp8bridge.export(model, file := tmp_path / "flux.safetensors")
+    tensors, key = load_file(file), "double_blocks.0.img_attn.qkv.weight"
+    assert error(tensors[key].float() * tensors[f"{key}_scale"], want) < 0.03

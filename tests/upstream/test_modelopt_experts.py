@@ -56,7 +56,7 @@ def test_the_report_says_that_they_are_rounded():
     attention, experts, others = 4 * 32 * 32, 4 * 3 * 32 * 64, 2 * 128 * 32 + 4 * 32
     for model in models:
         assert torch.equal(model(IDS).logits, by_modelopt()(IDS).logits)
-        assert fp8bridge.report(model).skipped[EXPERTS] == "stacked experts, but rounded to FP8 by modelopt's config"
+        assert fp8bridge.report(model).converted[-1] == EXPERTS
         assert fp8bridge.report(model).share == (attention + experts) / (attention + experts + others)
 
 
@@ -155,9 +155,10 @@ def test_a_warning_that_is_an_error_leaves_the_model_as_it_was(two):
 
 
 @pytest.mark.expects_warning("has no tokenizer")
-def test_an_export_warns_that_they_become_float(tmp_path):
-    with pytest.warns(Fp8Warning, match=f"{EXPERTS} will be float"):
-        fp8bridge.export(fp8bridge.prepare(mixtral(), **own_config()), tmp_path)
+def test_an_export_has_them_in_fp8(tmp_path):
+    fp8bridge.export(model := fp8bridge.prepare(mixtral(), **own_config()), tmp_path)
+    served = type(mixtral()).from_pretrained(tmp_path, quantization_config=fp8bridge.Fp8Config(recipe="tensorwise"))
+    assert EXPERTS in fp8bridge.report(served).converted and error(served(IDS).logits, model(IDS).logits) < 0.01
 
 
 def shards_and_saves(folder):

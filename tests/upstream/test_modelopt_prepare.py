@@ -71,8 +71,8 @@ def test_mxfp8_rounds_as_the_native_backend_also_where_a_shard_cuts_a_block(two)
         pytest.skip("this ModelOpt has no MXFP8")
     model = prepare(mlp(32, 50), recipe="mxfp8")
     assert error(model(X), fp8bridge.prepare(mlp(32, 50), recipe="mxfp8")(X)) < 1e-5
-    with pytest.raises(fp8bridge.Error, match="stores no MXFP8"):
-        prepare(model, mode="inference")
+    trained = model(X)
+    assert error(prepare(model, mode="inference")(X), trained) < 1e-5
     two.run(mxfp8_in_shards)
 
 

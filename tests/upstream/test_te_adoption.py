@@ -277,5 +277,34 @@ def beside_other_features():
         fp8bridge.prepare(library().Linear(32, 32, parallel_mode="column", tp_size=2))
 
 
+def calibrates_after_the_norm():
+    x = inputs() / 100
+    for name in ("LayerNormLinear", "LayerNormMLP", "MultiheadAttention"):
+        CALLS.clear()
+        model = fp8bridge.prepare(build(name, 0), mode="inference", recipe="tensorwise", calibration=[x])
+        assert not CALLS["generic_gemm"] and {layer.scales for layer in fp8bridge.report(model).layers} == {
+            "calibrated"
+        }
+        assert error(model(x), build(name, 0)(x)) < FP8_OUTPUT
+
+
+def test_calibration_sees_what_each_weight_multiplies(te_one):
+    te_one.run(calibrates_after_the_norm)
+
+
+def resumes_layers_that_a_checkpoint_does_not_list():
+    def mixed(seed):
+        return nn.Sequential(*build("LayerNormMLP", seed), nn.Linear(128, 128, device=device()))
+
+    with tempfile.TemporaryDirectory() as folder:
+        fp8bridge.save(saved := fp8bridge.prepare(mixed(0), recipe=delayed(), skip="0"), folder)
+        fp8bridge.load(model := fp8bridge.prepare(mixed(1), recipe=delayed()), folder)
+    assert model[0].fc1_weight.equal(saved[0].fc1_weight) and fp8bridge.report(model).converted == ["0", "1"]
+
+
+def test_its_own_layers_stay_in_fp8_if_a_checkpoint_does_not_list_them(te_one):
+    te_one.run(resumes_layers_that_a_checkpoint_does_not_list)
+
+
 def test_recomputing_skipping_and_refusals(te_one):
     te_one.run(beside_other_features)

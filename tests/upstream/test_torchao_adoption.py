@@ -122,6 +122,7 @@ def test_it_keeps_torchaos_values(name):
         fp8bridge.prepare(build(name, 0)),
         fp8bridge.prepare(floats(name), mode=mode, recipe=config_for(name)),
     ):
+        fp8bridge.prepare(model, mode=mode, recipe=config_for(name) if "Static" in name else None)
         assert error(model[0](x), want) < tolerance
         assert {(layer.mode, layer.recipe) for layer in fp8bridge.report(model).layers} == {(mode, recipe)}
     stored = assert_keeps_its_values(functools.partial(build, name), lambda model: model(x), "0.weight", weight, recipe)
@@ -178,6 +179,24 @@ def test_experts_train_in_the_recipe_of_their_config(name):
     twin = fp8bridge.prepare(moe(), recipe=ADOPTED["torchao"][name], skip="*.self_attn")
     assert error(model(tokens(2, 8)).logits, twin(tokens(2, 8)).logits) < 1e-5
     assert all(a is b and type(b) is nn.Parameter for a, b in zip(parameters, model.parameters(), strict=True))
+
+
+def test_a_stack_that_no_kind_claims_is_left_to_torchao():
+    from torchao.quantization import quantize_
+
+    (model := mlp(128, 128)).stack = nn.Parameter(data(2, 16, 16))
+    quantize_(model, config_for("Float8TrainingOpConfig"), lambda module, _: module is model)
+    assert "rounded to FP8 by torchao's config" in fp8bridge.report(fp8bridge.prepare(model)).skipped[""]
+    assert type(model.stack) is not nn.Parameter and type(model[0].weight) is nn.Parameter
+
+
+@pytest.mark.expects_warning("changes between float and FP8")
+def test_its_own_layer_follows_a_checkpoint_into_float(tmp_path):
+    fp8bridge.save(
+        saved := fp8bridge.prepare(floats("Float8LinearConfig"), "torchao", recipe="rowwise", skip="2"), tmp_path
+    )
+    fp8bridge.load(model := fp8bridge.prepare(build("Float8LinearConfig", 1)), tmp_path)
+    assert fp8bridge.report(model).converted == ["0"] and torch.equal(model(X), saved(X))
 
 
 @pytest.mark.expects_warning("of the weights are in FP8")

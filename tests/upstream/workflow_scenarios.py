@@ -4,11 +4,13 @@ import copy
 import tempfile
 import warnings
 import weakref
+from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+from published_files import pretrained, written
 from ranks import mesh, values
 from scripts import cures
 from support import FP8_OUTPUT, data, error, flux, flux_inputs, flux_loss, llama, mlp, tokens, with_lora
@@ -197,3 +199,28 @@ def unloading_a_sharded_adapter():
 
     merged, x = adapted(mesh=mesh()).merge_and_unload(), data(5, 32)
     assert error(merged(x), adapted().merge_and_unload()(x)) < 1e-5
+
+
+@cures("trl-rollouts", "sent floats", needs="trl")
+def syncing_an_engine_that_started_from_an_fp8_folder():
+    """It checks what is handed to the engine. `make engines` checks what vLLM makes of that."""
+    from trl.generation.vllm_generation import VLLMGeneration
+
+    generation = mock.MagicMock(mode="colocate", enable_sleep_mode=False)
+    with tempfile.TemporaryDirectory() as folder:
+        fp8bridge.export(llama(), folder, recipe="rowwise")
+        generation.model = pretrained(folder, quantization_config=fp8bridge.Fp8Config(mode="train", recipe="rowwise"))
+        VLLMGeneration.sync_weights(generation)
+        assert generation.llm.collective_rpc.called, "it has sent floats"
+        sent, want = (
+            dict(generation.llm.collective_rpc.call_args.kwargs["kwargs"]["weights_iterator"]),
+            written(Path(folder))[0],
+        )
+        assert sent.keys() == want.keys() and all(
+            error(sent[key].float(), each.float()) < 1e-6 for key, each in want.items()
+        )
+        generation.model = pretrained(
+            folder, quantization_config=fp8bridge.Fp8Config(mode="train", recipe="tensorwise")
+        )
+        with pytest.raises(fp8bridge.Error, match="differs from the model in"):
+            VLLMGeneration._init_vllm(generation)

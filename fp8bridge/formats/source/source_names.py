@@ -6,9 +6,9 @@ transformers renames both from release to release, and engines read them as the 
 import contextlib
 import copy
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -39,12 +39,26 @@ def files_of(origin: Origin) -> ModelFiles:
     return ModelFiles()
 
 
-def tensor_keys(model: nn.Module, origin: Origin, keys: Iterable[str]) -> dict[str, str]:
-    """Returns the source's own key for each of transformers' keys that it spells otherwise."""
+class Spelling(NamedTuple):
+    """Holds how a source differs from what transformers saves today."""
+
+    keys: Mapping[str, str] = {}  # the source's, for those of transformers' that it spells otherwise
+    turned: Collection[str] = ()  # the source's keys for the stacks whose matrices it has transposed
+
+    def applied(self, saved: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        renamed = {self.keys.get(key, key): each for key, each in saved.items()}
+        return renamed | {key: renamed[key].mT.contiguous() for key in renamed.keys() & self.turned}
+
+
+def spelling(model: nn.Module, origin: Origin, saved: Mapping[str, Tensor]) -> Spelling:
     source: Mapping[str, Tensor] = {} if accounting.is_other_task(model, origin.config) else files_of(origin).raw
-    written = set(keys)
-    if not source or written <= source.keys():
-        return {}
+    keys = _keys(model, set(saved), source) if source and saved.keys() - source.keys() else {}
+    stacks = {keys.get(key, key): each for key, each in saved.items() if each.dim() == 3 and ".experts." in key}
+    turned = [key for key, each in stacks.items() if key in source and each.mT.shape == source[key].shape != each.shape]
+    return Spelling(keys, turned)
+
+
+def _keys(model: nn.Module, written: set[str], source: Mapping[str, Tensor]) -> dict[str, str]:
     found: dict[str, str] = {}
     prefix = f"{getattr(model, 'base_model_prefix', '')}."
     for name_of in (weight_conversions.renaming(model), str):  # a rule may take a key only with the prefix, or without

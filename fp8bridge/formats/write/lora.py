@@ -23,9 +23,9 @@ def unwrap(state: State) -> None:
         layer, base = state.modules[path], path
         while base in children:  # each stack of experts has a wrapper of its own
             base = f"{base}.{children[base]}"
-        for parameter in own_parameters(state.modules[base]):
-            if (name := f"{base}.{parameter}") in state.tensors and peft_layers.adds_to(layer, parameter):
-                state.adapters.setdefault(name, []).append(layer)
+        parameters = [key for key in own_parameters(state.modules[base]) if f"{base}.{key}" in state.tensors]
+        for parameter in peft_layers.added_to(layer, parameters):
+            state.adapters.setdefault(f"{base}.{parameter}", []).append(layer)
     state.unwrap(children)
 
 

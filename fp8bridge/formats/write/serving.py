@@ -95,16 +95,19 @@ class ServingWriter(FileWriter):
         on_meta = {name: torch.empty(state.tensors[name].shape, device="meta") for name in self.names}
         on_meta |= {name: each.on_meta() for name, each in self.weights.items() if name not in self.floats}
         saved = weight_conversions.as_saved(state.model, on_meta, rules)
-        self.source_keys = source_names.tensor_keys(state.model, self.origin, saved)
+        self.spelling = source_names.spelling(state.model, self.origin, saved)
         self.groups = [
-            group._replace(keys=[self.source_keys.get(key, key) for key in group.keys])
-            for group in weight_conversions.groups(state.model, on_meta, saved, rules)
+            self._as_in_source(group) for group in weight_conversions.groups(state.model, on_meta, saved, rules)
         ]
-        saved, self.served = self._under_source_keys(saved), {}
+        saved, self.served = self.spelling.applied(saved), {}
         for group in self.groups:
             if self.weights.keys() & group.names and (reason := self._serve(group, saved)):
                 self._leave_float(group, reason)
         self._level_fused()
+
+    def _as_in_source(self, group: SavedGroup) -> SavedGroup:
+        keys = [self.spelling.keys.get(key, key) for key in group.keys]
+        return SavedGroup(group.names, keys, group.is_converted or keys[0] in self.spelling.turned)
 
     def _level_fused(self) -> None:
         fused = collections.defaultdict(list)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fp8bridge import adapters, records
 from fp8bridge._torch import fsdp
 from fp8bridge.adapters import gather_weight
-from fp8bridge.adapters.protocol import MASK
+from fp8bridge.adapters.protocol import MASK, Description
 from fp8bridge.errors import Error, listed, warn
 from fp8bridge.formats import conventions, weight_conversions
 from fp8bridge.formats.conventions.protocol import Convention, ExportedLayer
@@ -19,6 +19,7 @@ from fp8bridge.formats.file_tensor import FileFp8Tensor
 from fp8bridge.formats.read.model_files import ATTENTION_SCALE
 from fp8bridge.formats.source.carried_tensors import CarriedTensors
 from fp8bridge.formats.source.origin import Origin, input_scales_of
+from fp8bridge.formats.source.source_names import Spelling
 from fp8bridge.formats.weight_conversions import SavedGroup
 from fp8bridge.formats.write import lora
 from fp8bridge.kernels.scaling import (
@@ -55,7 +56,7 @@ class FileWriter:
         self.weights = {name: Weight(state, name, origin, held) for name in state.tensors if _runs_in_fp8(state, name)}
         self.groups = [SavedGroup([name], [name], False) for name in state.tensors if not state.is_bookkeeping(name)]
         self.rules: Sequence[Any] = ()  # that turn a group's names into transformers' keys
-        self.source_keys: Mapping[str, str] = {}  # for those of them that the source spells otherwise
+        self.spelling = Spelling()  # that turns those into the source's
         self.loading_rules: Sequence[Any] = ()  # that turn its keys back into its names
         self.floats: dict[str, str] = {}  # the FP8 weights that are written in float, with the reasons
         self.served = {name: each.declared for name, each in self.weights.items()}  # by key
@@ -163,12 +164,9 @@ class FileWriter:
     def _as_saved(self, group: SavedGroup, own: dict[str, Any], keys: Mapping[str, str]) -> dict[str, Tensor]:
         if not group.is_converted:
             return dict(zip(group.keys, own.values(), strict=True))
-        saved = self._under_source_keys(weight_conversions.as_saved(self.state.model, own, self.rules))
+        saved = self.spelling.applied(weight_conversions.as_saved(self.state.model, own, self.rules))
         assert saved.keys() == set(keys or group.keys), "the conversion is the one that ran on the meta device"
         return {keys.get(key, key): each for key, each in saved.items()}
-
-    def _under_source_keys(self, saved: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return {self.source_keys.get(key, key): each for key, each in saved.items()}
 
     def _entries(self, key: str, coded: FileFp8Tensor, dtype: torch.dtype) -> dict[str, Tensor]:
         recipe = self.served.get(key)
@@ -266,7 +264,9 @@ class Weight:
             matrix = stacks.quantize(whole, self.cast, self.is_transposed, trained=self.trained)
             coded = FileFp8Tensor.of(Fp8Tensor(matrix, shape=whole.shape), self.recipe)
         else:
-            coded = FileFp8Tensor(rounding.quantize(whole, cast or self.cast, trained=self.trained), self.recipe)
+            # A calibrated amax holds only for the weight by itself, in its own cast.
+            trained = self.trained._replace(amax=None) if cast and self.trained else self.trained
+            coded = FileFp8Tensor(rounding.quantize(whole, cast or self.cast, trained=trained), self.recipe)
         if not coded.parts.scale.isfinite().all():
             layer = self.name.removesuffix(".weight")
             raise Error(f"The weight of {layer} holds NaN or inf. Export a checkpoint from before the run diverged.")
@@ -311,7 +311,13 @@ def check_is_exportable(state: State, takes_stage: bool = False) -> None:
     for name, each in state.tensors.items():
         local = gather_weight.unwrapped(dtensors.local_part(each))
         module, is_plain = state.modules.get(name.rpartition(".")[0]), type(local) in (Tensor, nn.Parameter)
-        other = None if module is None else adapters.describe(module).other_format
+        description = Description() if module is None else adapters.describe(module)
+        if description.is_transformed:
+            raise Error(
+                f"{name} is right only beside its rescaled or rotated input, or a low-rank branch, and no serving "
+                "format holds those. Calibrate with 'max', 'mse' or 'gptq', or use fp8bridge.save."
+            )
+        other = description.other_format
         if other or not (is_plain or is_fp8(local)):
             raise Error(
                 f"{name} is quantized to {other or type(local).__name__}, which fp8bridge does not write. "
@@ -328,7 +334,7 @@ def check_is_exportable(state: State, takes_stage: bool = False) -> None:
 
 def _whole(state: State, name: str) -> Tensor:
     own = state.tensors[name]
-    whole: Tensor = dtensors.whole(own) if name not in state.adapters else lora.merged(state, name)
+    whole: Tensor = lora.merged(state, name) if name in state.adapters else gather_weight.unwrapped(dtensors.whole(own))
     if name in state.adapters and is_fp8(local := dtensors.local_part(own)):
         whole = updated(dtensors.whole(own), whole, local)
     mask = state.tensors.get(name.removesuffix("weight") + MASK)
