@@ -47,9 +47,12 @@ def existing_scheme(module: nn.Module, parameter: str = "weight") -> Scheme | No
     for name in _owners(module):  # they may hold their weight as a native tensor
         if (scheme := load(name).existing_scheme(module, parameter)) is not None:
             return scheme
-    if parameter == "weight":
-        parameter = next(iter(records.of(module).linear_weights), parameter)
-    return native.ADAPTER.existing_scheme(module, parameter)
+    return native.ADAPTER.existing_scheme(module, _real_name(module, parameter))
+
+
+def _real_name(module: nn.Module, parameter: str) -> str:
+    """Returns the first weight for "weight", in a module that has several under other names."""
+    return next(iter(records.of(module).linear_weights), parameter) if parameter == "weight" else parameter
 
 
 def rounded_by(module: nn.Module) -> str | None:
@@ -63,8 +66,11 @@ def concerned_with(module: nn.Module) -> list[Adapter]:
 
 
 def describe(module: nn.Module, parameter: str = "weight") -> Description:
-    """By the backend that a module comes from, if any."""
-    return load(next(iter(_owners(module)), DEFAULT)).describe(module, parameter)
+    """By the backend that a module comes from, if any, unless that one leaves its stored weights to us."""
+    adapter, name = load(next(iter(_owners(module)), DEFAULT)), _real_name(module, parameter)
+    if not adapter.stores and is_fp8(local_weight(module, name)):
+        return native.ADAPTER.describe(module, name)
+    return adapter.describe(module, parameter)
 
 
 def is_backends_class(cls: type) -> bool:

@@ -41,7 +41,9 @@ class Companions:
         local = dtensors.local_part(tensor)
         found = self.checkpoint.pieces(name, dtensors.box(tensor))
         if not self._copied_exactly(local, found):
-            floats = local if type(local) is Tensor else torch.empty(local.shape, device=local.device)
+            floats = (
+                local if type(local) is Tensor else torch.empty(local.shape, dtype=torch.float32, device=local.device)
+            )
             for piece in found:
                 floats[piece.destination].copy_(_values(piece) if self.checkpoint.is_moment(piece) else piece.values())
             if floats is not local:
@@ -72,7 +74,7 @@ class Companions:
         ):
             scales = found[0].scales()[:, None]
         else:
-            scales = torch.empty(local.shape, device="cpu")
+            scales = torch.empty(local.shape, dtype=torch.float32, device="cpu")
             for piece in found:
                 scales[piece.destination] = _element_scales(piece)
             scales = scales.view(len(moment.scale), -1)

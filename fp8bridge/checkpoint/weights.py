@@ -231,9 +231,8 @@ def coarsest_block(target: Tensor) -> Block:
 def assemble(found: list[Piece], target: Tensor, block: Block) -> Scaled:
     """Each block gets the scale of its first element. The codes are on the meta device."""
     spans = _as_matrix(dtensors.box(target), target)
-    scale = torch.ones(
-        [block_count(len(span), extent) for span, extent in zip(spans, block, strict=True)], device="cpu"
-    )
+    counts = [block_count(len(span), extent) for span, extent in zip(spans, block, strict=True)]
+    scale = torch.ones(counts, dtype=torch.float32, device="cpu")
     for piece in found:
         part, place, theirs = scales_as(piece.scales(), torch.float32), [], _as_matrix(piece.box, target)
         extents: Any = piece.block

@@ -34,7 +34,7 @@ class Engine(NamedTuple):
     fused: Mapping[str, Sequence[str]] = {}  # the layers that it joins into each, which is FP8 or float as a whole
     other_names: Mapping[str, str] = {}  # by which some of its classes look a layer up in the list of float ones
     float_only: Mapping[str, str] = {}  # by model_type, or "" for all: how the layers end that it builds only in float
-    experts_pattern: str | None = None  # follows a stack's name, where it looks that up by another
+    experts_aliases: Sequence[str] = ()  # each follows a stack's name, where it looks that up by another
     experts_recipes: Mapping[Block, str] = {}  # the only recipe that it has a kernel for, for experts in such blocks
     rounds_inputs_for: Sequence[Block] = ()  # in compressed-tensors, it has no scheme for these beside float inputs
     lacks_experts_in: Sequence[Block] = ()  # and none at all for experts in these

@@ -29,12 +29,13 @@ ENGINE = Engine(
     float_only={
         "": r"shared_expert_gate|indexer\.(scorer\.)?weights_proj",
         **dict.fromkeys(("bert", "roberta", "xlm-roberta"), r"(pooler|transform)\.dense|classifier\.(dense|out_proj)"),
+        "deepseek_v4": "o_a_proj",  # its class is no `Linear`, which is what compressed-tensors' targets name
         "modernbert": r"head\.dense",
         "qwen4_exp_text": r"input_mix_weight_(down|up)|block_inject_weight",
         **dict.fromkeys(("siglip", "siglip2"), r"text_model\.head"),
         "zaya": r"mlp\.gate\..*",
     },
-    experts_pattern=r"\.\d+\..*",  # it goes by the first expert's projection
+    experts_aliases=("0.gate_proj", "0.up_proj", "0.down_proj"),
     experts_recipes={PER_ROW: "rowwise"},
 )
 # For quant_method "mxfp8" it wants `weight_scale`, where the other engines want `weight_scale_inv`. These take both.

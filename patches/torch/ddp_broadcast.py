@@ -16,7 +16,7 @@ from fp8bridge.tensor.wrappers import is_fp8
 def _has_defect() -> bool:
     from torch.distributed import utils
 
-    codes, scale = torch.empty(1, 1, dtype=torch.float8_e4m3fn, device="cpu"), torch.ones(1, 1, device="cpu")
+    codes, scale = (torch.ones(1, 1, dtype=each, device="cpu") for each in (torch.float8_e4m3fn, torch.float32))
     layer, sent = nn.Module(), list[Tensor]()
     own_parameters(layer)["weight"] = Fp8Tensor(Scaled(codes, scale, PER_ROW))
     no_group: Any = None

@@ -20,7 +20,7 @@ def _upstream() -> Any:
 
 def _has_defect() -> bool:
     with torch.inference_mode(False):
-        codes, scale = torch.empty(1, 1, dtype=torch.float8_e4m3fn, device="cpu"), torch.ones(1, 1, device="cpu")
+        codes, scale = (torch.ones(1, 1, dtype=each, device="cpu") for each in (torch.float8_e4m3fn, torch.float32))
         weight = torch.nn.Parameter(Fp8Tensor(Scaled(codes, scale, PER_ROW)), requires_grad=False)
         _upstream()([weight], [], torch.device("meta"))
     return weight.requires_grad

@@ -18,7 +18,8 @@ def _classes() -> list[Any]:
 
 
 def _has_defect() -> bool:
-    states = (cls.zeros((256,), device="cpu", dtype=torch.bfloat16) for cls in _classes())
+    dtypes = (torch.bfloat16, torch.float16)  # one may be the default, which a view falls back to
+    states = (cls.zeros((256,), device="cpu", dtype=dtype) for cls in _classes() for dtype in dtypes)
     return any(each.view(256).dtype != each.dtype for each in states)
 
 

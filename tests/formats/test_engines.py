@@ -150,6 +150,7 @@ def test_tensors_and_config_entries_keep_the_names_of_the_source(tmp_path, write
     write(type(deepseek_v4()), source, tmp_path / "out", recipe="blockwise")
     tensors, got = written(tmp_path / "out")
     assert {key for key in tensors if "weight_scale" not in key} == written(source)[0].keys()
+    assert tensors["layers.0.attn.wo_a.weight"].dtype == torch.bfloat16
     assert got == config | {"expert_dtype": "fp8", "quantization_config": got["quantization_config"]}
 
 

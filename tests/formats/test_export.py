@@ -203,6 +203,7 @@ def test_float_experts_are_ignored_under_the_name_that_vllm_looks_up(tmp_path):
 
     fp8bridge.export(fp8bridge.prepare(moe("mixtral"), mode="inference", skip="*.experts"), tmp_path)
     ignored = json.loads((tmp_path / "config.json").read_text())["quantization_config"]["ignore"]
+    assert "model.layers.0.block_sparse_moe.experts.0.up_proj" in ignored  # only a plain name is translated
     names = ("block_sparse_moe.experts.0.gate_proj", "block_sparse_moe.gate", "self_attn.q_proj")
     assert [any(match_name(f"model.layers.0.{name}", each) for each in ignored) for name in names] == [
         True,

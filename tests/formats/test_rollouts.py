@@ -188,3 +188,16 @@ def test_an_adapter_on_a_layer_without_one_weight_is_refused():
     layers = nn.ModuleDict({"attention": nn.MultiheadAttention(32, 2), "out": nn.Linear(32, 32)})
     with pytest.raises(fp8bridge.Error, match="LoRA on a MultiheadAttention"):
         fp8bridge.export_tensors(get_peft_model(layers, LoraConfig(target_modules=["attention"])), recipe="rowwise")
+
+
+@pytest.mark.parametrize("recipe", ["rowwise", "blockwise"])
+def test_torchs_default_dtype_changes_no_scale(tmp_path, recipe):
+    model, other = (fp8bridge.prepare(dense().bfloat16(), mode="inference", recipe=recipe) for _ in range(2))
+    want = sent(model)
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        fp8bridge.save(model, tmp_path)
+        fp8bridge.load(other, tmp_path)
+        assert sent(other) == want
+    finally:
+        torch.set_default_dtype(torch.float32)

@@ -42,6 +42,16 @@ def test_one_line_before_or_after_the_imports(order):
     assert result.returncode == 0 and "stays off" not in result.stderr, result.stderr
 
 
+def test_the_probes_do_not_depend_on_torchs_default_dtype():
+    probes = [patches.REGISTRY[name].has_defect for name in patches.REGISTRY if name.startswith("torch")]
+    want = [probe() for probe in probes if probe]
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        assert [probe() for probe in probes if probe] == want
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 def test_it_imports_no_quantizer():
     heavy = ("torchao", "accelerate", "peft", "triton", "rich", "torch._dynamo")
     script = f"import sys, torch; old = set(sys.modules); {AUTO}; print(*(set(sys.modules) - old) & set({heavy}))"

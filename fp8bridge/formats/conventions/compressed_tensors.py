@@ -116,5 +116,9 @@ def _is_static(group: Mapping[str, Any]) -> bool:
 
 
 def _patterns(layer: ExportedLayer) -> list[str]:
-    endings = [engine.experts_pattern for engine in ENGINES if engine.experts_pattern and layer.is_stack]
-    return [*layer.names, *(f"re:{re.escape(name)}{ending}" for name in layer.names for ending in endings)]
+    if not layer.is_stack:
+        return list(layer.names)
+    single_experts = [rf"re:{re.escape(name)}\.\d+\..*" for name in layer.names]
+    # An engine translates plain names into those of its own classes, and leaves a regular expression as it is.
+    aliases = [f"{name}.{alias}" for name in layer.names for engine in ENGINES for alias in engine.experts_aliases]
+    return [*layer.names, *single_experts, *aliases]

@@ -200,7 +200,7 @@ def _take(tensors: dict[str, Any], key: str, declared: ScaleLayout, is_scaled: b
         raise Error(f"{key} in {where} is in FP8, and its scale is missing. Download or export the model again.")
     is_e8m0 = scale is not None and _is_e8m0(scale)
     if scale is None:
-        scale = torch.ones((), device=codes.device)
+        scale = torch.ones((), dtype=torch.float32, device=codes.device)
     scale = scale.view(E8M0) if is_e8m0 else _as_float(scale)
     if declared.stacks_by_column and codes.dim() == 3:
         scale = scale.reshape(len(scale), 1, -1)

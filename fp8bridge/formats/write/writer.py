@@ -28,6 +28,7 @@ from fp8bridge.kernels.scaling import (
     PER_ROW,
     PER_TENSOR,
     PER_TILE,
+    Block,
     Cast,
     Scaled,
     grid,
@@ -117,7 +118,7 @@ class FileWriter:
                 entries[key] = torch.empty(each.shape, dtype=dtype, device="meta")
             else:
                 block = recipe.weight.block
-                parts = Scaled(each.parts.codes, torch.empty(grid(each.shape, block), device="meta"), block)
+                parts = _on_meta(each.parts.codes, block)
                 static = recipe.input_scale and each.recipe.input_scale
                 entries |= self.convention.encode(key, parts, recipe._replace(input_scale=static))
         return entries
@@ -254,7 +255,7 @@ class Weight:
         block = self.cast.block[::-1] if self.is_transposed else self.cast.block
         block = (1, *block) if self.kind.is_stack else block
         codes = torch.empty(self.shape, dtype=self.cast.dtype, device="meta")
-        return FileFp8Tensor(Scaled(codes, torch.empty(grid(self.shape, block), device="meta"), block), self.recipe)
+        return FileFp8Tensor(_on_meta(codes, block), self.recipe)
 
     def coded(self, whole: Tensor, cast: Cast | None = None) -> FileFp8Tensor:
         """Returns the weight's codes. A float matrix may be given another cast than its own."""
@@ -344,3 +345,7 @@ def _whole(state: State, name: str) -> Tensor:
 def updated(stored: Tensor, values: Tensor, like: Tensor) -> Tensor:
     """Returns a whole stored weight as a merge would leave it. An adapter that adds nothing changes no code."""
     return stored if values.equal(storing.whole_floats(stored)) else writes.updated(stored, values, like)
+
+
+def _on_meta(codes: Tensor, block: Block) -> Scaled:
+    return Scaled(codes, torch.empty(grid(codes.shape, block), dtype=torch.float32, device="meta"), block)
