@@ -39,6 +39,7 @@ nox-%: $(VENV)/installed
 
 upstream: $(VENV)/installed
 	$(PYTEST) --stack pinned tests/upstream
+	TRITON_INTERPRET=1 $(PYTEST) tests/gpu/test_gpu_kernels.py -k fnuz # the rehearsal's Triton is too old for these
 
 exhaustive:
 	PYTEST_ADDOPTS=--exhaustive $(MAKE) test sweep launchers matrix

@@ -11,6 +11,7 @@ from support import assert_compiles, data, error, llama, mlp, tokens
 import fp8bridge
 
 IDS = tokens(2, 16)
+OPTIONS = {"backend": "native", "mode": "train", "recipe": "weight_only"}
 
 
 def gradients(model):
@@ -28,11 +29,13 @@ def matches_the_twin(build, sizes=None):
 
 
 @pytest.mark.parametrize("build", [llama, moe])
+@pytest.mark.covers("one process", options=OPTIONS)
 def test_the_forward_is_the_stored_models_and_gradients_pass_straight_through(build):
     matches_the_twin(build)
 
 
 @pytest.mark.parametrize(("build", "dimension"), [(llama, "tp"), (llama, "dp_shard"), (moe, "dp_shard"), (moe, "ep")])
+@pytest.mark.covers("FSDP2", "TP", options=OPTIONS)
 @pytest.mark.sweep
 def test_on_ranks(two, build, dimension):
     two.run(matches_the_twin, build, {dimension: 2})

@@ -12,6 +12,7 @@ from library_lists import ADOPTED, EXCUSED
 from published_files import E4M3
 from support import data, error, mlp, tokens
 from torch import nn
+from wrapped_checks import WAYS, trains_alike
 
 import fp8bridge
 from fp8bridge import patches
@@ -20,6 +21,7 @@ pytestmark = [needs_pinned("torchao"), pytest.mark.expects_warning("The same rec
 X = data(64, 128)
 STATIC_SCALE = 0.005
 NAMES = list(ADOPTED["torchao"])
+BLOCKWISE = {"backend": "torchao", "mode": "train", "recipe": "blockwise"}
 
 
 def config_for(name):
@@ -221,3 +223,8 @@ def test_a_part_that_is_not_fp8_is_left_reported_and_not_exported(tmp_path):
 def test_torchaos_own_kernels_give_what_the_adopted_model_gives(name):
     x, own, adopted = X.repeat(2, 1).bfloat16().cuda(), *(build(name, 0, "cuda").bfloat16() for _ in range(2))
     assert error(fp8bridge.prepare(adopted)[0](x), own[0](x)) < 1e-2
+
+
+@pytest.mark.covers(*WAYS, options=BLOCKWISE)
+def test_blockwise_by_name_trains_alike_on_every_wrapper(four):
+    four.run(trains_alike, BLOCKWISE)
