@@ -33,10 +33,9 @@ def open_module(module: Any) -> None:
         _open_operation(module, issubclass(cls, te.ops.BasicLinear))
     elif issubclass(cls, getattr(te.ops, "GroupedLinear", ())):
         raise Error("te.ops.GroupedLinear runs only inside its fuser, which hides its weights. Use te.GroupedLinear.")
-    elif not isinstance(module, FusedLayer) and (
-        name := next((n for n in _FUSED if issubclass(cls, getattr(te, n))), None)
-    ):
-        _open_fused(module, _FUSED[name])
+    elif not isinstance(module, FusedLayer):
+        if layers := [layer for name, layer in _FUSED.items() if issubclass(cls, getattr(te, name))]:
+            _open_fused(module, layers[0])
 
 
 def _open_fused(module: Any, layer: type["FusedLayer"]) -> None:

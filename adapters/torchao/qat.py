@@ -59,9 +59,8 @@ def configs_of(module: Any) -> tuple[Any, Any] | None:
         return module.activation_config, module.weight_config
     if not is_theirs(module, "FakeQuantizedLinear"):
         return None
-    return getattr(module.activation_fake_quantizer, "config", None), getattr(
-        module.weight_fake_quantizer, "config", None
-    )
+    of_input, of_weight = module.activation_fake_quantizer, module.weight_fake_quantizer
+    return getattr(of_input, "config", None), getattr(of_weight, "config", None)
 
 
 def check(configs: tuple[Any, Any]) -> None:

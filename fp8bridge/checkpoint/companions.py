@@ -41,9 +41,8 @@ class Companions:
         local = dtensors.local_part(tensor)
         found = self.checkpoint.pieces(name, dtensors.box(tensor))
         if not self._copied_exactly(local, found):
-            floats = (
-                local if type(local) is Tensor else torch.empty(local.shape, dtype=torch.float32, device=local.device)
-            )
+            is_plain = type(local) is Tensor
+            floats = local if is_plain else torch.empty(local.shape, dtype=torch.float32, device=local.device)
             for piece in found:
                 floats[piece.destination].copy_(_values(piece) if self.checkpoint.is_moment(piece) else piece.values())
             if floats is not local:

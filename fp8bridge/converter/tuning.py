@@ -62,4 +62,6 @@ def _placeholder(like: Tensor) -> nn.Parameter:
 
 
 def _has_values(tensor: Tensor) -> bool:
-    return not tensor.is_meta and tensor.numel() > 0 and any(tensor.stride())
+    if tensor.is_meta or not tensor.numel():
+        return False
+    return any(tensor.stride()) if tensor.dim() else not tensor.isnan()

@@ -125,8 +125,7 @@ def _check_weight(target: Target, plan: ConversionPlan) -> None:
     is_unwrapped = gather_weight.catches_products(local) or (gather_weight.is_wrapped(local) and plan.trained)
     if is_unwrapped and any(map(weakref.getweakrefs, target.module.parameters(recurse=False))):
         raise Error(
-            f"The weight of {name} cannot leave torchao's wrapper while it is in use. "
-            "Call prepare before torch.compile."
+            f"The weight of {name} cannot leave its FP8 wrapper while it is in use. Call prepare before torch.compile."
         )
     replaced = plan.scheme.mode == "inference" and not is_fp8(local)
     for _, dim in dtensors.cuts(target.weight) if replaced else ():

@@ -2,6 +2,7 @@
 
 import json
 
+import families
 import pytest
 import torch
 import transformers
@@ -152,6 +153,13 @@ def test_tensors_and_config_entries_keep_the_names_of_the_source(tmp_path, write
     assert {key for key in tensors if "weight_scale" not in key} == written(source)[0].keys()
     assert tensors["layers.0.attn.wo_a.weight"].dtype == torch.bfloat16
     assert got == config | {"expert_dtype": "fp8", "quantization_config": got["quantization_config"]}
+
+
+def test_an_encoder_of_text_is_no_tower():
+    model = stored(families.build("t5gemma2"), "rowwise")
+    with pytest.warns(Fp8Warning, match="a tower or a projector"):
+        in_fp8 = [key for key, each in fp8bridge.export_tensors(model) if each.dtype == E4M3]
+    assert any(".encoder." in key for key in in_fp8) and not any("vision" in key for key in in_fp8)
 
 
 def test_a_changed_entry_is_written_beside_the_sources_outdated_ones(tmp_path):

@@ -21,13 +21,20 @@ def _beside_language_model(model: Any) -> set[nn.Module]:
     config = vars(model).get("config")
     if not (hasattr(model, "base_model_prefix") and getattr(config, "sub_configs", None)):
         return set()
-    kinds = {type(model.config.get_text_config(**{side: True})) for side in ("encoder", "decoder")} - {type(config)}
+    kinds = set(map(type, _text_configs(config))) - {type(config)}
     language_models = [each for each in model.modules() if type(vars(each).get("config")) in kinds]
     if not language_models:
         return set()
     inside = {module for each in language_models for module in each.modules()}
     around = {each for each in model.modules() if not inside.isdisjoint(each.children())}
     return set(model.modules()) - inside - around - {model, model.get_output_embeddings()}
+
+
+def _text_configs(config: Any) -> list[Any]:
+    found = [config.get_text_config(**{side: True}) for side in ("encoder", "decoder")]
+    if "encoder" in config.sub_configs and hasattr(of_encoder := config.encoder.get_text_config(), "vocab_size"):
+        found.append(of_encoder)  # transformers does not look under that name
+    return found
 
 
 def patterns(modules: Mapping[str, nn.Module], towers: set[nn.Module], in_fp8: Iterable[str]) -> list[str]:
