@@ -33,9 +33,9 @@ def open_module(module: Any) -> None:
         _open_operation(module, issubclass(cls, te.ops.BasicLinear))
     elif issubclass(cls, getattr(te.ops, "GroupedLinear", ())):
         raise Error("te.ops.GroupedLinear runs only inside its fuser, which hides its weights. Use te.GroupedLinear.")
-    elif not isinstance(module, FusedLayer):
-        if layers := [layer for name, layer in _FUSED.items() if issubclass(cls, getattr(te, name))]:
-            _open_fused(module, layers[0])
+    fused = [layer for name, layer in _FUSED.items() if issubclass(cls, getattr(te, name))]
+    if fused and not isinstance(module, FusedLayer):
+        _open_fused(module, fused[0])
 
 
 def _open_fused(module: Any, layer: type["FusedLayer"]) -> None:

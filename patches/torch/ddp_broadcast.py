@@ -16,7 +16,8 @@ from fp8bridge.tensor.wrappers import is_fp8
 def _has_defect() -> bool:
     from torch.distributed import utils
 
-    codes, scale = (torch.ones(1, 1, dtype=each, device="cpu") for each in (torch.float8_e4m3fn, torch.float32))
+    scale = torch.ones(1, 1, dtype=torch.float32, device="cpu")
+    codes = scale.to(torch.float8_e4m3fn)
     layer, sent = nn.Module(), list[Tensor]()
     own_parameters(layer)["weight"] = Fp8Tensor(Scaled(codes, scale, PER_ROW))
     no_group: Any = None

@@ -20,7 +20,8 @@ def _upstream() -> Any:
 
 def _has_defect() -> bool:
     with torch.inference_mode(False):
-        codes, scale = (torch.ones(1, 1, dtype=each, device="cpu") for each in (torch.float8_e4m3fn, torch.float32))
+        scale = torch.ones(1, 1, dtype=torch.float32, device="cpu")
+        codes = scale.to(torch.float8_e4m3fn)
         weight = torch.nn.Parameter(Fp8Tensor(Scaled(codes, scale, PER_ROW)), requires_grad=False)
         _upstream()([weight], [], torch.device("meta"))
     return weight.requires_grad

@@ -1,6 +1,5 @@
 """Each stack's row in docs/patches.md comes from a run on that stack."""
 
-import importlib
 from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
 
@@ -31,7 +30,7 @@ def stack_row(name):
     fp8bridge.patch()
     present = [patch for patch in patches.REGISTRY.values() if find_spec(patch.package)]
     for patch in present:
-        importlib.import_module(patch.module)
+        patches.import_failure(patch.module)  # a prototype may be newer than the stack, or need Triton
     off = [f"`{patch.name}`" for patch in present if not ledger.is_on(patch)]
     return row(name, *(wanted or "" for wanted in stacks.STACKS[name]), ", ".join(off))
 
