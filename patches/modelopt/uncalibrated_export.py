@@ -22,7 +22,8 @@ def _edits() -> list[Edit]:
     def prepare_model(model: Any, *args: Any, **kwargs: Any) -> Any:
         for name, module in model.named_modules():
             is_fixed = quantizers.rounds_weight(module) and quantizers.recipe_of(module) == "tensorwise"
-            if is_fixed and not hasattr(module.weight_quantizer, "_amax"):
+            # It finds the scales of stacked experts by itself.
+            if is_fixed and hasattr(module, "weight_quantizer") and not hasattr(module.weight_quantizer, "_amax"):
                 raise Error(
                     f"ModelOpt's exporter needs calibration, and {name} has no scales. "
                     "Pass calibration= to prepare, or use fp8bridge.export, which needs none."

@@ -155,6 +155,13 @@ def test_tensors_and_config_entries_keep_the_names_of_the_source(tmp_path, write
     assert got == config | {"expert_dtype": "fp8", "quantization_config": got["quantization_config"]}
 
 
+@pytest.mark.expects_warning("will have the recipe")
+def test_transposed_experts_with_torchaos_row_scales_are_written_as_the_native_ones_are():
+    models = [stored(moe("llama4_text"), "weight_only", backend=each) for each in ("torchao", "native")]
+    theirs, ours = (fp8bridge.export_tensors(each).metadata() for each in models)
+    assert theirs == ours and any(".experts." in name and dtype == E4M3 for name, dtype, _ in ours)
+
+
 def test_an_encoder_of_text_is_no_tower():
     model = stored(families.build("t5gemma2"), "rowwise")
     with pytest.warns(Fp8Warning, match="a tower or a projector"):

@@ -31,7 +31,7 @@ def refused(model, message, *args, **options):
         ({"recipe": "rows"}, "no recipe 'rows'.*'tensorwise', 'rowwise', 'blockwise'"),
         ({"recipe": {}}, "no recipe of type dict"),
         ({"backend": "torchao", "recipe": "weight_only"}, "backend='native' has 'weight_only'"),
-        ({"backend": "torchao", "recipe": "blockwise"}, "Float8LinearConfig.*backend='native'"),
+        ({"backend": "torchao", "recipe": "weight_only"}, "config of torchao's.*backend='native'"),
         ({"backend": "torchao", "mode": "inference", "recipe": "x"}, "'weight_only'.*Float8WeightOnlyConfig"),
         ({"backend": "torchao", "fallback": False}, "sm89.*on cpu.*fallback=True"),
         ({"mesh": 2}, "DeviceMesh or None, not int"),

@@ -32,7 +32,7 @@ SIGNATURES = {
     "save": "model, path, *, optimizer=None, extra=None, wait=True, stored_weights=True",
     "load": "model, path, *, optimizer=None, revision=None, token=None",
     "export": "model, path, format=None, *, recipe=None, tokenizer=None, kv_cache=None",
-    "convert": "source, target, *, recipe=None, format=None, skip=None, include=None, revision=None",
+    "convert": "source, target, *, recipe=None, format=None, skip=None, include=None, revision=None, adapter=None",
     "export_tensors": "model, format=None, *, recipe=None",
     "Fp8Config": "backend='auto', mode='inference', recipe=None, skip=None, include=None, "
     "fp8_gradients=False, fp8_activations=False",

@@ -146,8 +146,8 @@ def converted_by_torchao(is_sharded):
         each(data(16, 256)).backward(data(16, 256, seed=1) * 1e-4)
         stepping.step()
     assert error(model(torch.eye(256)), want(torch.eye(256))) < 1e-3
-    with pytest.raises(fp8bridge.Error, match="torchao has converted it"):
-        fp8bridge.prepare(model, mode="inference")
+    stored = [fp8bridge.prepare(each, mode="inference", recipe="tensorwise") for each in (model, want)]
+    assert error(*(each(torch.eye(256)) for each in stored)) < 1e-3
 
 
 def test_a_weight_that_torchao_would_gather_in_fp8_is_dithered_too(two):

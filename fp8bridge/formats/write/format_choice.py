@@ -89,7 +89,7 @@ def _unreadable_reason(plan: ServingWriter) -> str | None:
             "For it, use format='compressed-tensors'."
         )
     lacking = (format for each in plan.model_types for format in vllm.FORMATS_WITHOUT_BLOCKS.get(each, ()))
-    if PER_TILE in plan.blocks() and plan.format in lacking:
+    if plan.format in lacking and any(each.weight.block == PER_TILE for each in plan.served.values()):
         return f"vLLM cannot load this family's block scales from format={plan.format!r}. For it, use recipe='rowwise'."
     return None
 

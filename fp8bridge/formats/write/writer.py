@@ -242,11 +242,9 @@ class Weight:
         if is_fp8(local) and recipe == "weight_only" and unpack(local).block == PER_GROUP:
             return Cast(PER_GROUP, unpack(local).codes.dtype)  # from an MXFP8 file, in a class that has float scales
         if is_fp8(local):
-            is_tiled = (
-                recipe == "weight_only"
-                and unpack(local).block[not self.is_transposed] > 1
-                and type(local) is not Fp8Tensor
-            )
+            block = unpack(local).block  # in a stack, one that spans an expert's rows has their number
+            has_tiles = min(block) > 1 if self.kind.is_stack else block[not self.is_transposed] > 1
+            is_tiled = recipe == "weight_only" and has_tiles and type(local) is not Fp8Tensor
             return cast._replace(block=PER_TILE if is_tiled else cast.block, dtype=unpack(local).codes.dtype)
         return cast
 
