@@ -368,6 +368,8 @@ def test_a_patch_is_on_exactly_where_it_cures_a_failure(name, request):
             pytest.skip(f"this stack has no {package}")
     if name == "accelerate-efficient-loading" and version("accelerate").startswith("1.7."):
         pytest.skip("this version loads onto CUDA alone")
+    if name == "torchao-blockwise-layer" and (failure := patches.import_failure(patches.REGISTRY[name].module)):
+        pytest.skip(failure)  # an old torchao lacks it, and it needs Triton
     if name == "torch-trace-stored" and not hasattr(torch.jit, "trace"):
         pytest.skip("this torch has no jit.trace")
     if ranks:
