@@ -80,6 +80,7 @@ def test_every_convention_is_converted_as_it_is_exported_and_to_its_own_values(f
     ids=str,
 )
 @pytest.mark.pairwise(quick=2)
+@pytest.mark.expects_warning("SGLang cannot load MXFP8 experts")
 def test_floats_are_converted_as_they_are_exported(family, options, tmp_path):
     source = saved(build(family, 128).bfloat16(), tmp_path / "source", max_shard_size="100KB")
     with mock.patch.object(shards, "SHARD_BYTES", 2**16):

@@ -75,6 +75,7 @@ def add_unknowns(folder, generator):
 @pytest.mark.parametrize("convention", CONVENTIONS)
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
 @pytest.mark.pairwise(quick=4)
+@pytest.mark.expects_warning("SGLang cannot load MXFP8 experts")
 def test_all_that_a_folder_holds_comes_back(tmp_path, family, convention, way):
     folder = write(build(family, 128), convention, tmp_path)
     word, tensors, files, has_config = add_unknowns(folder, random.Random(f"{family}-{convention}"))
