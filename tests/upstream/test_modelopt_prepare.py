@@ -330,7 +330,7 @@ def test_a_sparse_run_resumes_from_the_meta_device(tmp_path):
 def test_a_smoothed_model_is_not_exported(tmp_path):
     model = prepare(mlp(32, 32), calibration=[X])
     model[0].input_quantizer.pre_quant_scale = torch.full((32,), 2.0)
-    with pytest.raises(fp8bridge.Error, match="rescaled or rotated input.*no serving format holds"):
+    with pytest.raises(fp8bridge.Error, match=r"rescaled or rotated input.*no serving format holds"):
         fp8bridge.export(model, tmp_path)
 
 
