@@ -162,6 +162,13 @@ def test_transposed_experts_with_torchaos_row_scales_are_written_as_the_native_o
     assert theirs == ours and any(".experts." in name and dtype == E4M3 for name, dtype, _ in ours)
 
 
+@pytest.mark.expects_warning("will be float")
+def test_deepseek_v4s_grouped_projection_is_float_in_compressed_tensors():
+    with pytest.warns(Fp8Warning, match="o_a_proj.*vLLM builds it only in float"):
+        tensors = dict(fp8bridge.export_tensors(stored(deepseek_v4(), "rowwise"), "compressed-tensors"))
+    assert [tensors[f"model.layers.0.attn.wo_{part}.weight"].dtype for part in "ab"] == [torch.bfloat16, E4M3]
+
+
 def test_an_encoder_of_text_is_no_tower():
     model = stored(families.build("t5gemma2"), "rowwise")
     with pytest.warns(Fp8Warning, match="a tower or a projector"):

@@ -66,7 +66,7 @@ EXCUSED = {
         ),
     },
     "te": {
-        "NVFP4BlockScaling": "It has four bits. It runs as a recipe object, and is neither stored nor exported.",
+        "NVFP4BlockScaling": "It has four bits, and is neither stored nor exported. Training with it is untested.",
         "ops.GroupedLinear": "It runs only inside its fuser, which hides its weights. It is refused by name.",
     },
 }
