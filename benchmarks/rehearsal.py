@@ -4,6 +4,7 @@ The interpreter rounds to FP8 and to bf16 wrongly, so the CPU passes for sm80, w
 stands in for bf16.
 """
 
+import dataclasses
 import os
 
 import torch
@@ -28,9 +29,33 @@ def _mend_loop_bounds():
     interpreter._patch_lang_tensor = patch
 
 
+def _spare_idle_work():
+    """The interpreter patches all of Triton's language again at each call within a kernel, though it is still patched.
+
+    It also computes checks for overflow, which it drops unless it is debugging.
+    """
+    from triton.runtime import interpreter
+
+    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched[function.__module__] = patch(function)
+        return patched[function.__module__]
+
+    def launch_anew(*args, **kwargs):
+        patched.clear()  # the last launch has undone its patch
+        return launch(*args, **kwargs)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_anew
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+
+
 if IS_ON:
     devices.capability, devices.tier = (lambda device: 80), (lambda device: "gpu")
     _mend_loop_bounds()
+    _spare_idle_work()
 
 
 def as_graph(step):

@@ -9,7 +9,7 @@ import results
 import te_stand_in
 import torch
 from packaging.version import Version
-from ranks import Ranks, collect_less, share_a_card
+from ranks import Ranks, collect_less, preload, share_a_card
 from support import SMOLLM, llama
 
 import stacks
@@ -91,8 +91,9 @@ def pytest_collection_modifyitems(config, items):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
 
 
-def pytest_collection_finish():
+def pytest_collection_finish(session):
     collect_less()
+    preload(*["with_modelopt"] * any(item.path.name.startswith("test_modelopt") for item in session.items))
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu), *ON_SECOND_DEVICE])

@@ -1,11 +1,13 @@
 """A group of real gloo ranks that many tests share, because starting one takes seconds."""
 
+import atexit
 import datetime
 import functools
 import gc
 import importlib
 import multiprocessing
 import os
+import signal
 import traceback
 import warnings
 from multiprocessing.connection import wait
@@ -25,7 +27,10 @@ TORCH = ["torch._dynamo", "torch.distributed.fsdp", "torch.distributed.checkpoin
 INDUCTOR = ["torch._inductor.codegen.triton", "torch._inductor.compile_fx"]
 MODELS = ["transformers.models.llama.modeling_llama", "transformers.trainer", "diffusers.models.attention"]
 OTHERS = ["accelerate", "networkx", "onnx", "scipy.stats", "fp8bridge"]
-CONTEXT.set_forkserver_preload(["pytest", *TORCH, *INDUCTOR, *MODELS, *OTHERS])
+
+
+def preload(*more):
+    CONTEXT.set_forkserver_preload(["pytest", *TORCH, *INDUCTOR, *MODELS, *OTHERS, *more])
 
 
 def collect_less():
@@ -72,6 +77,7 @@ class Ranks:
         """Calls a module-level function on every rank, and fails if one of them fails or hangs."""
         if not self.workers:
             self._start()
+        self._signal(signal.SIGCONT)
         for _, pipe in self.workers:
             pipe.send((function, args))
         failures, waiting = [None] * self.size, {pipe: rank for rank, (_, pipe) in enumerate(self.workers)}
@@ -85,6 +91,7 @@ class Ranks:
         if any(failures):
             self.stop()  # the ranks may be out of step
             pytest.fail("\n".join(f"rank {rank}: {text}" for rank, text in enumerate(failures) if text), pytrace=False)
+        self._signal(signal.SIGSTOP)  # gloo has a thread for each group, which would wake 100 times a second
         for message in warned:  # here, where the test's own filters apply
             warnings.warn(message, Fp8Warning, stacklevel=2)
 
@@ -93,8 +100,14 @@ class Ranks:
             process.kill()
         self.workers = []
 
+    def _signal(self, number):
+        if not torch.cuda.is_available():  # NCCL would take a pause for a hang
+            for process, _ in self.workers:
+                os.kill(process.pid, number)
+
     def _start(self):
         self.starts += 1
+        atexit.register(self.stop)  # multiprocessing would wait for ever for a rank that is paused
         # The server's imports may have touched CUDA, which a forked process then cannot use.
         forks = not (torch.cuda.is_available() or rehearsal.IS_ON)
         context = CONTEXT if forks else multiprocessing.get_context("spawn")

@@ -8,8 +8,10 @@ import collections
 import contextlib
 import enum
 import functools
+import hashlib
 import importlib.machinery
 import importlib.util
+import marshal
 import os
 import re
 import sys
@@ -141,14 +143,24 @@ class _SourceLoader(importlib.machinery.SourceFileLoader):
     """Points the source's device checks at the CPU."""
 
     def exec_module(self, module):
-        source = self.get_source(module.__name__)
-        if module.__name__ == "transformer_engine.common":
+        module._cuda = _Hopper()
+        super().exec_module(module)
+
+    def get_code(self, name):
+        """Keeps the bytecode for the next rank, apart from that of the unchanged source."""
+        source = self.get_source(name)
+        digest = hashlib.sha256(source.encode() + Path(__file__).read_bytes()).hexdigest()[:16]
+        cached = Path(importlib.util.cache_from_source(self.path, optimization=digest))
+        if cached.exists():
+            return marshal.loads(cached.read_bytes())
+        if name == "transformer_engine.common":
             source += "\ndef load_framework_extension(framework): pass\n"
         else:
             for pattern, replacement in _DEVICE_CHECKS.items():
                 source = re.sub(pattern, replacement, source)
-        module._cuda = _Hopper()
-        exec(compile(source, self.path, "exec", dont_inherit=True), vars(module))
+        code = self.source_to_code(source, self.path)
+        self.set_data(str(cached), marshal.dumps(code))
+        return code
 
 
 class _SourceFinder:
