@@ -1,5 +1,6 @@
 """Tensor subclasses, and the ops that they are handed."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -30,6 +31,7 @@ def shell(
     return Tensor._make_wrapper_subclass(cls, shape, stride, dtype=dtype, device=device)
 
 
+@functools.cache
 def is_composite(op: Any) -> bool:
     return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd")
 

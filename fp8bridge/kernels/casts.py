@@ -23,6 +23,7 @@ from fp8bridge.kernels.scaling import (
     Cast,
     Scaled,
     Shard,
+    allocate,
     check_float,
     check_scales,
     pad_codes,
@@ -202,6 +203,9 @@ def _plan(
     x: Tensor, cast: Cast, plain: bool, transposed: bool, align: int, is_direct: bool
 ) -> Callable[[Tensor], list[Scaled]]:
     check_float(x.dtype)
+    if is_direct and x.is_meta:  # there are no values, and torch's arithmetic on that device is slow Python
+        shapes = [(x.shape[0], x.shape[1])] * plain + [(x.shape[1], x.shape[0])] * transposed
+        return lambda x: [allocate(x, *shape, cast, align) for shape in shapes]
     tier = _tier(x, cast)
     is_fast = tier != "reference" and cast.block in FAST_BLOCKS
     if not is_fast or (tier == "gpu" and not _can_quantize(x, cast, x.dtype, plain, transposed, align)):

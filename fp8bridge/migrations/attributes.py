@@ -13,6 +13,8 @@ _FIELDS = {
 def take_from(attributes: dict[str, Any]) -> dict[str, Any]:
     """Removes them from a module's attributes, and returns them as fields."""
     fields: dict[str, Any] = {}
+    if "fp8bridge" not in "".join(attributes):  # every module is asked, many times, and nearly none is old
+        return fields
     for name in [name for name in attributes if name.startswith(_PREFIXES)]:
         value, rest = attributes.pop(name), name.partition("fp8bridge")[2]
         if not rest.startswith("_"):  # nothing, or a dot and a parameter's name
