@@ -30,18 +30,20 @@ def prepare(model, options, name):
 
 def work_is_linear(options, name):
     calls = {}
-    for layers in (2, 100, 1000):  # the first pays for the imports
+    for layers in (2, 20, 110, 200):  # the first pays for the imports
         model = stack(layers, 16)
+        gc.collect()  # or the finalizers of the last model would be counted
         with cProfile.Profile() as profile:
             prepare(model, options, name)
         calls[layers] = pstats.Stats(profile).total_calls
-    assert calls[1000] <= 11 * calls[100]
+    # Any term that grows with the square would make the second 90 layers cost more than the first.
+    assert calls[200] - calls[110] <= 1.01 * (calls[110] - calls[20]) and calls[200] <= 11 * calls[20]
 
 
 @CASES
 @pytest.mark.sweep
 @pytest.mark.expects_warning("The same recipe runs on fp8bridge's")
-def test_ten_times_the_layers_take_ten_times_the_calls(two, options, name):
+def test_each_further_layer_takes_the_same_number_of_calls(two, options, name):
     two.run(work_is_linear, options, name)
 
 
