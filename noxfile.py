@@ -14,6 +14,7 @@ LOWEST_TESTS = "tests/project/test_lowest_versions.py"
 # What a new torch is most likely to break.
 TORCH_TESTS = (
     "tests/checkpoint",
+    "tests/parallel/test_forwards.py",
     "tests/parallel/test_fsdp.py",
     "tests/parallel/test_gather_training.py",
     "tests/tensor/test_torch_machinery.py",

@@ -13,6 +13,7 @@ from torch.compiler import is_compiling
 from fp8bridge import records
 from fp8bridge._torch import modules
 from fp8bridge.kernels import cast_cache
+from fp8bridge.parallel import forwards
 
 _KNOWN = {"torch", "transformers", "diffusers", "peft", "fp8bridge"}
 _KNOWN |= {
@@ -76,6 +77,7 @@ def _is_known_class(cls: type, forward: object) -> bool:
 
 def _is_known(code: Any) -> bool:
     """Takes a class or a function. A wrapper from `functools.wraps` poses as what it wraps, so its globals decide."""
+    code = forwards.without_method(code)
     if isinstance(code, functools.partial):
         return _is_known(code.func) and all(_is_known(each) for each in code.args if _is_function(each))
     owner = getattr(code, "__globals__", {}).get("__name__") or getattr(code, "__module__", None) or ""

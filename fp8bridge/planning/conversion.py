@@ -14,7 +14,7 @@ from fp8bridge._torch.modules import own_parameters
 from fp8bridge.adapters import gather_weight
 from fp8bridge.adapters.protocol import Scheme
 from fp8bridge.layers import calls, classes, experts, offloading, storing, strict
-from fp8bridge.parallel import agreement, dtensors, zero
+from fp8bridge.parallel import agreement, dtensors, forwards, zero
 from fp8bridge.planning import blocks, calibration, checks, dithering, own_layers, selection, static_scales, targets
 from fp8bridge.planning.plan import ConversionPlan, irreversible_reason
 from fp8bridge.planning.selection import Skip
@@ -67,6 +67,7 @@ def _apply(model: nn.Module, plan: ConversionPlan, need: object) -> None:
     held = fsdp.records(model)
     splits = {target.module: dtensors.split_of(target.tp_layout(held)) for target in plan.for_backend(plan.in_fp8)}
     adapter.finish(plan.job, {module: split for module, split in splits.items() if split})
+    forwards.let_blocks_share_graphs(model)
     if plan.scheme.mode == "inference":
         for target in plan.in_fp8 if plan.job.mesh is not None else ():
             records.hook_loading(target.module, quantize_on_load)

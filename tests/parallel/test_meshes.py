@@ -168,7 +168,8 @@ def with_everything(options, sizes, extra):
         torch.compiler.reset()
         for block in model.model.layers:
             block.forward = torch.compile(block.forward, backend="aot_eager", fullgraph=True)
-    got, extra = gradients(model), None
+    with torch._dynamo.config.patch(recompile_limit=1):  # the blocks must share one graph
+        got, extra = gradients(model), None
     assert error(got, gradients(plain)) < WHOLE_MODEL
 
 
