@@ -1,10 +1,9 @@
 """Switching the patches on and off."""
 
-import os
-import subprocess
 import sys
 import types
 
+import fresh_python
 import pytest
 import torch
 from scripts import quantize
@@ -32,13 +31,9 @@ def without_models_of_other_tests():
     patches._needs.clear()
 
 
-def python(script, **env):
-    return subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, env=os.environ | env)
-
-
 @pytest.mark.parametrize("order", [{"before": AUTO, "after": ""}, {"before": "", "after": AUTO}], ids=["first", "last"])
 def test_one_line_before_or_after_the_imports(order):
-    result = python(SCRIPT.format(**order))
+    result = fresh_python.run(SCRIPT.format(**order))
     assert result.returncode == 0 and "stays off" not in result.stderr, result.stderr
 
 
@@ -55,11 +50,13 @@ def test_the_probes_do_not_depend_on_torchs_default_dtype():
 def test_it_imports_no_quantizer():
     heavy = ("torchao", "accelerate", "peft", "triton", "rich", "torch._dynamo")
     script = f"import sys, torch; old = set(sys.modules); {AUTO}; print(*(set(sys.modules) - old) & set({heavy}))"
-    assert python(script).stdout == "\n"
+    assert fresh_python.run(script).stdout == "\n"
 
 
 def test_the_environment_disables_patches_and_a_typo_is_named():
-    result = python(SCRIPT.format(before=AUTO, after=""), FP8BRIDGE_DISABLE="torchao-tensor-ops, torchao-typo")
+    result = fresh_python.run(
+        SCRIPT.format(before=AUTO, after=""), FP8BRIDGE_DISABLE="torchao-tensor-ops, torchao-typo"
+    )
     assert "unimplemented operator" in result.stderr and "no patch 'torchao-typo'" in result.stderr
 
 
@@ -89,7 +86,7 @@ def test_unpatch_restores_every_object():
 
 
 def test_unpatch_also_calls_off_patches_that_wait_for_their_import():
-    result = python(SCRIPT.format(before=f"{AUTO}; fp8bridge.unpatch()", after=""))
+    result = fresh_python.run(SCRIPT.format(before=f"{AUTO}; fp8bridge.unpatch()", after=""))
     assert "unimplemented operator" in result.stderr
 
 
@@ -139,5 +136,5 @@ def test_one_op_that_upstream_adds_does_not_switch_off_the_table():
 for cls in fp8bridge.adapters.torchao.weights.classes():
     cls.implements(torch.ops.aten.new_zeros.default)(lambda func, types, args, kwargs: torch.zeros(args[1]))
 """
-    result = python(SCRIPT.format(before="import fp8bridge.adapters.torchao.weights", after=add + AUTO))
+    result = fresh_python.run(SCRIPT.format(before="import fp8bridge.adapters.torchao.weights", after=add + AUTO))
     assert result.returncode == 0, result.stderr
