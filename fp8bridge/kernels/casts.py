@@ -203,10 +203,10 @@ def _plan(
     x: Tensor, cast: Cast, plain: bool, transposed: bool, align: int, is_direct: bool
 ) -> Callable[[Tensor], list[Scaled]]:
     check_float(x.dtype)
-    if is_direct and x.is_meta:  # there are no values, and torch's arithmetic on that device is slow Python
+    tier = _tier(x, cast)
+    if tier == "reference" and is_direct and x.is_meta:  # it has no values, and torch's arithmetic on it is slow
         shapes = [(x.shape[0], x.shape[1])] * plain + [(x.shape[1], x.shape[0])] * transposed
         return lambda x: [allocate(x, *shape, cast, align) for shape in shapes]
-    tier = _tier(x, cast)
     is_fast = tier != "reference" and cast.block in FAST_BLOCKS
     if not is_fast or (tier == "gpu" and not _can_quantize(x, cast, x.dtype, plain, transposed, align)):
         return lambda x: reference.operands(x.detach(), cast, plain, transposed, align)
