@@ -72,6 +72,7 @@ def lowest(session):
     """The lowest versions that pyproject.toml allows. Those of torch and the backends are in the stacks."""
     extras = (PROJECT["optional-dependencies"][name] for name in ("export", "plot", "examples"))
     wanted = [each for group in (PROJECT["dependencies"], *extras) for each in group if not each.startswith("torch")]
+    # That compressed-tensors allows no later torch.
     session.install("torch==2.10.0", *(each.replace(">=", "==") for each in wanted), "pytest")
     pytest(session, LOWEST_TESTS)
     session.install("transformers==5.0.0")  # too old for Fp8Config, and yet not to be broken by the patches

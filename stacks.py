@@ -4,6 +4,7 @@
 puts DeepSpeed and ONNX's runtime into a folder beside the pinned one.
 """
 
+import os
 import runpy
 import subprocess
 import sys
@@ -32,7 +33,10 @@ def requirements(name):
 
 
 def _pip(*arguments):
-    subprocess.run([sys.executable, "-m", "pip", "install", *arguments], check=True)
+    """Installs with the uv that the variable UV names, which is quicker, or else with pip."""
+    uv = os.environ.get("UV")
+    command = [uv, "pip", "install", "--python", sys.executable] if uv else [sys.executable, "-m", "pip", "install"]
+    subprocess.run([*command, *arguments], check=True)
 
 
 def install(name, *more, pip=_pip, prefix=sys.prefix):

@@ -1,7 +1,10 @@
+import gc
 import inspect
+import os
 from importlib.metadata import version
 from importlib.util import find_spec
 
+import cores
 import pairwise
 import pytest
 import rehearsal
@@ -52,6 +55,8 @@ class _Results:
 
 
 def pytest_configure(config):
+    if hasattr(config, "workerinput") or os.environ.get("ONE_CORE_EACH"):
+        cores.keep_to_a_free_one()
     if not hasattr(config, "workerinput"):  # xdist's workers report to this process
         config.pluginmanager.register(_Results(config.getoption("--results")))
 
@@ -109,6 +114,14 @@ def pytest_pyfunc_call(pyfuncitem):
     arguments = [pyfuncitem.funcargs[name] for name in inspect.signature(pyfuncitem.obj).parameters]
     pyfuncitem._request.getfixturevalue("sim_one").run(pyfuncitem.obj, *arguments)
     return True
+
+
+@pytest.fixture(autouse=True, scope="module")
+def without_walking_what_is_left():
+    """Accelerate and the compiler call `gc.collect`, which would walk all that earlier files have imported."""
+    yield
+    gc.collect()
+    collect_less()
 
 
 @pytest.fixture(autouse=True)

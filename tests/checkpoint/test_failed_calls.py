@@ -1,9 +1,8 @@
 """A call that fails or is refused changes nothing, and raises on every rank."""
 
-import subprocess
-import sys
 import warnings
 
+import fresh_python
 import pytest
 import torch
 import torch.distributed as dist
@@ -107,4 +106,5 @@ model = weakref.ref(fp8bridge.prepare(torch.nn.Sequential(torch.nn.Linear(64, 64
 gc.collect()
 assert model() is None
 """
-    subprocess.run([sys.executable, "-c", script], check=True)
+    result = fresh_python.run(script)
+    assert result.returncode == 0, result.stderr

@@ -4,11 +4,10 @@ import copy
 import io
 import json
 import pickle
-import subprocess
-import sys
 import warnings
 from unittest import mock
 
+import fresh_python
 import pytest
 import torch
 import torch.distributed as dist
@@ -223,7 +222,8 @@ import fp8bridge, transformers
 model = transformers.LlamaForCausalLM.from_pretrained({str(folder)!r}, quantization_config=config)
 assert len(fp8bridge.report(model).converted) == 5
 """
-    subprocess.run([sys.executable, "-c", script], check=True)
+    result = fresh_python.run(script)
+    assert result.returncode == 0, result.stderr
 
 
 def test_refusals_name_the_cause(tmp_path):

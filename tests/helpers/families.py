@@ -20,6 +20,8 @@ _COUNTS = {
     r"^image_size$": 32,
     r"(pad|bos|eos|decoder_start)_token_id$": 1,
 }
+# Sizes that only make a test slow.
+_SLOW = {r"^mamba_chunk_size$": 16, r"^(src|tgt|shape)_vocab_size$": 168, r"^(dff|dim_ff|d_inner)$": 128}
 TASKS = ("CausalLM", "MaskedLM", "Seq2SeqLM", "ImageClassification")
 
 
@@ -55,7 +57,7 @@ def build(name, width=128):
     import transformers
 
     default, auto = transformers.AutoConfig.for_model(name), auto_classes()[name]
-    config = type(default)(**smaller_options(default, width))
+    config = type(default)(**smaller_options(default, width, _SLOW))
     with torch.device("meta"):
         assert sum(each.numel() for each in auto.from_config(config).parameters()) < 2 * 10**7, "it has not shrunk"
     torch.manual_seed(0)

@@ -65,47 +65,54 @@ def float_loss():
     return final_loss(llama())
 
 
+def mixture():
+    return moe(num_hidden_layers=2, initializer_range=0.02)
+
+
+@functools.cache
+def trained_loss(build, backend, recipe, **options):
+    return final_loss(fp8bridge.prepare(build(), backend, mode="train", recipe=recipe, **options))
+
+
 @pytest.mark.parametrize("options", TRAINED, ids=label)
 @pytest.mark.sweep
 @pytest.mark.expects_warning("The same recipe runs on fp8bridge's")
 def test_a_mini_llama_trains_as_in_float(options):
-    got = final_loss(fp8bridge.prepare(llama(), **options))
+    got = trained_loss(llama, options["backend"], options["recipe"])
     print(f"{label(options)}: {got:.4f} against {float_loss():.4f}")
     assert got != float_loss() and got == pytest.approx(float_loss(), rel=0.03)
 
 
 @pytest.mark.sweep
 def test_a_mini_mixture_of_experts_trains_as_in_float():
-    def build():
-        return moe(num_hidden_layers=2, initializer_range=0.02)
-
-    want = final_loss(build())
+    want = final_loss(mixture())
     for recipe in ("tensorwise", "rowwise", "blockwise", "mxfp8"):
-        got = final_loss(fp8bridge.prepare(build(), recipe=recipe))
+        got = trained_loss(mixture, "native", recipe)
         print(f"{recipe}: {got:.4f} against {want:.4f}")
         assert got != want and got == pytest.approx(want, rel=0.03)
 
 
-def adapted(build, **options):
+def adapted_loss(build, **options):
     """The stored weights are random, so the embeddings and the head train too."""
     model = fp8bridge.prepare(build(), mode="inference", recipe="rowwise", **options)
     floats = [each for each in model.parameters() if each.requires_grad]
     model = get_peft_model(model, LoraConfig(r=16, lora_alpha=32, target_modules=["q_proj", "v_proj", "o_proj"]))
     for each in floats:
         each.requires_grad_()
-    return model
+    return final_loss(model)
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize(
-    "build", [llama, lambda: moe(num_hidden_layers=2, initializer_range=0.02)], ids=["llama", "moe"]
-)
+@pytest.mark.parametrize("build", [llama, mixture])
 @pytest.mark.parametrize(
     ("way", "option"),
-    [(lambda build, **options: fp8bridge.prepare(build(), **options), "fp8_activations"), (adapted, "fp8_gradients")],
+    [
+        (lambda build, **options: trained_loss(build, "native", "tensorwise", **options), "fp8_activations"),
+        (adapted_loss, "fp8_gradients"),
+    ],
     ids=["fp8_activations", "fp8_gradients"],
 )
 def test_an_option_for_the_backward_ends_within_a_hundredth(build, way, option):
-    got, want = final_loss(way(build, **{option: True})), final_loss(way(build))
+    got, want = way(build, **{option: True}), way(build)
     print(f"{option}: {got:.4f} against {want:.4f}")
     assert got != want and got == pytest.approx(want, rel=0.01)

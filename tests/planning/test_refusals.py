@@ -1,8 +1,6 @@
 """Bad arguments, and preparing twice."""
 
-import subprocess
-import sys
-
+import fresh_python
 import pytest
 import torch
 from support import EVERY, data, label, mlp
@@ -102,5 +100,5 @@ assert "torchao" not in sys.modules and "triton" not in sys.modules
 sys.modules["torchao"] = None
 fp8bridge.prepare(torch.nn.Linear(8, 8), "torchao")
 """
-    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    result = fresh_python.run(script)
     assert "fp8bridge[torchao]" in result.stderr.splitlines()[-1]

@@ -5,9 +5,8 @@ import collections
 import functools
 import graphlib
 import re
-import subprocess
-import sys
 
+import fresh_python
 import pytest
 from support import ROOT
 
@@ -167,7 +166,8 @@ import fp8bridge
 assert tables and not any(tables.values()) and sys.meta_path == finders
 assert not any(map(fp8bridge.patches.ledger.is_on, fp8bridge.patches.REGISTRY.values()))
 """
-    subprocess.run([sys.executable, "-c", script], check=True)
+    result = fresh_python.run(script)
+    assert result.returncode == 0, result.stderr
 
 
 def test_nothing_reads_bytecode_or_source_text():

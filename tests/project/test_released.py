@@ -3,11 +3,10 @@
 import copy
 import inspect
 import shutil
-import subprocess
-import sys
 import warnings
 from pathlib import Path
 
+import fresh_python
 import pytest
 import torch
 import torch.distributed as dist
@@ -122,7 +121,7 @@ def test_a_sharded_model_follows_the_checkpoint_too(two, name, mode):
 
 def test_an_old_pickle_opens_before_fp8bridge_is_imported():
     script = f"import torch; print(type(torch.load({str(DATA / 'native_0.1.pt')!r}, weights_only=False)))"
-    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "<class 'dict'>\n"
+    assert fresh_python.run(script).stdout == "<class 'dict'>\n"
 
 
 def pickled_hooks():

@@ -3,10 +3,9 @@
 import contextlib
 import copy
 import io
-import subprocess
-import sys
 import warnings
 
+import fresh_python
 import pytest
 import torch
 import torch.distributed as dist
@@ -70,7 +69,7 @@ def importing():
         assert torch.jit.script is torch.jit._script.script
     else:
         script = f"{line}import torch, modelopt.torch.quantization; assert not hasattr(torch.jit, 'script')"
-        result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+        result = fresh_python.run(script)
         assert result.returncode == 0, result.stderr
 
 
