@@ -92,6 +92,10 @@ def test_a_mini_mixture_of_experts_trains_as_in_float():
         assert got != want and got == pytest.approx(want, rel=0.03)
 
 
+def tensorwise_loss(build, **options):
+    return trained_loss(build, "native", "tensorwise", **options)
+
+
 def adapted_loss(build, **options):
     """The stored weights are random, so the embeddings and the head train too."""
     model = fp8bridge.prepare(build(), mode="inference", recipe="rowwise", **options)
@@ -106,10 +110,7 @@ def adapted_loss(build, **options):
 @pytest.mark.parametrize("build", [llama, mixture])
 @pytest.mark.parametrize(
     ("way", "option"),
-    [
-        (lambda build, **options: trained_loss(build, "native", "tensorwise", **options), "fp8_activations"),
-        (adapted_loss, "fp8_gradients"),
-    ],
+    [(tensorwise_loss, "fp8_activations"), (adapted_loss, "fp8_gradients")],
     ids=["fp8_activations", "fp8_gradients"],
 )
 def test_an_option_for_the_backward_ends_within_a_hundredth(build, way, option):
