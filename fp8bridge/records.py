@@ -34,6 +34,7 @@ class Record:
     origin: Any = None  # the source that it was loaded from
     folder: str | None = None  # all that a pickle of 0.1 knows of that
     stage: int | None = None  # in a pipeline, which its parameters need not show
+    was_given_mesh: bool = False  # so no stage means no pipeline
     fsdp_options: Mapping[str, Any] | None = None
     averager: object = None  # of the gradients of late parameters
     # Under tensor parallelism and FSDP.

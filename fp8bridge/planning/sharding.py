@@ -70,8 +70,10 @@ class Sharding:
         )
 
     def apply(self, model: nn.Module) -> None:
-        if self.roles is not None and (stage := meshes.stage(self.roles.mesh)) is not None:
-            records.update(model, stage=stage)
+        if self.roles is not None:
+            records.update(model, was_given_mesh=True)
+            if (stage := meshes.stage(self.roles.mesh)) is not None:
+                records.update(model, stage=stage)
         experts_mesh = ep.apply(model, self.roles, self.ep_styles) if self.roles and self.ep_styles else None
         if self.tp_mesh is not None:
             tp.apply(model, self.tp_mesh, self.styles, self.ignored)

@@ -21,6 +21,14 @@ HIDDEN = "._fp8."  # joins a layer's name to that of a tensor which its backend 
 _WRAPPERS = re.compile(rf"(^|\.)({'|'.join(WRAPPED)})(?![^.])")
 
 
+def _stage(model: nn.Module, mesh: Any) -> int | None:
+    """Goes by the mesh that `prepare` got. DTensor's cache may give a weight an equal mesh, cut from another one."""
+    if (known := records.of(model).stage) is not None:
+        return known
+    found = map(records.of, model.modules())  # PEFT may have wrapped the model since
+    return None if any(each.was_given_mesh and each.stage is None for each in found) else meshes.stage(mesh)
+
+
 class State:
     def __init__(self, model: nn.Module) -> None:
         if not isinstance(model, nn.Module):
@@ -35,7 +43,7 @@ class State:
         zero.check_gathered(model)
         fsdp.reshard(model)
         self.model, self.mesh = model, dtensors.mesh_of(model) or self.mesh
-        self.stage = meshes.stage(self.mesh) if (known := records.of(model).stage) is None else known
+        self.stage = _stage(model, self.mesh)
         self.modules = {plain(name): module for name, module in model.named_modules(remove_duplicate=False)}
         # For an export, by a weight's name: the recipe that it is asked for in, and PEFT's layers that add to it.
         self.recipes: dict[str, str] = {}

@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.optim import SGD, AdamW, Optimizer
 
 import fp8bridge
+from fp8bridge.planning.state import State
 
 
 class Lookahead(Optimizer):
@@ -240,10 +241,13 @@ def test_sharded_tensors_in_extra_reshard_like_weights(two, four, tmp_path):
 
 
 def on_a_part_of_the_world(folder):
-    """Two models side by side, each on its own two ranks."""
+    """Two models side by side, each on its own two ranks. A pipeline's first stage has had equal weights on two."""
+    pipeline = mesh(pp=2, dp_shard=2)
+    fp8bridge.prepare(mlp(16, 16 + pipeline["pp"].get_local_rank()), mesh=pipeline)
     over = mesh(job=2, dp_shard=2)
     folder, sliced = folder / str(job := over["job"].get_local_rank()), over["dp_shard"]
     source, target = (fp8bridge.prepare(mlp(16, 16, seed=job + seed), mesh=sliced) for seed in (0, 5))
+    assert State(source).stage is None
     for wait in (True, False):
         source[0].bias.detach().add_(1)
         future = fp8bridge.save(source, folder, extra=dist.get_rank(), wait=wait)
@@ -254,7 +258,6 @@ def on_a_part_of_the_world(folder):
 
 
 def test_a_mesh_that_is_not_the_world(four, tmp_path):
-    four.stop()  # on torch 2.16, its gloo groups stall in ranks that have run all the tests before it
     four.run(on_a_part_of_the_world, tmp_path)
 
 
