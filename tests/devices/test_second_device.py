@@ -192,6 +192,7 @@ def test_the_guides(sim_one, sim_two, tiny_model, tmp_path):
 
 
 def example_runs(examples, name, *arguments):
+    sys.modules.pop("launching", None)  # an earlier test's copy, whose folder is gone
     with mock.patch.object(test_examples, "EXAMPLES", examples):
         test_examples.runs(name, *arguments, *test_examples.QUICKLY, "--length", 16, falls_by=0.02)
     assert sys.modules["launching"].DEVICE == "sim"
