@@ -74,7 +74,7 @@ def let_blocks_share_graphs(model: nn.Module) -> None:
     lists = [each for each in model.modules() if isinstance(each, (nn.ModuleList, nn.Sequential)) and len(each) > 1]
     for module in {inner for each in lists for block in each for inner in block.modules()}:
         wrapper: Any = vars(module).get("forward")
-        if _is_wrapper(wrapper, module):
+        if _is_wrapper(wrapper, module) and hasattr(wrapper, "__func__"):  # else it is a partial of the user's
             vars(module)["forward"] = _BlockForward(wrapper, inspect.signature(wrapper.__func__)).forward
 
 

@@ -1,6 +1,7 @@
 """A forward that we have wrapped within a block compiles once for all blocks, and still copies and pickles."""
 
 import copy
+import functools
 import inspect
 import pickle
 import types
@@ -67,3 +68,10 @@ def test_it_cannot_be_bound_anew():
     layer = wrapped_blocks()[0].inner
     with pytest.raises(fp8bridge.Error, match="Give Accelerate the model that you have prepared"):
         types.MethodType(layer.forward.__func__, layer)(data(3, 16))
+
+
+def test_a_partial_of_the_users_is_left_alone():
+    model = nn.Sequential(Block(mlp(16, 16)), Block(mlp(16, 16)))
+    theirs = model[0].forward = functools.partial(doubled, model[0], model[0].forward)
+    fp8bridge.prepare(model)
+    assert model[0].forward is theirs and torch.equal(model[0](data(3, 16)), wanted(0))
