@@ -23,7 +23,7 @@ from fp8bridge.kernels.scaling import (
     Cast,
     Scaled,
     Shard,
-    allocate,
+    allocate_operands,
     check_float,
     check_scales,
     pad_codes,
@@ -205,8 +205,7 @@ def _plan(
     check_float(x.dtype)
     tier = _tier(x, cast)
     if tier == "reference" and is_direct and x.is_meta:  # it has no values, and torch's arithmetic on it is slow
-        shapes = [(x.shape[0], x.shape[1])] * plain + [(x.shape[1], x.shape[0])] * transposed
-        return lambda x: [allocate(x, *shape, cast, align) for shape in shapes]
+        return lambda x: allocate_operands(x, cast, plain, transposed, align)
     is_fast = tier != "reference" and cast.block in FAST_BLOCKS
     if not is_fast or (tier == "gpu" and not _can_quantize(x, cast, x.dtype, plain, transposed, align)):
         return lambda x: reference.operands(x.detach(), cast, plain, transposed, align)

@@ -14,7 +14,7 @@ from torch.compiler import is_compiling
 
 from fp8bridge._torch.dispatch import is_intercepted
 from fp8bridge.kernels import plans
-from fp8bridge.kernels.scaling import Cast, Scaled, allocate
+from fp8bridge.kernels.scaling import Cast, Scaled, allocate, allocate_operands
 
 _SCHEMAS = {
     "quantize": "(Tensor x, int[] block, ScalarType dtype, int rule, float least_amax, bool plain, bool transposed, "
@@ -74,8 +74,8 @@ def _fake_quantize(
     x: Tensor, block: list[int], dtype: torch.dtype, rule: int, least_amax: float, plain: bool, transposed: bool,
     align: int, tier: str,
 ) -> list[Tensor]:  # fmt: skip
-    shapes = [(x.shape[0], x.shape[1])] * plain + [(x.shape[1], x.shape[0])] * transposed
-    return [part for shape in shapes for part in allocate(x, *shape, Cast(tuple(block), dtype, rule), align)[:2]]
+    operands = allocate_operands(x, Cast(tuple(block), dtype, rule), plain, transposed, align)
+    return [part for each in operands for part in each[:2]]
 
 
 def _encode(

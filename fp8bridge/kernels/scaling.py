@@ -223,6 +223,12 @@ def allocate(like: Tensor, rows: int, columns: int, cast: Cast, align: int = 1) 
     return allocator(rows, columns, cast, align)(like)
 
 
+def allocate_operands(x: Tensor, cast: Cast, plain: bool, transposed: bool, align: int) -> list[Scaled]:
+    """Allocates the result of casting `x`, its transpose, or both."""
+    rows, columns = x.shape
+    return [allocate(x, *shape, cast, align) for shape in [(rows, columns)] * plain + [(columns, rows)] * transposed]
+
+
 def spread(scale: Tensor, dim: int, extent: int, size: int) -> Tensor:
     """Returns one scale per index along `dim`, or a single one that broadcasts."""
     if extent in (WHOLE, 1):
