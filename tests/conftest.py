@@ -13,7 +13,7 @@ import te_stand_in
 import torch
 from packaging.version import Version
 from ranks import Ranks, collect_less, preload, share_a_card
-from support import SMOLLM, llama
+from support import SMOLLM, STARTUP, llama, python_path
 
 import stacks
 from fp8bridge.kernels import plans, proofs
@@ -55,6 +55,8 @@ class _Results:
 
 
 def pytest_configure(config):
+    collect_less()
+    os.environ["PYTHONPATH"] = python_path(STARTUP)
     if hasattr(config, "workerinput") or os.environ.get("ONE_CORE_EACH"):
         cores.keep_to_a_free_one()
     if not hasattr(config, "workerinput"):  # xdist's workers report to this process

@@ -8,7 +8,7 @@ import sys
 import pytest
 from published_files import logits, pretrained
 from safetensors.torch import load_file
-from support import ROOT, error
+from support import ROOT, STARTUP, error
 
 import fp8bridge
 from fp8bridge.cli import running
@@ -63,7 +63,7 @@ def trained_by_trl(model, folder, options, **settings):
     }
     settings |= {"max_steps": 4, "max_length": 32, "learning_rate": 0.003, "use_cpu": True, "bf16": False}
     (folder / "sft.yaml").write_text(json.dumps(settings | {"report_to": "none", "loss_type": "nll"}))
-    (folder / "sitecustomize.py").write_text(WATCHER)
+    (folder / "sitecustomize.py").write_text((STARTUP / "sitecustomize.py").read_text() + WATCHER)
     environment = os.environ | {"HF_HOME": str(folder / "hf"), "PYTHONPATH": str(folder)}
     command = [sys.executable, "-m", "fp8bridge", "run", *options, "trl", "sft", "--config", folder / "sft.yaml"]
     result = subprocess.run(command, capture_output=True, text=True, env=environment)

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 from pathlib import Path
 from unittest import mock
 
@@ -10,6 +11,7 @@ from torch import nn
 
 ROOT = Path(__file__).parents[2]
 DATA = ROOT / "tests" / "data"
+STARTUP = ROOT / "tests" / "helpers" / "startup"  # on the path of each Python that a test starts
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 TRAIN = [("native", r) for r in ("tensorwise", "rowwise", "blockwise")]
@@ -27,6 +29,11 @@ MX_TRAINED = [options for options in TRAINED if options["recipe"] == "mxfp8"]  #
 FP8_OUTPUT, FP8_GRADIENT = 0.08, 0.15
 # From the same arithmetic in another order, rounded once to the result's dtype.
 ROUNDING = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 6e-3}
+
+
+def python_path(*folders):
+    """Returns PYTHONPATH with these folders in front."""
+    return os.pathsep.join(filter(None, [*map(str, folders), os.environ.get("PYTHONPATH")]))
 
 
 def label(options):

@@ -39,7 +39,7 @@ def install():
         os.environ.update(NVTE_PROJECT_BUILDING="1", NVTE_UNFUSED_FP8_UPDATE="1", NVTE_TORCH_COMPILE="0")
         os.environ.update(NVTE_FUSED_ATTN="0", NVTE_FLASH_ATTN="0", NVTE_MASKED_SOFTMAX_FUSION="0")
         sys.modules[EXTENSION] = _extension()
-        sys.meta_path.insert(0, _SourceFinder)
+        sys.meta_path.insert(sys.meta_path.index(importlib.machinery.PathFinder), _SourceFinder)  # after import hooks
     for name in ("quantize", "generic_gemm"):
         setattr(sys.modules[EXTENSION], name, _counted(name, getattr(sys.modules[EXTENSION], name)))
 

@@ -10,7 +10,7 @@ from importlib.util import find_spec
 import pytest
 import yaml
 from published_files import pretrained
-from support import ROOT
+from support import ROOT, python_path
 
 PAGE = (ROOT / "docs" / "guides" / "accelerate-and-deepspeed.md").read_text(encoding="utf-8")
 CONFIGS = dict(re.findall(r"```yaml\n# (\S+)\n(.*?)```", PAGE, re.DOTALL))
@@ -41,7 +41,7 @@ def test_the_guides_script(name, tiny_model, tmp_path):
     script = re.sub(r'name = ".*"', f"name = {str(tiny_model)!r}", script).replace("report_to", CPU_ARGUMENTS)
     (tmp_path / "train.py").write_text(ON_CPU_RANKS + script)
     (tmp_path / name).write_text(yaml.safe_dump(yaml.safe_load(CONFIGS[name]) | {"main_process_port": free_port()}))
-    path = os.pathsep.join([str(ROOT / "tests" / "helpers"), str(ROOT / "benchmarks"), os.environ["PYTHONPATH"]])
+    path = python_path(ROOT / "tests" / "helpers", ROOT / "benchmarks")
     command = ["-m", "accelerate.commands.launch", "--config_file", name, "-m", "fp8bridge", "run", "train.py"]
     environment = os.environ | {"PYTHONPATH": path, "DS_ACCELERATOR": "cpu"}
     done = subprocess.run([sys.executable, *command], cwd=tmp_path, env=environment, capture_output=True, text=True)
