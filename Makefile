@@ -32,10 +32,15 @@ lint: $(VENV)/installed
 
 # A target for each session of nox, so that `make -j` runs them side by side.
 matrix: $(VENV)/installed
-	$(MAKE) $$($(BIN)/nox --list | awk '$$1 == "*" {print "nox-" $$2}') upstream
+	$(MAKE) upstream $$($(BIN)/nox --list | awk '$$1 == "*" {print "nox-" $$2}')
 
+# A stack with CUDA's libraries takes 6 GB. DISCARD_STACKS=1 deletes each one and its downloads when it ends.
 nox-%: $(VENV)/installed
+ifdef DISCARD_STACKS
+	trap 'rm -rf .nox/once-$*' EXIT; UV_CACHE_DIR=$(CURDIR)/.nox/once-$*/uv $(BIN)/nox --envdir .nox/once-$* --session $*
+else
 	$(BIN)/nox --session $*
+endif
 
 upstream: $(VENV)/installed
 	$(PYTEST) --stack pinned tests/upstream

@@ -19,6 +19,7 @@ TORCH_TESTS = (
     "tests/parallel/test_gather_training.py",
     "tests/tensor/test_torch_machinery.py",
 )
+CONDA = "micromamba|mamba|conda|venv"
 PROJECT = nox.project.load_toml("pyproject.toml")["project"]
 
 nox.options.reuse_venv = "yes"
@@ -30,15 +31,18 @@ def pytest(session, *arguments):
     session.run("python", "-m", "pytest", "--quiet", *arguments, env=environment)
 
 
+def install_cpu_torch(session, version):
+    """Does nothing without conda. The install from PyPI that follows then brings torch with CUDA."""
+    if session.venv_backend not in ("uv", "venv"):
+        session.conda_install(f"pytorch={version}=cpu*", channel="conda-forge")
+
+
 def define(name):
     old = name in stacks.ON_CONDA_FORGE
 
-    @nox.session(
-        name=name, python="3.12" if old else None, venv_backend="micromamba|mamba|conda|venv" if old else "uv|venv"
-    )
+    @nox.session(name=name, python="3.12" if old else None, venv_backend=CONDA if old else "uv|venv")
     def stack(session):
-        if session.venv_backend not in ("uv", "venv"):
-            session.conda_install(f"pytorch={stacks.STACKS[name][0]}=cpu*", channel="conda-forge")
+        install_cpu_torch(session, stacks.STACKS[name][0])
         more = (*PROJECT["dependencies"], "pytest", *([] if old else ["compressed-tensors"]))
         stacks.install(name, *more, pip=session.install, prefix=session.virtualenv.location)
         on_stack = ("--stack", name, "-m", "not gpu")
@@ -53,11 +57,7 @@ def define(name):
             pytest(session, *on_stack, COMPILE_TESTS)
 
 
-for name in reversed(stacks.STACKS):  # the newest takes longest, and so starts first
-    if name != "pinned":  # `make matrix` runs that one in the development environment
-        define(name)
-
-
+# The longest sessions come first, so that none is left to run alone at the end.
 @nox.session(name="gpu-rehearsal", venv_backend="uv|venv")
 def gpu_rehearsal(session):
     """`make gpu`, on what a rented GPU machine may have: torch 2.11 with its Triton 3.6, and no torchao."""
@@ -67,12 +67,17 @@ def gpu_rehearsal(session):
     session.run("make", "gpu-rehearsal", "PYTHON=python", external=True)
 
 
-@nox.session(venv_backend="uv|venv")
+for name in reversed(stacks.STACKS):
+    if name != "pinned":  # `make matrix` runs that one in the development environment
+        define(name)
+
+
+@nox.session(python="3.11", venv_backend=CONDA)
 def lowest(session):
     """The lowest versions that pyproject.toml allows. Those of torch and the backends are in the stacks."""
     extras = (PROJECT["optional-dependencies"][name] for name in ("export", "plot", "examples"))
     wanted = [each for group in (PROJECT["dependencies"], *extras) for each in group if not each.startswith("torch")]
-    # That compressed-tensors allows no later torch.
+    install_cpu_torch(session, "2.10.0")  # that compressed-tensors allows no later one
     session.install("torch==2.10.0", *(each.replace(">=", "==") for each in wanted), "pytest")
     pytest(session, LOWEST_TESTS)
     session.install("transformers==5.0.0")  # too old for Fp8Config, and yet not to be broken by the patches

@@ -1,5 +1,7 @@
 """One pass through what each dependency is used for. `nox -s lowest` runs it on the lowest versions that we allow."""
 
+import copy
+
 import pytest
 import torch
 from expert_checks import moe
@@ -31,7 +33,9 @@ def test_a_round_trip_through_compressed_tensors(tmp_path, build):
     build().save_pretrained(tmp_path / "floats")
     model = pretrained(tmp_path / "floats", quantization_config=config, device_map="cpu")
     fp8bridge.export(model, tmp_path / "fp8")
-    assert torch.equal(logits(pretrained(tmp_path / "fp8", quantization_config=config)), logits(model))
+    loaded = pretrained(tmp_path / "fp8", quantization_config=config)
+    # Float weights are mapped from their file, and MKL's rounding depends on their alignment. A copy aligns them.
+    assert torch.equal(logits(copy.deepcopy(loaded)), logits(copy.deepcopy(model)))
 
 
 @pytest.mark.expects_warning("has no tokenizer", "vLLM cannot load")
