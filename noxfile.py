@@ -1,9 +1,11 @@
 """The regression matrix: `nox` runs every stack but the pinned one, and `nox -s 2025-05` one of them."""
 
 import sys
+from functools import partial
 from pathlib import Path
 
 import nox
+from uv import find_uv_bin
 
 sys.path.insert(0, str(Path(__file__).parent))
 import stacks
@@ -37,6 +39,12 @@ def install_cpu_torch(session, version):
         session.conda_install(f"pytorch={version}=cpu*", channel="conda-forge")
 
 
+def install(session, *arguments):
+    """Nox itself would use pip in a conda environment, which takes several times as long."""
+    where = ("--python", session.virtualenv.location)
+    session.run_install(find_uv_bin(), "pip", "install", *where, *arguments, external=True, silent=True)
+
+
 def define(name):
     old = name in stacks.ON_CONDA_FORGE
 
@@ -44,7 +52,7 @@ def define(name):
     def stack(session):
         install_cpu_torch(session, stacks.STACKS[name][0])
         more = (*PROJECT["dependencies"], "pytest", *([] if old else ["compressed-tensors"]))
-        stacks.install(name, *more, pip=session.install, prefix=session.virtualenv.location)
+        stacks.install(name, *more, pip=partial(install, session), prefix=session.virtualenv.location)
         on_stack = ("--stack", name, "-m", "not gpu")
         pytest(session, *on_stack, "tests/_torch", "tests/upstream", *session.posargs)
         if session.posargs:
@@ -53,7 +61,7 @@ def define(name):
         if name == "newest":
             pytest(session, "--stack", name, "-m", "not gpu and not sweep", *TORCH_TESTS)
         if name == "2024-11":
-            session.install("triton==3.1.0", "setuptools<80")  # that of torch 2.5
+            install(session, "triton==3.1.0", "setuptools<80")  # that of torch 2.5
             pytest(session, *on_stack, COMPILE_TESTS)
 
 
@@ -62,12 +70,12 @@ def define(name):
 def gpu_rehearsal(session):
     """`make gpu`, on what a rented GPU machine may have: torch 2.11 with its Triton 3.6, and no torchao."""
     packages = ("torch==2.11.0", "transformers==5.17.0", "accelerate==1.15.0", "peft", "pytest")
-    session.install(*packages, *PROJECT["dependencies"])
+    install(session, *packages, *PROJECT["dependencies"])
     pytest(session, COMPILE_TESTS)
     session.run("make", "gpu-rehearsal", "PYTHON=python", external=True)
 
 
-for name in reversed(stacks.STACKS):
+for name in sorted(stacks.STACKS, key=lambda name: len(stacks.requirements(name)))[::-1]:
     if name != "pinned":  # `make matrix` runs that one in the development environment
         define(name)
 
@@ -78,7 +86,7 @@ def lowest(session):
     extras = (PROJECT["optional-dependencies"][name] for name in ("export", "plot", "examples"))
     wanted = [each for group in (PROJECT["dependencies"], *extras) for each in group if not each.startswith("torch")]
     install_cpu_torch(session, "2.10.0")  # that compressed-tensors allows no later one
-    session.install("torch==2.10.0", *(each.replace(">=", "==") for each in wanted), "pytest")
+    install(session, "torch==2.10.0", *(each.replace(">=", "==") for each in wanted), "pytest")
     pytest(session, LOWEST_TESTS)
-    session.install("transformers==5.0.0")  # too old for Fp8Config, and yet not to be broken by the patches
+    install(session, "transformers==5.0.0")  # too old for Fp8Config, and yet not to be broken by the patches
     pytest(session, LOWEST_TESTS, "-k", "plain_load")

@@ -32,9 +32,9 @@ class Cost(NamedTuple):
     is_restored: bool
 
 
-def measure(count, depth):
+def measure(count, depth, start_method="spawn"):
     """For the coordinator and the other rank, the costs of "save" and "load"."""
-    context = multiprocessing.get_context("spawn")
+    context = multiprocessing.get_context(start_method)
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(2, context) as pool:
         ends = zip((0, OTHER), context.Pipe(), strict=True)
         return [job.result() for job in [pool.submit(_run, *end, count, depth, Path(folder)) for end in ends]]

@@ -12,7 +12,7 @@ import results
 import te_stand_in
 import torch
 from packaging.version import Version
-from ranks import Ranks, collect_less, preload, share_a_card
+from ranks import Ranks, collect_less, preload, share_a_card, skip_timing_of_guards
 from support import SMOLLM, STARTUP, llama, python_path
 
 import stacks
@@ -100,6 +100,7 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_collection_finish(session):
     collect_less()
+    skip_timing_of_guards()
     preload(*["with_modelopt"] * any(item.path.name.startswith("test_modelopt") for item in session.items))
 
 

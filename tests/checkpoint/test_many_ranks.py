@@ -12,7 +12,7 @@ def test_a_rank_reads_and_hears_only_what_it_needs(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     from simulated_ranks import OTHER, measure
 
-    coordinator, other = measure(512, 80)
+    coordinator, other = measure(512, 80, "forkserver")
     assert coordinator["load"].is_restored and other["load"].is_restored
     assert sorted(other["load"].opened) == ["rank0", f"rank{OTHER}"], "the first has the optimizer's step counts"
     assert other["save"].received_bytes + other["load"].received_bytes < 4096

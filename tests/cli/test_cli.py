@@ -56,6 +56,7 @@ def test_doctor_reports_a_broken_package_as_a_finding(tmp_path):
     assert states == ["active", "not needed", "cannot apply", "disabled"]
 
 
+@pytest.mark.sweep
 def test_with_no_extra_doctor_and_the_native_backend_work():
     result = run(sys.executable, "-c", WITHOUT_EXTRAS)
     assert result.returncode == 0, result.stderr
@@ -78,6 +79,7 @@ def test_doctor_finds_nothing_wrong_on_a_gpu():
 PLAIN = "import sys; print(__name__, sys.argv, sys.path[0], 'torch' in sys.modules, sys.flags); raise SystemExit(7)"
 
 
+@pytest.mark.sweep
 def test_run_behaves_as_python_does(tmp_path):
     (tmp_path / "script.py").write_text(PLAIN)
     (tmp_path / "site").mkdir()

@@ -87,6 +87,7 @@ def test_a_pipeline_with_a_variant_and_a_strangers_weights_that_was_stopped_at_i
 
 
 @pytest.mark.expects_warning("of the weights are in FP8", "no part of the pipeline")
+@pytest.mark.sweep
 def test_a_whole_pipeline(pipeline, tmp_path):
     with pytest.warns(fp8bridge.Fp8Warning, match=r"flux1-dev\.safetensors in .* is not written"):
         summary = fp8bridge.convert(pipeline, tmp_path / "fp8", skip=["text_encoder", "transformer.proj_out"])

@@ -1,15 +1,17 @@
 """`load` on published files: the forms that they come in, and the memory that reading them takes."""
 
-import os
-import subprocess
+import ctypes
 import sys
+import threading
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
 import transformers
 from expert_checks import moe
 from published_files import FLOAT_LAYER, build, edit_config, logits, on_meta, pretrained, quark, write
-from ranks import mesh, values
+from ranks import CONTEXT, mesh, values
 from safetensors.torch import load_file, save_file
 from support import error, llama, tokens
 
@@ -138,28 +140,30 @@ def test_scales_that_are_exponents(tmp_path):
     assert torch.equal(results[0], results[1]) and torch.equal(results[0], results[2])
 
 
-MEASURED = """
-import sys, threading, torch, transformers, fp8bridge
-def anonymous():
-    return int(open("/proc/self/status").read().split("RssAnon:")[1].split()[0]) * 1024
-def load(folder):
-    if sys.argv[1] == "from_pretrained":
-        return transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=fp8bridge.Fp8Config())
-    with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder))
-    fp8bridge.load(fp8bridge.prepare(model, mode="inference"), folder)
-    return model
-def watch():
-    global peak
-    while not done.wait(0.0005):
-        peak = max(peak, anonymous())
-load(sys.argv[2])
-done, start, peak = threading.Event(), anonymous(), 0
-threading.Thread(target=watch).start()
-model = load(sys.argv[3])
-done.set()
-print(peak - start)
-"""
+def anonymous_bytes():
+    return int(Path("/proc/self/status").read_text().split("RssAnon:")[1].split()[0]) * 1024
+
+
+def peak_of_loading(way, small, large):
+    def load(folder):
+        if way == "from_pretrained":
+            return pretrained(folder, quantization_config=fp8bridge.Fp8Config())
+        fp8bridge.load(model := fp8bridge.prepare(on_meta(folder), mode="inference"), folder)
+        return model
+
+    def watch():
+        while not done.wait(0.0005):
+            seen.append(anonymous_bytes())
+
+    # What glibc keeps of freed blocks varies from run to run, so it is told to give them back.
+    mmap_threshold = -3
+    assert ctypes.CDLL(None).mallopt(mmap_threshold, 2**20)
+    load(small)
+    done, seen = threading.Event(), [anonymous_bytes()]
+    threading.Thread(target=watch).start()
+    load(large)
+    done.set()
+    return max(seen) - seen[0]
 
 
 @pytest.mark.sweep
@@ -174,13 +178,9 @@ def test_loading_holds_the_fp8_model_and_two_float_parameters(tmp_path, is_fp8):
         p.nbytes for p in model.parameters() if p.requires_grad
     )
     largest = 2 * max(each.numel() for each in model.parameters())
-    # What glibc keeps of freed blocks varies from run to run, so it is told to give them back.
-    environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": str(2**20)}
     for way in ("from_pretrained", "load"):
-        command = [sys.executable, "-c", MEASURED, way, tmp_path / "small", tmp_path / "large"]
-        peak = int(
-            subprocess.run(command, check=True, capture_output=True, text=True, env=environment).stdout.split()[-1]
-        )
+        with ProcessPoolExecutor(1, CONTEXT) as fresh:
+            peak = fresh.submit(peak_of_loading, way, tmp_path / "small", tmp_path / "large").result()
         print(f"{way}: the FP8 model and {(peak - stored) / largest:.2f} float parameters")
         assert 0.9 * stored < peak <= stored + 2 * largest
 

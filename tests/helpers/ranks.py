@@ -39,6 +39,11 @@ def collect_less():
     gc.set_threshold(20_000)
 
 
+def skip_timing_of_guards():
+    """For each frame that it compiles, Dynamo spends 30 ms on flushing the processor's caches, to log a latency."""
+    importlib.import_module("torch._dynamo.guards").profile_guard_manager = lambda *arguments: 0.0
+
+
 def device():
     return os.environ.get("RANKS_DEVICE", "cpu")
 
@@ -132,6 +137,7 @@ def _serve(rank, size, store, pipe, device, backend, setup):
     os.environ["LOCAL_RANK"] = str(0 if device == "cuda" else rank)
     torch.set_num_threads(1)
     collect_less()
+    skip_timing_of_guards()
     if hasattr(os, "SCHED_BATCH"):  # gloo's thread would preempt the one that holds its lock, and then spin on it
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     warnings.simplefilter("ignore")

@@ -267,7 +267,7 @@ def test_lora_on_a_stored_model(backend, on_experts):
 
 @pytest.mark.parametrize("options", [STORED[0], TRAINED[0], STORED[5]], ids=label)
 @pytest.mark.parametrize("family", ["qwen3_moe", "llama4_text"])
-@pytest.mark.pairwise(quick=1)
+@pytest.mark.pairwise(quick=0)
 def test_they_compile_into_one_graph(family, options):
     torch.compiler.reset()
     experts = experts_of(fp8bridge.prepare(moe(family), **options))

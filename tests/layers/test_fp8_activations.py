@@ -312,5 +312,6 @@ def bytes_by_token(model):
     "options", [ON, {"mode": "inference", "recipe": "weight_only", **ON}], ids=["train", "inference"]
 )
 @pytest.mark.parametrize("sizes", [{"dp_shard": 2}, {"tp": 2}], ids=str)
+@pytest.mark.sweep
 def test_under_fsdp_and_tensor_parallelism(two, options, sizes):
     two.run(sharded_llama_matches, options, sizes)

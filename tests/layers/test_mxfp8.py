@@ -240,6 +240,7 @@ def on_both_dimensions(options, hidden):
 @backends
 @modes
 @pytest.mark.expects_warning("cut its blocks")
+@pytest.mark.sweep
 def test_shards_that_cut_a_block_keep_its_scale(four, backend, mode):
     for hidden in (128, 96, 50):
         four.run(on_both_dimensions, {"backend": backend, "mode": mode, "recipe": "mxfp8"}, hidden)

@@ -35,7 +35,7 @@ def test_a_llama_on_two_ranks(two, options, sizes):
 
 
 @pytest.mark.parametrize("options", EVERY, ids=label)
-@pytest.mark.pairwise(quick=2)
+@pytest.mark.pairwise(quick=1)
 def test_a_llama_on_fsdp_and_tp(four, options):
     four.run(llama_matches, options, {"dp_shard": 2, "tp": 2})
 

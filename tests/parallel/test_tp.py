@@ -49,7 +49,7 @@ def layers_match(options, sizes):
         pytest.param("four", {"dp_shard": 2, "tp": 2}, marks=pytest.mark.covers("TP + FSDP2")),
     ],
 )
-@pytest.mark.pairwise(quick=5)
+@pytest.mark.pairwise(quick=2)
 def test_one_layer_matches_one_process(request, options, ranks, sizes):
     request.getfixturevalue(ranks).run(layers_match, options, sizes)
 

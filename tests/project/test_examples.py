@@ -88,6 +88,7 @@ def from_an_fp8_folder(folder):
     runs("finetune_fp8_checkpoint.py", folder / "fp8", *QUICKLY, "--output", folder, shows="Exported", falls_by=0.05)
 
 
+@pytest.mark.sweep
 def test_an_fp8_checkpoint_is_fine_tuned_and_exported(two, tiny_model, tmp_path):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 

@@ -90,6 +90,7 @@ def unmerges(build, sizes):
         assert_equal(weights(model), before)
 
 
+@pytest.mark.sweep
 def test_an_unmerge_of_experts_and_of_shards_is_exact(two):
     unmerges(moe, None)
     for build, sizes in ((moe, {"dp_shard": 2}), (llama, {"dp_shard": 2}), (llama, {"tp": 2})):

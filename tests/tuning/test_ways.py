@@ -143,7 +143,7 @@ def same_codes_as_one_process(build, options, sizes, folder):
 @pytest.mark.parametrize("build", [dense, experts])
 @pytest.mark.parametrize("options", STORED, ids=label)
 @pytest.mark.expects_warning("cut its blocks", "expands MXFP8")
-@pytest.mark.pairwise(quick=2)
+@pytest.mark.pairwise(quick=1)
 @pytest.mark.expects_warning("SGLang cannot load MXFP8 experts")
 def test_the_codes_do_not_depend_on_the_mesh(request, tmp_path, options, build, ranks, sizes):
     request.getfixturevalue(ranks).run(same_codes_as_one_process, build, options, sizes, tmp_path)

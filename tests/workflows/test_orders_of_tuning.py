@@ -233,10 +233,10 @@ def run_orders(folder, seeds, ranks):
     assert {step for step, is_spread in taken if is_spread} >= wanted
 
 
-COUNTS = [6, pytest.param(24, marks=pytest.mark.sweep), pytest.param(60, marks=pytest.mark.exhaustive)]
+COUNTS = [pytest.param(24, marks=pytest.mark.sweep), pytest.param(60, marks=pytest.mark.exhaustive)]
 
 
-@pytest.mark.parametrize("count", COUNTS)
+@pytest.mark.parametrize("count", [6, *COUNTS])
 def test_any_order_in_one_process(tmp_path, count):
     run_orders(tmp_path, range(count), 1)
 
