@@ -40,7 +40,7 @@ def install_cpu_torch(session, version):
 
 
 def install(session, *arguments):
-    """Nox itself would use pip in a conda environment, which takes several times as long."""
+    """Installs with uv, also in a conda environment, where nox itself would use pip."""
     where = ("--python", session.virtualenv.location)
     session.run_install(find_uv_bin(), "pip", "install", *where, *arguments, external=True, silent=True)
 

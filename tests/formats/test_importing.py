@@ -160,10 +160,10 @@ def peak_of_loading(way, small, large):
     assert ctypes.CDLL(None).mallopt(mmap_threshold, 2**20)
     load(small)
     done, seen = threading.Event(), [anonymous_bytes()]
-    threading.Thread(target=watch).start()
-    load(large)
+    threading.Thread(target=watch, daemon=True).start()  # or a load that fails would hang the test
+    _model = load(large)  # held for the last sample
     done.set()
-    return max(seen) - seen[0]
+    return max(*seen, anonymous_bytes()) - seen[0]
 
 
 @pytest.mark.sweep
