@@ -22,6 +22,12 @@ from fp8bridge.io import folders
 BLOCK = "model.diffusion_model.blocks.0"
 
 
+@pytest.fixture(autouse=True)
+def patched():
+    """A converted folder loads in a plain `from_pretrained` once the patches are on."""
+    fp8bridge.patch()
+
+
 def test_a_model_gets_the_codes_of_prepare_and_comes_back_as_floats(tmp_path):
     flux().save_pretrained(tmp_path / "source")
     with mock.patch.object(shards, "SHARD_BYTES", 2**16):

@@ -6,6 +6,7 @@ from unittest import mock
 import diffusers
 import pytest
 import torch
+from checkpoint_checks import assert_identical
 from peft import LoraConfig, get_peft_model
 from published_files import E4M3
 from ranks import mesh, values
@@ -14,7 +15,8 @@ from support import FP8_OUTPUT, data, error, flux, flux_inputs, llama, mlp
 from tuning import kept
 
 import fp8bridge
-from fp8bridge import Fp8Warning
+from fp8bridge import Fp8Warning, patches
+from fp8bridge.integrations.diffusers.quantizer import DiffusersFp8Quantizer
 from fp8bridge.kernels import swizzle
 
 pytestmark = pytest.mark.expects_warning("of the weights are in FP8")
@@ -57,6 +59,30 @@ def test_a_file_holds_the_models_own_values_where_the_format_can(tmp_path, recip
     assert load_file(file)["blocks.1.cross_attn.k_img.weight"].dtype == E4M3
     assert all(each.get("full_precision_matrix_mult", False) == (recipe != "mxfp8") for each in notes(file))
     assert [each.name for each in tmp_path.glob(".*")] == []
+
+
+@pytest.mark.parametrize("mode", ["inference", "train"])
+@pytest.mark.parametrize("given", [str, load_file], ids=["path", "tensors"])
+def test_the_first_config_may_be_made_in_the_arguments_of_the_call(tmp_path, given, mode):
+    model = fp8bridge.prepare(wan(), mode="inference", recipe="mxfp8")
+    fp8bridge.export(model, file := tmp_path / "model.safetensors")
+    model.save_config(tmp_path)
+    patches.disable(patches.names_for("Fp8Config"))
+    loaded = type(model).from_single_file(
+        given(file), config=str(tmp_path), quantization_config=fp8bridge.Fp8Config(mode=mode)
+    )
+    assert_identical(weights(loaded), weights(model))
+
+
+def test_codes_that_reach_the_model_without_their_scales_are_refused(tmp_path, monkeypatch):
+    """As in versions of diffusers that show a quantizer no tensors before they rename them."""
+    model = fp8bridge.prepare(wan(), mode="inference", recipe="tensorwise")
+    fp8bridge.export(model, file := tmp_path / "model.safetensors")
+    model.save_config(tmp_path)
+    monkeypatch.setattr(DiffusersFp8Quantizer, "maybe_update_state_dict", lambda self, tensors: tensors)
+    patches.disable(patches.names_for("Fp8Config"))
+    with pytest.raises(fp8bridge.Error, match=r"would drop the scales.*on a line before"):
+        type(model).from_single_file(load_file(file), config=str(tmp_path), quantization_config=fp8bridge.Fp8Config())
 
 
 @pytest.mark.parametrize("way", ["export", "convert", "trained"])

@@ -6,10 +6,12 @@ import torch
 from diffusers.configuration_utils import FrozenDict
 from diffusers.quantizers import DiffusersQuantizer
 
+from fp8bridge.errors import Error
 from fp8bridge.formats.read.model_files import ModelFiles
 from fp8bridge.formats.read.reader import FileReader
 from fp8bridge.formats.source import accounting, origin
 from fp8bridge.integrations import pretrained
+from fp8bridge.integrations.diffusers import single_file
 from fp8bridge.planning import static_scales
 
 
@@ -32,6 +34,9 @@ class DiffusersFp8Quantizer(DiffusersQuantizer):  # type: ignore[misc]
     def maybe_update_loaded_keys(self, loaded_keys: list[str], checkpoint_files: list[str]) -> list[str]:
         self.paths = checkpoint_files
         return loaded_keys
+
+    def maybe_update_state_dict(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        return single_file.decoded(state_dict) if single_file.has_bare_codes(state_dict) else state_dict
 
     def store_from(self, model: Any, file: ModelFiles, device_map: Any, offload_folder: Any) -> dict[str, Any]:
         """Returns the tensors that are left to diffusers."""
@@ -58,6 +63,11 @@ class DiffusersFp8Quantizer(DiffusersQuantizer):  # type: ignore[misc]
 
     def _process_model_before_weight_loading(self, model: Any, state_dict: Any = None, **options: Any) -> None:
         """Stores the FP8 weights of `from_single_file`, which alone passes its tensors here."""
+        if single_file.has_bare_codes(state_dict or {}):  # older versions do not call `maybe_update_state_dict`
+            raise Error(
+                "from_single_file would drop the scales of these FP8 weights. "
+                "Make the Fp8Config on a line before that call."
+            )
         if state_dict is None or self.quantization_config.mode == "train":
             return
         for each in model.parameters():  # it builds the model in fp32, and casts each tensor as it loads
