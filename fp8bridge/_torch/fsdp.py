@@ -103,6 +103,19 @@ def reshard(model: nn.Module) -> None:
             module.reshard()  # type: ignore[operator]
 
 
+def reshard_around(layer: nn.Module) -> None:
+    """Does the same for whichever groups hold a layer's parameters, unless they are in a forward or a backward.
+
+    A layer does not know its root, so this asks every module that has been wrapped.
+    """
+    inner = set(filter(is_managed, layer.modules()))
+    wrapped = importlib.import_module("torch.distributed._composable_state")._module_state_mapping if inner else ()
+    for group in [group for module in wrapped for group in own_groups(module) if not group.is_sharded]:
+        holds_it = any(module in inner for record in group.fsdp_params for module, _ in holders(record))
+        if holds_it and group._training_state.name == "IDLE":
+            group.reshard()
+
+
 def forget_gathered(record: Any) -> None:
     """Makes the next all-gather a first one, for a shard that now travels in another form."""
     vars(record).pop("_unsharded_param", None)

@@ -13,6 +13,7 @@ from typing import Any
 from torch import Tensor
 
 from fp8bridge import records
+from fp8bridge._torch import fsdp
 from fp8bridge._torch.modules import own_parameters
 from fp8bridge.checkpoint import fingerprints
 from fp8bridge.layers import offloading, storing
@@ -134,6 +135,7 @@ def _on_host(weight: Tensor) -> Tensor:
 def _through(way: Callable[[Any, Callable[[], Any]], None], upstream: Any) -> Any:
     @functools.wraps(upstream)
     def method(layer: Any, *args: Any, **kwargs: Any) -> Any:
+        fsdp.reshard_around(layer)  # a write to a gathered weight would never reach its shards
         step, around = functools.partial(upstream, layer, *args, **kwargs), offloading.with_groups_around(layer)
         if not (_places(layer) or offloading.stores(around)):
             return step()

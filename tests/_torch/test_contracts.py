@@ -326,6 +326,7 @@ def fsdp2():
     assert fsdp.reshards_in_one_step(record) and fsdp.gathered_buffers(record) == []
 
     seen = []
+    model[0].register_forward_pre_hook(lambda layer, _: fsdp.reshard_around(layer))  # which must do nothing here
     model[0].register_forward_pre_hook(lambda layer, _: seen.append((fsdp.is_in_forward(root), layer.weight.clone())))
 
     def gathers():
@@ -340,7 +341,10 @@ def fsdp2():
     handle = model.unshard(async_op=True)
     assert fsdp.is_gathering(group)
     handle.wait()
-    fsdp.reshard(model)
+    fsdp.reshard_around(twin)
+    assert model[2].weight is not record.sharded_param
+    fsdp.reshard_around(model[2])
+    assert model[2].weight is record.sharded_param
     fsdp.forget_gathered(record)
     assert fsdp.gathered_buffers(record) == []
     fsdp.replace(record, nn.Parameter(model[0].weight.detach() * 3))

@@ -65,6 +65,11 @@ def llama(seed=0, **overrides):
     return LlamaForCausalLM(LlamaConfig(**sizes | overrides))
 
 
+def shallow_llama(seed=0, **overrides):
+    """Returns a Llama of one layer. On three or four ranks, a test's time goes with the number of tensors."""
+    return llama(seed, num_hidden_layers=1, **overrides)
+
+
 def flux(seed=0):
     from diffusers import FluxTransformer2DModel
 

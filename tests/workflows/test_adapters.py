@@ -9,9 +9,10 @@ import transformers
 from expert_checks import twin_of
 from peft import LoHaConfig, LoraConfig, PeftModel, get_peft_model
 from ranks import mesh, values
-from support import error, flux, flux_loss, llama, tokens
+from support import error, flux, flux_loss, llama, shallow_llama, tokens
 
 import fp8bridge
+from fp8bridge._torch import fsdp
 from fp8bridge.tensor.wrappers import is_fp8
 
 
@@ -42,18 +43,18 @@ def logits(model):
 
 
 def trains_as_one_process(sizes, adapter_first, folder):
-    over, whole = mesh(**sizes), train(adapted(stored(llama())))
+    over, whole = mesh(**sizes), train(adapted(stored(shallow_llama())))
     if adapter_first:
-        model = stored(adapted(llama()), mesh=over)
+        model = stored(adapted(shallow_llama()), mesh=over)
     else:
-        model = stored(adapted(stored(llama(), mesh=over[list(sizes)[-1]])), mesh=over)
-    assert error(logits(train(model)), logits(whole)) < 1e-4 < error(logits(stored(llama())), logits(whole))
+        model = stored(adapted(stored(shallow_llama(), mesh=over[list(sizes)[-1]])), mesh=over)
+    assert error(logits(train(model)), logits(whole)) < 1e-4 < error(logits(stored(shallow_llama())), logits(whole))
     if hasattr(model, "reshard"):
         model.reshard()
     model.save_pretrained(folder / str(dist.get_rank()), save_embedding_layers=False)
     dist.barrier()
-    assert error(logits(PeftModel.from_pretrained(stored(llama()), folder / "0")), logits(whole)) < 1e-4
-    again = PeftModel.from_pretrained(stored(llama(), mesh=over[list(sizes)[-1]]), folder / "0")
+    assert error(logits(PeftModel.from_pretrained(stored(shallow_llama()), folder / "0")), logits(whole)) < 1e-4
+    again = PeftModel.from_pretrained(stored(shallow_llama(), mesh=over[list(sizes)[-1]]), folder / "0")
     assert error(logits(again), logits(whole)) < 1e-4
 
 
@@ -193,7 +194,9 @@ def test_a_checkpoint_without_the_stored_weights_knows_its_base(two, tmp_path, s
 
 def attached_after_fsdp(sizes, mode, options, folder):
     over, ranks = mesh(**sizes), dist.get_world_size() // sizes.get("tp", 1)
-    whole, model = (fp8bridge.prepare(llama(tie_word_embeddings=False), mesh=m, mode=mode) for m in (None, over))
+    whole, model = (
+        fp8bridge.prepare(shallow_llama(tie_word_embeddings=False), mesh=m, mode=mode) for m in (None, over)
+    )
     logits(model)
     whole = adapted(whole, **options)
     torch.manual_seed(1 + dist.get_rank())  # the first rank's values count
@@ -211,7 +214,7 @@ def attached_after_fsdp(sizes, mode, options, folder):
         error(logits(model), logits(whole))
         < bound
         < 0.1
-        < error(logits(llama(tie_word_embeddings=False)), logits(whole))
+        < error(logits(shallow_llama(tie_word_embeddings=False)), logits(whole))
     )
     fp8bridge.save(model, folder, optimizer=optimizer)
     fp8bridge.load(whole, folder)
@@ -238,6 +241,29 @@ def test_an_adapter_after_fsdp_trains_as_one_process(request, tmp_path, sizes, m
     request.getfixturevalue("two" if len(sizes) == 1 else "four").run(
         attached_after_fsdp, sizes, mode, options, tmp_path
     )
+
+
+def merged_after_a_forward(adapter_first, merge):
+    def build(over):
+        model, options = llama(tie_word_embeddings=False), {"target_modules": ["lm_head"], "init_lora_weights": False}
+        if adapter_first:
+            return fp8bridge.prepare(adapted(model, **options), mesh=over)
+        return adapted(fp8bridge.prepare(model, mesh=over), **options)
+
+    heads = []
+    for model in (build(mesh()), build(None)):
+        logits(model)
+        inner = model.get_base_model()
+        getattr(inner.lm_head if merge == "merge" else model, merge)()
+        fsdp.reshard(model)
+        heads.append(values(inner.lm_head.weight))
+    assert error(*heads) < 1e-6 and error(heads[0], llama(tie_word_embeddings=False).lm_head.weight) > 0.1
+
+
+@pytest.mark.parametrize("merge", ["merge", "merge_adapter", "merge_and_unload"])
+@pytest.mark.parametrize("adapter_first", [False, True])
+def test_a_merge_reaches_the_shards_that_a_forward_has_left_gathered(two, adapter_first, merge):
+    two.run(merged_after_a_forward, adapter_first, merge)
 
 
 def a_second_adapter_beside_a_sharded_one():
