@@ -20,7 +20,7 @@ test: $(VENV)/installed
 	$(PYTEST) -m "not upstream and not sweep and not launchers"
 
 sweep: $(VENV)/installed
-	$(PYTEST) -m sweep
+	$(PYTEST) -m "sweep and not upstream"
 
 launchers: $(VENV)/launchers/installed
 	PYTHONPATH=$(abspath $(VENV))/launchers $(PYTEST) -m launchers tests/launchers tests/upstream/test_patches.py

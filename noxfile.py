@@ -10,6 +10,8 @@ from uv import find_uv_bin
 sys.path.insert(0, str(Path(__file__).parent))
 import stacks
 
+UPSTREAM_TESTS = ("tests/_torch", "tests/upstream")
+NATIVE_OR_UPSTREAM = "native or cpu_kernels or test_contracts or upstream"
 NATIVE_TESTS = ("tests/kernel/test_cpu_kernels.py", "tests/layers/test_layers.py", "tests/tensor/test_op_table.py")
 COMPILE_TESTS = "tests/kernel/test_triton_without_gpu.py"
 LOWEST_TESTS = "tests/project/test_lowest_versions.py"
@@ -54,10 +56,10 @@ def define(name):
         more = (*PROJECT["dependencies"], "pytest", *([] if old else ["compressed-tensors"]))
         stacks.install(name, *more, pip=partial(install, session), prefix=session.virtualenv.location)
         on_stack = ("--stack", name, "-m", "not gpu")
-        pytest(session, *on_stack, "tests/_torch", "tests/upstream", *session.posargs)
-        if session.posargs:
+        if session.posargs or name == "ao-0.6":  # its torch is that of 2025-05
+            pytest(session, *on_stack, *UPSTREAM_TESTS, *session.posargs)
             return
-        pytest(session, *on_stack, "-k", "native or cpu_kernels", *NATIVE_TESTS)
+        pytest(session, *on_stack, "-k", NATIVE_OR_UPSTREAM, *NATIVE_TESTS, *UPSTREAM_TESTS)
         if name == "newest":
             pytest(session, "--stack", name, "-m", "not gpu and not sweep", *TORCH_TESTS)
         if name == "2024-11":

@@ -1,5 +1,6 @@
 import gc
 import inspect
+import json
 import os
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -237,11 +238,17 @@ def sim_two(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
+    """A small Llama with the first of SmolLM's tokens. With all of them, the embedding would be most of the work."""
     from transformers import AutoTokenizer
 
-    folder, tokenizer = tmp_path_factory.mktemp("model"), AutoTokenizer.from_pretrained(SMOLLM)
-    tokenizer.save_pretrained(folder)
-    llama(vocab_size=len(tokenizer)).save_pretrained(folder)
+    tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
+    tokenizer.save_pretrained(folder := tmp_path_factory.mktemp("model"))
+    content = json.loads((folder / "tokenizer.json").read_text(encoding="utf-8"))
+    vocabulary = {token: index for token, index in content["model"]["vocab"].items() if index < 4096}
+    merges = [pair for pair in content["model"]["merges"] if "".join(pair) in vocabulary]
+    content["model"] |= {"vocab": vocabulary, "merges": merges}
+    (folder / "tokenizer.json").write_text(json.dumps(content), encoding="utf-8")
+    llama(vocab_size=len(vocabulary)).save_pretrained(folder)
     return folder
 
 

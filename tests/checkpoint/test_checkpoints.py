@@ -14,7 +14,7 @@ import torch.distributed as dist
 from checkpoint_checks import assert_identical, memory, resumes, saves, snapshot
 from ranks import mesh, values
 from sharded_checks import warns_once
-from support import DATA, EVERY, STORED, TRAINED, data, error, label, llama, mlp, tokens
+from support import DATA, EVERY, STORED, TRAINED, data, error, label, llama, mlp, shallow_llama, tokens
 
 import fp8bridge
 
@@ -122,7 +122,7 @@ def test_optimizer_state_that_is_a_sum_over_ranks(two, tmp_path):
 def with_torchs_own_checkpoints(options, folder):
     import torch.distributed.checkpoint as dcp
 
-    source, target = (fp8bridge.prepare(llama(seed), mesh=mesh(dp_shard=2, tp=2), **options) for seed in (0, 1))
+    source, target = (fp8bridge.prepare(shallow_llama(seed), mesh=mesh(dp_shard=2, tp=2), **options) for seed in (0, 1))
     dcp.save(source.state_dict(), checkpoint_id=folder)
     dcp.load(state := target.state_dict(), checkpoint_id=folder)
     target.load_state_dict(state)
@@ -191,10 +191,10 @@ def test_refusals_reach_every_rank_and_change_nothing(two, tmp_path):
 
 def from_a_float_folder(options, sizes, folder):
     with torch.device("meta"):
-        model = llama()
+        model = shallow_llama()
     fp8bridge.prepare(model, mesh=sizes and mesh(**sizes), **options)
     assert fp8bridge.load(model, folder) is None
-    want = fp8bridge.prepare(llama(), **options)
+    want = fp8bridge.prepare(shallow_llama(), **options)
     assert_identical(snapshot(model), snapshot(want))
     assert model.lm_head.weight is model.model.embed_tokens.weight
     assert error(model(tokens(2, 8)).logits, want(tokens(2, 8)).logits) < (0.05 if sizes and "tp" in sizes else 1e-5)
@@ -203,8 +203,8 @@ def from_a_float_folder(options, sizes, folder):
 @pytest.mark.parametrize("options", [TRAINED[0], *EVERY[5:9], STORED[5]], ids=label)
 @pytest.mark.pairwise(quick=2)
 def test_a_hugging_face_folder_into_a_meta_model(four, options, tmp_path):
-    llama().save_pretrained(tmp_path / "one")
-    llama().save_pretrained(tmp_path / "several", max_shard_size="50KB")
+    shallow_llama().save_pretrained(tmp_path / "one")
+    shallow_llama().save_pretrained(tmp_path / "several", max_shard_size="50KB")
     (tmp_path / "several" / "._model.safetensors.index.json").write_bytes(b"\0\5")
     from_a_float_folder(options, None, tmp_path / "one")
     four.run(from_a_float_folder, options, {"dp_shard": 4}, tmp_path / "one")

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from checkpoint_checks import assert_identical, snapshot
 from ranks import mesh
 from sharded_checks import gathered_bytes
-from support import STORED, TRAINED, error, label, llama, mlp, tokens
+from support import STORED, TRAINED, error, label, mlp, shallow_llama, tokens
 from torch import nn
 
 import fp8bridge
@@ -22,10 +22,10 @@ X = tokens(2, 8)
 
 def trained(sizes=None, **options):
     """With a float model of the same weights."""
-    model = fp8bridge.prepare(llama(tie_word_embeddings=False), mesh=sizes and mesh(**sizes), **options)
+    model = fp8bridge.prepare(shallow_llama(tie_word_embeddings=False), mesh=sizes and mesh(**sizes), **options)
     model(X, labels=X, use_cache=False).loss.backward()
     torch.optim.SGD(model.parameters(), 0.1).step()
-    (floats := llama(1, tie_word_embeddings=False)).load_state_dict(snapshot(model))
+    (floats := shallow_llama(1, tie_word_embeddings=False)).load_state_dict(snapshot(model))
     return model, floats
 
 
@@ -49,10 +49,10 @@ def assert_serves(got, want, sizes=None):
 def through_a_checkpoint(options, sizes, folder):
     model, floats = trained(sizes and {"dp_shard": 4})
     fp8bridge.save(model, folder)
-    fp8bridge.load(plain := llama(2, tie_word_embeddings=False), folder)
+    fp8bridge.load(plain := shallow_llama(2, tie_word_embeddings=False), folder)
     assert_identical(snapshot(plain), snapshot(floats))
     with torch.device("meta"):
-        target = llama(tie_word_embeddings=False)
+        target = shallow_llama(tie_word_embeddings=False)
     options = options | {"include": "model.embed_tokens"}
     fp8bridge.load(fp8bridge.prepare(target, mesh=sizes and mesh(**sizes), **options), folder)
     assert_serves(target, stored_like(floats, {}, options), sizes)
@@ -95,7 +95,7 @@ def stores_in_place(options, sizes, serving):
         assert_serves(torch.load(io.BytesIO(file.getvalue()), weights_only=False), want)
     elif "dp_shard" in sizes:
         fresh = fp8bridge.prepare(
-            llama(tie_word_embeddings=False), mesh=mesh(**sizes), mode="inference", **serving | choice
+            shallow_llama(tie_word_embeddings=False), mesh=mesh(**sizes), mode="inference", **serving | choice
         )
         sizes_sent = []
         for each in (model, fresh):

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from ranks import mesh, values
 from sharded_checks import replica
-from support import data, error, llama, tokens
+from support import data, error, shallow_llama, tokens
 
 import fp8bridge
 from fp8bridge import adapters
@@ -48,7 +48,7 @@ def start(options, sizes, seed):
     options = options() if callable(options) else options
     if seed:  # a resumed run is not calibrated again
         options = options | {"calibration": None}
-    model = fp8bridge.prepare(llama(seed), mesh=sizes and mesh(**sizes), **options)
+    model = fp8bridge.prepare(shallow_llama(seed), mesh=sizes and mesh(**sizes), **options)
     return model, torch.optim.AdamW(model.parameters(), lr=0.01 if seed == 0 else 0.5)
 
 

@@ -1,4 +1,7 @@
-"""Chooses, among a test's cases, a few in which every two values of its parameters meet at least once."""
+"""Chooses, among the cases of a file's tests, a few in which every two values of parameters meet at least once.
+
+Which test runs counts as a parameter too. So each test meets each of its values, and two values meet in some test.
+"""
 
 import collections
 import itertools
@@ -14,11 +17,11 @@ def claims(item):
     return found
 
 
-def pairs(params):
-    """Returns a case's values, alone and in twos. The backend, the mode and the recipe count as parameters."""
-    values = {name: value for name, value in params.items() if name != "options"} | params.get("options", {})
-    named = [(name, repr(value)) for name, value in sorted(values.items())]
-    return {*named, *itertools.combinations(named, 2)}
+def pairs(item):
+    """Returns a case's values in twos. The backend, the mode and the recipe count as parameters."""
+    values = item.callspec.params | {"test": item.originalname}
+    values |= values.pop("options", {})
+    return set(itertools.combinations([(name, repr(value)) for name, value in sorted(values.items())], 2))
 
 
 def choose(covered_by_case, seed):
@@ -38,12 +41,12 @@ def mark(items):
     for each in items:
         is_simulated = bool(each.get_closest_marker("second_device"))
         if each.get_closest_marker("pairwise") and (is_simulated or not each.get_closest_marker("gpu")):
-            groups[each.function, is_simulated].append(each)
-    for (function, is_simulated), cases in groups.items():
-        chosen = choose({each: pairs(each.callspec.params) | claims(each) for each in cases}, function.__name__)
-        quick = chosen[: 0 if is_simulated else cases[0].get_closest_marker("pairwise").kwargs["quick"]]
+            groups[each.path.name, is_simulated].append(each)
+    for (file, is_simulated), cases in groups.items():
+        chosen = choose({each: pairs(each) | claims(each) for each in cases}, file)
         for each in cases:
-            if each not in quick:
+            of_its_test = [other for other in chosen if other.function is each.function]
+            if is_simulated or each not in of_its_test[: each.get_closest_marker("pairwise").kwargs["quick"]]:
                 each.add_marker("sweep")
             if each not in chosen:
                 each.add_marker("exhaustive")

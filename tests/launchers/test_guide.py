@@ -33,9 +33,12 @@ def free_port():
         return probe.getsockname()[1]
 
 
-@pytest.mark.launchers
-@pytest.mark.skipif(not find_spec("deepspeed"), reason="needs DeepSpeed")
-@pytest.mark.parametrize("name", CONFIGS)
+WITH_DEEPSPEED = [pytest.mark.launchers, pytest.mark.skipif(not find_spec("deepspeed"), reason="needs DeepSpeed")]
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=WITH_DEEPSPEED if "zero" in name else pytest.mark.sweep) for name in CONFIGS]
+)
 def test_the_guides_script(name, tiny_model, tmp_path):
     (script,) = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
     script = re.sub(r'name = ".*"', f"name = {str(tiny_model)!r}", script).replace("report_to", CPU_ARGUMENTS)

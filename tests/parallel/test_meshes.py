@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from ranks import device, mesh, values
 from sharded_checks import WHOLE_MODEL, assert_each_parameter_trains, assert_llama_matches, both, replica
-from support import EVERY, STORED, TRAINED, error, flux, flux_loss, label, llama, tokens
+from support import EVERY, STORED, TRAINED, error, flux, flux_loss, label, llama, shallow_llama, tokens
 
 import fp8bridge
 
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.expects_warning("cut its blocks", "The same recipe runs
 
 FEW = [TRAINED[0], TRAINED[2], TRAINED[4], STORED[0], STORED[5]]
 SIX_HEADS = functools.partial(
-    llama, hidden_size=96, intermediate_size=192, num_attention_heads=6, num_key_value_heads=3
+    shallow_llama, hidden_size=96, intermediate_size=192, num_attention_heads=6, num_key_value_heads=3
 )
 
 
@@ -60,14 +60,14 @@ def test_a_llama_on_three_ranks(three, options, name):
 @pytest.mark.sweep
 def test_a_llama_on_the_other_meshes(four, sizes):
     for options in (TRAINED[2], STORED[5]):
-        four.run(llama_matches, options, sizes, functools.partial(llama, tie_word_embeddings=False))
+        four.run(llama_matches, options, sizes, functools.partial(shallow_llama, tie_word_embeddings=False))
 
 
 @pytest.mark.covers("HSDP")
 @pytest.mark.parametrize("options", EVERY, ids=label)
 @pytest.mark.pairwise(quick=2)
 def test_a_llama_on_hsdp(four, options):
-    four.run(llama_matches, options, {"dp_replicate": 2, "dp_shard": 2})
+    four.run(llama_matches, options, {"dp_replicate": 2, "dp_shard": 2}, shallow_llama)
 
 
 @pytest.mark.gpu
@@ -132,7 +132,7 @@ def test_a_diffusers_transformer(two, options):
 def from_meta(options, sizes):
     from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 
-    build = functools.partial(llama, tie_word_embeddings=False)
+    build = functools.partial(shallow_llama, tie_word_embeddings=False)
     with torch.device("meta"):
         model = build()
     fp8bridge.prepare(model, mesh=mesh(**sizes), **options)

@@ -30,16 +30,19 @@ def lopsided(inputs, outputs):
     return model.to(device()), data(2, 5, inputs) * torch.linspace(3, 1, inputs)
 
 
-def layers_match(options, sizes):
-    for style in STYLES:
-        # Shards of whole blocks, shards that cut a block, and uneven ones.
-        for width in (128 * sizes["tp"], 72 * sizes["tp"], 259):
-            model, x = lopsided(width, width)
-            sharded, whole = both(model, options, mesh(**sizes), {"0": style})
-            assert torch.equal(values(sharded[0].weight), values(whole[0].weight))
-            assert_same_step(sharded, whole, x)
+def layer_matches(options, sizes, style, shards):
+    width = {"whole blocks": 128 * sizes["tp"], "cut blocks": 72 * sizes["tp"], "uneven": 259}[shards]
+    model, x = lopsided(width, width)
+    sharded, whole = both(model, options, mesh(**sizes), {"0": style})
+    assert torch.equal(values(sharded[0].weight), values(whole[0].weight))
+    assert_same_step(sharded, whole, x)
 
 
+SHARDS = ("whole blocks", "cut blocks", "uneven")
+
+
+@pytest.mark.parametrize("shards", SHARDS)
+@pytest.mark.parametrize("style", STYLES)
 @pytest.mark.parametrize("options", EVERY, ids=label)
 @pytest.mark.parametrize(
     ("ranks", "sizes"),
@@ -49,9 +52,9 @@ def layers_match(options, sizes):
         pytest.param("four", {"dp_shard": 2, "tp": 2}, marks=pytest.mark.covers("TP + FSDP2")),
     ],
 )
-@pytest.mark.pairwise(quick=2)
-def test_one_layer_matches_one_process(request, options, ranks, sizes):
-    request.getfixturevalue(ranks).run(layers_match, options, sizes)
+@pytest.mark.pairwise(quick=8)
+def test_one_layer_matches_one_process(request, options, ranks, sizes, style, shards):
+    request.getfixturevalue(ranks).run(layer_matches, options, sizes, style, shards)
 
 
 def by_hand(options, sizes):
@@ -82,10 +85,17 @@ def test_sharding_by_hand_before_or_after(request, options, ranks, sizes):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("check", [layers_match, by_hand])
+@pytest.mark.parametrize("shards", SHARDS)
+@pytest.mark.parametrize("style", STYLES)
 @pytest.mark.parametrize("options", EVERY, ids=label)
-def test_on_one_gpu(one_card, check, options):
-    one_card.run(check, options, {"tp": one_card.size})
+def test_one_layer_on_one_gpu(one_card, options, style, shards):
+    one_card.run(layer_matches, options, {"tp": one_card.size}, style, shards)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", EVERY, ids=label)
+def test_sharding_by_hand_on_one_gpu(one_card, options):
+    one_card.run(by_hand, options, {"tp": one_card.size})
 
 
 def stays_fp8(options):

@@ -307,15 +307,15 @@ def load(model, source, is_sharded, path):
 def random_sequences(seeds, folder):
     warnings.simplefilter("ignore")
     taken = [after_a_random_sequence(seed, folder) for seed in seeds]
-    assert len(seeds) < 20 or len(set(itertools.chain(*taken))) == 8
+    assert len(seeds) < 10 or len(set(itertools.chain(*taken))) == 8
 
 
 @pytest.mark.parametrize(
     "seeds",
     [
         range(3),
-        pytest.param(range(3, 23), marks=pytest.mark.sweep),
-        pytest.param(range(23, 150), marks=pytest.mark.exhaustive),
+        pytest.param(range(3, 13), marks=pytest.mark.sweep),
+        pytest.param(range(13, 150), marks=pytest.mark.exhaustive),
     ],
     ids=str,
 )

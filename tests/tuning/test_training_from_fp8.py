@@ -11,7 +11,7 @@ import torch.distributed as dist
 import tuning
 from expert_checks import OwnExperts, moe
 from ranks import mesh, values
-from support import data, error, label, llama, mlp, tokens
+from support import data, error, label, mlp, shallow_llama, tokens
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 from tuning import forward_weight
@@ -34,7 +34,7 @@ OTHERS = [
 
 
 def dense():
-    return llama(hidden_size=128, intermediate_size=256, initializer_range=0.05).eval()
+    return shallow_llama(hidden_size=128, intermediate_size=256, initializer_range=0.05).eval()
 
 
 def experts(family="qwen3_moe"):

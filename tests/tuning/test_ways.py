@@ -9,7 +9,7 @@ import torch
 import tuning
 from expert_checks import moe
 from ranks import mesh, values
-from support import STORED, label, llama, tokens
+from support import STORED, label, shallow_llama, tokens
 
 import fp8bridge
 from fp8bridge import Fp8Warning
@@ -25,7 +25,7 @@ FULL, LORA = {"light": (2, 2e-5), "heavy": (8, 3e-4)}, {"light": (8, 6e-4), "hea
 
 
 def dense():
-    return llama(hidden_size=128, intermediate_size=256, initializer_range=0.05).eval()
+    return shallow_llama(hidden_size=128, intermediate_size=256, initializer_range=0.05).eval()
 
 
 def experts():

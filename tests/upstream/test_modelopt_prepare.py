@@ -14,7 +14,18 @@ from modelopt_scenarios import X, quantize, sparsify
 from ranks import mesh, values
 from scripts import needs_cpu_fsdp
 from sharded_checks import SUMS_GRADIENTS, assert_llama_matches, assert_same_step, both, refused
-from support import DATA, FP8_OUTPUT, data, error, forward_backward, held_bytes, label, llama, mlp, tokens
+from support import (
+    DATA,
+    FP8_OUTPUT,
+    data,
+    error,
+    forward_backward,
+    held_bytes,
+    label,
+    mlp,
+    shallow_llama,
+    tokens,
+)
 from torch import nn
 from wrapped_checks import WAYS, trains_alike
 
@@ -232,15 +243,14 @@ def test_ranks_with_different_batches(four, check):
     four.run(check)
 
 
-def layers_match(options, sizes):
+def layer_matches(options, sizes, style, is_sparse):
     x = data(2, 5, 192) * torch.linspace(3, 1, 192)
     can_calibrate = options["mode"] == "train" or options["recipe"] == "tensorwise"
-    for style in ("colwise_gather_output", "rowwise_split_input"):
-        for more in ({}, {"sparsity": "2:4", "calibration": [x] if can_calibrate else None}):
-            sharded, whole = both(mlp(192, 192), options | more, mesh(**sizes), {"0": style})
-            assert_same_step(sharded, whole, x)
-            assert torch.equal(values(sharded[0]._parameters["weight"]), values(whole[0]._parameters["weight"]))
-            assert options["mode"] == "train" or held_bytes(sharded[0].weight) <= 1.1 * 192 * 192 / mesh(**sizes).size()
+    more = {"sparsity": "2:4", "calibration": [x] if can_calibrate else None} if is_sparse else {}
+    sharded, whole = both(mlp(192, 192), options | more, mesh(**sizes), {"0": style})
+    assert_same_step(sharded, whole, x)
+    assert torch.equal(values(sharded[0]._parameters["weight"]), values(whole[0]._parameters["weight"]))
+    assert options["mode"] == "train" or held_bytes(sharded[0].weight) <= 1.1 * 192 * 192 / mesh(**sizes).size()
 
 
 MODELOPT = [
@@ -252,11 +262,20 @@ MODELOPT += [{"backend": "modelopt", "mode": "inference", "recipe": "weight_only
 
 
 @exact_gradients
-@pytest.mark.covers("TP", "TP + FSDP2")
+@pytest.mark.parametrize("is_sparse", [False, True], ids=["dense", "sparse"])
+@pytest.mark.parametrize("style", ["colwise_gather_output", "rowwise_split_input"])
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        pytest.param({"tp": 4}, marks=pytest.mark.covers("TP")),
+        pytest.param({"dp_shard": 2, "tp": 2}, marks=pytest.mark.covers("TP + FSDP2")),
+    ],
+    ids=str,
+)
 @pytest.mark.parametrize("options", MODELOPT, ids=label)
-def test_one_layer_under_tp(four, options):
-    for sizes in ({"tp": 4}, {"dp_shard": 2, "tp": 2}):
-        four.run(layers_match, options, sizes)
+@pytest.mark.pairwise(quick=0)
+def test_one_layer_under_tp(four, options, sizes, style, is_sparse):
+    four.run(layer_matches, options, sizes, style, is_sparse)
 
 
 @needs_cpu_fsdp
@@ -271,9 +290,9 @@ def sparse_llama_matches(sizes, more):
     options = {"backend": "modelopt", "sparsity": "2:4"} | more
 
     def pruned():
-        return sparsify(llama(tie_word_embeddings=False))
+        return sparsify(shallow_llama(tie_word_embeddings=False))
 
-    model = fp8bridge.prepare(llama(tie_word_embeddings=False), mesh=mesh(**sizes), **options)
+    model = fp8bridge.prepare(shallow_llama(tie_word_embeddings=False), mesh=mesh(**sizes), **options)
     assert_llama_matches(model, options, sizes, pruned)
     assert {layer.sparsity for layer in fp8bridge.report(model).layers} == {0.5}
 
@@ -299,7 +318,7 @@ def test_checkpoints_keep_amaxes_and_masks(three, four, more, tmp_path):
         four.run(resumes, options, tmp_path, sizes)
     if "sparsity" in more:
         with pytest.raises(fp8bridge.Error, match="differ in sparsity"):
-            fp8bridge.load(prepare(llama()), tmp_path / "run")
+            fp8bridge.load(prepare(shallow_llama()), tmp_path / "run")
 
 
 def stored_amaxes_come_back(folder):

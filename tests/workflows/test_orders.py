@@ -142,7 +142,7 @@ def outcome(build, order):
 
 
 @pytest.mark.parametrize(
-    "count", [pytest.param(30, marks=pytest.mark.sweep), pytest.param(100, marks=pytest.mark.exhaustive)]
+    "count", [pytest.param(15, marks=pytest.mark.sweep), pytest.param(100, marks=pytest.mark.exhaustive)]
 )
 @pytest.mark.parametrize("build", [llama, flux])
 def test_any_order(build, count):

@@ -229,18 +229,21 @@ def run_orders(folder, seeds, ranks):
             if ranks > 1:
                 dist.all_gather(both := [torch.empty_like(got) for _ in range(ranks)], got)
                 assert torch.equal(*both), f"seed {seed}: the ranks differ after {' '.join(order)}"
-    wanted = {"save", "load", "export"} | ({"merge", "unmerge", "save_pretrained"} if len(seeds) > 20 else set())
+    wanted = {"save", "load", "export"} | ({"merge", "unmerge", "save_pretrained"} if len(seeds) > 6 else set())
     assert {step for step, is_spread in taken if is_spread} >= wanted
 
 
-COUNTS = [pytest.param(24, marks=pytest.mark.sweep), pytest.param(60, marks=pytest.mark.exhaustive)]
+SEEDS = [
+    pytest.param(range(12, 24), marks=pytest.mark.sweep),
+    pytest.param(range(60), marks=pytest.mark.exhaustive),
+]
 
 
-@pytest.mark.parametrize("count", [6, *COUNTS])
-def test_any_order_in_one_process(tmp_path, count):
-    run_orders(tmp_path, range(count), 1)
+@pytest.mark.parametrize("seeds", [range(6), *SEEDS], ids=str)
+def test_any_order_in_one_process(tmp_path, seeds):
+    run_orders(tmp_path, seeds, 1)
 
 
-@pytest.mark.parametrize("count", COUNTS)
-def test_any_order_on_two_ranks(two, tmp_path, count):
-    two.run(run_orders, tmp_path, range(count), 2)
+@pytest.mark.parametrize("seeds", SEEDS, ids=str)
+def test_any_order_on_two_ranks(two, tmp_path, seeds):
+    two.run(run_orders, tmp_path, seeds, 2)
