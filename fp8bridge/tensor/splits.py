@@ -61,9 +61,8 @@ class Split(NamedTuple):
 def quantize(x: Tensor, cast: Cast, split: Split | None) -> Scaled:
     if split is None or not split.shares(cast.block):
         return kernels.quantize(x, cast)
-    if (
-        split.dim == 1 and math.gcd(split.step, split.size) % ALIGNMENT == 0 and casts.can_share(x, cast)
-    ):  # it pads the width
+    needs_no_padding = math.gcd(split.step, split.size) % ALIGNMENT == 0  # on any rank: `operands` would add it
+    if split.dim == 1 and needs_no_padding and casts.can_share(x, cast):
         return operands(x, cast, None, split)[0]  # type: ignore[return-value]
     return _with_peers(x, cast, split, 1)
 

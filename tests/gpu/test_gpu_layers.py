@@ -1,12 +1,14 @@
 """Layers on the GPU's kernels: against the reference, compiled, as CUDA graphs, and sharded on one card."""
 
 import copy
+import math
 
 import pytest
 import rehearsal
 import torch
 from cuda_graphs import captured
 from expert_checks import OwnExperts
+from kernel_checks import assert_same, uneven
 from ranks import device, mesh, values
 from rehearsal import COMPILER, GPU, HALF
 from sharded_checks import assert_same_step, both
@@ -15,7 +17,10 @@ from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
 import fp8bridge
-from fp8bridge.kernels import devices, plans, proofs
+from fp8bridge.kernels import devices, plans, proofs, reference
+from fp8bridge.kernels.scaling import PER_ROW, PER_TENSOR, Cast
+from fp8bridge.parallel.dtensors import Peers
+from fp8bridge.tensor import splits
 
 pytestmark = pytest.mark.gpu
 NATIVE = [options for options in EVERY if options["backend"] == "native"]
@@ -106,6 +111,23 @@ def whole_style(name):
 @pytest.mark.parametrize("options", NATIVE[: 5 if rehearsal.IS_ON else None], ids=label)
 def test_sharded_layers_get_the_codes_of_one_process(one_card, options):
     one_card.run(sharded_steps, options)
+
+
+def casts_its_columns(block, width):
+    over = mesh()
+    step, whole = math.ceil(width / over.size()), uneven(9, width, 0)
+    start = step * over.get_local_rank()
+    mine, split = slice(start, start + step), splits.Split(1, start, step, width, Peers(over, 0))
+    got = splits.quantize(whole[:, mine].to(device()), Cast(block), split)
+    want = reference.quantize(whole, Cast(block))
+    assert_same(got, want._replace(codes=want.codes[:, mine]))
+
+
+@pytest.mark.parametrize("block", [PER_TENSOR, PER_ROW], ids=str)
+@pytest.mark.parametrize("width", [256, 255, 48])
+def test_a_ranks_columns_get_the_scales_of_the_whole_and_no_padding(one_card, block, width):
+    """A layer's output would not show a scale that is off by a power of two. Of 255, only the last part is ragged."""
+    one_card.run(casts_its_columns, block, width)
 
 
 def mixed_precision(options):
