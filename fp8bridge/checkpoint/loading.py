@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from fp8bridge import records
+from fp8bridge import adapters, records
 from fp8bridge._torch.modules import load_state_dict
 from fp8bridge.checkpoint import background, fingerprints, manifest, matching, materializing, optimizers, stages, trees
 from fp8bridge.checkpoint.companions import Companions
@@ -56,6 +56,7 @@ def load(
     job = _Load(state, optimizer, channel)
     with torch.inference_mode(False), torch.no_grad(), static_scales.rewriting(state.model), job.offloaded:
         channel.agree(lambda: job.check(path, revision, token), _compare)
+        channel.agree(job.measure_base, _compare_bases)
         finer = channel.agree(job.make_ready, _common_blocks)
         channel.agree(lambda: job.read(finer.get(job.stage, {})))
     return job.extra
@@ -68,8 +69,15 @@ class _Found(NamedTuple):
     path: Path
     token: str | None
     is_joint: bool  # with other stages
-    fingerprints: fingerprints.Fingerprints  # of the model's own stored weights, if the checkpoint has left those out
-    base: fingerprints.Fingerprints  # what they should add up to, from a stage's first rank
+
+
+class _Base(NamedTuple):
+    """The stored weights that a checkpoint has left out, as one rank sees them."""
+
+    stage: int | None
+    path: Path
+    own: fingerprints.Fingerprints  # of the model's shards
+    saved: fingerprints.Fingerprints  # what they should add up to, from a stage's first rank
 
 
 def _compare(found: dict[int, _Found]) -> None:
@@ -82,9 +90,12 @@ def _compare(found: dict[int, _Found]) -> None:
                     f"The ranks have found different saves in {each.path}. If a save was just replacing it, load "
                     "again. Else copy the whole folder again, with all its stages."
                 )
-    for each in (each for each in found.values() if each.base):
-        own = fingerprints.total(other.fingerprints for other in found.values() if other.stage == each.stage)
-        if differing := [name for name, saved in each.base.items() if not fingerprints.are_same(own[name], saved)]:
+
+
+def _compare_bases(found: dict[int, _Base]) -> None:
+    for each in (each for each in found.values() if each.saved):
+        own = fingerprints.total(other.own for other in found.values() if other.stage == each.stage)
+        if differing := [name for name, saved in each.saved.items() if not fingerprints.are_same(own[name], saved)]:
             raise Error(
                 f"{each.path} was saved without its stored weights, and with other values in {listed(differing)}. "
                 "Load the base model that it was trained on first, with the same backend and dtype."
@@ -114,6 +125,7 @@ class _Load:
         if revision is not None and not is_remote:
             raise Error(f"revision= is for a name on the Hub, and {given} is read from this machine. Leave it unset.")
         path = importing.download(str(given), revision, token) if is_remote else folders.local_path(given)
+        self.path = path
         folder = own if (own := manifest.stage_folder(path, self.stage)).exists() else path
         is_named = folder.name == manifest.NAME
         folder = folder.parent if is_named else folder
@@ -121,7 +133,7 @@ class _Load:
             raise Error(f"{folder} does not exist. Pass a folder or a file on this machine, or a name on the Hub.")
         if self.offloaded.enter_context(offloading.onloaded(self.state.model)):
             self.state.refresh()
-        found = _Found(self.stage, path, None, False, {}, {})
+        found = _Found(self.stage, path, None, False)
         listing = manifest.path_in(folder)
         is_saved = listing.exists() and (is_named or not self._is_outdated(listing))
         joined = [] if is_saved or any(folder.glob("*.safetensors")) else stages.manifests_in(folder)
@@ -134,9 +146,6 @@ class _Load:
             self._check_checkpoint(listing, joined)
             content = self.checkpoint.content if self.checkpoint else {}
             found = found._replace(token=content.get("token"), is_joint="first_stage" in content)
-            base = content.get("base", {})
-            own_base = fingerprints.of_shards({name: self.state.tensors[name] for name in base}, self.count)
-            found = found._replace(fingerprints=own_base, base={} if self.index else base)
         elif any(folder.glob("rank*-*.safetensors")) and not folders.model_weights(folder):
             raise Error(
                 f"{listing} is missing: the save did not finish, or the file was not copied. "
@@ -198,6 +207,16 @@ class _Load:
             if self.checkpoint and self.checkpoint.is_outdated():
                 raise Error(f"A save has replaced {listing} while it was being read. Load again.") from error
             raise
+
+    def measure_base(self) -> _Base:
+        """A float weight that is about to be stored counts with its codes, which takes a collective."""
+        saved = self.checkpoint.content.get("base", {}) if self.checkpoint else {}
+        weights = {name: self.state.tensors[name] for name in saved}
+        schemes = {target.place: scheme for target, scheme in self.changes.to_fp8.items()}
+        for name in saved:
+            if scheme := schemes.get(place := self.state.place(name)):
+                weights[name] = adapters.stored(*place, weights[name], scheme, None)
+        return _Base(self.stage, self.path, fingerprints.of_shards(weights, self.count), {} if self.index else saved)
 
     def make_ready(self) -> tuple[int | None, dict[str, Block]]:
         """Gives the model memory, and the file's choice of layers. Returns the weights that need other blocks."""

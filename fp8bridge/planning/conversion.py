@@ -184,12 +184,12 @@ class Following(NamedTuple):
     """What makes a prepared model have those layers in FP8 that a file has."""
 
     to_float: list[Target]
-    to_store: dict[Target, Scheme]
+    to_fp8: dict[Target, Scheme]
     stuck: Sequence[Target] = ()  # float in the file, and their backend cannot make a single layer float again
 
     @property
     def names(self) -> set[str]:
-        return {path for target in (*self.to_float, *self.to_store) for path in target.paths}
+        return {path for target in (*self.to_float, *self.to_fp8) for path in target.paths}
 
 
 def following(model: nn.Module, in_fp8: Mapping[Place, bool], mode: str) -> Following:
@@ -201,23 +201,26 @@ def following(model: nn.Module, in_fp8: Mapping[Place, bool], mode: str) -> Foll
         return Following([], {})
     main = next((scheme for each, scheme in schemes.items() if each.takes_recipe), adapters.WEIGHT_ONLY)
     way, is_free = selection.way_of(main), adapters.load(main.backend).converts_single_layers
+    # Transformer Engine's layers are set up together, with their shards and their histories.
+    can_join = is_free and adapters.load(main.backend).stores
     by_default = selection.select(model, found, way, None, None).reasons
-    to_float, to_store, stuck = [], {}, []
+    to_float, to_fp8, stuck = [], {}, []
     for each in differing:
         if each not in schemes:
             is_default = targets.skip_reason(each) in (by_default[each] or Skip.FLOAT_IN_FILE, Skip.FLOAT_IN_FILE)
-            if mode == "inference" and is_free and is_default and not selection.unconvertible(each, way):
-                to_store[each] = main if each.takes_recipe else adapters.WEIGHT_ONLY
+            is_possible = can_join and (mode == "inference" or each.is_linear)
+            if is_default and is_possible and not selection.unconvertible(each, way):
+                to_fp8[each] = main if each.takes_recipe else adapters.WEIGHT_ONLY
         elif not by_default[each] and (each.is_stack or (is_free and _can_revert(each, schemes[each]))):
             to_float.append(each)
         elif not by_default[each]:
             stuck.append(each)
-    changing = {*to_float, *to_store}
+    changing = {*to_float, *to_fp8}
     for tied in ties.by_identity((each, each.weight) for each in found).values() if mode == "inference" else ():
         if not changing.issuperset(tied):
             changing.difference_update(tied)
-    to_store = {each: scheme for each, scheme in to_store.items() if each in changing}
-    return Following([each for each in to_float if each in changing], to_store, stuck)
+    to_fp8 = {each: scheme for each, scheme in to_fp8.items() if each in changing}
+    return Following([each for each in to_float if each in changing], to_fp8, stuck)
 
 
 def _can_revert(target: Target, scheme: Scheme) -> bool:
@@ -228,7 +231,7 @@ def _can_revert(target: Target, scheme: Scheme) -> bool:
 @torch.inference_mode(False)
 @torch.no_grad()
 def follow(model: nn.Module, changes: Following) -> None:
-    """The weights that change are frozen, and have no values yet. On a sharded model, it is a collective."""
+    """Weights that are or were stored are frozen, and have no values yet. On a sharded model, it is a collective."""
     if not changes.names:
         return
     weights = storing.Replacer(model)
@@ -241,7 +244,7 @@ def follow(model: nn.Module, changes: Following) -> None:
                 torch.utils.swap_tensors(old, nn.Parameter(floats, requires_grad=False))  # an optimizer may hold it
             else:
                 weights.replace(*target.place, dtensors.with_local(old, floats))
-    convert(model, changes.to_store, need_in(model), set())
+    convert(model, changes.to_fp8, need_in(model), set())
     checks.refresh(model)
 
 

@@ -120,12 +120,12 @@ def is_default(kind: kinds.Kind, way: Way) -> bool:
 def default_skip(target: Target, heads: set[nn.Module], way: Way) -> str | None:
     if target.kind is not None and not is_default(target.kind, way):
         return target.kind.name
-    if target.module in heads:
-        return "output head"
     if any(part.startswith("lora_") for path in target.paths for part in path.split(".")):
         return "LoRA adapter"
     if way is Way.STORING and any("modules_to_save" in path.split(".") for path in target.paths):
         return Skip.TRAINED_COPY
+    if target.module in heads:
+        return "output head"
     if _is_router(target) and not target.is_stack:
         return Skip.ROUTER
     return None
@@ -158,15 +158,17 @@ def float_when_stored(model: nn.Module, targets: list[Target]) -> dict[Target, s
 
 def heads_of(model: nn.Module, targets: list[Target]) -> set[nn.Module]:
     """What the model declares as its head, what is tied to an embedding, and what is named and sized like a head."""
-    found = set()
+    modules, declared, found = dict(model.named_modules(remove_duplicate=False)), set(), set()
     for declare in (getattr(module, "get_output_embeddings", None) for module in model.modules()):
         with contextlib.suppress(NotImplementedError):
-            found |= {declare()} if declare else set()
+            declared |= {declare()} if declare else set()
     tables = [table for each in targets if each.kind is kinds.EMBEDDING and (table := each.matrix) is not None]
     for target in targets:
-        leaf, matrix = target.name.rpartition(".")[2], target.matrix
-        is_named = leaf in _HEAD_NAMES and target.module is targets[-1].module and matrix is not None
-        if leaf == "lm_head" or any(matrix is each or (is_named and target.shape == each.shape) for each in tables):
+        path, matrix = next(iter(target.before_peft)), target.matrix
+        leaf = (path + target.suffix).rpartition(".")[2]
+        is_named = leaf in _HEAD_NAMES and path in lineage(targets[-1].paths[0]) and matrix is not None
+        is_like_a_table = any(matrix is each or (is_named and target.shape == each.shape) for each in tables)
+        if leaf == "lm_head" or is_like_a_table or not declared.isdisjoint((target.module, modules[path])):
             found.add(target.module)
     return found
 
@@ -185,7 +187,7 @@ def _unclaimed(target: Target) -> str:
 
 
 def _is_router(target: Target) -> bool:
-    for name, parent in zip(target.paths, target.parents, strict=True):
+    for name, parent in target.before_peft.items():
         path = name.split(".")
         siblings = own_children(parent) if parent is not None and path[-1] in _ROUTER_NAMES else ()
         if "router" in path or any("expert" in sibling for sibling in siblings):

@@ -5,6 +5,7 @@ A target is a module, the name of one of its parameters, and its kind.
 
 import collections
 import math
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -28,6 +29,8 @@ from fp8bridge.ties import Place
 FsdpRecords = dict[Place, Any]
 Claims = dict[nn.Module, dict[str, kinds.Kind]]
 
+_INSIDE_PEFT_WRAPPERS = re.compile(r"(\.(base_layer|original_module|modules_to_save\.[^.]+))+$")
+
 
 @dataclass(frozen=True, eq=False)
 class Target:
@@ -36,6 +39,7 @@ class Target:
     kind: kinds.Kind | None  # None for a matrix that no kind claims
     paths: list[str]  # of the module: more than one if it is registered in several places
     parents: list[nn.Module | None]
+    before_peft: dict[str, nn.Module | None]  # the paths that it had before PEFT wrapped it, each with its parent
     suffix: str = ""  # tells it from the weights that a kind claims, which share the module's name
 
     @property
@@ -115,13 +119,19 @@ def find(model: nn.Module, claims: Claims | None = None) -> list[Target]:
     found = []
     for module, own_paths in paths.items():
         claimed, matrices = (claims or {}).get(module) or kinds.claimed(module), _matrices(module)
-        parents = [modules[path.rpartition(".")[0]] if path else None for path in own_paths]
+        parents = [_parent(modules, path) for path in own_paths]
+        outer_paths = (_INSIDE_PEFT_WRAPPERS.sub("", path) for path in own_paths)
+        before_peft = {path: _parent(modules, path) for path in outer_paths}
         has_kind = not matrices.keys().isdisjoint(claimed)
         for name in claimed | matrices:
             if name in matrices or claimed[name].is_linear or fsdp.is_managed(module):
                 suffix = f".{name}" if has_kind and name not in claimed else ""
-                found.append(Target(module, name, claimed.get(name), own_paths, parents, suffix))
+                found.append(Target(module, name, claimed.get(name), own_paths, parents, before_peft, suffix))
     return found
+
+
+def _parent(modules: dict[str, nn.Module], path: str) -> nn.Module | None:
+    return modules[path.rpartition(".")[0]] if path else None
 
 
 def tp_layout(module: nn.Module, parameter: str, held: FsdpRecords) -> Any:

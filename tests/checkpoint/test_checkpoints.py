@@ -31,6 +31,59 @@ def test_saved_on_2x2_and_loaded_on_other_meshes(three, four, options, tmp_path)
     four.run(resumes, options, tmp_path, {"dp_shard": 2, "tp": 2})
 
 
+def resumes_with_its_head_in_fp8(options, sizes, is_tied, folder):
+    def start(seed, **more):
+        model = shallow_llama(seed, tie_word_embeddings=is_tied)
+        fp8bridge.prepare(model, mesh=mesh(**sizes), **options, **more)
+        return model, torch.optim.AdamW(model.parameters(), lr=0.01)
+
+    def step(model, optimizer, seed):
+        model(tokens(2, 8, seed), labels=tokens(2, 8, seed), use_cache=False).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    source, resumed = start(0, include="lm_head"), start(1)
+    step(*source, 0)
+    step(*resumed, 0)
+    fp8bridge.save(source[0], folder, optimizer=source[1])
+    with warns_once("lm_head changes between float and FP8"):
+        fp8bridge.load(resumed[0], folder, optimizer=resumed[1])
+    for number in (1, 2):
+        step(*source, number)
+        step(*resumed, number)
+    assert_identical(snapshot(*resumed), snapshot(*source))
+    assert "lm_head" in fp8bridge.report(resumed[0]).converted
+
+
+@pytest.mark.parametrize("options", TRAINED, ids=label)
+@pytest.mark.parametrize("sizes", [{"dp_shard": 2}, {"tp": 2}], ids=str)
+@pytest.mark.parametrize("is_tied", [False, True])
+@pytest.mark.pairwise(quick=1)
+def test_a_head_that_trained_in_fp8_does_so_again_without_being_named(two, options, sizes, is_tied, tmp_path):
+    two.run(resumes_with_its_head_in_fp8, options, sizes, is_tied, tmp_path)
+
+
+def left_out_its_stored_head(backend, sizes, folder):
+    def build(head_factor=1, **more):
+        model = shallow_llama(tie_word_embeddings=False)
+        model.lm_head.weight.data *= head_factor
+        return fp8bridge.prepare(model, backend, mesh(**sizes), mode="inference", recipe="tensorwise", **more)
+
+    source, same, other = build(include="lm_head"), build(), build(head_factor=1.1)
+    fp8bridge.save(source, folder, stored_weights=False)
+    with warns_once("lm_head changes between float and FP8"):
+        fp8bridge.load(same, folder)
+    assert_identical(snapshot(same), snapshot(source))
+    with warns_once("lm_head changes"), pytest.raises(fp8bridge.Error, match=r"other values in lm_head\.weight\."):
+        fp8bridge.load(other, folder)
+    assert fp8bridge.report(other).skipped["lm_head"] == "output head"
+
+
+@pytest.mark.parametrize(("backend", "sizes"), [("native", {"dp_shard": 2}), ("torchao", {"tp": 2})], ids=str)
+def test_a_float_head_stands_for_the_stored_one_that_a_checkpoint_left_out(two, backend, sizes, tmp_path):
+    two.run(left_out_its_stored_head, backend, sizes, tmp_path)
+
+
 @pytest.mark.parametrize("recipe", ["weight_only", "tensorwise", "rowwise", "blockwise"])
 def test_stored_weights_load_into_another_backend(recipe, tmp_path):
     source = fp8bridge.prepare(mlp(200, 259), "torchao", mode="inference", recipe=recipe)

@@ -6,6 +6,7 @@ import json
 import pytest
 import torch
 from support import (
+    DATA,
     EVERY,
     FP8_GRADIENT,
     FP8_OUTPUT,
@@ -218,6 +219,40 @@ def test_default_skips_each_have_a_reason():
         "wide": "its weight is torch.float64, not float32, bfloat16 or float16",
         "output": "output head",
     }
+
+
+@modes
+@pytest.mark.parametrize(
+    "wrapped",
+    [
+        {"target_modules": ["lm_head", "shared_expert_gate"]},
+        {"target_modules": ["q_proj"], "modules_to_save": ["lm_head", "shared_expert_gate"]},
+    ],
+    ids=["lora", "copy"],
+)
+@pytest.mark.expects_warning("of the weights are in FP8")
+def test_a_head_and_a_router_stay_float_whether_peft_comes_before_prepare_or_after(mode, wrapped):
+    def with_peft(model):
+        torch.manual_seed(1)
+        return peft.get_peft_model(model, peft.LoraConfig(r=2, init_lora_weights=False, **wrapped))
+
+    peft = pytest.importorskip("peft")
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.from_pretrained(DATA / "release_3_peft")
+    )
+    before = fp8bridge.prepare(with_peft(copy.deepcopy(model)), mode=mode)
+    after = with_peft(fp8bridge.prepare(model, mode=mode))
+    assert fp8bridge.report(before).converted == fp8bridge.report(after).converted
+    assert torch.equal(before(tokens(2, 5)).logits, after(tokens(2, 5)).logits)
+
+
+@pytest.mark.parametrize("name", ["output", "declared"])
+def test_a_head_that_is_not_called_lm_head_is_found_under_a_lora(name):
+    peft = pytest.importorskip("peft")
+    model = nn.ModuleDict({"first": nn.Linear(64, 256), "embed": nn.Embedding(10, 8), name: nn.Linear(8, 10)})
+    model.get_output_embeddings = lambda: getattr(model, "declared", None)
+    peft.inject_adapter_in_model(peft.LoraConfig(r=2, target_modules=[name]), model)
+    assert fp8bridge.report(fp8bridge.prepare(model)).skipped[f"{name}.base_layer"] == "output head"
 
 
 def test_skip_and_include():

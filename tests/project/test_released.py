@@ -274,3 +274,34 @@ def pickled_transformer_engine_models():
 
 def test_a_pickled_transformer_engine_model(te_two):
     te_two.run(pickled_transformer_engine_models)
+
+
+def with_a_wrapped_head(mode, is_sharded=False):
+    import peft
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    def build(**options):
+        base = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder.parent))
+        model = peft.get_peft_model(base, peft.LoraConfig(r=2, **saved["wrapped"])).eval()
+        return fp8bridge.prepare(model, mesh=mesh() if is_sharded else None, mode=mode, **options)
+
+    folder = DATA / "release_3_peft" / mode
+    saved = torch.load(folder / "state.pt", weights_only=True)
+    wrapped = {"train": "*.lm_head", "inference": ["*.lm_head.base_layer", "*.shared_expert_gate.base_layer"]}
+    followed, named = build(), build(include=wrapped[mode])
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*between float and FP8")
+        fp8bridge.load(followed, folder)
+    if is_sharded:
+        fp8bridge.load(named, folder)
+    else:
+        named.load_state_dict(saved["state"])
+    for model in (followed, named):
+        assert fp8bridge.report(model).converted == saved["converted"]
+        assert error(model(tokens(2, 5)).logits, saved["logits"]) < 1e-5
+
+
+@pytest.mark.parametrize("mode", ["train", "inference"])
+def test_a_head_and_a_router_that_were_converted_inside_pefts_wrappers(two, mode):
+    with_a_wrapped_head(mode)
+    two.run(with_a_wrapped_head, mode, True)

@@ -271,6 +271,18 @@ def test_delayed_history_is_saved_and_resumed(te_four, te_three, tmp_path):
     assert torch.load(tmp_path / "expected.pt")[0]["model.layers.0.mlp.up_projscaling_bwd.amax_history"].any()
 
 
+def needs_its_head_named_again(folder):
+    fp8bridge.save(source := prepare(llama(tie_word_embeddings=False), include="lm_head"), folder)
+    with pytest.raises(fp8bridge.Error, match=r"lm_head was saved with mode='train'.* and has float"):
+        fp8bridge.load(prepare(llama(1, tie_word_embeddings=False)), folder)
+    fp8bridge.load(named := prepare(llama(1, tie_word_embeddings=False), include="lm_head"), folder)
+    assert_identical(snapshot(named), snapshot(source))
+
+
+def test_a_checkpoint_does_not_make_a_float_layer_train(te_one, tmp_path):
+    te_one.run(needs_its_head_named_again, tmp_path)
+
+
 def history_survives_torchs_checkpoints(folder):
     def build(seed, over=None):
         return prepare(mlp(32, 32, 32, seed=seed), mesh=over, recipe=delayed())

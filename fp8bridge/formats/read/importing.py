@@ -55,7 +55,7 @@ class FileImport:
             raise Error(f"{path} keeps {listed(stuck)} in float. Pass prepare that layer in skip=.")
         schemes = {place: adapters.existing_scheme(*place) for place in matrices if place[0] in coded}
         stored = {place: each for place, each in schemes.items() if each and each.mode == "inference"}
-        reader.check(stored | {each.place: scheme for each, scheme in self.changes.to_store.items()}, index, count)
+        reader.check(stored | {each.place: scheme for each, scheme in self.changes.to_fp8.items()}, index, count)
         self._check_floats(index, count)
 
     def _check_floats(self, index: int, count: int) -> None:
