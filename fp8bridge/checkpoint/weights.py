@@ -66,7 +66,8 @@ class Weights:
         for name in self.calibrated & self.saved:
             companions.check(name)
         for name in self.checkpoint.content.get("left_out", ()):
-            _check_takes_scaling(name, self.scalings.get(name), dtensors.local_part(self.state.tensors[name]))
+            if is_fp8(local := dtensors.local_part(self.state.tensors[name])):  # else it is about to be stored
+                _check_takes_scaling(name, self.scalings.get(name), local)
         finer: dict[str, Block] = {}
         for name, key, target in self._targets():
             box, local = dtensors.box(target), dtensors.local_part(target)

@@ -84,6 +84,19 @@ def test_a_float_head_stands_for_the_stored_one_that_a_checkpoint_left_out(two, 
     two.run(left_out_its_stored_head, backend, sizes, tmp_path)
 
 
+def test_a_head_that_was_left_out_gets_its_static_scale(tmp_path):
+    def build(**more):
+        model = shallow_llama(tie_word_embeddings=False)
+        return fp8bridge.prepare(model, mode="inference", recipe="tensorwise", **more)
+
+    source, model = build(include="lm_head", calibration=[tokens(2, 8, seed=1)]), build()
+    fp8bridge.save(source, tmp_path, stored_weights=False)
+    with pytest.warns(fp8bridge.Fp8Warning, match="lm_head changes between float and FP8"):
+        fp8bridge.load(model, tmp_path)
+    assert model.lm_head.weight.recipe.input_scale == source.lm_head.weight.recipe.input_scale is not None
+    assert torch.equal(model(tokens(2, 8)).logits, source(tokens(2, 8)).logits)
+
+
 @pytest.mark.parametrize("recipe", ["weight_only", "tensorwise", "rowwise", "blockwise"])
 def test_stored_weights_load_into_another_backend(recipe, tmp_path):
     source = fp8bridge.prepare(mlp(200, 259), "torchao", mode="inference", recipe=recipe)
